@@ -1,0 +1,67 @@
+//! The token bucket, and the leaky bucket, whose spending is its queue.
+//!
+//! A unit is stored as `period` parts and `count` parts drain each microsecond, so that no rate
+//! ever rounds.
+
+use super::{HORIZON, MAX_SPENT, Tally, Terms, div_ceil};
+use crate::charge::Receipt;
+use crate::rule::Algorithm;
+use crate::time::Micros;
+
+#[inline]
+pub(super) fn advance(terms: &Terms, stored: Tally, at: Micros) -> Tally {
+    if at >= stored.expires {
+        return Tally { at, expires: at, ..Tally::default() };
+    }
+    Tally { spent: stored.spent.saturating_sub(drained(terms, at - stored.at)), at, ..stored }
+}
+
+#[inline]
+pub(super) fn used(terms: &Terms, tally: &Tally) -> u64 {
+    div_ceil(tally.spent, terms.period.0)
+}
+
+#[inline]
+pub(super) fn wait(terms: &Terms, tally: &Tally, cost: u64) -> Micros {
+    match tally.spent.saturating_sub(scaled(terms, terms.capacity - cost)) {
+        0 => Micros::ZERO,
+        // After a cut in the rate, the expiry set under the old rate comes first.
+        excess => time_to_drain(terms, excess).min(tally.expires - tally.at),
+    }
+}
+
+#[inline]
+pub(super) fn spend(terms: &Terms, tally: &mut Tally, cost: u64) {
+    set(terms, tally, (tally.spent + scaled(terms, cost)).min(scaled(terms, MAX_SPENT)));
+}
+
+pub(super) fn refund(terms: &Terms, tally: &mut Tally, receipt: Receipt, cost: u64, amount: u64) {
+    let still_counts = match terms.algorithm {
+        // Those behind it keep their times, so a place in the middle would be given out twice.
+        Algorithm::LeakyBucket if receipt.mark != tally.expires.0 => 0,
+        Algorithm::LeakyBucket => scaled(terms, cost),
+        _ => scaled(terms, cost).saturating_sub(drained(terms, tally.at - receipt.at)),
+    };
+    set(terms, tally, tally.spent.saturating_sub(scaled(terms, amount).min(still_counts)));
+}
+
+#[inline]
+pub(super) fn scaled(terms: &Terms, units: u64) -> u128 {
+    u128::from(units) * u128::from(terms.period.0)
+}
+
+#[inline]
+pub(super) fn time_to_drain(terms: &Terms, parts: u128) -> Micros {
+    Micros(div_ceil(parts, terms.count)).min(HORIZON)
+}
+
+#[inline]
+fn drained(terms: &Terms, elapsed: Micros) -> u128 {
+    u128::from(elapsed.0) * u128::from(terms.count)
+}
+
+#[inline]
+fn set(terms: &Terms, tally: &mut Tally, spent: u128) {
+    tally.spent = spent;
+    tally.expires = tally.at + time_to_drain(terms, spent);
+}

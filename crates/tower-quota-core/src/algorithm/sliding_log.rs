@@ -1,0 +1,81 @@
+//! Every admission of the last period, oldest first.
+
+use std::collections::VecDeque;
+
+use super::{MAX_SPENT, Tally, Terms};
+use crate::charge::Receipt;
+use crate::time::Micros;
+
+#[derive(Debug, Default)]
+pub(crate) struct Log {
+    /// When, and how much. Charges of the same microsecond share an entry.
+    entries: VecDeque<(Micros, u64)>,
+    total: u64,
+}
+
+impl Log {
+    /// Dropping what has aged out changes no decision, so a refusal may do it too.
+    pub(super) fn advance(&mut self, terms: &Terms, at: Micros) -> Tally {
+        while let Some((_, cost)) =
+            self.entries.pop_front_if(|(time, _)| *time + terms.period <= at)
+        {
+            self.total -= cost;
+        }
+        if self.entries.capacity() > 64.max(4 * self.entries.len()) {
+            self.entries.shrink_to(2 * self.entries.len());
+        }
+        self.tally(terms, at)
+    }
+
+    pub(super) fn wait(&self, terms: &Terms, at: Micros, cost: u64) -> Micros {
+        let mut excess = (self.total + cost).saturating_sub(terms.count);
+        let mut fits_at = at;
+        for &(time, spent) in &self.entries {
+            if excess == 0 {
+                break;
+            }
+            excess = excess.saturating_sub(spent);
+            fits_at = time + terms.period;
+        }
+        fits_at - at
+    }
+
+    pub(super) fn spend(&mut self, terms: &Terms, at: Micros, cost: u64) -> Tally {
+        let cost = cost.min(MAX_SPENT - self.total);
+        self.total += cost;
+        match self.entries.back_mut() {
+            Some((time, spent)) if *time == at => *spent += cost,
+            _ if cost > 0 => self.entries.push_back((at, cost)),
+            _ => {}
+        }
+        self.tally(terms, at)
+    }
+
+    pub(super) fn refund(
+        &mut self,
+        terms: &Terms,
+        at: Micros,
+        receipt: Receipt,
+        amount: u64,
+    ) -> Tally {
+        if let Ok(index) = self.entries.binary_search_by_key(&receipt.at, |&(time, _)| time) {
+            let spent = &mut self.entries[index].1;
+            let amount = amount.min(*spent);
+            *spent -= amount;
+            self.total -= amount;
+            if *spent == 0 {
+                self.entries.remove(index);
+            }
+        }
+        self.tally(terms, at)
+    }
+
+    fn tally(&self, terms: &Terms, at: Micros) -> Tally {
+        let expires = self.entries.back().map_or(at, |&(newest, _)| newest + terms.period);
+        Tally { spent: self.total.into(), previous: 0, at, expires }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+}

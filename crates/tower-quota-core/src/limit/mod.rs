@@ -1,0 +1,170 @@
+mod parse;
+
+use std::fmt;
+use std::time::Duration;
+
+pub use parse::{parse_count, parse_duration};
+
+/// The largest count, burst or cost.
+pub const MAX_COUNT: u64 = 1_000_000_000_000;
+
+const DAY: u32 = 86_400;
+const LONGEST: Duration = Duration::from_secs(366 * DAY as u64);
+
+/// How much a partition may spend: a count in each period, or a count at once.
+///
+/// ```
+/// use tower_quota_core::Limit;
+///
+/// assert_eq!("120 per minute".parse::<Limit>()?, Limit::per_minute(120)?);
+/// assert_eq!("5/15min".parse::<Limit>()?.to_string(), "5/15min");
+/// # Ok::<(), tower_quota_core::LimitError>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Limit {
+    count: u64,
+    burst: u64,
+    period: Period,
+}
+
+/// The span that a limit's count is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Period {
+    /// This many seconds.
+    Seconds(u32),
+    /// The calendar month in UTC, always counted as a fixed window.
+    Month,
+    /// None: the count is of requests in flight.
+    AtOnce,
+}
+
+/// Why a limit, a count or a duration is not valid.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LimitError {
+    /// The count or the burst is zero.
+    #[error("0 means \"off\" to some and \"block\" to others; write at least 1")]
+    Zero,
+    /// The count is above [`MAX_COUNT`].
+    #[error("the count is too large; the most is 1,000,000,000,000")]
+    TooLarge,
+    /// The count is not a whole number.
+    #[error("the count is not a whole number; write it like 1000, 1_000 or 1,000")]
+    Count,
+    /// The period is not a whole number of seconds.
+    #[error("a period is a whole number of seconds; write a faster rate per second, like \"20/s\"")]
+    Period,
+    /// The span is above 366 days.
+    #[error("the span is too long; the most is 366 days, or one \"month\" for a limit")]
+    TooLong,
+    /// The span has no unit, or an unknown one.
+    #[error("the span needs a unit of ms, s, min, hour, day or week, like \"30s\" or \"15min\"")]
+    Unit,
+    /// The text is not a count and a period.
+    #[error("a limit is a count and a period, like \"120/min\", \"5/15min\" or \"1000/day\"")]
+    Syntax,
+}
+
+impl Limit {
+    /// `count` in each `period`: a whole number of seconds, up to 366 days.
+    pub fn per(count: u64, period: Duration) -> Result<Self, LimitError> {
+        if period > LONGEST {
+            return Err(LimitError::TooLong);
+        }
+        if period.is_zero() || period.subsec_nanos() != 0 {
+            return Err(LimitError::Period);
+        }
+        Self::new(count, Period::Seconds(period.as_secs() as u32))
+    }
+
+    /// `count` in each second.
+    pub fn per_second(count: u64) -> Result<Self, LimitError> {
+        Self::new(count, Period::Seconds(1))
+    }
+
+    /// `count` in each minute.
+    pub fn per_minute(count: u64) -> Result<Self, LimitError> {
+        Self::new(count, Period::Seconds(60))
+    }
+
+    /// `count` in each hour.
+    pub fn per_hour(count: u64) -> Result<Self, LimitError> {
+        Self::new(count, Period::Seconds(3600))
+    }
+
+    /// `count` in each day.
+    pub fn per_day(count: u64) -> Result<Self, LimitError> {
+        Self::new(count, Period::Seconds(DAY))
+    }
+
+    /// `count` in each calendar month.
+    pub fn per_month(count: u64) -> Result<Self, LimitError> {
+        Self::new(count, Period::Month)
+    }
+
+    /// `count` requests in flight, for the concurrency algorithm.
+    pub fn at_once(count: u64) -> Result<Self, LimitError> {
+        Self::new(count, Period::AtOnce)
+    }
+
+    fn new(count: u64, period: Period) -> Result<Self, LimitError> {
+        Ok(Self { count: in_range(count)?, burst: count, period })
+    }
+
+    /// Sets the capacity of a token bucket. It is the count by default; a larger one lets an
+    /// idle caller send that much at once.
+    pub fn with_burst(self, burst: u64) -> Result<Self, LimitError> {
+        Ok(Self { burst: in_range(burst)?, ..self })
+    }
+
+    /// The same period with another count, which is also its burst.
+    pub fn with_count(self, count: u64) -> Result<Self, LimitError> {
+        Self::new(count, self.period)
+    }
+
+    /// How much may be spent in a period.
+    #[inline]
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// The capacity of a token bucket with this limit.
+    #[inline]
+    pub fn burst(&self) -> u64 {
+        self.burst
+    }
+
+    /// What the count is for.
+    #[inline]
+    pub fn period(&self) -> Period {
+        self.period
+    }
+}
+
+fn in_range(count: u64) -> Result<u64, LimitError> {
+    match count {
+        0 => Err(LimitError::Zero),
+        1..=MAX_COUNT => Ok(count),
+        _ => Err(LimitError::TooLarge),
+    }
+}
+
+/// Writes the count and the period as a policy file would. The burst is a setting of its own.
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count = self.count;
+        let seconds = match self.period {
+            Period::AtOnce => return write!(f, "{count}"),
+            Period::Month => return write!(f, "{count}/month"),
+            Period::Seconds(seconds) => seconds,
+        };
+        let (length, unit) = [(DAY, "day"), (3600, "hour"), (60, "min")]
+            .into_iter()
+            .find(|(length, _)| seconds % length == 0)
+            .unwrap_or((1, "s"));
+        match seconds / length {
+            1 => write!(f, "{count}/{unit}"),
+            many => write!(f, "{count}/{many}{unit}"),
+        }
+    }
+}

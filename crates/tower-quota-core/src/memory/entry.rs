@@ -1,0 +1,169 @@
+//! How one partition is kept: 32 bytes in the map, and a box only where that is too little.
+
+use super::queue::Queue;
+use crate::algorithm::{Log, Meter, Tally, Terms};
+use crate::rule::Algorithm;
+use crate::time::{Micros, Now};
+
+/// What eviction goes by.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(Rust, packed(2))]
+pub(super) struct Standing {
+    /// The share of the capacity that was spent at the last change, out of [`Standing::THROTTLED`].
+    pub(super) share: u16,
+    /// The table's count of insertions when this one was made. It wraps.
+    pub(super) born: u32,
+}
+
+impl Standing {
+    pub(super) const THROTTLED: u16 = u16::MAX - 1;
+    pub(super) const BLOCKED: u16 = u16::MAX;
+}
+
+#[derive(Debug)]
+pub(super) enum Entry {
+    One { standing: Standing, spent: u64, at: Micros, expires: Micros },
+    Two { standing: Standing, spent: u32, previous: u32, at: Micros, expires: Micros },
+    Full(Box<Record>),
+}
+
+/// Everything that a partition can hold.
+#[derive(Debug, Default)]
+pub(super) struct Record {
+    standing: Standing,
+    tally: Tally,
+    log: Log,
+    /// The same spending less the charges that may yet be refunded. It decides blocks.
+    settled: Tally,
+    settled_log: Log,
+    pub(super) blocked_until: Micros,
+    /// Slots held, or provisional charges not yet settled.
+    pub(super) in_flight: u64,
+    pub(super) queue: Queue,
+}
+
+impl Entry {
+    pub(super) fn new(born: u32) -> Self {
+        let standing = Standing { share: 0, born };
+        Self::One { standing, spent: 0, at: Micros::ZERO, expires: Micros::ZERO }
+    }
+
+    #[inline]
+    pub(super) fn standing(&mut self) -> &mut Standing {
+        match self {
+            Self::One { standing, .. } | Self::Two { standing, .. } => standing,
+            Self::Full(record) => &mut record.standing,
+        }
+    }
+
+    #[inline]
+    fn tally(&self) -> Tally {
+        match *self {
+            Self::One { spent, at, expires, .. } => {
+                Tally { spent: spent.into(), previous: 0, at, expires }
+            }
+            Self::Two { spent, previous, at, expires, .. } => {
+                Tally { spent: spent.into(), previous: previous.into(), at, expires }
+            }
+            Self::Full(ref record) => record.tally,
+        }
+    }
+
+    #[inline]
+    pub(super) fn store(&mut self, tally: Tally, share: u16) {
+        let standing = Standing { share, ..*self.standing() };
+        let Tally { spent, previous, at, expires } = tally;
+        if self.record().is_none_or(Record::is_plain) {
+            if let (Ok(spent), 0) = (spent.try_into(), previous) {
+                return *self = Self::One { standing, spent, at, expires };
+            }
+            if let (Ok(spent), Ok(previous)) = (spent.try_into(), previous.try_into()) {
+                return *self = Self::Two { standing, spent, previous, at, expires };
+            }
+        }
+        let record = self.record_mut();
+        (record.standing, record.tally) = (standing, tally);
+    }
+
+    #[inline]
+    pub(super) fn record(&self) -> Option<&Record> {
+        match self {
+            Self::Full(record) => Some(record),
+            _ => None,
+        }
+    }
+
+    pub(super) fn record_mut(&mut self) -> &mut Record {
+        match self {
+            Self::Full(record) => record,
+            _ => {
+                let (standing, tally) = (*self.standing(), self.tally());
+                *self = Self::Full(Box::new(Record { standing, tally, ..Record::default() }));
+                self.record_mut()
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn meter(&mut self, terms: Terms, now: Now) -> Meter<'_> {
+        let tally = self.tally();
+        let log = (terms.algorithm == Algorithm::SlidingLog).then(|| &mut self.record_mut().log);
+        Meter::open(terms, tally, log, now)
+    }
+
+    /// Runs `step` on the settled spending and keeps the result.
+    pub(super) fn with_settled<T>(
+        &mut self,
+        terms: Terms,
+        now: Now,
+        step: impl FnOnce(&mut Meter<'_>) -> T,
+    ) -> T {
+        let record = self.record_mut();
+        let log = (terms.algorithm == Algorithm::SlidingLog).then_some(&mut record.settled_log);
+        let mut meter = Meter::open(terms, record.settled, log, now);
+        let result = step(&mut meter);
+        record.settled = meter.tally;
+        result
+    }
+
+    /// How long the partition stays blocked.
+    #[inline]
+    pub(super) fn blocked_for(&self, now: Micros) -> Micros {
+        self.record().map_or(Micros::ZERO, |record| record.blocked_until - now)
+    }
+
+    /// Whether requests in flight or waiting depend on this entry.
+    #[inline]
+    pub(super) fn is_pinned(&self) -> bool {
+        self.record().is_some_and(Record::is_pinned)
+    }
+
+    /// Whether dropping the entry would change nothing.
+    #[inline]
+    pub(super) fn is_refilled(&self, now: Micros) -> bool {
+        self.tally().expires <= now && self.blocked_for(now) == Micros::ZERO && !self.is_pinned()
+    }
+
+    /// Forgets the spending and the block.
+    pub(super) fn reset(&mut self) {
+        let record = self.record_mut();
+        let queue = std::mem::take(&mut record.queue);
+        *record = Record { in_flight: record.in_flight, queue, ..Record::default() };
+    }
+}
+
+impl Record {
+    fn is_pinned(&self) -> bool {
+        self.in_flight > 0 || !self.queue.is_empty()
+    }
+
+    /// Whether the tally is all there is to keep.
+    fn is_plain(&self) -> bool {
+        !self.is_pinned()
+            && self.log.is_empty()
+            && self.settled == Tally::default()
+            && self.blocked_until == Micros::ZERO
+    }
+}
+
+const _: () = assert!(size_of::<Entry>() == 32, "the heap per key depends on this");

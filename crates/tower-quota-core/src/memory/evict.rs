@@ -1,0 +1,96 @@
+//! Making room in a full table.
+//!
+//! A few thousand entries are ranked at a time and the lowest eighth goes, which keeps the pause
+//! short and the cost per new key flat. A smaller table is ranked whole.
+
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::entry::{Entry, Standing};
+use super::table::Table;
+use crate::time::Micros;
+
+const SAMPLE: usize = 2048;
+const BATCH_DIVISOR: usize = 8;
+/// Ages stop here, so that the wrapping insertion count never makes an old entry look new.
+const OLDEST: u32 = u32::MAX / 2;
+
+/// Evicts from `table`, in which the caller holds no lock. Returns whether a newcomer has to be
+/// let in over the cap: because all in sight are in flight, or because the cap was just lowered.
+#[cold]
+pub(super) fn make_room(table: &Table, now: Micros) -> bool {
+    let mut cursor = table.eviction_cursor.lock().unwrap_or_else(PoisonError::into_inner);
+    let max_keys = table.max_keys.load(Relaxed);
+    if table.len.load(Relaxed) < max_keys {
+        return false;
+    }
+
+    let maps = table.maps();
+    let insertions = table.insertions.load(Relaxed);
+    let (mut seen, mut refilled, mut pinned) = (0, 0, 0);
+    let mut candidates = Vec::with_capacity(max_keys.min(2 * SAMPLE));
+    for _ in 0..maps.len() {
+        *cursor = (*cursor + 1) % maps.len();
+        let Some(map) = maps[*cursor].get() else { continue };
+        // Churn leaves tombstones that can double a shard; this takes that back.
+        map.shrink_to_fit();
+        map.retain(|&key, entry| {
+            seen += 1;
+            if entry.is_refilled(now) {
+                refilled += 1;
+                return false;
+            }
+            if entry.is_pinned() {
+                pinned += 1;
+            } else {
+                candidates.push((rank(entry, now, insertions), key));
+            }
+            true
+        });
+        if seen >= SAMPLE {
+            break;
+        }
+    }
+
+    let batch = (seen / BATCH_DIVISOR).max(1);
+    let mut evicted = 0;
+    // A fair number of refilled entries is room enough, and costs nobody their spending.
+    if refilled * BATCH_DIVISOR < batch {
+        for &(ranked, key) in lowest(&mut candidates, batch) {
+            let unchanged = |_: &u64, entry: &mut Entry| {
+                !entry.is_pinned() && rank(entry, now, insertions) <= ranked
+            };
+            evicted += usize::from(table.map(key).remove_if_mut(&key, unchanged).is_some());
+        }
+        table.gauges.count_evictions(evicted);
+    }
+    table.removed(refilled + evicted);
+    pinned > 0 && pinned == seen || table.len.load(Relaxed) > max_keys
+}
+
+/// Lower goes first: the share spent, then the age.
+#[inline]
+fn rank(entry: &mut Entry, now: Micros, insertions: u32) -> u64 {
+    let blocked = entry.blocked_for(now) > Micros::ZERO;
+    let standing = entry.standing();
+    let mut age = insertions.wrapping_sub(standing.born);
+    if age > OLDEST + OLDEST / 2 {
+        // Inserted since `insertions` was read.
+        age = 0;
+    } else if age > OLDEST {
+        (age, standing.born) = (OLDEST, insertions.wrapping_sub(OLDEST));
+    }
+    u64::from(if blocked { Standing::BLOCKED } else { standing.share }) << 32 | u64::from(age)
+}
+
+/// Up to `batch` of the lowest candidates. A throttled caller is never taken just to fill a batch
+/// of lighter ones, nor a blocked one to fill a batch of throttled ones.
+fn lowest(candidates: &mut [(u64, u64)], batch: usize) -> impl Iterator<Item = &(u64, u64)> {
+    let class = |rank: u64| (rank >> 32).max(u64::from(Standing::THROTTLED) - 1);
+    let batch = batch.min(candidates.len());
+    if batch < candidates.len() {
+        candidates.select_nth_unstable_by_key(batch, |&(rank, _)| rank);
+    }
+    let lightest = candidates[..batch].iter().map(|&(rank, _)| class(rank)).min();
+    candidates[..batch].iter().filter(move |&&(rank, _)| Some(class(rank)) == lightest)
+}

@@ -1,0 +1,179 @@
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::limit::{Limit, MAX_COUNT, Period};
+use crate::time::Micros;
+
+/// How many partitions of a policy are kept in memory unless the rule says otherwise.
+pub const DEFAULT_MAX_KEYS: usize = 1_000_000;
+
+/// How spending is counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// Admits a burst at once and refills at the steady rate.
+    #[default]
+    TokenBucket,
+    /// Queues requests and lets them out at the steady rate.
+    LeakyBucket,
+    /// Counts in windows aligned to UTC.
+    FixedWindow,
+    /// Counts the current window and a fading share of the one before.
+    SlidingWindow,
+    /// Remembers every admission of the last period.
+    SlidingLog,
+    /// Counts requests in flight.
+    Concurrency,
+}
+
+impl Algorithm {
+    /// Every algorithm.
+    pub const ALL: [Self; 6] = [
+        Self::TokenBucket,
+        Self::LeakyBucket,
+        Self::FixedWindow,
+        Self::SlidingWindow,
+        Self::SlidingLog,
+        Self::Concurrency,
+    ];
+
+    /// Its keyword in a policy file.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::TokenBucket => "token-bucket",
+            Self::LeakyBucket => "leaky-bucket",
+            Self::FixedWindow => "fixed-window",
+            Self::SlidingWindow => "sliding-window",
+            Self::SlidingLog => "sliding-log",
+            Self::Concurrency => "concurrency",
+        }
+    }
+
+    /// The algorithm that counts `limit`: this one, unless the limit's period implies another.
+    #[inline]
+    pub fn for_limit(self, limit: &Limit) -> Self {
+        match limit.period() {
+            Period::AtOnce => Self::Concurrency,
+            Period::Month => Self::FixedWindow,
+            Period::Seconds(_) if self == Self::Concurrency => Self::TokenBucket,
+            Period::Seconds(_) => self,
+        }
+    }
+
+    /// The most that an idle partition can spend at once. `max_wait` sizes a leaky bucket.
+    #[inline]
+    pub fn capacity(self, limit: &Limit, max_wait: Micros) -> u64 {
+        match (self.for_limit(limit), limit.period()) {
+            (Self::TokenBucket, _) => limit.burst(),
+            (Self::LeakyBucket, Period::Seconds(seconds)) => {
+                let period = Micros::from_seconds(seconds.into());
+                let queued =
+                    u128::from(max_wait.0) * u128::from(limit.count()) / u128::from(period.0);
+                (1 + queued).min(MAX_COUNT.into()) as u64
+            }
+            _ => limit.count(),
+        }
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// What decides while a shared store cannot be reached.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnFailure {
+    /// The same policy, counted in this process alone.
+    #[default]
+    Local,
+    /// Admit.
+    Open,
+    /// Refuse.
+    Closed,
+}
+
+/// What a store knows of a policy. The limit is not here: it comes with each charge.
+///
+/// Rules with the same name, algorithm and key share their state, which is how spending
+/// survives a reload.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rule {
+    /// The policy's name. Letter case makes no difference.
+    pub name: String,
+    /// How spending is counted.
+    pub algorithm: Algorithm,
+    /// The names of the key's parts.
+    pub key: String,
+    /// The longest time in the queue of a leaky bucket or for a concurrency slot.
+    pub max_wait: Micros,
+    /// How long a partition stays refused once its settled spending has caused a refusal.
+    pub block_for: Micros,
+    /// Counted as if enforced, but its refusal stops nothing and it delays nobody.
+    pub shadow: bool,
+    /// The most partitions kept in memory.
+    pub max_keys: usize,
+    /// Kept in this process even by a shared store.
+    pub local: bool,
+    /// What a shared store does while it cannot be reached.
+    pub on_failure: OnFailure,
+}
+
+impl Rule {
+    /// An enforced rule with no queue and no block.
+    pub fn new(name: impl Into<String>, algorithm: Algorithm) -> Self {
+        Self {
+            name: name.into(),
+            algorithm,
+            key: String::new(),
+            max_wait: Micros::ZERO,
+            block_for: Micros::ZERO,
+            shadow: false,
+            max_keys: DEFAULT_MAX_KEYS,
+            local: false,
+            on_failure: OnFailure::default(),
+        }
+    }
+
+    /// Text that is equal for exactly the rules that share state.
+    pub fn identity(&self) -> String {
+        format!("{}:{}:{}", self.name.to_ascii_lowercase(), self.algorithm, self.key)
+    }
+}
+
+/// A rule opened in a store, with whatever the store keeps for it. Cheap to clone.
+#[derive(Clone)]
+pub struct Account(Arc<Opened<dyn Any + Send + Sync>>);
+
+struct Opened<T: ?Sized> {
+    rule: Rule,
+    state: T,
+}
+
+impl Account {
+    /// For [`Store::open`](crate::Store::open): ties the store's `state` to `rule`.
+    pub fn new(rule: Rule, state: impl Any + Send + Sync) -> Self {
+        Self(Arc::new(Opened { rule, state }))
+    }
+
+    /// The rule that was opened.
+    #[inline]
+    pub fn rule(&self) -> &Rule {
+        &self.0.rule
+    }
+
+    /// The store's state, or `None` if another kind of store opened this account.
+    #[inline]
+    pub fn state<T: Any>(&self) -> Option<&T> {
+        self.0.state.downcast_ref()
+    }
+}
+
+impl fmt::Debug for Account {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Account").field(&self.rule().name).finish()
+    }
+}

@@ -1,0 +1,65 @@
+//! Refusals in gRPC's own terms, since a bare 429 reaches a gRPC client as `UNAVAILABLE`.
+
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+
+use crate::problem::Problem;
+
+const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+
+/// The flavour of gRPC that a request speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grpc(&'static str);
+
+impl Grpc {
+    /// The flavour named by a request's `Content-Type`, if it is gRPC or gRPC-Web.
+    pub fn of(request: &HeaderMap) -> Option<Self> {
+        let content_type = request.get(CONTENT_TYPE)?.as_bytes();
+        let base = content_type.split(|byte| b"+; ".contains(byte)).next()?;
+        ["application/grpc", "application/grpc-web", "application/grpc-web-text"]
+            .into_iter()
+            .find(|known| base.eq_ignore_ascii_case(known.as_bytes()))
+            .map(Self)
+    }
+
+    /// Adds the fields of a trailers-only refusal, to be sent with status 200 and no body.
+    pub fn write(self, headers: &mut HeaderMap, problem: &Problem<'_>) {
+        let code: u16 = match problem.status {
+            429 => 8,
+            400 => 3,
+            503 => 14,
+            _ => 13,
+        };
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(self.0));
+        headers.insert(STATUS, code.into());
+        // Reasons and names hold nothing that needs percent-encoding.
+        if let Ok(message) = format!("{} (policy {})", problem.reason, problem.policy).try_into() {
+            headers.insert(MESSAGE, message);
+        }
+        // A negative pushback tells the client not to retry.
+        let millis = |seconds: u64| i32::try_from(seconds.saturating_mul(1000)).unwrap_or(i32::MAX);
+        headers.insert(PUSHBACK, problem.retry_after.map_or(-1, millis).into());
+    }
+}
+
+/// A response's status, or for a trailers-only gRPC error, which is always sent as 200, the HTTP
+/// status that means the same.
+pub fn effective_status(status: StatusCode, headers: &HeaderMap) -> u16 {
+    let code = headers.get(STATUS).and_then(|code| code.to_str().ok()?.parse::<u8>().ok());
+    match code {
+        None | Some(0) => status.as_u16(),
+        Some(1) => 499,
+        Some(3 | 9 | 11) => 400,
+        Some(4) => 504,
+        Some(5) => 404,
+        Some(6 | 10) => 409,
+        Some(7) => 403,
+        Some(8) => 429,
+        Some(12) => 501,
+        Some(14) => 503,
+        Some(16) => 401,
+        Some(_) => 500,
+    }
+}

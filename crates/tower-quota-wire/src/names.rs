@@ -1,0 +1,20 @@
+//! The names of the fields that tower-quota writes.
+
+use http::HeaderName;
+
+/// Where each policy stands, in drafts 7 and later.
+pub const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
+/// Each policy's limit.
+pub const RATELIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+/// Draft 6's limit, remaining quota and reset, in that order.
+pub const DRAFT_6: [HeaderName; 3] = [
+    HeaderName::from_static("ratelimit-limit"),
+    HeaderName::from_static("ratelimit-remaining"),
+    HeaderName::from_static("ratelimit-reset"),
+];
+/// The customary limit, remaining quota and reset, in that order.
+pub const X_RATELIMIT: [HeaderName; 3] = [
+    HeaderName::from_static("x-ratelimit-limit"),
+    HeaderName::from_static("x-ratelimit-remaining"),
+    HeaderName::from_static("x-ratelimit-reset"),
+];

@@ -1,0 +1,47 @@
+use http::HeaderValue;
+use serde::Serialize;
+
+/// The media type of a [`Problem`].
+pub const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
+/// IANA's problem type for a spent quota.
+pub const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
+
+/// The body of a refusal: an RFC 9457 problem. Nothing in it comes from the request.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Problem<'a> {
+    /// A URI for the kind of problem.
+    #[serde(rename = "type")]
+    pub problem_type: &'a str,
+    /// A summary for people.
+    pub title: &'a str,
+    /// The response's status.
+    pub status: u16,
+    /// An explanation for people.
+    pub detail: &'a str,
+    /// A stable word for programs, such as `tenant-write-rate`.
+    pub reason: &'a str,
+    /// The policy with the longest wait.
+    pub policy: &'a str,
+    /// Every policy that refused.
+    #[serde(rename = "violated-policies", skip_serializing_if = "Vec::is_empty")]
+    pub violated_policies: Vec<&'a str>,
+    /// The names of the parts of the policy's key: who shares this quota.
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    pub scope: &'a [String],
+    /// The same seconds as `Retry-After`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry_after: Option<u64>,
+    /// The handler never ran, so even a POST may be sent again.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub retry_safe: bool,
+}
+
+impl Problem<'_> {
+    /// The body as JSON.
+    pub fn to_json(&self) -> Vec<u8> {
+        let mut json = Vec::with_capacity(384);
+        // Strings and numbers written to memory cannot fail.
+        let _ = serde_json::to_writer(&mut json, self);
+        json
+    }
+}
