@@ -63,3 +63,10 @@ pub fn effective_status(status: StatusCode, headers: &HeaderMap) -> u16 {
         Some(_) => 500,
     }
 }
+
+/// Plain gRPC.
+impl Default for Grpc {
+    fn default() -> Self {
+        Self("application/grpc")
+    }
+}

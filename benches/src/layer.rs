@@ -1,0 +1,183 @@
+//! The time and the allocations that a layer adds to a request.
+
+use std::sync::Barrier;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::body::Body;
+use http::Request;
+use tokio::runtime::Runtime;
+
+use crate::contenders::{Contender, Setup, respond, tower_quota};
+use crate::report::{Report, median};
+use crate::{Error, allocator};
+
+const BATCH: u32 = 200;
+const BATCHES_A_ROUND: u32 = 25;
+
+type MakeRequest<'a> = &'a (dyn Fn(u32) -> Request<Body> + Sync);
+
+#[derive(Clone, Copy)]
+struct Load {
+    keys: u32,
+    threads: u32,
+    rounds: u32,
+}
+
+const USUAL: Load = Load { keys: 10_000, threads: 1, rounds: 151 };
+
+/// Nanoseconds that each router takes more than the first, and how many requests each refused.
+/// The routers take turns round by round, so that the machine's drift falls on all alike.
+fn added(routers: &[Router], request: MakeRequest<'_>, load: Load) -> Vec<(f64, u32)> {
+    for router in routers {
+        let mut router = router.clone();
+        (0..load.keys).for_each(|key| _ = respond(&mut router, request(key)));
+    }
+    let together = Barrier::new(load.threads as usize);
+    let run = |thread: u32| {
+        let mut results = vec![(Vec::new(), 0); routers.len()];
+        for round in 0..load.rounds {
+            let mut times = Vec::new();
+            for (router, (_, refused)) in routers.iter().zip(&mut results) {
+                let (mut router, mut time) = (router.clone(), Duration::ZERO);
+                together.wait();
+                for batch in 0..BATCHES_A_ROUND {
+                    let first = ((round * load.threads + thread) * BATCHES_A_ROUND + batch) * BATCH;
+                    let requests: Vec<_> = (first..first + BATCH)
+                        .map(|n| request((u64::from(n) * 7919 % u64::from(load.keys)) as u32))
+                        .collect();
+                    let start = Instant::now();
+                    requests.into_iter().for_each(|request| {
+                        *refused += u32::from(respond(&mut router, request) == 429)
+                    });
+                    time += start.elapsed();
+                }
+                times.push(time.as_nanos() as f64 / f64::from(BATCH * BATCHES_A_ROUND));
+            }
+            times
+                .iter()
+                .zip(&mut results)
+                .for_each(|(time, (added, _))| added.push(time - times[0]));
+        }
+        results.into_iter().map(|(added, refused)| (median(added), refused)).collect()
+    };
+    thread::scope(|scope| {
+        (1..load.threads).for_each(|thread| _ = scope.spawn(move || run(thread)));
+        run(0)
+    })
+}
+
+/// The added time of an empty layer, ours and the two peers'.
+fn compare(setup: Setup, load: Load) -> Result<Vec<f64>, Error> {
+    let runtime = Runtime::new()?;
+    let routers =
+        runtime.block_on(async { Contender::ALL.map(|contender| contender.router(setup)) });
+    let results = added(&routers, &|key| setup.request(key), load);
+    let expected = if setup.burst == 1 { load.rounds * BATCHES_A_ROUND * BATCH } else { 0 };
+    if results[2..].iter().any(|&(_, refused)| refused != expected) {
+        return Err(format!("the limiters did not decide alike: {results:?}").into());
+    }
+    Ok(results[1..].iter().map(|&(time, _)| time).collect())
+}
+
+fn row(label: &str, times: &[f64]) -> String {
+    let cells: Vec<_> = times.iter().map(|time| format!("{time:.0}")).collect();
+    format!("{label} | {} | {:.2}", cells.join(" | "), times[2].min(times[3]) / times[1])
+}
+
+const COLUMNS: &str =
+    "empty layer | tower-quota | tower_governor | axum-governor | fastest peer / ours";
+
+pub(crate) fn headline(report: &mut Report) -> Result<(), Error> {
+    let (mut rows, mut groups) = (Vec::new(), Vec::new());
+    for (label, policies) in [("1 policy", 1), ("3 policies", 3)] {
+        let times = compare(Setup { policies, ..Setup::ADMITTING }, USUAL)?;
+        rows.push(row(label, &times));
+        groups.push((
+            label,
+            Contender::ALL[1..].iter().map(|contender| contender.name()).zip(times).collect(),
+        ));
+    }
+    report.chart("Nanoseconds added to a request (10,000 addresses, fields on)", &groups)?;
+    report.table(&format!("ns added | {COLUMNS}"), &rows)
+}
+
+pub(crate) fn matrix(report: &mut Report) -> Result<(), Error> {
+    let mut rows = Vec::new();
+    for (outcome, burst) in [("admitted", Setup::ADMITTING.burst), ("refused", 1)] {
+        for (key, by_api_key) in [("address", false), ("API key", true)] {
+            for (count, keys) in [("1", 1), ("10,000", 10_000), ("1M", 1_000_000)] {
+                for threads in [1, 2] {
+                    let times = compare(
+                        Setup { policies: 1, by_api_key, burst },
+                        Load { keys, threads, rounds: 31 },
+                    )?;
+                    rows.push(row(&format!("{outcome}, {count} × {key}, {threads} thr."), &times));
+                }
+            }
+        }
+    }
+    report.table(&format!("ns added, 1 policy | {COLUMNS}"), &rows)
+}
+
+/// `matching` policies on `/v1/orders/7`, among `total`.
+fn on_paths(matching: usize, total: usize) -> Router {
+    let policy = |n: usize| {
+        let path = match n {
+            _ if n < matching => {
+                ["/v1/orders/{id}", "/v1/{*rest}", "/{version}/orders/7"][n % 3].to_owned()
+            }
+            _ => format!("/v1/resource{n}/{{id}}"),
+        };
+        format!(
+            "[[policy]]\nname = 'policy-{n}'\npaths = '{path}'\nlimit = '1/hour'\nburst = 1000000\n"
+        )
+    };
+    tower_quota(&(0..total).map(policy).collect::<String>())
+}
+
+fn order(key: u32) -> Request<Body> {
+    let mut request = Setup::ADMITTING.request(key);
+    *request.uri_mut() = http::Uri::from_static("/v1/orders/7");
+    request
+}
+
+pub(crate) fn many_policies(report: &mut Report) -> Result<(), Error> {
+    let times = added(
+        &[Contender::Bare.router(Setup::ADMITTING), on_paths(3, 3), on_paths(3, 200)],
+        &order,
+        USUAL,
+    );
+    let (few, many) = (times[1].0, times[2].0);
+    report.table(
+        "Policies with paths | 3 alone | 3 among 200 | ratio",
+        &[format!("ns added | {few:.0} | {many:.0} | {:.2}", many / few)],
+    )
+}
+
+pub(crate) fn allocations(report: &mut Report) -> Result<(), Error> {
+    let runtime = Runtime::new()?;
+    let _inside = runtime.enter();
+    let count = |mut router: Router| {
+        (0..10).for_each(|_| _ = respond(&mut router, order(0)));
+        let (request, before) = (order(0), allocator::calls());
+        respond(&mut router, request);
+        allocator::calls() - before
+    };
+    let floor = count(Contender::Nothing.router(Setup::ADMITTING));
+    let mut rows = Vec::new();
+    for policies in [1, 3] {
+        let counts = Contender::ALL[2..].iter().map(|contender| {
+            (count(contender.router(Setup { policies, ..Setup::ADMITTING })) - floor).to_string()
+        });
+        rows.push(format!("{policies} | {}", counts.collect::<Vec<_>>().join(" | ")));
+    }
+    for (matching, total) in [(3, 200), (8, 200), (30, 200), (200, 200)] {
+        rows.push(format!(
+            "{matching} of {total}, by path | {} | - | -",
+            count(on_paths(matching, total)) - floor
+        ));
+    }
+    report.table("Policies that apply | tower-quota | tower_governor | axum-governor", &rows)
+}

@@ -1,0 +1,50 @@
+//! Measures tower-quota beside its peers, interleaved in one run.
+//!
+//!     cargo run --release -p benches -- [--write] [SECTION]...
+//!
+//! With no section, it runs them all. `--write` puts the results into `docs/`.
+
+mod allocator;
+mod contenders;
+mod layer;
+mod memory;
+mod report;
+mod wrk;
+
+use std::process::ExitCode;
+
+use report::Report;
+
+type Section = fn(&mut Report) -> Result<(), Error>;
+type Error = Box<dyn std::error::Error>;
+
+const SECTIONS: &[(&str, Section)] = &[
+    ("layer", layer::headline),
+    ("matrix", layer::matrix),
+    ("policies", layer::many_policies),
+    ("allocations", layer::allocations),
+    ("wrk", wrk::throughput),
+    ("heap", memory::heap),
+    ("flood", memory::flood),
+];
+
+fn main() -> ExitCode {
+    let (flags, chosen): (Vec<_>, Vec<_>) =
+        std::env::args().skip(1).partition(|argument| argument == "--write");
+    let names: Vec<_> = SECTIONS.iter().map(|(name, _)| *name).collect();
+    if let Some(unknown) = chosen.iter().find(|name| !names.contains(&name.as_str())) {
+        eprintln!("there is no section {unknown:?}; use any of: {}", names.join(", "));
+        return ExitCode::FAILURE;
+    }
+    for (name, section) in SECTIONS
+        .iter()
+        .filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|one| one == name))
+    {
+        println!("\n## {name}\n");
+        if let Err(error) = section(&mut Report::new(name, !flags.is_empty())) {
+            eprintln!("{name}: {error}");
+            return ExitCode::FAILURE;
+        }
+    }
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,142 @@
+//! What an app and the layer tell each other through request and response extensions.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tower_quota_core::{Charge, Cost, Limit, Verdict};
+
+use crate::word;
+
+/// Who is calling, according to the app's own authentication. Insert it into the request's
+/// extensions in a layer that runs before the limiter.
+///
+/// ```
+/// use tower_quota::{Identity, Limit};
+///
+/// let identity = Identity::new()
+///     .with("tenant", "acme")
+///     .with("plan", "pro")
+///     .with_limit("tpm", Limit::per_minute(250_000)?);
+/// # Ok::<(), tower_quota::LimitError>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct Identity {
+    values: Vec<(Cow<'static, str>, String)>,
+    pub(crate) limits: Vec<(Cow<'static, str>, Limit)>,
+}
+
+impl Identity {
+    /// An identity with no values.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the value of a name that the policies declare as `extension`.
+    #[must_use]
+    pub fn with(mut self, name: impl Into<Cow<'static, str>>, value: impl fmt::Display) -> Self {
+        let name = name.into();
+        self.values.retain(|(known, _)| !word::same(known, &name));
+        self.values.push((name, value.to_string()));
+        self
+    }
+
+    /// Gives this caller its own limit under `policy`, which beats overrides and plans.
+    #[must_use]
+    pub fn with_limit(mut self, policy: impl Into<Cow<'static, str>>, limit: Limit) -> Self {
+        self.limits.push((policy.into(), limit));
+        self
+    }
+
+    /// The value of `name`.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.values.iter().find(|(known, _)| word::same(known, name)).map(|(_, value)| &**value)
+    }
+
+    pub(crate) fn limit(&self, policy: &str) -> Option<Limit> {
+        self.limits
+            .iter()
+            .rfind(|(name, _)| name.eq_ignore_ascii_case(policy))
+            .map(|&(_, limit)| limit)
+    }
+}
+
+/// Shows names and never values, which may be credentials.
+impl fmt::Debug for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names: Vec<_> = self.values.iter().map(|(name, _)| name).collect();
+        f.debug_struct("Identity").field("names", &names).field("limits", &self.limits).finish()
+    }
+}
+
+/// The price of a streamed response so far. Put a clone in the response's extensions and add to
+/// it while streaming; the total is settled when the body ends or the client goes away.
+#[derive(Clone, Debug)]
+pub struct RunningCost(Arc<Mutex<Cost>>);
+
+impl RunningCost {
+    /// A total that starts at `so_far`. Name every unit here, if only with 0: a policy in any
+    /// other unit is settled when the response's head is sent.
+    pub fn new(so_far: Cost) -> Self {
+        Self(Arc::new(Mutex::new(so_far)))
+    }
+
+    /// Adds `amount` to the total in `unit`.
+    pub fn add(&self, unit: &str, amount: u64) {
+        let mut total = self.total();
+        let sum = total.get(unit).unwrap_or(0).saturating_add(amount);
+        *total = std::mem::take(&mut *total).with(unit.to_owned(), sum);
+    }
+
+    pub(crate) fn total(&self) -> MutexGuard<'_, Cost> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Where the caller stands after being admitted. A request has this extension if its layer was
+/// made [`with_decision`](crate::RateLimitLayer::with_decision).
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Decision {
+    /// Each enforced policy that applied, advertised or not.
+    pub standings: Vec<Standing>,
+}
+
+impl Decision {
+    /// Where the caller stands under `policy`, if it applied.
+    pub fn get(&self, policy: &str) -> Option<&Standing> {
+        self.standings.iter().find(|standing| standing.policy.eq_ignore_ascii_case(policy))
+    }
+}
+
+/// Where one caller stands under one policy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Standing {
+    /// The policy's name.
+    pub policy: String,
+    /// This caller's limit.
+    pub limit: Limit,
+    /// Whole units that can be spent now.
+    pub remaining: u64,
+    /// The `t` of the `RateLimit` field, before rounding.
+    pub reset: Duration,
+    /// How long until a request would be admitted, if one would be refused now.
+    pub retry_after: Option<Duration>,
+}
+
+impl Standing {
+    pub(crate) fn of(charge: &Charge) -> Self {
+        Self {
+            policy: charge.account.rule().name.clone(),
+            limit: charge.limit,
+            remaining: charge.outcome.remaining,
+            reset: charge.outcome.reset.into(),
+            retry_after: match charge.outcome.verdict {
+                Verdict::Refused { wait } => Some(wait.into()),
+                _ => None,
+            },
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Policies from text: any format becomes one tree, which one reader turns into settings.
+
+mod field;
+mod locate;
+mod node;
+mod read;
+
+use std::fs::File;
+use std::io::Read;
+use std::marker::PhantomData;
+use std::path::Path;
+use std::str::FromStr;
+
+use serde::de::{Deserialize, DeserializeSeed, Deserializer, Error as _};
+
+use self::locate::Locate;
+use self::node::Node;
+use crate::policy::{ConfigError, Place, Policies};
+
+const MAX_BYTES: usize = 4 << 20;
+
+/// The syntax of a policy file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// Needs the `toml` feature, which is on by default.
+    Toml,
+    /// Needs no feature.
+    Json,
+    /// Needs the `yaml` feature.
+    Yaml,
+}
+
+impl Format {
+    fn of(path: &Path) -> Result<Self, ConfigError> {
+        match &*path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase() {
+            "toml" => Ok(Self::Toml),
+            "json" => Ok(Self::Json),
+            "yaml" | "yml" => Ok(Self::Yaml),
+            _ => Err(Place::default()
+                .error("the format goes by the name; end it in .toml, .json or .yaml")),
+        }
+    }
+
+    /// An error has its line but none of the text around it, where a password could be.
+    fn read<'de, S: DeserializeSeed<'de>>(
+        self,
+        text: &'de str,
+        seed: S,
+    ) -> Result<S::Value, ConfigError> {
+        let fail = |message: &str, line| Place::default().error(message).on_line(line);
+        match self {
+            Self::Json => {
+                let mut json = serde_json::Deserializer::from_str(text);
+                seed.deserialize(&mut json).and_then(|value| json.end().map(|()| value)).map_err(
+                    |error| {
+                        let message = error.to_string();
+                        let cause =
+                            message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+                        fail(&format!("not valid JSON: {cause}"), Some(error.line()))
+                    },
+                )
+            }
+            #[cfg(feature = "toml")]
+            Self::Toml => toml::Deserializer::parse(text)
+                .and_then(|toml| seed.deserialize(toml))
+                .map_err(|error| {
+                    let line =
+                        |start| 1 + text.bytes().take(start).filter(|&byte| byte == b'\n').count();
+                    fail(
+                        &format!("not valid TOML: {}", error.message()),
+                        error.span().map(|span| line(span.start)),
+                    )
+                }),
+            #[cfg(feature = "yaml")]
+            Self::Yaml => {
+                let options = serde_saphyr::options! {
+                    // `NO` is a country and `007` an id, not false and 7.
+                    strict_booleans: true,
+                    leading_zero_numbers_as_strings: true,
+                    with_snippet: false,
+                };
+                serde_saphyr::with_deserializer_from_str_with_options(text, options, |yaml| {
+                    seed.deserialize(yaml)
+                })
+                .map_err(|error| {
+                    let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+                    fail(
+                        &format!("not valid YAML: {message}"),
+                        error.location().map(|at| at.line() as usize),
+                    )
+                })
+            }
+            #[cfg(not(feature = "toml"))]
+            Self::Toml => Err(fail("reading TOML needs the `toml` feature of tower-quota", None)),
+            #[cfg(not(feature = "yaml"))]
+            Self::Yaml => Err(fail("reading YAML needs the `yaml` feature of tower-quota", None)),
+        }
+    }
+}
+
+impl Policies {
+    /// Loads a `.toml`, `.json` or `.yaml` file of up to 4 MiB.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
+        let path = path.as_ref();
+        Self::from_file_text(path, &read_text(path)?)
+    }
+
+    pub(crate) fn from_file_text(path: &Path, text: &str) -> Result<Self, ConfigError> {
+        Format::of(path)
+            .and_then(|format| Self::from_text(text, format))
+            .map_err(|error| error.in_file(path))
+    }
+
+    /// Loads text in any format. `str::parse` does the same for TOML.
+    pub fn from_text(text: &str, format: Format) -> Result<Self, ConfigError> {
+        check_size(text.len())?;
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        let tree: Node = format.read(text, PhantomData)?;
+        read::settings(&tree).and_then(|settings| settings.build()).map_err(|error| {
+            let positions = locate::positions(&tree, error.steps());
+            let stop =
+                format.read(text, Locate(&positions)).err().filter(|_| !positions.is_empty());
+            error.on_line(stop.and_then(|stop| stop.line()))
+        })
+    }
+}
+
+pub(crate) fn read_text(path: &Path) -> Result<String, ConfigError> {
+    let read = || {
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+            .map_err(|error| Place::default().error(format_args!("cannot read the file: {error}")))?;
+        check_size(bytes.len())?;
+        String::from_utf8(bytes)
+            .map_err(|_| Place::default().error("the file is not UTF-8; save it as UTF-8"))
+    };
+    read().map_err(|error| error.in_file(path))
+}
+
+fn check_size(bytes: usize) -> Result<(), ConfigError> {
+    let mend =
+        "the policies are over 4 MiB; give customers their own limits with Identity::with_limit";
+    Place::default().require(bytes <= MAX_BYTES, mend)
+}
+
+/// Reads TOML.
+impl FromStr for Policies {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        Self::from_text(text, Format::Toml)
+    }
+}
+
+/// For a section of the app's own configuration, in any self-describing format.
+impl<'de> Deserialize<'de> for Policies {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let tree = Node::deserialize(deserializer)?;
+        read::settings(&tree).and_then(|settings| settings.build()).map_err(D::Error::custom)
+    }
+}

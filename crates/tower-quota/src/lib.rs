@@ -1,0 +1,63 @@
+//! Rate limiting for Tower and Axum: layered, named policies from a file, and refusals that tell
+//! a client why and for how long.
+//!
+//! ```
+//! # #[cfg(all(feature = "axum", feature = "toml"))] {
+//! use axum::{Router, routing::get};
+//! use tower_quota::{Policies, RateLimitLayer};
+//!
+//! let policies: Policies = r#"
+//!     [[policy]]
+//!     name = "per-ip"
+//!     limit = "100/min"
+//! "#.parse()?;
+//! let app: Router = Router::new()
+//!     .route("/", get(|| async { "hello" }))
+//!     .layer(RateLimitLayer::new(policies));
+//!
+//! // A policy keyed by address needs the peer's address.
+//! let service = app.into_make_service_with_connect_info::<std::net::SocketAddr>();
+//! # }
+//! # Ok::<(), tower_quota::ConfigError>(())
+//! ```
+//!
+//! Start at [`Policies`] and [`RateLimitLayer`]. [`Limiter`] is the handle for reloading and for
+//! checks inside handlers.
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `axum` | yes | `ConnectInfo`, matched routes, `IntoResponse` for [`Refusal`] |
+//! | `toml` | yes | TOML policy files. JSON needs no feature |
+//! | `yaml` | no | YAML policy files |
+//! | `watch` | no | `Limiter::watch` |
+//! | `metrics` | no | Counters and gauges through the `metrics` crate |
+//! | `tonic` | no | tonic's peer address, and `tonic::Status` from a [`Refusal`] |
+#![forbid(unsafe_code)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+mod extension;
+mod file;
+mod limiter;
+mod middleware;
+mod path;
+mod pattern;
+mod policy;
+mod request;
+mod word;
+
+pub use extension::{Decision, Identity, RunningCost, Standing};
+pub use file::Format;
+#[cfg(feature = "watch")]
+pub use limiter::Watch;
+pub use limiter::{
+    Caller, Explanation, Fault, Limiter, LimiterBuilder, LimiterError, Permit, Refusal, Skip,
+};
+pub use middleware::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
+pub use policy::{
+    Allowance, ClientIp, Condition, ConfigError, Exemption, Key, Missing, Mode, Overrides,
+    Policies, Policy, RouteCost, Settings, Source,
+};
+pub use tower_quota_core::{
+    Algorithm, Clock, Cost, Limit, LimitError, ManualClock, MemoryStore, Period, Store,
+};
+pub use tower_quota_wire::{Dialect, Problem};

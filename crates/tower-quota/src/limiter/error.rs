@@ -1,0 +1,34 @@
+use tower_quota_core::StoreError;
+
+use super::skip::Fault;
+use crate::policy::ConfigError;
+
+/// Why a [`Limiter`](crate::Limiter) could not do what the app asked.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum LimiterError {
+    /// No policy has this name.
+    #[error("there is no policy {0:?}")]
+    UnknownPolicy(String),
+    /// A reload would drop a policy that a layer mounts with `only`.
+    #[error("the new policies lack {0:?}, which a layer mounts with `only`; keep that name")]
+    PolicyInUse(String),
+    /// `only` was given no name, so its layer would do nothing.
+    #[error("`only` needs the name of at least one policy")]
+    EmptySubset,
+    /// `only` was given a manual policy, which no layer charges.
+    #[error("the policy {0:?} is manual, so a layer cannot mount it")]
+    ManualInSubset(String),
+    /// The caller does not fit the policy.
+    #[error("{0}")]
+    Caller(Fault),
+    /// The store could not be reached.
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    /// The watched file does not load.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// The file cannot be watched.
+    #[error("cannot watch the policy file: {0}")]
+    Watch(#[source] std::io::Error),
+}

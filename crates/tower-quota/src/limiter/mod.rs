@@ -1,0 +1,28 @@
+//! The path of a request: match policies, derive keys, admit all or none, settle, add fields.
+
+mod admission;
+mod compiled;
+mod error;
+mod explain;
+mod handle;
+mod instruments;
+mod manual;
+mod mount;
+mod nesting;
+mod refusal;
+mod select;
+mod skip;
+mod snapshot;
+#[cfg(feature = "watch")]
+mod watch;
+
+pub(crate) use admission::{Admission, Decided, Settling};
+pub use error::LimiterError;
+pub use explain::Explanation;
+pub use handle::{Limiter, LimiterBuilder};
+pub use manual::{Caller, Permit};
+pub(crate) use mount::Mount;
+pub use refusal::Refusal;
+pub use skip::{Fault, Skip};
+#[cfg(feature = "watch")]
+pub use watch::Watch;

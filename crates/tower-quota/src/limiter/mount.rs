@@ -1,0 +1,113 @@
+//! A limiter as one layer uses it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use http::{Extensions, Request};
+use tower_quota_core::{Answer, Verdict};
+
+use super::admission::{Admission, Decided};
+use super::handle::Limiter;
+use super::nesting::{Nesting, OuterReceipt, Receipts};
+use super::refusal::Refusal;
+use super::select::Selection;
+use crate::extension::{Decision, Standing};
+use crate::request::View;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Mount {
+    pub(crate) limiter: Limiter,
+    /// The limiter watches this `Arc` to know which names are in use.
+    pub(crate) only: Option<Arc<[String]>>,
+    pub(crate) with_decision: bool,
+}
+
+impl Mount {
+    /// Decides a request. `None` if no policy applies.
+    #[inline]
+    pub(crate) fn decide<B>(&self, request: &Request<B>) -> Option<Answer<Decided>> {
+        let outer = self.outer(request.extensions());
+        let snapshot =
+            outer.map_or_else(|| self.limiter.snapshot(), |outer| Arc::clone(&outer.snapshot));
+        let wanted = |position: u32| {
+            let mounted = |only: &Arc<[String]>| {
+                only.iter().any(|name| {
+                    name.eq_ignore_ascii_case(&snapshot.policies[position as usize].policy.name)
+                })
+            };
+            self.only.as_ref().is_none_or(mounted)
+                && outer.is_none_or(|outer| !outer.charged.contains(&position))
+        };
+        let selected =
+            Selection::new(&snapshot, &View::new(request, &snapshot.finder)).charges(wanted);
+        if selected.as_ref().is_ok_and(Vec::is_empty) {
+            return None;
+        }
+        if let Some(outer) = outer {
+            outer.link.held_back.store(true, Relaxed);
+        }
+        Some(match selected {
+            Ok(mut charges) => {
+                if self.only.is_some() {
+                    charges.iter_mut().for_each(|charge| charge.provisional = true);
+                }
+                Admission::request(snapshot, charges)
+            }
+            Err((position, fault)) => {
+                let policy = &snapshot.policies[position as usize].policy.name;
+                Answer::Ready(Err(Refusal::from_fault(Arc::clone(&snapshot), policy, fault)))
+            }
+        })
+    }
+
+    /// Readies a request for the inner service.
+    #[inline]
+    pub(crate) fn start(&self, admission: Option<&mut Admission>, extensions: &mut Extensions) {
+        if self.with_decision {
+            let charges = admission.iter().flat_map(|admission| &admission.charges);
+            let enforced = charges.filter(|charge| {
+                !charge.account.rule().shadow && charge.outcome.verdict != Verdict::Unchecked
+            });
+            extensions
+                .get_or_insert_default::<Decision>()
+                .standings
+                .extend(enforced.map(Standing::of));
+        }
+        if let Some(admission) = admission {
+            if self.limiter.has_subsets() {
+                self.leave_receipt(admission, extensions);
+            }
+            admission.start();
+        }
+    }
+
+    pub(crate) fn refuse(&self, mut refusal: Refusal) -> Refusal {
+        refusal.before_handler = true;
+        self.limiter.with_hook(refusal)
+    }
+
+    fn leave_receipt(&self, admission: &mut Admission, extensions: &mut Extensions) {
+        let outer = self.outer(extensions);
+        let link = outer.map(|outer| Arc::clone(&outer.link)).unwrap_or_default();
+        link.held_back.store(false, Relaxed);
+        admission.nesting = Some(Nesting { link: Arc::clone(&link), outermost: outer.is_none() });
+
+        let mut charged = outer.map(|outer| outer.charged.clone()).unwrap_or_default();
+        charged.extend(admission.charges.iter().map(|charge| charge.position));
+        let receipt = OuterReceipt {
+            snapshot: Arc::clone(&admission.snapshot),
+            limiter: self.limiter.id(),
+            charged,
+            link,
+        };
+        extensions.get_or_insert_default::<Receipts>().0.push(receipt);
+    }
+
+    #[inline]
+    fn outer<'r>(&self, extensions: &'r Extensions) -> Option<&'r OuterReceipt> {
+        if !self.limiter.has_subsets() {
+            return None;
+        }
+        extensions.get::<Receipts>()?.0.iter().rfind(|receipt| receipt.limiter == self.limiter.id())
+    }
+}

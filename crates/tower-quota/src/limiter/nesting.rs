@@ -1,0 +1,37 @@
+//! How several layers of one limiter act as one.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use tower_quota_core::Charge;
+
+use super::snapshot::Snapshot;
+
+/// The request extension in which outer layers leave their receipts, the nearest last.
+#[derive(Clone, Default)]
+pub(super) struct Receipts(pub(super) Vec<OuterReceipt>);
+
+#[derive(Clone)]
+pub(super) struct OuterReceipt {
+    /// Inner layers go on with the same version of the policies.
+    pub(super) snapshot: Arc<Snapshot>,
+    pub(super) limiter: u64,
+    /// The policies that this layer and those outside it have charged.
+    pub(super) charged: Vec<u32>,
+    pub(super) link: Arc<Link>,
+}
+
+/// What the layers of one request share.
+#[derive(Default)]
+pub(super) struct Link {
+    /// An inner layer has refused the request or still has it waiting: the handler has not run.
+    pub(super) held_back: AtomicBool,
+    /// The inner layers' charges, for the outermost to write the fields once.
+    pub(super) reported: Mutex<Vec<Charge>>,
+}
+
+/// One layer's end of a link.
+pub(super) struct Nesting {
+    pub(super) link: Arc<Link>,
+    pub(super) outermost: bool,
+}

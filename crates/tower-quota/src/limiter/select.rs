@@ -1,0 +1,256 @@
+//! From a request to its charges: match the policies, derive the keys, choose limits and prices.
+
+use http::Method;
+use smallvec::SmallVec;
+use tower_quota_core::{Algorithm, Charge, Cost, KeyPart, Limit};
+
+use super::compiled::Compiled;
+use super::refusal::report_shadow_fault;
+use super::skip::{Fault, Skip};
+use super::snapshot::Snapshot;
+use crate::extension::Identity;
+use crate::policy::{Allowance, Condition, Key, Missing, PLAN, Source};
+use crate::request::{Ambiguous, Routing, Value, View};
+
+pub(super) type KeyValue<'a> = SmallVec<[KeyPart<'a>; 4]>;
+
+/// One request before one snapshot.
+pub(super) struct Selection<'a> {
+    snapshot: &'a Snapshot,
+    request: &'a View<'a>,
+    identity: Option<&'a Identity>,
+    cost: Option<&'a Cost>,
+    /// The `policies` of each exemption that the request meets.
+    exempt: SmallVec<[&'a [String]; 2]>,
+}
+
+impl<'a> Selection<'a> {
+    #[inline]
+    pub(super) fn new(snapshot: &'a Snapshot, request: &'a View<'a>) -> Self {
+        let (identity, cost) = (request.extensions.get(), request.extensions.get());
+        identity.inspect(|identity| snapshot.warn_of_unknown_policies(identity));
+        cost.inspect(|cost| snapshot.warn_of_unknown_units(cost));
+
+        let mut exempt = SmallVec::new();
+        for (exemption, patterns) in
+            snapshot.source.settings().exemptions.iter().zip(&snapshot.exempt_patterns)
+        {
+            let path = || {
+                patterns.is_empty()
+                    || patterns.cover(request.path().sent) && request.path().is_normal()
+            };
+            let address = || {
+                let client = request.client().filter(|client| !client.is_proxy);
+                client.is_some_and(|client| {
+                    exemption.ips.iter().any(|range| range.contains(&client.address))
+                })
+            };
+            if request.method_in(&exemption.methods)
+                && path()
+                && (exemption.ips.is_empty() || address())
+            {
+                exempt.push(&exemption.policies[..]);
+            }
+        }
+        Self { snapshot, request, identity, cost, exempt }
+    }
+
+    /// The charges of the `wanted` policies in file order, or the first that cannot be applied.
+    #[inline]
+    pub(super) fn charges(
+        &self,
+        wanted: impl Fn(u32) -> bool,
+    ) -> Result<Vec<Charge>, (u32, Fault)> {
+        let snapshot = self.snapshot;
+        let mut indexed = SmallVec::<[u32; 32]>::new();
+        let mut candidates = &snapshot.everywhere[..];
+        if let Some(index) = &snapshot.by_path {
+            indexed.extend_from_slice(candidates);
+            self.request
+                .path()
+                .iter()
+                .for_each(|form| index.visit(form, &mut |position| indexed.push(position)));
+            indexed.sort_unstable();
+            indexed.dedup();
+            candidates = &indexed;
+        }
+
+        let mut charges: Vec<Charge> = Vec::new();
+        for &position in candidates.iter().filter(|&&position| wanted(position)) {
+            let compiled = &snapshot.policies[position as usize];
+            match self.charge(compiled, &charges) {
+                Ok(mut charge) => {
+                    (charge.position, charge.provisional) = (position, compiled.refundable);
+                    if charges.is_empty() {
+                        charges = Vec::with_capacity(candidates.len());
+                    }
+                    charges.push(charge);
+                }
+                Err(Skip::Fault(fault)) if compiled.account.rule().shadow => {
+                    report_shadow_fault(compiled, &fault)
+                }
+                Err(Skip::Fault(fault)) => return Err((position, fault)),
+                Err(_) => {}
+            }
+        }
+        // A caller who leaves the queue is refunded under every policy.
+        let queues = |charge: &Charge| {
+            charge.account.rule().algorithm == Algorithm::LeakyBucket
+                && !charge.account.rule().shadow
+        };
+        if snapshot.has_leaky_bucket && charges.iter().any(queues) {
+            charges.iter_mut().for_each(|charge| charge.provisional = true);
+        }
+        Ok(charges)
+    }
+
+    #[inline]
+    fn charge(&self, compiled: &'a Compiled, earlier: &[Charge]) -> Result<Charge, Skip> {
+        self.matches(compiled)?;
+        let same_key =
+            |charge: &&Charge| self.snapshot.policy(charge).key_class == compiled.key_class;
+        let known = earlier.iter().find(same_key).map(|charge| charge.partition);
+        let mut key = KeyValue::new();
+        if known.is_none() || compiled.has_overrides() {
+            self.key(compiled, &mut key)?;
+        }
+        let limit = self.limit(compiled, &key)?;
+        let partition = known.unwrap_or_else(|| self.snapshot.store.partition(&key));
+        Ok(Charge::new(compiled.account.clone(), partition, limit, self.cost(compiled)))
+    }
+
+    #[inline]
+    pub(super) fn matches(&self, compiled: &'a Compiled) -> Result<(), Skip> {
+        let policy = &compiled.policy;
+        if !compiled.patterns.is_empty() && compiled.patterns.find(self.request.path()).is_none() {
+            return Err(Skip::Path);
+        }
+        if !self.request.method_in(&policy.methods) {
+            return Err(Skip::Method);
+        }
+        let named = |names: &&[String]| {
+            names.is_empty() || names.iter().any(|name| name.eq_ignore_ascii_case(&policy.name))
+        };
+        if self.exempt.iter().any(named) {
+            return Err(Skip::Exempt);
+        }
+        for (index, (name, source, condition)) in compiled.conditions.iter().enumerate() {
+            let holds = match (condition, self.identity(compiled, name, source)?) {
+                (Condition::Present, value) => value.is_some(),
+                (Condition::Absent, value) => value.is_none(),
+                (Condition::OneOf(values), value) => {
+                    value.is_some_and(|value| values.iter().any(|one| one.as_bytes() == &*value))
+                }
+            };
+            if !holds {
+                return Err(Skip::Condition(index));
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn key(&self, compiled: &'a Compiled, key: &mut KeyValue<'a>) -> Result<(), Skip> {
+        for (part, source) in compiled.policy.key.iter().zip(&compiled.sources) {
+            key.push(match (part, source) {
+                (Key::Ip, _) => self.address()?,
+                (Key::Method, _) => method(self.request.method, &compiled.policy.methods).into(),
+                (Key::Route, _) => self.route(compiled)?.into(),
+                (Key::Identity(name), Some(source)) => {
+                    match (self.identity(compiled, name, source)?, compiled.policy.missing) {
+                        (Some(value), _) => KeyPart::Value(value),
+                        (None, Some(Missing::Skip)) => return Err(Skip::Missing),
+                        (None, Some(Missing::Reject)) => {
+                            return Err(Fault::IdentityMissing(name.clone()).into());
+                        }
+                        (None, None) if *source == Source::Extension => {
+                            return Err(Fault::NoIdentity(name.clone()).into());
+                        }
+                        (None, None | Some(Missing::Ip)) => self.address()?,
+                    }
+                }
+                (Key::Manual, _) => return Err(Skip::Manual),
+                (Key::Global | Key::Identity(_), _) => continue,
+            });
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn limit(&self, compiled: &'a Compiled, key: &[KeyPart<'_>]) -> Result<Limit, Skip> {
+        if let Some(own) = self.identity.and_then(|identity| identity.limit(&compiled.policy.name))
+        {
+            return if compiled.accepts(&own) { Ok(own) } else { Err(Fault::WrongLimit.into()) };
+        }
+        let overridden = if compiled.has_overrides() { compiled.overridden(key) } else { None };
+        let allowance = match (overridden, &compiled.plan_source) {
+            (Some(allowance), _) => allowance,
+            (None, Some(source)) => {
+                compiled.planned(self.identity(compiled, PLAN, source)?.as_deref())
+            }
+            (None, None) => Allowance::Limited(compiled.limit),
+        };
+        allowance.limit().ok_or(Skip::Unlimited)
+    }
+
+    #[inline]
+    pub(super) fn cost(&self, compiled: &Compiled) -> u64 {
+        let policy = &compiled.policy;
+        if let Some(cost) =
+            self.cost.and_then(|cost| cost.get(&compiled.unit)).filter(|_| !policy.is_concurrency())
+        {
+            return cost;
+        }
+        if policy.costs.is_empty() {
+            return policy.effective_cost();
+        }
+        let price = |form| {
+            let mut routes = policy.costs.iter().zip(&compiled.cost_patterns);
+            let route = routes.find(|(route, patterns)| {
+                self.request.method_in(&route.methods) && patterns.cover(form)
+            });
+            route.map_or(policy.effective_cost(), |(route, _)| route.cost)
+        };
+        self.request.path().iter().map(price).max().unwrap_or(1)
+    }
+
+    #[inline]
+    fn address(&self) -> Result<KeyPart<'a>, Fault> {
+        let client = self.request.client().ok_or(Fault::NoAddress)?;
+        Ok(KeyPart::Address(self.snapshot.source.settings().client_ip.key(client.address)))
+    }
+
+    fn route(&self, compiled: &'a Compiled) -> Result<&'a str, Fault> {
+        match (self.request.routing(), || compiled.patterns.find(self.request.path())) {
+            (Routing::Matched(route), _) => Ok(route),
+            (routing, own) => match (own(), routing) {
+                (Some(pattern), _) => Ok(&pattern.text),
+                (None, Routing::Fallback) => Ok("unmatched"),
+                (None, _) => Err(Fault::NoRoute),
+            },
+        }
+    }
+
+    #[inline]
+    fn identity(
+        &self,
+        compiled: &Compiled,
+        name: &str,
+        source: &Source,
+    ) -> Result<Option<Value<'a>>, Fault> {
+        self.request
+            .identity(name, source, &compiled.patterns)
+            .map_err(|Ambiguous| Fault::IdentityAmbiguous(name.to_owned()))
+    }
+}
+
+/// A caller can make up methods without end, so those that the policy does not list share a value.
+fn method<'a>(method: &'a Method, listed: &[Method]) -> &'a str {
+    match method.as_str() {
+        "HEAD" => "GET",
+        name @ ("GET" | "POST" | "PUT" | "PATCH" | "DELETE" | "OPTIONS" | "CONNECT" | "TRACE"
+        | "QUERY") => name,
+        name if listed.contains(method) => name,
+        _ => "OTHER",
+    }
+}

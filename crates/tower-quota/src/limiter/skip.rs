@@ -1,0 +1,86 @@
+//! Why a policy charges a request nothing.
+
+use std::fmt;
+
+/// Why a policy does not apply to a request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Skip {
+    /// Only [`Limiter::check`](crate::Limiter::check) spends it.
+    Manual,
+    /// None of its `paths` matches.
+    Path,
+    /// The method is not among its `methods`.
+    Method,
+    /// The condition at this index of its `when` does not hold.
+    Condition(usize),
+    /// An exemption covers the request.
+    Exempt,
+    /// An identity of its key is absent, and it has `missing = "skip"`.
+    Missing,
+    /// The caller's plan or override is unlimited.
+    Unlimited,
+    /// It cannot be applied. Unless it is a shadow policy, the request is refused.
+    Fault(Fault),
+}
+
+/// Why a policy cannot be applied to a request. `Display` gives the mend, for the server's log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// This identity is absent, and the policy has `missing = "reject"`.
+    IdentityMissing(String),
+    /// This identity was sent twice with different values.
+    IdentityAmbiguous(String),
+    /// The server supplies no peer address.
+    NoAddress,
+    /// The key has `route`, but there is neither an axum router nor `paths`.
+    NoRoute,
+    /// The app has not set this `extension` identity.
+    NoIdentity(String),
+    /// The app gave a rate to a concurrency policy, or the reverse.
+    WrongLimit,
+    /// A handler named a policy that does not exist.
+    UnknownPolicy,
+    /// A handler's caller does not fit the policy's key.
+    WrongCaller,
+}
+
+impl From<Fault> for Skip {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault)
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::IdentityMissing(name) => write!(f, "The request has no {name}."),
+            Self::IdentityAmbiguous(name) => write!(f, "The request has more than one {name}."),
+            Self::NoAddress => f.write_str(
+                "the policy needs the client's address; with axum, serve \
+                 `app.into_make_service_with_connect_info::<SocketAddr>()`; with tonic, turn on the `tonic` \
+                 feature; otherwise insert the peer's `SocketAddr` into the request's extensions, or set \
+                 `client_ip.hops` behind a proxy that names the client",
+            ),
+            Self::NoRoute => f.write_str(
+                "the key has `route`, but the layer is outside an axum router; add it with \
+                 `Router::layer`, or give the policy `paths`",
+            ),
+            Self::NoIdentity(name) => write!(
+                f,
+                "no `Identity` extension has \"{name}\"; add the limiter before the authentication layer, so \
+                 that it runs after it, or set `missing` on the policy if callers may be anonymous",
+            ),
+            Self::WrongLimit => f.write_str(
+                "the caller's own limit is of the wrong kind; a concurrency policy takes `Limit::at_once`, \
+                 and any other a rate",
+            ),
+            Self::UnknownPolicy => f.write_str("there is no policy with this name"),
+            Self::WrongCaller => f.write_str(
+                "the caller does not fit the policy's key; give one value for each part but `global`, in \
+                 order, and an address for `ip`",
+            ),
+        }
+    }
+}

@@ -1,0 +1,75 @@
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::HeaderValue;
+use tower_layer::Layer;
+
+use super::service::RateLimit;
+use crate::limiter::{Limiter, LimiterError, Mount, Refusal};
+use crate::policy::Policies;
+
+/// Applies [`Policies`] to a service. Its clones, and every service that it wraps, share one state.
+///
+/// A refusal is an ordinary response and the error type stays the inner service's, so it needs no
+/// `HandleErrorLayer` or `Buffer`. See the [crate's front page](crate) for an example.
+#[derive(Clone, Debug)]
+pub struct RateLimitLayer(Arc<Mount>);
+
+impl RateLimitLayer {
+    /// A layer with every policy. This needs no runtime.
+    pub fn new(policies: Policies) -> Self {
+        Limiter::new(policies).into()
+    }
+
+    /// The handle for reloads and for checks in handlers.
+    pub fn limiter(&self) -> Limiter {
+        self.0.limiter.clone()
+    }
+
+    /// A layer with just these policies, over the same state: an address limit to put before
+    /// authentication, say, while the full layer stands after it.
+    ///
+    /// Layers of one limiter then act as one. Each policy is charged once, an inner refusal
+    /// refunds the outer charges, and the fields are written once.
+    pub fn only(
+        &self,
+        names: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Self, LimiterError> {
+        let only = self.0.limiter.subset(names.into_iter().map(Into::into).collect())?;
+        Ok(Self(Arc::new(Mount { only: Some(only), ..Mount::clone(&self.0) })))
+    }
+
+    /// Hands each admitted request a [`Decision`](crate::Decision) extension. It is off by
+    /// default, because it costs allocations.
+    #[must_use]
+    pub fn with_decision(self) -> Self {
+        Self(Arc::new(Mount { with_decision: true, ..Mount::clone(&self.0) }))
+    }
+
+    /// Replaces the problem+json body of every refusal by this layer's limiter, those of
+    /// [`Limiter::check`] included. The status and the fields stay.
+    #[must_use]
+    pub fn with_refusal_body<T: Into<Bytes>>(
+        self,
+        content_type: HeaderValue,
+        body: impl Fn(&Refusal) -> T + Send + Sync + 'static,
+    ) -> Self {
+        self.0.limiter.set_hook(content_type, move |refusal| body(refusal).into());
+        self
+    }
+}
+
+/// A layer with every policy of this limiter.
+impl From<Limiter> for RateLimitLayer {
+    fn from(limiter: Limiter) -> Self {
+        Self(Arc::new(Mount { limiter, only: None, with_decision: false }))
+    }
+}
+
+impl<S> Layer<S> for RateLimitLayer {
+    type Service = RateLimit<S>;
+
+    fn layer(&self, inner: S) -> RateLimit<S> {
+        RateLimit { inner, mount: Arc::clone(&self.0) }
+    }
+}

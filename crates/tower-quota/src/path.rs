@@ -1,0 +1,66 @@
+//! The forms of a request's path. A router, a proxy or a file server behind the limiter may each
+//! read a path its own way, so a policy has to hold under all of them.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+
+#[derive(Debug)]
+pub(crate) struct Forms<'a> {
+    pub(crate) sent: &'a str,
+    /// Without repeated and trailing slashes and dot segments, if that is any different.
+    pub(crate) tidy: Option<String>,
+    /// Percent-decoded and then tidied, if there was anything to decode.
+    pub(crate) decoded: Option<String>,
+}
+
+impl<'a> Forms<'a> {
+    #[inline]
+    pub(crate) fn new(sent: &'a str) -> Self {
+        let bytes = sent.as_bytes();
+        let odd = |pair: &[u8]| matches!(pair, [b'/', b'/' | b'.'] | [_, b'%']);
+        if sent == "/"
+            || sent.starts_with('/') && !sent.ends_with('/') && !bytes.windows(2).any(odd)
+        {
+            return Self { sent, tidy: None, decoded: None };
+        }
+        let tidied = Some(tidy(sent)).filter(|tidied| tidied != sent);
+        Self { sent, tidy: tidied, decoded: sent.contains('%').then(|| tidy(&decode(sent))) }
+    }
+
+    #[inline]
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &str> {
+        [Some(self.sent), self.tidy.as_deref(), self.decoded.as_deref()].into_iter().flatten()
+    }
+
+    /// Whether every reader sees the same segments: only what has to be escaped is.
+    pub(crate) fn is_normal(&self) -> bool {
+        let needless = |escape: &str| {
+            let byte = escape.get(..2).and_then(|hex| u8::from_str_radix(hex, 16).ok());
+            byte.is_none_or(|byte| byte.is_ascii_alphanumeric() || b"-._~/\\%".contains(&byte))
+        };
+        self.tidy.is_none()
+            && !self.sent.contains('\\')
+            && !self.sent.split('%').skip(1).any(needless)
+    }
+}
+
+pub(crate) fn decode(text: &str) -> Cow<'_, str> {
+    percent_decode_str(text).decode_utf8_lossy()
+}
+
+/// `path` with one leading slash, no empty segment, and its dot segments resolved.
+pub(crate) fn tidy(path: &str) -> String {
+    let mut tidied = String::with_capacity(path.len() + 1);
+    for segment in path.split('/') {
+        match &*if segment.len() <= "%2e%2e".len() { decode(segment) } else { segment.into() } {
+            "" | "." => {}
+            ".." => tidied.truncate(tidied.rfind('/').unwrap_or(0)),
+            _ => tidied.extend(["/", segment]),
+        }
+    }
+    if tidied.is_empty() {
+        tidied.push('/');
+    }
+    tidied
+}

@@ -1,0 +1,321 @@
+//! One policy.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use http::Method;
+use tower_quota_core::{Algorithm, Limit};
+use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
+
+use super::key::{Condition, Key, Missing};
+use crate::word;
+
+/// A named limit, and the requests that it applies to.
+///
+/// Each field is the policy file's setting of the same name, and has a method that sets it. An
+/// empty list or `None` stands for the default, which the `effective_` methods work out.
+///
+/// ```
+/// use http::Method;
+/// use tower_quota::{Algorithm, Limit, Policy};
+///
+/// let policy = Policy::new("write-heavy", Limit::per_minute(120)?)
+///     .key(["tenant"])
+///     .methods([Method::POST, Method::PUT])
+///     .algorithm(Algorithm::SlidingWindow);
+/// assert_eq!(policy.effective_reason(), "tenant-rate");
+/// # Ok::<(), tower_quota::LimitError>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+#[must_use]
+#[expect(missing_docs, reason = "each field is documented at its setter")]
+pub struct Policy {
+    pub name: String,
+    pub limit: Limit,
+    pub key: Vec<Key>,
+    pub algorithm: Option<Algorithm>,
+    pub burst: Option<u64>,
+    pub max_wait: Option<Duration>,
+    pub paths: Vec<String>,
+    pub methods: Vec<Method>,
+    pub when: Vec<(String, Condition)>,
+    pub missing: Option<Missing>,
+    pub cost: Option<u64>,
+    pub unit: Option<String>,
+    pub costs: Vec<RouteCost>,
+    pub plans: BTreeMap<String, Allowance>,
+    pub overrides: Overrides,
+    pub count_statuses: Vec<RangeInclusive<u16>>,
+    pub block_for: Option<Duration>,
+    pub mode: Mode,
+    pub advertise: bool,
+    pub reason: Option<String>,
+    pub title: Option<String>,
+    pub detail: Option<String>,
+}
+
+/// Whether a policy refuses, or only reports.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    /// It refuses.
+    #[default]
+    Enforce,
+    /// It counts and reports as if enforcing, but never refuses, delays or shows in a response.
+    Shadow,
+}
+
+/// What a plan or an override gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Allowance {
+    /// This limit instead of the policy's.
+    Limited(Limit),
+    /// The policy does not apply.
+    Unlimited,
+}
+
+impl Allowance {
+    /// The limit, if there is one.
+    pub fn limit(self) -> Option<Limit> {
+        match self {
+            Self::Limited(limit) => Some(limit),
+            Self::Unlimited => None,
+        }
+    }
+}
+
+impl From<Limit> for Allowance {
+    fn from(limit: Limit) -> Self {
+        Self::Limited(limit)
+    }
+}
+
+/// Allowances by the value of a one-part key. `Debug` hides the values, which may be API keys.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Overrides(pub BTreeMap<String, Allowance>);
+
+impl fmt::Debug for Overrides {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.0.values()).finish()
+    }
+}
+
+/// The price of the requests that match.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RouteCost {
+    /// Patterns; all paths if empty.
+    pub paths: Vec<String>,
+    /// All methods if empty.
+    pub methods: Vec<Method>,
+    /// The price, in the policy's unit.
+    pub cost: u64,
+}
+
+impl Policy {
+    /// A token bucket by address, for every request. The name is public: clients see it.
+    pub fn new(name: impl Into<String>, limit: Limit) -> Self {
+        Self {
+            name: name.into(),
+            limit,
+            key: vec![Key::Ip],
+            algorithm: None,
+            burst: None,
+            max_wait: None,
+            paths: Vec::new(),
+            methods: Vec::new(),
+            when: Vec::new(),
+            missing: None,
+            cost: None,
+            unit: None,
+            costs: Vec::new(),
+            plans: BTreeMap::new(),
+            overrides: Overrides::default(),
+            count_statuses: Vec::new(),
+            block_for: None,
+            mode: Mode::Enforce,
+            advertise: true,
+            reason: None,
+            title: None,
+            detail: None,
+        }
+    }
+
+    /// Who shares a quota; the address by default. A caller who chooses a part can vary it.
+    pub fn key(self, parts: impl IntoIterator<Item = impl Into<Key>>) -> Self {
+        Self { key: parts.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// How spending is counted; a token bucket by default.
+    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+        Self { algorithm: Some(algorithm), ..self }
+    }
+
+    /// The capacity of a token bucket; the limit's count by default.
+    pub fn burst(self, burst: u64) -> Self {
+        Self { burst: Some(burst), ..self }
+    }
+
+    /// The longest time in a queue: 1 s for a leaky bucket and none for concurrency by default.
+    /// A queued request keeps its connection open.
+    pub fn max_wait(self, max_wait: Duration) -> Self {
+        Self { max_wait: Some(max_wait), ..self }
+    }
+
+    /// axum patterns for the full public path; all paths by default.
+    pub fn paths(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { paths: patterns.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// The methods that it applies to; all by default. `GET` covers `HEAD`.
+    pub fn methods(self, methods: impl IntoIterator<Item = Method>) -> Self {
+        Self { methods: methods.into_iter().collect(), ..self }
+    }
+
+    /// Adds a condition on an identity. All must hold.
+    pub fn when(mut self, identity: impl Into<String>, condition: Condition) -> Self {
+        self.when.push((identity.into(), condition));
+        self
+    }
+
+    /// What to do without an identity of the key. By default the address stands in, except for an
+    /// `extension` identity, whose absence is a 500: the limiter may be running too early.
+    pub fn missing(self, missing: Missing) -> Self {
+        Self { missing: Some(missing), ..self }
+    }
+
+    /// The price of a request; 1 by default.
+    pub fn cost(self, cost: u64) -> Self {
+        Self { cost: Some(cost), ..self }
+    }
+
+    /// What is counted; `requests` by default. Another unit needs a [`cost`](Self::cost()).
+    pub fn unit(self, unit: impl Into<String>) -> Self {
+        Self { unit: Some(unit.into()), ..self }
+    }
+
+    /// Prices by route. The first that matches counts.
+    pub fn costs(self, costs: impl IntoIterator<Item = RouteCost>) -> Self {
+        Self { costs: costs.into_iter().collect(), ..self }
+    }
+
+    /// Adds the allowance of callers whose `plan` identity is `plan`.
+    pub fn plan(mut self, plan: impl Into<String>, allowance: impl Into<Allowance>) -> Self {
+        self.plans.insert(plan.into(), allowance.into());
+        self
+    }
+
+    /// Adds the allowance of one value of a one-part key. It beats a plan.
+    pub fn override_for(
+        mut self,
+        value: impl Into<String>,
+        allowance: impl Into<Allowance>,
+    ) -> Self {
+        self.overrides.0.insert(value.into(), allowance.into());
+        self
+    }
+
+    /// The statuses that keep their charge; all by default. Any other is refunded.
+    pub fn count_statuses(self, statuses: impl IntoIterator<Item = RangeInclusive<u16>>) -> Self {
+        Self { count_statuses: statuses.into_iter().collect(), ..self }
+    }
+
+    /// How long a refusal keeps the key refused; no longer than needed by default. Whoever can
+    /// spend another caller's key can lock that caller out.
+    pub fn block_for(self, block_for: Duration) -> Self {
+        Self { block_for: Some(block_for), ..self }
+    }
+
+    /// Whether it refuses, as it does by default, or only reports.
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
+    /// Whether admitted responses show it, as they do by default. Clients cannot pace themselves
+    /// to a hidden limit.
+    pub fn advertise(self, advertise: bool) -> Self {
+        Self { advertise, ..self }
+    }
+
+    /// The refusal's word for programs; made from the key by default. Clients may match on it.
+    pub fn reason(self, reason: impl Into<String>) -> Self {
+        Self { reason: Some(reason.into()), ..self }
+    }
+
+    /// The refusal's summary for people.
+    pub fn title(self, title: impl Into<String>) -> Self {
+        Self { title: Some(title.into()), ..self }
+    }
+
+    /// The refusal's explanation for people.
+    pub fn detail(self, detail: impl Into<String>) -> Self {
+        Self { detail: Some(detail.into()), ..self }
+    }
+
+    /// The algorithm that is set, or else the one that the limit implies.
+    pub fn effective_algorithm(&self) -> Algorithm {
+        self.algorithm.unwrap_or_else(|| Algorithm::default().for_limit(&self.limit))
+    }
+
+    /// The limit with its burst.
+    pub fn effective_limit(&self) -> Limit {
+        self.burst.and_then(|burst| self.limit.with_burst(burst).ok()).unwrap_or(self.limit)
+    }
+
+    /// The longest time in its queue, or zero if it has none.
+    pub fn effective_max_wait(&self) -> Duration {
+        let leaky = self.effective_algorithm() == Algorithm::LeakyBucket;
+        self.max_wait.unwrap_or(Duration::from_secs(leaky.into()))
+    }
+
+    /// The price of a request that nothing else prices.
+    pub fn effective_cost(&self) -> u64 {
+        self.cost.unwrap_or(1)
+    }
+
+    /// The unit that the fields show.
+    pub fn effective_unit(&self) -> &str {
+        match self.unit.as_deref() {
+            _ if self.is_concurrency() => CONCURRENT_REQUESTS,
+            Some(unit) if !unit.eq_ignore_ascii_case(REQUESTS) => unit,
+            _ => REQUESTS,
+        }
+    }
+
+    /// The `reason` of its refusals.
+    pub fn effective_reason(&self) -> String {
+        self.reason.clone().unwrap_or_else(|| {
+            let parts: Vec<_> = self.key.iter().map(|part| word::canonical(part.name())).collect();
+            parts.join("-") + if self.is_concurrency() { "-concurrency" } else { "-rate" }
+        })
+    }
+
+    /// The `title` of its refusals.
+    pub fn effective_title(&self) -> &str {
+        self.title.as_deref().unwrap_or("Quota exceeded")
+    }
+
+    /// The `detail` of its refusals.
+    pub fn effective_detail(&self) -> &str {
+        self.detail.as_deref().unwrap_or(match self.is_concurrency() {
+            true => "Too many requests are in progress. Send this one again when one has finished.",
+            false => "The quota is spent. Send the request again after the time in Retry-After.",
+        })
+    }
+
+    /// The most that an idle caller with `limit` can spend at once.
+    pub fn capacity(&self, limit: &Limit) -> u64 {
+        self.effective_algorithm().capacity(limit, self.effective_max_wait().into())
+    }
+
+    /// The policy's own limit, then those of its plans and overrides.
+    pub fn limits(&self) -> impl Iterator<Item = Limit> {
+        let others = self.plans.values().chain(self.overrides.0.values());
+        [self.effective_limit()].into_iter().chain(others.filter_map(|allowance| allowance.limit()))
+    }
+
+    pub(crate) fn is_concurrency(&self) -> bool {
+        self.effective_algorithm() == Algorithm::Concurrency
+    }
+}

@@ -1,0 +1,153 @@
+//! The top level of a policy file.
+
+use std::net::IpAddr;
+
+use http::{HeaderName, Method};
+use ipnet::IpNet;
+use tower_quota_core::DEFAULT_MAX_KEYS;
+use tower_quota_wire::{Dialect, QUOTA_EXCEEDED};
+
+use super::key::Source;
+use super::one::Policy;
+use crate::word;
+
+/// Everything in a policy file, not yet validated: the builder of [`Policies`](crate::Policies).
+///
+/// ```
+/// use tower_quota::{Limit, Policies, Policy, Source};
+///
+/// let policies = Policies::builder()
+///     .identity("tenant", Source::Extension)
+///     .policy(Policy::new("per-ip", Limit::per_minute(300)?).burst(50))
+///     .policy(Policy::new("per-tenant", Limit::per_day(100_000)?).key(["tenant"]))
+///     .build()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+#[must_use]
+#[expect(missing_docs, reason = "each field is documented at its setter")]
+pub struct Settings {
+    pub problem_type: String,
+    pub headers: Vec<Dialect>,
+    pub client_ip: ClientIp,
+    pub identities: Vec<(String, Source)>,
+    pub max_keys: usize,
+    pub exemptions: Vec<Exemption>,
+    pub policies: Vec<Policy>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            problem_type: QUOTA_EXCEEDED.to_owned(),
+            headers: vec![Dialect::Draft11],
+            client_ip: ClientIp::default(),
+            identities: Vec::new(),
+            max_keys: DEFAULT_MAX_KEYS,
+            exemptions: Vec::new(),
+            policies: Vec::new(),
+        }
+    }
+}
+
+impl Settings {
+    /// The `type` of a 429's body; IANA's `quota-exceeded` by default.
+    pub fn problem_type(self, uri: impl Into<String>) -> Self {
+        Self { problem_type: uri.into(), ..self }
+    }
+
+    /// The dialects to write; draft 11 by default. With none, clients cannot pace themselves.
+    pub fn headers(self, dialects: impl IntoIterator<Item = Dialect>) -> Self {
+        Self { headers: dialects.into_iter().collect(), ..self }
+    }
+
+    /// How the client's address is found; it is the peer's by default.
+    pub fn client_ip(self, client_ip: ClientIp) -> Self {
+        Self { client_ip, ..self }
+    }
+
+    /// Declares a name for use in keys and conditions. The name `plan` selects from plans.
+    pub fn identity(mut self, name: impl Into<String>, source: Source) -> Self {
+        self.identities.push((name.into(), source));
+        self
+    }
+
+    /// The keys kept in memory per policy; a million by default. Past it, the lightest callers'
+    /// spending is forgotten.
+    pub fn max_keys(self, max_keys: usize) -> Self {
+        Self { max_keys, ..self }
+    }
+
+    /// Adds an exemption.
+    pub fn exempt(mut self, exemption: Exemption) -> Self {
+        self.exemptions.push(exemption);
+        self
+    }
+
+    /// Adds a policy. Every policy that matches a request applies to it.
+    pub fn policy(mut self, policy: Policy) -> Self {
+        self.policies.push(policy);
+        self
+    }
+
+    /// The source of the identity `name`, if it is declared.
+    pub fn source(&self, name: &str) -> Option<&Source> {
+        self.identities.iter().find(|(known, _)| word::same(known, name)).map(|(_, source)| source)
+    }
+
+    /// The policy with this name, in any letter case.
+    pub fn find(&self, name: &str) -> Option<&Policy> {
+        self.policies.iter().find(|policy| policy.name.eq_ignore_ascii_case(name))
+    }
+}
+
+/// How the client's address is found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClientIp {
+    /// The header is read only when the peer is in one of these, from the right, up to the first
+    /// address that is not. Whoever is in them can claim any address.
+    pub trusted_proxies: Vec<IpNet>,
+    /// Instead: the client is this many entries from the right. Safe only if the server cannot be
+    /// reached except through the proxies.
+    pub hops: Option<usize>,
+    /// The one header that is read; `x-forwarded-for` by default.
+    pub header: Option<HeaderName>,
+    /// How much of an IPv6 address makes a caller; 56 by default. With more, one subscriber can
+    /// rotate through many quotas.
+    pub ipv6_prefix: u8,
+}
+
+impl Default for ClientIp {
+    fn default() -> Self {
+        Self { trusted_proxies: Vec::new(), hops: None, header: None, ipv6_prefix: 56 }
+    }
+}
+
+impl ClientIp {
+    /// The value of the `ip` key for `address`.
+    #[inline]
+    pub fn key(&self, address: IpAddr) -> IpAddr {
+        // Unmapping comes first, or every IPv4 client of a dual-stack listener shares one prefix.
+        match address.to_canonical() {
+            IpAddr::V6(address) => {
+                let host = u128::MAX.checked_shr(self.ipv6_prefix.into()).unwrap_or(0);
+                IpAddr::V6((address.to_bits() & !host).into())
+            }
+            v4 => v4,
+        }
+    }
+}
+
+/// Requests that skip policies. One has to meet every condition that is not empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Exemption {
+    /// Patterns, which only a path that is already normal can match.
+    pub paths: Vec<String>,
+    /// Methods.
+    pub methods: Vec<Method>,
+    /// Ranges of client addresses.
+    pub ips: Vec<IpNet>,
+    /// The policies that are skipped; all if empty.
+    pub policies: Vec<String>,
+}

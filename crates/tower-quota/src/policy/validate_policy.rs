@@ -1,0 +1,271 @@
+//! Validation of one policy. A setting that could have no effect is an error.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use http::Method;
+use tower_quota_core::{Algorithm, Limit, LimitError, Period};
+use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
+
+use super::error::{ConfigError, Place};
+use super::key::{Condition, Key, PLAN, Source};
+use super::one::Policy;
+use super::settings::Settings;
+use crate::pattern::Pattern;
+use crate::word::{self, quote};
+
+pub(super) const NAME_RULE: &str = "use 1 to 128 letters, digits, \".\", \"_\" or \"-\"";
+
+/// IANA's registry and `PURGE`. Anything else is taken for a typing error, which would otherwise
+/// turn a policy off in silence.
+const METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT TRACE QUERY PURGE ACL \
+    BASELINE-CONTROL BIND CHECKIN CHECKOUT COPY LABEL LINK LOCK MERGE MKACTIVITY MKCALENDAR MKCOL \
+    MKREDIRECTREF MKWORKSPACE MOVE ORDERPATCH PROPFIND PROPPATCH REBIND REPORT SEARCH UNBIND \
+    UNCHECKOUT UNLINK UNLOCK UPDATE UPDATEREDIRECTREF VERSION-CONTROL";
+
+type Checked = Result<(), ConfigError>;
+
+pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
+    for (setting, name) in [
+        ("name", Some(&policy.name)),
+        ("reason", policy.reason.as_ref()),
+        ("unit", policy.unit.as_ref()),
+    ] {
+        place.setting(setting).require(name.is_none_or(|name| word::is_name(name)), NAME_RULE)?;
+    }
+    let patterns = check_paths(&policy.paths, place)?;
+    check_methods(&policy.methods, place)?;
+    check_key(policy, settings, &patterns, place)?;
+    check_algorithm(policy, place)?;
+    check_limit(policy, &policy.limit, &place.setting("limit"))?;
+    for (setting, allowances) in [("plans", &policy.plans), ("overrides", &policy.overrides.0)] {
+        for (name, allowance) in allowances {
+            let place = place.setting(setting).entry(name);
+            place.require(
+                !name.is_empty(),
+                "an empty value counts as absent, so this would never match",
+            )?;
+            allowance.limit().map_or(Ok(()), |limit| check_limit(policy, &limit, &place))?;
+        }
+    }
+    check_overrides(policy, settings, &place.setting("overrides"))?;
+    check_costs(policy, place)?;
+    let valid = |range: &std::ops::RangeInclusive<u16>| {
+        !range.is_empty() && *range.start() >= 100 && *range.end() <= 599
+    };
+    place.setting("count_statuses").require(
+        policy.count_statuses.iter().all(valid),
+        "a status is from 100 to 599, or a class like \"5xx\"",
+    )
+}
+
+pub(super) fn check_paths(paths: &[String], place: &Place) -> Result<Vec<Pattern>, ConfigError> {
+    let parse = |(index, text): (usize, &String)| {
+        Pattern::parse(text).map_err(|mend| place.setting("paths").item(index).error(mend))
+    };
+    paths.iter().enumerate().map(parse).collect()
+}
+
+pub(super) fn check_methods(methods: &[Method], place: &Place) -> Checked {
+    let known: Vec<_> = METHODS.split(' ').collect();
+    match methods.iter().position(|method| !known.contains(&method.as_str())) {
+        None => Ok(()),
+        Some(index) => {
+            let method = methods[index].as_str();
+            let mend = word::suggest(method, &known[..7]);
+            let message =
+                format!("{} is not a method (for all, leave `methods` out); {mend}", quote(method));
+            Err(place.setting("methods").item(index).error(message))
+        }
+    }
+}
+
+fn check_key(policy: &Policy, settings: &Settings, patterns: &[Pattern], place: &Place) -> Checked {
+    let declared = |name: &str, place: &Place| {
+        match settings.source(name) {
+        None => {
+            let built_in = Key::BUILT_IN;
+            let identities = settings.identities.iter().map(|(name, _)| &**name);
+            let known: Vec<_> = identities.chain(built_in.iter().map(Key::name)).collect();
+            let (name, mend) = (quote(name), word::suggest(name, &known));
+            Err(place.error(format_args!("the identity {name} is not declared; add it under [identity], or {mend}")))
+        }
+        Some(Source::Path(parameter)) => place.require(
+            !patterns.is_empty() && patterns.iter().all(|pattern| pattern.has_parameter(parameter)),
+            format_args!("{} is read from the path, so the policy needs `paths` that each have {{{parameter}}}", quote(name)),
+        ),
+        Some(_) => Ok(()),
+    }
+    };
+
+    let key = place.setting("key");
+    key.require(
+        !policy.key.is_empty(),
+        "the key has no part; for one shared quota write \"global\"",
+    )?;
+    for (index, part) in policy.key.iter().enumerate() {
+        let twice =
+            policy.key[..index].iter().any(|earlier| word::same(earlier.name(), part.name()));
+        key.item(index)
+            .require(!twice, format_args!("{} is there twice; drop one", quote(part.name())))?;
+        if let Key::Identity(name) = part {
+            declared(name, &key.item(index))?;
+        }
+    }
+    place.setting("missing").require(
+        policy.missing.is_none() || policy.key.iter().any(|part| matches!(part, Key::Identity(_))),
+        "the key has no identity that could be missing; drop this setting",
+    )?;
+    for (name, condition) in &policy.when {
+        let place = place.setting("when").setting(name);
+        declared(name, &place)?;
+        if let Condition::OneOf(values) = condition {
+            let usable = !values.is_empty() && !values.iter().any(String::is_empty);
+            place.require(usable, "an empty value counts as absent; write false for that")?;
+        }
+    }
+
+    if !policy.key.contains(&Key::Manual) {
+        return if policy.plans.is_empty() {
+            Ok(())
+        } else {
+            declared(PLAN, &place.setting("plans"))
+        };
+    }
+    key.require(policy.key.len() == 1, "\"manual\" stands alone; the handler gives every part")?;
+    let unused = [
+        ("paths", !policy.paths.is_empty()),
+        ("methods", !policy.methods.is_empty()),
+        ("when", !policy.when.is_empty()),
+        ("costs", !policy.costs.is_empty()),
+    ];
+    forbid(&unused, place, "a manual policy never sees the request; drop this setting")
+}
+
+fn check_algorithm(policy: &Policy, place: &Place) -> Checked {
+    let algorithm = policy.algorithm.unwrap_or_else(|| match policy.limit.period() {
+        Period::Month => Algorithm::FixedWindow,
+        _ => Algorithm::default(),
+    });
+    place.setting("limit").require(
+        policy.limit.period() != Period::AtOnce || algorithm == Algorithm::Concurrency,
+        format_args!(
+            "add a period, like \"{}/min\", or set algorithm = \"concurrency\"",
+            policy.limit.count()
+        ),
+    )?;
+    let slots = algorithm == Algorithm::Concurrency;
+    let unused = [
+        ("burst", policy.burst.is_some() && algorithm != Algorithm::TokenBucket),
+        ("max_wait", policy.max_wait.is_some() && !slots && algorithm != Algorithm::LeakyBucket),
+        ("cost", slots && policy.cost.is_some()),
+        ("unit", slots && policy.unit.is_some()),
+        ("costs", slots && !policy.costs.is_empty()),
+        ("count_statuses", slots && !policy.count_statuses.is_empty()),
+        ("block_for", slots && policy.block_for.is_some()),
+    ];
+    forbid(
+        &unused,
+        place,
+        &format!("{algorithm} ignores this setting; drop it or change the algorithm"),
+    )?;
+
+    if let Some(burst) = policy.burst {
+        policy.limit.with_burst(burst).map_err(|error| place.setting("burst").error(error))?;
+    }
+    for (setting, span) in [("max_wait", policy.max_wait), ("block_for", policy.block_for)] {
+        let longest = Duration::from_secs(366 * 86_400);
+        place
+            .setting(setting)
+            .require(span.is_none_or(|span| span <= longest), LimitError::TooLong)?;
+    }
+    place.setting("block_for").require(
+        policy.block_for != Some(Duration::ZERO),
+        "a block of no length does nothing; drop this setting",
+    )
+}
+
+fn check_limit(policy: &Policy, limit: &Limit, place: &Place) -> Checked {
+    let algorithm = policy.effective_algorithm();
+    let counted_by = algorithm.for_limit(limit);
+    let mend = match limit.period() {
+        _ if counted_by == algorithm => None,
+        _ if policy.is_concurrency() => Some("a concurrency limit is a plain number, like 10"),
+        Period::Month if policy.algorithm.is_none() => None,
+        Period::Month => {
+            Some("a calendar month is always a fixed window; drop `algorithm`, or write \"30d\"")
+        }
+        _ => Some("add a period, like \"100/min\""),
+    };
+    mend.map_or(Ok(()), |mend| Err(place.error(mend)))?;
+    place.require(
+        limit.burst() == limit.count() || counted_by == Algorithm::TokenBucket,
+        format_args!("{counted_by} has no burst; drop it"),
+    )
+}
+
+fn check_overrides(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
+    if policy.overrides.0.is_empty() {
+        return Ok(());
+    }
+    let single = policy.key.len() == 1 && policy.key != [Key::Global];
+    place.require(
+        single,
+        "overrides go by the value of a one-part key; use `plans`, or another policy with `when`",
+    )?;
+    let mut keys = HashSet::new();
+    for value in policy.overrides.0.keys().filter(|_| policy.key == [Key::Ip]) {
+        let place = place.entry(value);
+        let address: IpAddr = value.parse().map_err(|_| {
+            place.error("the key is `ip`, so write one address; for a range, use [[exempt]]")
+        })?;
+        let unique = keys.insert(settings.client_ip.key(address));
+        place
+            .require(unique, "another override names the same address or IPv6 prefix; drop one")?;
+    }
+    Ok(())
+}
+
+fn check_costs(policy: &Policy, place: &Place) -> Checked {
+    let unit = policy.effective_unit();
+    if !policy.is_concurrency() {
+        let place = place.setting("unit");
+        place.require(
+            !word::same(unit, CONCURRENT_REQUESTS),
+            "set algorithm = \"concurrency\" instead",
+        )?;
+        place.require(
+            unit == REQUESTS || policy.cost.is_some(),
+            "this unit needs a `cost`: what a request is charged when nothing else prices it",
+        )?;
+    }
+    let capacity = policy.limits().map(|limit| policy.capacity(&limit)).min().unwrap_or(0);
+    let fits = |cost: u64, place: Place| {
+        let raise = match policy.effective_algorithm() {
+            Algorithm::TokenBucket => "burst",
+            Algorithm::LeakyBucket => "max_wait",
+            _ => "limit",
+        };
+        place.setting("cost").require(
+            cost <= capacity,
+            format_args!("{cost} can never fit the policy's smallest capacity, {capacity}; lower it or raise `{raise}`"),
+        )
+    };
+    fits(policy.effective_cost(), place.clone())?;
+    for (index, route) in policy.costs.iter().enumerate() {
+        let place = place.setting("costs").item(index);
+        place.require(
+            !(route.paths.is_empty() && route.methods.is_empty()),
+            "give this price `paths` or `methods`, or make it the policy's `cost`",
+        )?;
+        check_paths(&route.paths, &place)?;
+        check_methods(&route.methods, &place)?;
+        fits(route.cost, place)?;
+    }
+    Ok(())
+}
+
+fn forbid(settings: &[(&str, bool)], place: &Place, message: &str) -> Checked {
+    settings.iter().try_for_each(|&(setting, set)| place.setting(setting).require(!set, message))
+}

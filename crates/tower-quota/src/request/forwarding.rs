@@ -1,0 +1,58 @@
+//! Proxies' headers, read from the right and as bytes: whatever a caller puts on the left cannot
+//! change how the proxy's own entry reads.
+
+use std::net::IpAddr;
+
+use http::header::FORWARDED;
+use http::{HeaderMap, HeaderName};
+
+/// Each hop's address, nearest first, or `None` for a hop that names none.
+pub(super) fn hops_from_the_right<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = Option<IpAddr>> + use<'a> {
+    let structured = name == FORWARDED;
+    let lines = headers.get_all(name).into_iter().rev();
+    let hops = lines.flat_map(move |line| split_from_the_right(line.as_bytes(), b',', structured));
+    hops.map(move |hop| address(if structured { for_parameter(hop)? } else { hop }))
+}
+
+/// The pieces between separators, trimmed, without the empty ones.
+fn split_from_the_right(text: &[u8], separator: u8, quoting: bool) -> impl Iterator<Item = &[u8]> {
+    let mut rest = Some(text);
+    let pieces = std::iter::from_fn(move || {
+        let text = rest?;
+        let mut quoted = false;
+        let split = (0..text.len()).rev().find(|&index| {
+            if quoting && text[index] == b'"' {
+                let backslashes =
+                    text[..index].iter().rev().take_while(|&&byte| byte == b'\\').count();
+                quoted ^= backslashes % 2 == 0;
+            }
+            text[index] == separator && !quoted
+        });
+        rest = split.map(|index| &text[..index]);
+        Some(text[split.map_or(0, |index| index + 1)..].trim_ascii())
+    });
+    pieces.filter(|piece| !piece.is_empty())
+}
+
+/// The value of a `Forwarded` element's `for`, if it has exactly one.
+fn for_parameter(element: &[u8]) -> Option<&[u8]> {
+    let mut values = split_from_the_right(element, b';', true).filter_map(|pair| {
+        let (name, value) = pair.split_at_checked("for=".len())?;
+        name.eq_ignore_ascii_case(b"for=").then_some(value)
+    });
+    let value = values.next().filter(|_| values.next().is_none())?;
+    Some(value.strip_prefix(b"\"").and_then(|value| value.strip_suffix(b"\"")).unwrap_or(value))
+}
+
+/// An address, bare or in brackets, with or without a port.
+fn address(node: &[u8]) -> Option<IpAddr> {
+    let node = std::str::from_utf8(node).ok()?;
+    let address = match node.strip_prefix('[') {
+        Some(bracketed) => bracketed.split_once(']')?.0.parse(),
+        None => node.parse().or_else(|_| node.split_once(':').unwrap_or_default().0.parse()),
+    };
+    address.ok().map(|address: IpAddr| address.to_canonical())
+}

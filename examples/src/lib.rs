@@ -1,0 +1,24 @@
+//! What every example starts with.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use tokio::net::TcpListener;
+
+/// Any error, for `main` to print.
+pub type Error = Box<dyn std::error::Error>;
+
+/// The policy file named on the command line, or else `default` in the examples' own folder.
+pub fn policy_file(default: &str) -> PathBuf {
+    let bundled = || Path::new(env!("CARGO_MANIFEST_DIR")).join("policies").join(default);
+    env::args_os().nth(1).map_or_else(bundled, PathBuf::from)
+}
+
+/// Turns logging on and listens on 127.0.0.1, at the port in `PORT` or else 3000.
+pub async fn listen() -> Result<TcpListener, Error> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    let port: u16 = env::var("PORT").map_or(Ok(3000), |port| port.parse())?;
+    let listener = TcpListener::bind(("127.0.0.1", port)).await?;
+    println!("listening on http://{}", listener.local_addr()?);
+    Ok(listener)
+}

@@ -1,0 +1,150 @@
+//! Each example, run as a user would run it.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use reqwest::{Method, RequestBuilder};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_client::HealthClient;
+use tower_quota_tests::server::{client, eventually};
+
+struct Example {
+    process: Child,
+    url: String,
+}
+
+impl Example {
+    fn start(program: &str, file: Option<&Path>) -> Self {
+        let mut process = Command::new(program)
+            .args(file)
+            .env("PORT", "0")
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let line = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        Self { process, url: line.strip_prefix("listening on ").unwrap().to_owned() }
+    }
+
+    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        client().request(method, format!("{}{path}", self.url))
+    }
+
+    fn get(&self, path: &str) -> RequestBuilder {
+        self.request(Method::GET, path)
+    }
+}
+
+impl Drop for Example {
+    fn drop(&mut self) {
+        let _ = (self.process.kill(), self.process.wait());
+    }
+}
+
+/// How many of these requests pass before the first 429, and its reason.
+async fn until_refused(request: RequestBuilder) -> (usize, String) {
+    for sent in 0..200 {
+        let response = request.try_clone().unwrap().send().await.unwrap();
+        if response.status() == 429 {
+            return (
+                sent,
+                response.json::<serde_json::Value>().await.unwrap()["reason"]
+                    .as_str()
+                    .unwrap()
+                    .to_owned(),
+            );
+        }
+        response.bytes().await.unwrap();
+    }
+    panic!("nothing was refused");
+}
+
+async fn text(request: RequestBuilder) -> String {
+    request.send().await.unwrap().text().await.unwrap()
+}
+
+#[tokio::test]
+async fn api_limits_by_route_tenant_and_address() {
+    let api = Example::start(env!("CARGO_BIN_EXE_api"), None);
+    assert_eq!(until_refused(api.get("/search")).await, (3, "ip-route-rate".into()));
+    let write = |key| api.request(Method::POST, "/orders").header("x-api-key", key);
+    assert_eq!(until_refused(write("acme-1")).await, (5, "tenant-write-rate".into()));
+    assert_eq!(until_refused(write("acme-2")).await.0, 0);
+    assert_eq!(until_refused(api.get("/")).await.1, "ip-rate");
+    assert_eq!(text(api.get("/healthz")).await, "ok\n");
+}
+
+#[tokio::test]
+async fn hyper_limits_across_connections() {
+    let hyper = Example::start(env!("CARGO_BIN_EXE_hyper"), None);
+    assert_eq!(until_refused(hyper.get("/")).await, (3, "ip-rate".into()));
+}
+
+#[tokio::test]
+async fn saas_has_plans_reloads_and_reports_metrics() {
+    let (directory, policies) =
+        (tempfile::tempdir().unwrap(), include_str!("../policies/saas.toml"));
+    let file = directory.path().join("saas.toml");
+    std::fs::write(&file, policies).unwrap();
+    let saas = Example::start(env!("CARGO_BIN_EXE_saas"), Some(&file));
+
+    assert_eq!(saas.get("/usage").send().await.unwrap().status(), 401);
+    assert_eq!(
+        until_refused(saas.get("/orders/1").bearer_auth("free-key")).await,
+        (5, "tenant-rate".into())
+    );
+    assert_eq!(text(saas.get("/usage").bearer_auth("pro-key")).await, "99 left of 100/10s\n");
+    assert!(
+        text(saas.get("/metrics"))
+            .await
+            .contains(r#"tower_quota_decisions_total{policy="per-tenant",outcome="refused"} 1"#)
+    );
+
+    std::fs::write(
+        &file,
+        policies.replace("5/min", "500/min").replace("burst = 50", "burst = 5000"),
+    )
+    .unwrap();
+    eventually("the reload", async || {
+        text(saas.get("/usage").bearer_auth("free-key")).await.contains("of 500/min")
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn tokens_are_settled_after_the_response() {
+    let tokens = Example::start(env!("CARGO_BIN_EXE_tokens"), None);
+    let response = tokens.get("/complete?words=30").send().await.unwrap();
+    assert!(response.headers()["ratelimit"].to_str().unwrap().starts_with(r#""tokens";r=970;"#));
+    assert_eq!(until_refused(tokens.get("/stream?words=450")).await, (2, "ip-rate".into()));
+}
+
+#[tokio::test]
+async fn login_counts_only_failures() {
+    let server = Example::start(env!("CARGO_BIN_EXE_login"), None);
+    let login = |user, password| {
+        server.request(Method::POST, "/login").form(&[("user", user), ("password", password)])
+    };
+    for _ in 0..10 {
+        assert_eq!(text(login("bob", "correct horse")).await, "welcome\n");
+    }
+    assert_eq!(until_refused(login("alice", "guess")).await, (5, "account-login-rate".into()));
+    assert_eq!(until_refused(login("Alice ", "guess")).await.0, 0);
+    assert_eq!(text(login("bob", "correct horse")).await, "welcome\n");
+}
+
+#[tokio::test]
+async fn grpc_refuses_in_its_own_terms() {
+    let server = Example::start(env!("CARGO_BIN_EXE_grpc"), None);
+    let mut client = HealthClient::new(
+        tonic::transport::Endpoint::new(server.url.clone()).unwrap().connect().await.unwrap(),
+    );
+    for _ in 0..3 {
+        client.check(HealthCheckRequest::default()).await.unwrap();
+    }
+    assert_eq!(
+        client.check(HealthCheckRequest::default()).await.unwrap_err().code(),
+        tonic::Code::ResourceExhausted
+    );
+}

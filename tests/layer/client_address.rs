@@ -1,0 +1,141 @@
+use tower_quota_core::KeyPart;
+use tower_quota_tests::api::{Api, Call, get, one};
+use tower_quota_tests::logs::Logs;
+
+const XFF: &str = "x-forwarded-for";
+const TRUSTED: &str = "trusted_proxies = ['10.0.0.0/8']";
+
+fn api(client_ip: &str) -> Api {
+    Api::new(&format!("[client_ip]\n{client_ip}\n{}", one("limit = '1/min'")))
+}
+
+fn key(api: &Api, call: &Call) -> String {
+    match &api.layer.limiter().explain(&call.0)[0].as_ref().unwrap().key[..] {
+        [KeyPart::Address(address)] => address.to_string(),
+        other => panic!("{other:?}"),
+    }
+}
+
+fn proxied(name: &'static str, value: impl AsRef<[u8]>) -> Call {
+    get("/").from("10.0.0.1").header(name, value)
+}
+
+#[test]
+fn the_header_counts_only_from_a_trusted_peer_and_from_the_right() {
+    let api = api(TRUSTED);
+    assert_eq!(key(&api, &get("/").from("198.51.100.9").header(XFF, "192.0.2.1")), "198.51.100.9");
+    for (header, client) in [
+        (&b"192.0.2.1, 203.0.113.7"[..], "203.0.113.7"),
+        (b"192.0.2.1,203.0.113.7,10.9.9.9", "203.0.113.7"),
+        (b"203.0.113.7:51234", "203.0.113.7"),
+        (b"[2001:db8::1]:443", "2001:db8::"),
+        (b"::ffff:203.0.113.7, ::ffff:10.0.0.2", "203.0.113.7"),
+        (b"\xff\"junk, 203.0.113.7, ,", "203.0.113.7"),
+        (b"192.0.2.1, unknown, 10.0.0.2", "10.0.0.2"),
+        (b"192.0.2.1, \xff", "10.0.0.1"),
+        (b"", "10.0.0.1"),
+    ] {
+        assert_eq!(key(&api, &proxied(XFF, header)), client, "{}", header.escape_ascii());
+    }
+    assert_eq!(
+        key(&api, &proxied(XFF, "192.0.2.1").header(XFF, "203.0.113.7").header(XFF, "10.0.0.2")),
+        "203.0.113.7"
+    );
+    assert_eq!(key(&api, &proxied(XFF, "203.0.113.7").from("::ffff:10.0.0.1")), "203.0.113.7");
+}
+
+#[test]
+fn forwarded_is_read_so_that_a_callers_quotes_swallow_nothing() {
+    let api = api(&format!("{TRUSTED}\nheader = 'Forwarded'"));
+    for (header, client) in [
+        ("for=192.0.2.1, for=203.0.113.7;proto=https", "203.0.113.7"),
+        (r#"For="[2001:db8:cafe::17]:4711""#, "2001:db8:cafe::"),
+        (r#"by=_a;;for="203.0.113.7:_port", for=10.0.0.2"#, "203.0.113.7"),
+        (r#"for="192.0.2.1, for=203.0.113.7"#, "203.0.113.7"),
+        (r#"for=203.0.113.7;host="a,for=192.0.2.1;\"b\\""#, "203.0.113.7"),
+        ("for=192.0.2.1, for=_hidden", "10.0.0.1"),
+        ("for=192.0.2.1, proto=https", "10.0.0.1"),
+        ("for=192.0.2.1;for=192.0.2.2", "10.0.0.1"),
+    ] {
+        assert_eq!(
+            key(&api, &proxied("forwarded", header).header(XFF, "192.0.2.9")),
+            client,
+            "{header}"
+        );
+    }
+}
+
+#[test]
+fn hops_count_from_the_right_and_need_no_peer() {
+    let api = api("hops = 2");
+    assert_eq!(
+        key(&api, &proxied(XFF, "192.0.2.1, 203.0.113.7,198.51.100.1").without_peer()),
+        "203.0.113.7"
+    );
+    assert_eq!(key(&api, &proxied(XFF, "192.0.2.1")), "10.0.0.1");
+}
+
+#[test]
+fn a_one_address_header_is_the_only_one_read() {
+    let api = api(&format!("{TRUSTED}\nheader = 'CF-Connecting-IP'"));
+    assert_eq!(
+        key(&api, &proxied("cf-connecting-ip", "203.0.113.7").header(XFF, "192.0.2.1")),
+        "203.0.113.7"
+    );
+}
+
+#[test]
+fn ipv6_is_keyed_by_prefix_after_unmapping() {
+    let statuses = |api: Api, peers: [&str; 3]| peers.map(|peer| api.status(&get("/").from(peer)));
+    assert_eq!(
+        statuses(api(""), ["2001:db8:0:1::1", "2001:db8:0:ff::2", "2001:db8:0:100::1"]),
+        [200, 429, 200]
+    );
+    assert_eq!(
+        statuses(api(""), ["::ffff:c000:201", "192.0.2.1", "::ffff:192.0.2.2"]),
+        [200, 429, 200]
+    );
+    assert_eq!(statuses(api("ipv6_prefix = 128"), ["::1", "::1", "::2"]), [200, 429, 200]);
+}
+
+#[test]
+fn ten_thousand_hops_hide_nothing() {
+    let api = api(TRUSTED);
+    assert_eq!(
+        key(&api, &proxied(XFF, "192.0.2.1, ".repeat(10_000) + "203.0.113.7")),
+        "203.0.113.7"
+    );
+    assert_eq!(
+        key(&api, &proxied(XFF, "203.0.113.7".to_owned() + &", 10.0.0.2".repeat(10_000))),
+        "203.0.113.7"
+    );
+}
+
+#[test]
+fn no_address_is_a_500_and_a_log_line_with_the_fix() {
+    let logs = Logs::capture();
+    let reply = api("").send(&get("/").without_peer());
+    assert_eq!(reply.why(), "500 limiter-misconfigured p");
+    assert!(!reply.body.contains("connect_info"));
+    assert_eq!(logs.with("into_make_service_with_connect_info").len(), 1);
+}
+
+#[test]
+fn an_unconfigured_proxy_draws_one_warning() {
+    let (logs, api) = (Logs::capture(), api(""));
+    api.send(&get("/").header(XFF, "192.0.2.7"));
+    assert!(logs.with("trusted_proxies").is_empty());
+    api.admitted(&proxied(XFF, "192.0.2.7"), 3);
+    assert_eq!(logs.with("client_ip.trusted_proxies").len(), 1);
+}
+
+#[test]
+fn an_exempt_range_never_reaches_the_store_and_cannot_be_claimed() {
+    let api = api("trusted_proxies = '10.0.0.1'\n[[exempt]]\nips = ['::ffff:10.0.0.0/104']");
+    assert_eq!(api.admitted(&get("/").from("10.1.2.3"), 100), 100);
+    assert_eq!(api.admitted(&proxied(XFF, "10.1.2.3"), 100), 100);
+    assert_eq!(api.store.keys(), 0);
+    assert_eq!(api.admitted(&get("/").header(XFF, "10.1.2.3"), 3), 1);
+    // The proxy is in the exempt range, but it only stands in for a client that it did not name.
+    assert_eq!(api.admitted(&proxied(XFF, "unknown"), 3), 1);
+}

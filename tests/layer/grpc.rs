@@ -1,0 +1,78 @@
+use tonic::Code;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Channel, Endpoint, Server};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_client::HealthClient;
+use tower_quota_tests::api::{Api, call, now, one};
+use tower_quota_tests::server::listen;
+
+async fn health_client(api: &Api) -> HealthClient<Channel> {
+    let ((listener, address), (_, service)) =
+        (listen().await, tonic_health::server::health_reporter());
+    tokio::spawn(
+        Server::builder()
+            .layer(api.layer.clone())
+            .add_service(service)
+            .serve_with_incoming(TcpIncoming::from(listener)),
+    );
+    HealthClient::new(Endpoint::new(format!("http://{address}")).unwrap().connect().await.unwrap())
+}
+
+#[tokio::test]
+async fn a_tonic_client_sees_resource_exhausted_with_the_fields() {
+    let api = Api::new(&one("limit = '1/min'; paths = '/grpc.health.v1.Health/{method}'"));
+    let mut client = health_client(&api).await;
+    let admitted = client.check(HealthCheckRequest::default()).await.unwrap();
+    assert_eq!(admitted.metadata().get("ratelimit").unwrap(), r#""p";r=0;t=60"#);
+    let status = client.check(HealthCheckRequest::default()).await.unwrap_err();
+    assert_eq!((status.code(), status.message()), (Code::ResourceExhausted, "ip-rate (policy p)"));
+    assert_eq!(status.metadata().get("grpc-retry-pushback-ms").unwrap(), "60000");
+    assert_eq!(status.metadata().get("ratelimit-policy").unwrap(), r#""p";q=1;w=60"#);
+
+    let from_a_handler =
+        tonic::Status::from(now(api.layer.limiter().check("p", "127.0.0.1")).unwrap_err());
+    assert_eq!(
+        (from_a_handler.code(), from_a_handler.message()),
+        (status.code(), status.message())
+    );
+}
+
+#[tokio::test]
+async fn counted_statuses_see_through_grpcs_200() {
+    let api = Api::new(&one("limit = '1/min'; count_statuses = 404"));
+    let mut client = health_client(&api).await;
+    let mut codes = Vec::new();
+    for service in ["", "", "absent", ""] {
+        codes.push(
+            client
+                .check(HealthCheckRequest { service: service.into() })
+                .await
+                .map_or_else(|status| status.code(), |_| Code::Ok),
+        );
+    }
+    assert_eq!(codes, [Code::Ok, Code::Ok, Code::NotFound, Code::ResourceExhausted]);
+}
+
+#[test]
+fn every_refusal_is_trailers_only_in_the_requests_own_flavour() {
+    let api = Api::new(&format!(
+        "identity.k = 'bearer'\n{}",
+        one("limit = '1/366d'; key = ['k', 'ip']; missing = 'reject'")
+    ));
+    let grpc = |content_type| call("POST", "/").header("content-type", content_type);
+    let known = grpc("application/grpc-web+proto").header("authorization", "Bearer a");
+    api.send(&known);
+    for (call, expected) in [
+        (known.clone(), ["application/grpc-web", "8", "2147483647"]),
+        (grpc("application/grpc+proto"), ["application/grpc", "3", "-1"]),
+        (known.without_peer(), ["application/grpc-web", "13", "-1"]),
+    ] {
+        let reply = api.send(&call);
+        assert_eq!((reply.status, &*reply.body), (200, ""));
+        assert_eq!(
+            ["content-type", "grpc-status", "grpc-retry-pushback-ms"].map(|name| reply.field(name)),
+            expected
+        );
+    }
+    assert_eq!(api.status(&grpc("application/grpcx")), 400);
+}

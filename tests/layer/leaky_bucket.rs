@@ -1,0 +1,55 @@
+use tower_quota_tests::api::{Api, InFlight, get, now, one, policy};
+
+const LEAKY: &str = "limit = '2/s'; algorithm = 'leaky-bucket'; max_wait = '2s'";
+
+/// The tenth of a second in which each request comes out.
+fn release_times(api: &Api, mut queue: Vec<InFlight>) -> Vec<u32> {
+    let mut times = Vec::new();
+    for tenth in 0..50 {
+        queue.retain_mut(|request| {
+            request
+                .reply()
+                .inspect(|reply| times.push((reply.status == 200).then_some(tenth).unwrap()))
+                .is_none()
+        });
+        api.advance(0.1);
+    }
+    times
+}
+
+#[test]
+fn a_burst_comes_out_at_the_steady_rate_and_the_overflow_is_refused() {
+    let api = Api::new(&one(LEAKY));
+    let queue: Vec<_> = (0..5).map(|_| api.start(&get("/"))).collect();
+    assert_eq!(api.send(&get("/")).retry_after(), 1);
+    assert_eq!(release_times(&api, queue), [0, 5, 10, 15, 20]);
+}
+
+#[test]
+fn the_queue_holds_a_seconds_worth_by_default() {
+    let api = Api::new(&one("limit = '10/s'; algorithm = 'leaky-bucket'"));
+    assert_eq!(api.send(&get("/")).field("ratelimit"), r#""p";r=10;t=1"#);
+}
+
+#[test]
+fn a_queued_requests_fields_are_as_of_its_release() {
+    let api = Api::new(&one(LEAKY));
+    let mut queue: Vec<_> = (0..5).map(|_| api.start(&get("/"))).collect();
+    api.advance(1.0);
+    assert_eq!(queue[2].reply().unwrap().field("ratelimit"), r#""p";r=2;t=1"#);
+}
+
+#[test]
+fn a_caller_who_leaves_is_refunded_elsewhere_and_never_doubles_the_pace() {
+    let api =
+        Api::new(&(one(LEAKY) + &policy("daily", "limit = '100/day'; algorithm = 'fixed-window'")));
+    let mut queue: Vec<_> = (0..4).map(|_| api.start(&get("/"))).collect();
+    drop(queue.remove(3));
+    drop(queue.remove(1));
+    assert_eq!(
+        now(api.layer.limiter().status("daily", "192.0.2.1")).unwrap().unwrap().remaining,
+        98
+    );
+    queue.push(api.start(&get("/")));
+    assert_eq!(release_times(&api, queue), [0, 10, 15]);
+}

@@ -1,0 +1,170 @@
+use std::sync::Arc;
+
+use tower_quota::{Algorithm, ManualClock, MemoryStore};
+use tower_quota_core::{Account, Charge, Micros};
+use tower_quota_tests::api::now;
+use tower_quota_tests::conformance::Subject;
+
+fn subject(clock: ManualClock) -> (Subject, MemoryStore) {
+    let store = MemoryStore::with_clock(Arc::new(clock.clone()));
+    (Subject { store: Arc::new(store.clone()), clock, keep: Box::new(()) }, store)
+}
+
+mod conformance {
+    tower_quota_tests::conformance_suite!(async |clock| super::subject(clock).0);
+}
+
+struct Capped {
+    subject: Subject,
+    store: MemoryStore,
+    account: Account,
+    limit: &'static str,
+}
+
+impl Capped {
+    fn new(algorithm: Algorithm, max_keys: usize, limit: &'static str) -> Self {
+        let (subject, store) = subject(ManualClock::new());
+        let account = subject.open("p", algorithm, |rule| rule.max_keys = max_keys);
+        Self { subject, store, account, limit }
+    }
+
+    fn charge(&self, key: impl std::fmt::Display) -> Charge {
+        self.subject.charge(&self.account, &key.to_string(), self.limit, 1)
+    }
+
+    fn admitted(&self, key: impl std::fmt::Display, times: usize) -> usize {
+        now(self.subject.admitted(&self.charge(key), times))
+    }
+
+    fn remaining(&self, key: impl std::fmt::Display) -> u64 {
+        now(self.subject.remaining(&self.charge(key)))
+    }
+
+    fn flood(&self, keys: usize) {
+        assert_eq!(
+            (0..keys).map(|key| self.admitted(format_args!("flood {key}"), 1)).sum::<usize>(),
+            keys,
+            "a newcomer was refused"
+        );
+    }
+
+    fn advance(&self, seconds: u64) {
+        self.subject.clock.advance(std::time::Duration::from_secs(seconds));
+    }
+}
+
+#[test]
+fn a_flood_stays_under_the_cap_and_frees_no_throttled_caller() {
+    for (algorithm, limit, max_keys, keys) in [
+        (Algorithm::TokenBucket, "5/hour", 1000, 100_000),
+        (Algorithm::TokenBucket, "1/hour", 1000, 20_000),
+        (Algorithm::FixedWindow, "1/hour", 10_000, 40_000),
+        (Algorithm::SlidingWindow, "5/hour", 2, 1000),
+        (Algorithm::SlidingLog, "5/hour", 100, 5000),
+    ] {
+        let capped = Capped::new(algorithm, max_keys, limit);
+        capped.admitted("throttled", 9);
+        capped.flood(keys);
+        assert!((max_keys / 2..=max_keys).contains(&capped.store.keys()), "{algorithm}");
+        assert_eq!(capped.admitted("throttled", 1), 0, "{algorithm} {limit}");
+    }
+}
+
+#[test]
+fn a_store_nearly_full_of_throttled_callers_keeps_them_all() {
+    let capped = Capped::new(Algorithm::TokenBucket, 100, "2/hour");
+    (0..95).for_each(|key| _ = capped.admitted(key, 2));
+    capped.flood(2000);
+    assert_eq!((0..95).map(|key| capped.remaining(key)).sum::<u64>(), 0);
+}
+
+#[test]
+fn eviction_takes_the_refilled_then_the_lightest_then_the_newest() {
+    let capped = Capped::new(Algorithm::SlidingLog, 4, "10/20s");
+    capped.admitted("refilled", 10);
+    capped.advance(15);
+    for (key, spent) in [("older", 2), ("heavy", 6), ("newer", 2)] {
+        capped.admitted(key, spent);
+    }
+    capped.advance(5);
+    let held = || ["older", "heavy", "newer"].map(|key| capped.remaining(key) < 10);
+    for (newcomer, expected) in
+        [("a", [true, true, true]), ("b", [true, true, false]), ("c", [false, true, false])]
+    {
+        capped.admitted(newcomer, 9);
+        assert_eq!(held(), expected, "after {newcomer}");
+    }
+}
+
+#[test]
+fn blocked_callers_go_last_and_requests_in_flight_never() {
+    let capped = Capped::new(Algorithm::TokenBucket, 3, "2/hour");
+    let mut in_flight = capped.charge("in flight");
+    in_flight.provisional = true;
+    now(capped.subject.admit(&in_flight));
+    capped.subject.store.block(&capped.charge("blocked"), Micros::from_seconds(60));
+    (0..500).for_each(|key| assert_eq!(capped.admitted(key, 3), 2));
+    assert_eq!([capped.remaining("in flight"), capped.remaining("blocked")], [1, 0]);
+}
+
+#[test]
+fn slots_outnumber_the_cap_rather_than_shut_anyone_out() {
+    let capped = Capped::new(Algorithm::Concurrency, 3, "1");
+    let held: Vec<_> = (0..10).map(|key| now(capped.subject.admit(&capped.charge(key)))).collect();
+    assert!(held.iter().all(|charge| !charge.refuses()));
+    assert_eq!((0..10).map(|key| capped.admitted(key, 1)).sum::<usize>(), 0);
+    held.iter().for_each(|charge| capped.subject.store.release(charge));
+    assert_eq!(capped.store.keys(), 0);
+}
+
+#[test]
+fn a_lowered_cap_is_reached_as_newcomers_arrive() {
+    let capped = Capped::new(Algorithm::TokenBucket, 5000, "5/hour");
+    (0..5000).for_each(|key| _ = capped.admitted(key, 1));
+    let _reloaded = capped.subject.open("p", Algorithm::TokenBucket, |rule| rule.max_keys = 100);
+    capped.flood(200);
+    assert!(capped.store.keys() <= 100);
+}
+
+#[test]
+fn traffic_under_any_policy_sweeps_out_refilled_keys_and_no_others() {
+    let capped = Capped::new(Algorithm::TokenBucket, 1_000_000, "1/min");
+    capped.flood(20_000);
+    capped.advance(40);
+    capped.admitted("recent", 1);
+    capped.advance(20);
+    let other = capped.subject.charge(
+        &capped.subject.open("other", Algorithm::TokenBucket, |_| {}),
+        "k",
+        "1/day",
+        1,
+    );
+    now(capped.subject.admitted(&other, 200));
+    capped.advance(30);
+    now(capped.subject.admitted(&other, 200));
+    assert_eq!((capped.store.keys(), capped.remaining("recent")), (2, 0));
+}
+
+#[test]
+fn a_refusal_stores_nothing() {
+    let capped = Capped::new(Algorithm::TokenBucket, 10, "1/min");
+    let other = capped.subject.charge(
+        &capped.subject.open("other", Algorithm::SlidingLog, |_| {}),
+        "k",
+        "1/day",
+        1,
+    );
+    capped.admitted("spent", 1);
+    now(capped.subject.store.admit(vec![capped.charge("spent"), other]));
+    assert_eq!(capped.store.keys(), 1);
+}
+
+#[test]
+fn a_foreign_or_repeated_account_is_refused_without_a_deadlock() {
+    let capped = Capped::new(Algorithm::TokenBucket, 10, "9/min");
+    let mut foreign = capped.charge("k");
+    foreign.account = Account::new(capped.account.rule().clone(), ());
+    for charges in [vec![capped.charge("k"), capped.charge("k")], vec![foreign]] {
+        assert!(now(capped.subject.store.admit(charges)).iter().all(Charge::refuses));
+    }
+}

@@ -1,0 +1,106 @@
+//! `only` before authentication, and the full layer after it.
+
+use axum::body::Body;
+use http::Request;
+use tower::{Service, ServiceBuilder};
+use tower_quota::{Identity, LimiterError};
+use tower_quota_tests::api::{Api, Reply, get, handler, now, one, policies, policy, send};
+
+fn api(tenant: &str) -> Api {
+    let by_tenant = policy("tenant", &format!("key = 'tenant'; {tenant}"));
+    Api::new(&format!(
+        "identity.tenant = 'extension'\n{by_tenant}{}",
+        policy("per-ip", "limit = '10/100s'")
+    ))
+}
+
+fn authenticate(mut request: Request<Body>) -> Request<Body> {
+    request.extensions_mut().insert(Identity::new().with("tenant", "acme"));
+    request
+}
+
+macro_rules! stack {
+    ($outer:expr, $inner:expr) => {
+        ServiceBuilder::new()
+            .layer($outer)
+            .map_request(authenticate)
+            .layer($inner)
+            .service_fn(handler)
+    };
+}
+
+fn left_for_the_address(api: &Api) -> u64 {
+    now(api.layer.limiter().status("per-ip", "192.0.2.1")).unwrap().unwrap().remaining
+}
+
+#[test]
+fn nothing_is_charged_twice_and_the_fields_are_written_once() {
+    let api = api("limit = '20/100s'");
+    let reply = now(send(&stack!(api.layer.only(["Per-IP"]).unwrap(), &api.layer), &get("/")));
+    assert_eq!(reply.headers.len(), 2);
+    assert_eq!(reply.field("ratelimit-policy"), r#""tenant";q=20;w=100, "per-ip";q=10;w=100"#);
+    assert_eq!(reply.field("ratelimit"), r#""per-ip";r=9;t=90, "tenant";r=19;t=95"#);
+
+    let reversed = now(send(
+        &stack!(&api.layer, api.layer.only(["per-ip"]).unwrap()),
+        &get("/").tenant("acme"),
+    ));
+    assert_eq!(reversed.field("ratelimit"), r#""per-ip";r=8;t=80, "tenant";r=18;t=90"#);
+}
+
+#[test]
+fn an_inner_refusal_costs_nothing() {
+    let api = api("limit = '2/100s'");
+    let service = stack!(api.layer.only(["per-ip"]).unwrap(), &api.layer);
+    let replies: Vec<Reply> = (0..20).map(|_| now(send(&service, &get("/")))).collect();
+    assert_eq!(
+        (replies[19].why(), replies[19].field("ratelimit")),
+        ("429 tenant-rate tenant".into(), r#""tenant";r=0;t=50"#.into())
+    );
+    assert_eq!(left_for_the_address(&api), 8);
+}
+
+#[test]
+fn another_limiters_refusal_costs_nothing_either() {
+    let (outer, inner) =
+        (Api::new(&policy("per-ip", "limit = '10/100s'")), Api::new(&one("limit = '2/100s'")));
+    let service = stack!(&outer.layer, &inner.layer);
+    assert_eq!((0..20).filter(|_| now(send(&service, &get("/"))).status == 200).count(), 2);
+    assert_eq!(left_for_the_address(&outer), 8);
+}
+
+#[test]
+fn a_failed_authentication_keeps_the_outer_charge() {
+    let api = api("limit = '2/100s'");
+    let service =
+        ServiceBuilder::new().layer(api.layer.only(["per-ip"]).unwrap()).service_fn(handler);
+    assert_eq!(
+        now(send(&service, &get("/").answered(401))).field("ratelimit"),
+        r#""per-ip";r=9;t=90"#
+    );
+    assert_eq!(left_for_the_address(&api), 9);
+}
+
+#[test]
+fn a_caller_who_leaves_an_inner_queue_is_refunded_outside_too() {
+    let api = api("limit = '1/s'; algorithm = 'leaky-bucket'");
+    let mut service = stack!(api.layer.only(["per-ip"]).unwrap(), &api.layer);
+    let (started, queued) = (service.call(get("/").request()), service.call(get("/").request()));
+    assert_eq!(left_for_the_address(&api), 8);
+    drop((queued, started));
+    assert_eq!(left_for_the_address(&api), 9);
+}
+
+#[test]
+fn an_unknown_name_or_a_reload_that_drops_one_in_use_is_an_error() {
+    let api = api("limit = '2/100s'");
+    assert!(matches!(api.layer.only(["per_ip"]), Err(LimiterError::UnknownPolicy(_))));
+    let (subset, without) = (api.layer.only(["per-ip"]).unwrap(), policies(&one("limit = '1/s'")));
+    assert!(matches!(
+        api.layer.limiter().reload(without.clone()),
+        Err(LimiterError::PolicyInUse(_))
+    ));
+    assert_eq!(left_for_the_address(&api), 10);
+    drop(subset);
+    api.layer.limiter().reload(without).unwrap();
+}

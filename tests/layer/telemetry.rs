@@ -1,0 +1,37 @@
+use metrics_exporter_prometheus::PrometheusBuilder;
+use tower_quota_tests::api::{Api, get, one, policy};
+
+#[test]
+fn metrics_count_decisions_queue_time_keys_and_evictions_by_policy_alone() {
+    let queue = policy(
+        "queue",
+        "limit = '2/s'; algorithm = 'leaky-bucket'; paths = '/slow'; key = 'global'",
+    );
+    let api = Api::new(&format!(
+        "store.max_keys = 4\n{}{queue}{}",
+        one("limit = '2/min'"),
+        policy("trial", "limit = '1/min'; mode = 'shadow'")
+    ));
+    // Installed after the layer is made, as in many apps.
+    let recorder = PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&recorder, || {
+        let [mut first, mut second] = [(); 2].map(|()| api.start(&get("/slow")));
+        api.advance(0.5);
+        assert!(first.reply().is_some() && second.reply().is_some());
+        assert_eq!(api.status(&get("/")), 429);
+        (0..5).for_each(|peer| _ = api.send(&get("/").from(&format!("198.51.100.{peer}"))));
+    });
+    let page = recorder.handle().render();
+    for line in [
+        r#"tower_quota_decisions_total{policy="p",outcome="admitted"} 7"#,
+        r#"tower_quota_decisions_total{policy="p",outcome="refused"} 1"#,
+        r#"tower_quota_decisions_total{policy="trial",outcome="shadow-refused"} 2"#,
+        r#"tower_quota_queue_seconds_sum{policy="queue"} 0.5"#,
+        r#"tower_quota_queue_seconds_count{policy="queue"} 2"#,
+        r#"tower_quota_keys{policy="p"} 4"#,
+        r#"tower_quota_evictions_total{policy="p"} 2"#,
+    ] {
+        assert!(page.lines().any(|shown| shown == line), "{line} is not in\n{page}");
+    }
+    assert!(!page.contains("198.51"));
+}

@@ -1,0 +1,20 @@
+//! What the test suites share.
+#![expect(missing_docs, missing_debug_implementations, reason = "test support")]
+
+pub mod api;
+pub mod conformance;
+pub mod logs;
+pub mod model;
+pub mod server;
+
+use proptest::test_runner::{Config, RngSeed};
+
+/// The same cases on every run, and no files left behind.
+pub fn seeded(cases: u32) -> Config {
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(0x5eed),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}
