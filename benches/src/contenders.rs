@@ -34,12 +34,12 @@ pub(crate) enum Contender {
 pub(crate) struct Setup {
     pub(crate) policies: usize,
     pub(crate) by_api_key: bool,
-    /// One request an hour refills, so keys stay in the store. This decides admitted or refused.
+    /// The limit is this many a day, so that keys stay in the store. It decides admitted or refused.
     pub(crate) burst: u32,
 }
 
 impl Setup {
-    pub(crate) const ADMITTING: Self = Self { policies: 1, by_api_key: false, burst: 1_000_000 };
+    pub(crate) const ADMITTING: Self = Self { policies: 1, by_api_key: false, burst: 1000 };
 
     pub(crate) fn request(&self, key: u32) -> Request<Body> {
         let address = SocketAddr::from(((0xc612_0000 + key).to_be_bytes(), 4000));
@@ -54,7 +54,7 @@ impl Setup {
         let key = if self.by_api_key { "api_key" } else { "ip" };
         let policy = |n| {
             format!(
-                "[[policy]]\nname = 'policy-{n}'\nkey = '{key}'\nlimit = '1/hour'\nburst = {}\n",
+                "[[policy]]\nname = 'policy-{n}'\nkey = '{key}'\nlimit = '{}/day'\n",
                 self.burst
             )
         };
@@ -112,7 +112,10 @@ where
 {
     (0..setup.policies).fold(hello(), |router, _| {
         let mut builder = GovernorConfigBuilder::default().key_extractor(key.clone()).use_headers();
-        let config = builder.period(Duration::from_secs(3600)).burst_size(setup.burst).finish();
+        let config = builder
+            .period(Duration::from_secs(86_400) / setup.burst)
+            .burst_size(setup.burst)
+            .finish();
         router.layer(tower_governor::GovernorLayer::new(config.expect("a valid quota")))
     })
 }
@@ -122,7 +125,10 @@ where
     K: axum_governor::extractor::KeyExtractor,
 {
     let burst = NonZeroU32::new(setup.burst).expect("a burst above 0");
-    let quota = axum_governor::Quota::requests_per_hour(NonZeroU32::MIN).burst(burst);
+    let quota = axum_governor::Quota::seconds_per_request(
+        NonZeroU32::new(86_400 / setup.burst).unwrap_or(NonZeroU32::MIN),
+    )
+    .burst(burst);
     let first = axum_governor::GovernorConfigBuilder::default()
         .with_extractor(key())
         .expect_connect_info()

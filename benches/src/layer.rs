@@ -14,7 +14,8 @@ use crate::report::{Report, median};
 use crate::{Error, allocator};
 
 const BATCH: u32 = 200;
-const BATCHES_A_ROUND: u32 = 25;
+/// Long enough for each contender to warm the caches that the one before it has used.
+const BATCHES_A_ROUND: u32 = 250;
 
 type MakeRequest<'a> = &'a (dyn Fn(u32) -> Request<Body> + Sync);
 
@@ -25,7 +26,7 @@ struct Load {
     rounds: u32,
 }
 
-const USUAL: Load = Load { keys: 10_000, threads: 1, rounds: 151 };
+const USUAL: Load = Load { keys: 10_000, threads: 1, rounds: 31 };
 
 /// Nanoseconds that each router takes more than the first, and how many requests each refused.
 /// The routers take turns round by round, so that the machine's drift falls on all alike.

@@ -21,6 +21,7 @@ macro_rules! conformance_suite {
             a_cost_above_the_capacity_is_too_large
             a_peek_spends_nothing_and_a_reset_forgets
             a_refund_returns_only_what_still_counts
+            a_cancelled_charge_costs_nothing_and_mints_nothing
             a_shortfall_becomes_debt
             only_the_last_place_in_a_leaky_queue_returns
             only_settled_spending_starts_a_block
@@ -225,6 +226,22 @@ pub async fn a_refund_returns_only_what_still_counts(s: &Subject) {
     let slow = s.admit(&s.plain(Algorithm::SlidingWindow, "10/60s", 10)).await;
     s.advance(60);
     assert_eq!(s.store.settle(&slow, 3).await.remaining, 7);
+}
+
+pub async fn a_cancelled_charge_costs_nothing_and_mints_nothing(s: &Subject) {
+    let spend = |cost| s.plain(Algorithm::TokenBucket, "10/10s", cost);
+    s.admit(&spend(8)).await;
+    let cancelled = s.admit(&spend(1)).await;
+    s.advance(3);
+    s.store.cancel(&cancelled);
+    assert_eq!(s.remaining(&spend(1)).await, 5);
+
+    s.advance(5);
+    let refilled = s.admit(&spend(2)).await;
+    s.advance(2);
+    s.admit(&spend(10)).await;
+    s.store.cancel(&refilled);
+    assert_eq!(s.remaining(&spend(1)).await, 0);
 }
 
 pub async fn a_shortfall_becomes_debt(s: &Subject) {

@@ -15,7 +15,7 @@ impl KeyPart<'_> {
     /// Feeds the part to a hash, behind its kind and length so that no two keys read alike.
     ///
     /// Fingerprints in Redis are made from these bytes: changing them orphans stored state.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, mut hash: impl FnMut(&[u8])) {
         match self {
             Self::Address(IpAddr::V4(address)) => {

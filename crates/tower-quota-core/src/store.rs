@@ -12,8 +12,8 @@ pub type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 /// Keeps the spending of every partition.
 ///
 /// A store that is down says so in each [`Verdict`](crate::Verdict), following the rule's
-/// `on_failure`. `settle`, `release`, `block` and `reset` take effect whether or not their answer
-/// is awaited, so `Drop` can call them.
+/// `on_failure`. Every operation but `admit` and `peek` takes effect whether or not its answer is
+/// awaited, so `Drop` can call it.
 pub trait Store: fmt::Debug + Send + Sync + 'static {
     /// Prepares for charges under `rule`, keeping the state of an equal [`Rule::identity`].
     fn open(&self, rule: Rule) -> Account;
@@ -44,14 +44,8 @@ pub trait Store: fmt::Debug + Send + Sync + 'static {
     /// Forgets the spending and the block of the charge's partition. Held slots stay held.
     fn reset(&self, charge: &Charge) -> Answer<Result<(), StoreError>>;
 
-    /// Takes back a committed charge whose request never ran.
-    fn cancel(&self, charge: &Charge) {
-        if charge.is_slot() {
-            self.release(charge);
-        } else {
-            drop(self.settle(charge, 0));
-        }
-    }
+    /// Takes back a committed charge whose request never ran, or frees its slot.
+    fn cancel(&self, charge: &Charge);
 }
 
 /// A value that is either here or on its way. Await it when either will do.

@@ -1,7 +1,7 @@
 //! Writing the fields.
 
-use std::cell::Cell;
-use std::cmp::{Ordering, Reverse};
+use std::cell::RefCell;
+use std::cmp::Reverse;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -38,89 +38,141 @@ pub struct Quota<'a> {
     pub cost: u64,
 }
 
+/// Lower is tighter: fewest further requests like this one, then the longest reset.
+type Tightness = (u64, Reverse<u64>);
+
 impl Quota<'_> {
-    /// Tightest first: fewest further requests like this one, then the longest reset.
     #[inline]
-    fn tightness(&self, other: &Self) -> Ordering {
-        let key = |quota: &Self| {
-            let further = match quota.cost {
-                0 if quota.remaining > 0 => u64::MAX,
-                0 | 1 => quota.remaining,
-                cost => quota.remaining / cost,
-            };
-            (further, Reverse(quota.reset))
+    fn tightness(&self) -> Tightness {
+        let further = match self.cost {
+            0 if self.remaining > 0 => u64::MAX,
+            0 | 1 => self.remaining,
+            cost => self.remaining / cost,
         };
-        key(self).cmp(&key(other))
+        (further, Reverse(self.reset))
     }
 }
 
+/// The two lists of drafts 11 and 12, where the caller has kept them from an equal response.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rendered<'a> {
+    /// From [`Dialects::standings_field`].
+    pub standings: Option<&'a HeaderValue>,
+    /// From [`Dialects::policy_field`].
+    pub policy: Option<&'a HeaderValue>,
+}
+
 impl Dialects {
-    /// Adds the fields for `quotas`, given in file order and left tightest first.
+    /// Adds the fields for `quotas`, which are in file order.
     ///
-    /// `policy` is [`Dialects::policy_field`] of the same quotas, if the caller has kept it.
     /// `unix_time` is asked for, in seconds, only where a dialect needs it. Lists that are already
     /// there are added to. Fields with one value cannot be, and are left as they are.
-    #[inline]
-    pub fn write(
+    #[inline(always)]
+    pub fn write<'q>(
         self,
         headers: &mut HeaderMap,
-        quotas: &mut [Quota<'_>],
-        policy: Option<HeaderValue>,
+        quotas: impl Iterator<Item = Quota<'q>> + Clone,
+        rendered: Rendered<'_>,
         unix_time: impl FnOnce() -> u64,
     ) {
-        if quotas.is_empty() {
-            return;
+        // A map that an upstream has filled to its limit loses a field, where `append` would panic.
+        if let Some(standings) =
+            rendered.standings.cloned().or_else(|| self.standings_field(quotas.clone()))
+        {
+            let _ = headers.try_append(RATELIMIT, standings);
+            if let Some(policy) =
+                rendered.policy.cloned().or_else(|| self.policy_field(quotas.clone()))
+            {
+                let _ = headers.try_append(RATELIMIT_POLICY, policy);
+            }
         }
-        let policy = policy.or_else(|| self.policy_field(quotas));
-        quotas.sort_by(Quota::tightness);
-        let tightest = &quotas[0];
-        let reset = if tightest.window.is_some() { tightest.reset } else { tightest.reset.max(1) };
-        match self.draft {
-            None => {}
-            Some(Dialect::Draft6) => {
-                let written = write_three(headers, DRAFT_6, tightest, reset);
-                append(headers, RATELIMIT_POLICY, draft_6_policy(tightest).filter(|_| written));
-            }
-            Some(draft) => {
-                append(
-                    headers,
-                    RATELIMIT,
-                    list(quotas, |text, quota| standing(text, quota, draft)),
-                );
-                append(headers, RATELIMIT_POLICY, policy);
-            }
+        if (self.x_ratelimit || self.draft == Some(Dialect::Draft6))
+            && let Some(tightest) = quotas.min_by_key(Quota::tightness)
+        {
+            self.write_tightest(headers, &tightest, unix_time);
+        }
+    }
+
+    /// The `RateLimit` of drafts 11 and 12.
+    #[inline]
+    pub fn standings_field<'q>(
+        self,
+        quotas: impl Iterator<Item = Quota<'q>>,
+    ) -> Option<HeaderValue> {
+        standings(quotas, self.draft.filter(|&draft| draft != Dialect::Draft6)?)
+    }
+
+    fn write_tightest(
+        self,
+        headers: &mut HeaderMap,
+        quota: &Quota<'_>,
+        unix_time: impl FnOnce() -> u64,
+    ) {
+        let reset = if quota.window.is_some() { quota.reset } else { quota.reset.max(1) };
+        if self.draft == Some(Dialect::Draft6)
+            && write_three(headers, DRAFT_6, quota, reset)
+            && let Some(policy) = draft_6_policy(quota)
+        {
+            let _ = headers.try_append(RATELIMIT_POLICY, policy);
         }
         if self.x_ratelimit {
-            write_three(headers, X_RATELIMIT, tightest, unix_time().saturating_add(reset));
+            write_three(headers, X_RATELIMIT, quota, unix_time().saturating_add(reset));
         }
     }
 
     /// The `RateLimit-Policy` of drafts 11 and 12, which depends on names, units and limits alone.
-    pub fn policy_field(self, quotas: &[Quota<'_>]) -> Option<HeaderValue> {
+    pub fn policy_field<'q>(self, quotas: impl Iterator<Item = Quota<'q>>) -> Option<HeaderValue> {
         self.draft.filter(|&draft| draft != Dialect::Draft6)?;
-        list(quotas, |text, quota| {
-            parameter(text, b";q=", quota.limit);
+        let mut text = Vec::new();
+        for quota in quotas {
+            item(&mut text, quota.name);
+            parameter(&mut text, *b";q=", quota.limit);
             if let Some(window) = quota.window {
-                parameter(text, b";w=", window.into());
+                parameter(&mut text, *b";w=", window.into());
             }
             if quota.unit != REQUESTS {
-                text.extend_from_slice(b";qu=");
-                quoted(text, quota.unit);
+                text.extend([&b";qu=\""[..], quota.unit.as_bytes(), b"\""].concat());
             }
-        })
+        }
+        list(&text)
     }
 }
 
+/// Reused, so that a field of any length costs the one allocation of its value.
+struct Scratch {
+    text: Vec<u8>,
+    items: Vec<(Tightness, usize, usize)>,
+}
+
 #[inline]
-fn standing(text: &mut Vec<u8>, quota: &Quota<'_>, draft: Dialect) {
+fn standings<'q>(quotas: impl Iterator<Item = Quota<'q>>, draft: Dialect) -> Option<HeaderValue> {
+    thread_local! {
+        static SCRATCH: RefCell<Scratch> = const { RefCell::new(Scratch { text: Vec::new(), items: Vec::new() }) };
+    }
     let twelve = draft == Dialect::Draft12;
-    parameter(text, if twelve { b";a=" } else { b";r=" }, quota.remaining);
-    if quota.window.is_some() {
-        parameter(text, if twelve { b";w=" } else { b";t=" }, quota.reset);
-    }
-    if twelve && quota.cost != 1 {
-        parameter(text, b";c=", quota.cost);
-    }
+    SCRATCH.with_borrow_mut(|Scratch { text, items }| {
+        text.clear();
+        items.clear();
+        for quota in quotas {
+            let start = text.len();
+            item(text, quota.name);
+            parameter(text, if twelve { *b";a=" } else { *b";r=" }, quota.remaining);
+            if quota.window.is_some() {
+                parameter(text, if twelve { *b";w=" } else { *b";t=" }, quota.reset);
+            }
+            if twelve && quota.cost != 1 {
+                parameter(text, *b";c=", quota.cost);
+            }
+            items.push((quota.tightness(), start, text.len()));
+        }
+        if items.is_sorted() {
+            return list(text);
+        }
+        let sorted = text.len();
+        items.sort_unstable();
+        items.iter().for_each(|&(_, start, end)| text.extend_from_within(start..end));
+        list(&text[sorted..])
+    })
 }
 
 fn draft_6_policy(quota: &Quota<'_>) -> Option<HeaderValue> {
@@ -138,51 +190,35 @@ fn write_three(
         return false;
     }
     for (name, value) in names.into_iter().zip([quota.limit, quota.remaining, reset]) {
-        append(headers, name, Some(value.into()));
+        let _ = headers.try_insert(name, value.into());
     }
     true
 }
 
+/// The value of a list whose every item has a separator before it. `None` if it has no item.
 #[inline]
-fn append(headers: &mut HeaderMap, name: HeaderName, value: Option<HeaderValue>) {
-    if let Some(value) = value {
-        // A map that an upstream has filled to its limit loses the field; `append` would panic.
-        let _ = headers.try_append(name, value);
-    }
+fn list(items: &[u8]) -> Option<HeaderValue> {
+    HeaderValue::from_bytes(items.get(", ".len()..)?).ok()
 }
 
-#[inline]
-fn list(
-    quotas: &[Quota<'_>],
-    parameters: impl Fn(&mut Vec<u8>, &Quota<'_>),
-) -> Option<HeaderValue> {
-    thread_local! {
-        /// Reused, so that a field of any length costs the one allocation of its value.
-        static TEXT: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
-    }
-    let mut text = TEXT.take();
-    text.clear();
-    for quota in quotas {
-        if !text.is_empty() {
-            text.extend_from_slice(b", ");
-        }
-        quoted(&mut text, quota.name);
-        parameters(&mut text, quota);
-    }
-    let value = HeaderValue::from_bytes(&text).ok();
-    TEXT.set(text);
-    value
-}
-
-#[inline]
-fn quoted(text: &mut Vec<u8>, word: &str) {
-    text.push(b'"');
-    text.extend_from_slice(word.as_bytes());
+#[inline(always)]
+fn item(text: &mut Vec<u8>, name: &str) {
+    text.extend_from_slice(b", \"");
+    text.extend_from_slice(name.as_bytes());
     text.push(b'"');
 }
 
-#[inline]
-fn parameter(text: &mut Vec<u8>, name: &[u8; 3], value: u64) {
-    text.extend_from_slice(name);
-    text.extend_from_slice(itoa::Buffer::new().format(value.min(MAX_INTEGER)).as_bytes());
+#[inline(always)]
+fn parameter(text: &mut Vec<u8>, name: [u8; 3], value: u64) {
+    // The whole array is copied and the excess cut off, since a copy of known length needs no call.
+    let piece = [name[0], name[1], name[2], 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+    let mut value = value.min(MAX_INTEGER);
+    let start = text.len();
+    let end = start + name.len() + value.checked_ilog10().unwrap_or(0) as usize + 1;
+    text.extend_from_slice(&piece);
+    text.truncate(end);
+    for digit in text[start + name.len()..].iter_mut().rev() {
+        *digit = b'0' + (value % 10) as u8;
+        value /= 10;
+    }
 }

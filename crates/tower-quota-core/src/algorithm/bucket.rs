@@ -8,7 +8,7 @@ use crate::charge::Receipt;
 use crate::rule::Algorithm;
 use crate::time::Micros;
 
-#[inline]
+#[inline(always)]
 pub(super) fn advance(terms: &Terms, stored: Tally, at: Micros) -> Tally {
     if at >= stored.expires {
         return Tally { at, expires: at, ..Tally::default() };
@@ -21,7 +21,7 @@ pub(super) fn used(terms: &Terms, tally: &Tally) -> u64 {
     div_ceil(tally.spent, terms.period.0)
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn wait(terms: &Terms, tally: &Tally, cost: u64) -> Micros {
     match tally.spent.saturating_sub(scaled(terms, terms.capacity - cost)) {
         0 => Micros::ZERO,
@@ -30,16 +30,26 @@ pub(super) fn wait(terms: &Terms, tally: &Tally, cost: u64) -> Micros {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn spend(terms: &Terms, tally: &mut Tally, cost: u64) {
     set(terms, tally, (tally.spent + scaled(terms, cost)).min(scaled(terms, MAX_SPENT)));
 }
 
-pub(super) fn refund(terms: &Terms, tally: &mut Tally, receipt: Receipt, cost: u64, amount: u64) {
+pub(super) fn refund(
+    terms: &Terms,
+    tally: &mut Tally,
+    receipt: Receipt,
+    cost: u64,
+    price: Option<u64>,
+) {
+    let amount = cost - price.unwrap_or(0);
     let still_counts = match terms.algorithm {
         // Those behind it keep their times, so a place in the middle would be given out twice.
         Algorithm::LeakyBucket if receipt.mark != tally.expires.0 => 0,
         Algorithm::LeakyBucket => scaled(terms, cost),
+        // A refusal has to cost nothing, so the refill is taken to have gone to earlier spending
+        // first: the charge counts in full until the bucket would have run that low.
+        _ if price.is_none() => drained(terms, Micros(receipt.mark) - tally.at),
         _ => scaled(terms, cost).saturating_sub(drained(terms, tally.at - receipt.at)),
     };
     set(terms, tally, tally.spent.saturating_sub(scaled(terms, amount).min(still_counts)));
@@ -50,7 +60,7 @@ pub(super) fn scaled(terms: &Terms, units: u64) -> u128 {
     u128::from(units) * u128::from(terms.period.0)
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn time_to_drain(terms: &Terms, parts: u128) -> Micros {
     Micros(div_ceil(parts, terms.count)).min(HORIZON)
 }
@@ -60,7 +70,7 @@ fn drained(terms: &Terms, elapsed: Micros) -> u128 {
     u128::from(elapsed.0) * u128::from(terms.count)
 }
 
-#[inline]
+#[inline(always)]
 fn set(terms: &Terms, tally: &mut Tally, spent: u128) {
     tally.spent = spent;
     tally.expires = tally.at + time_to_drain(terms, spent);

@@ -66,7 +66,7 @@ pub(crate) struct Meter<'a> {
 }
 
 impl<'a> Meter<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn open(
         mut terms: Terms,
         stored: Tally,
@@ -86,7 +86,7 @@ impl<'a> Meter<'a> {
     }
 
     /// Whole units that can be spent now.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remaining(&self) -> u64 {
         let Self { terms, tally, .. } = self;
         let used = match terms.algorithm {
@@ -98,7 +98,7 @@ impl<'a> Meter<'a> {
     }
 
     /// The time until `cost`, which is within the capacity, fits. Zero if it fits now.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn wait(&self, cost: u64) -> Micros {
         let Self { terms, tally, log } = self;
         match (terms.algorithm, log) {
@@ -119,7 +119,7 @@ impl<'a> Meter<'a> {
     }
 
     /// The span to advertise beside `remaining`, to a caller whose requests cost `cost`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reset(&self, remaining: u64, cost: u64) -> Micros {
         if remaining < cost.max(1) {
             self.wait(cost.clamp(1, self.terms.capacity))
@@ -137,7 +137,7 @@ impl<'a> Meter<'a> {
     }
 
     /// Spends `cost`, whether or not it fits.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn spend(&mut self, cost: u64) -> Receipt {
         let Self { terms, tally, log } = self;
         let cost = cost.min(MAX_SPENT);
@@ -151,25 +151,32 @@ impl<'a> Meter<'a> {
         Receipt { at: tally.at, mark: tally.expires.0, local: true }
     }
 
-    /// Gives back up to `amount` of a charge of `cost`: as much of it as still counts.
-    pub(crate) fn refund(&mut self, receipt: Receipt, cost: u64, amount: u64) {
+    /// Gives back what still counts of a charge of `cost`, down to its lower `price`. It has none
+    /// if its request never ran.
+    pub(crate) fn refund(&mut self, receipt: Receipt, cost: u64, price: Option<u64>) {
+        let amount = cost - price.unwrap_or(0);
         let Self { terms, tally, log } = self;
         match (terms.algorithm, log) {
             (_, Some(log)) => *tally = log.refund(terms, tally.at, receipt, amount),
             (Algorithm::FixedWindow, _) => fixed_window::refund(tally, receipt, amount),
             (Algorithm::SlidingWindow, _) => sliding_window::refund(terms, tally, receipt, amount),
-            _ => bucket::refund(terms, tally, receipt, cost, amount),
+            _ => bucket::refund(terms, tally, receipt, cost, price),
         }
     }
 }
 
 /// `dividend / divisor`, rounded up. Nearly every dividend fits the much faster 64-bit division.
-#[inline]
+#[inline(always)]
 fn div_ceil(dividend: u128, divisor: u64) -> u64 {
     match u64::try_from(dividend) {
         Ok(dividend) => dividend.div_ceil(divisor),
-        Err(_) => u64::try_from(dividend.div_ceil(divisor.into())).unwrap_or(u64::MAX),
+        Err(_) => wide_div_ceil(dividend, divisor),
     }
+}
+
+#[cold]
+fn wide_div_ceil(dividend: u128, divisor: u64) -> u64 {
+    u64::try_from(dividend.div_ceil(divisor.into())).unwrap_or(u64::MAX)
 }
 
 /// The time from `utc` to the next multiple of `period`.

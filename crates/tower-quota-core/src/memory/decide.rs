@@ -12,7 +12,7 @@ use super::table::{Locked, Table};
 use crate::charge::{Charge, Outcome, Verdict};
 use crate::clock::Clock;
 use crate::rule::Account;
-use crate::time::Micros;
+use crate::time::{Micros, Now};
 
 #[inline]
 pub(super) fn table_of(account: &Account) -> Option<&Table> {
@@ -24,6 +24,27 @@ struct Held<'a> {
     demand: Demand,
     shadow: bool,
     outcome: &'a mut Outcome,
+}
+
+/// More charges than this take [`decide`], which needs no stack for them.
+const MAX_DEPTH: usize = 64;
+
+/// The usual case in one pass: every key is known, holds a tally and nothing else, and admits.
+/// Each entry stays locked in a frame of the recursion until those after it have agreed. If it
+/// returns false, nothing has been changed.
+#[inline]
+pub(super) fn admit_known(charges: &mut [Charge], now: Now) -> bool {
+    fn from(charges: &mut [Charge], lowest_id: u64, now: Now) -> bool {
+        let Some((charge, rest)) = charges.split_first_mut() else { return true };
+        let Some(table) = table_of(&charge.account).filter(|table| table.id >= lowest_id) else {
+            return false;
+        };
+        let key = Table::key(charge.partition, charge.limit.period());
+        let Some(mut entry) = table.map(key).get_mut(&key) else { return false };
+        let others = || rest.is_empty() || from(rest, table.id + 1, now);
+        Demand::new(charge).commit_plain(&mut entry, now, &mut charge.outcome, others)
+    }
+    charges.len() <= MAX_DEPTH && from(charges, 0, now)
 }
 
 /// Fills in every outcome and returns the time of the decision. A `waiter` is left in the queues

@@ -57,7 +57,7 @@ impl Entry {
     }
 
     #[inline]
-    fn tally(&self) -> Tally {
+    pub(super) fn tally(&self) -> Tally {
         match *self {
             Self::One { spent, at, expires, .. } => {
                 Tally { spent: spent.into(), previous: 0, at, expires }
@@ -69,7 +69,7 @@ impl Entry {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn store(&mut self, tally: Tally, share: u16) {
         let standing = Standing { share, ..*self.standing() };
         let Tally { spent, previous, at, expires } = tally;
@@ -141,7 +141,10 @@ impl Entry {
     /// Whether dropping the entry would change nothing.
     #[inline]
     pub(super) fn is_refilled(&self, now: Micros) -> bool {
-        self.tally().expires <= now && self.blocked_for(now) == Micros::ZERO && !self.is_pinned()
+        let spent = |record: &Record| {
+            record.is_pinned() || record.blocked_until.max(record.settled.expires) > now
+        };
+        self.tally().expires <= now && !self.record().is_some_and(spent)
     }
 
     /// Forgets the spending and the block.

@@ -28,12 +28,13 @@ pub(super) fn make_room(table: &Table, now: Micros) -> bool {
     let maps = table.maps();
     let insertions = table.insertions.load(Relaxed);
     let (mut seen, mut refilled, mut pinned) = (0, 0, 0);
-    let mut candidates = Vec::with_capacity(max_keys.min(2 * SAMPLE));
+    let mut candidates = Vec::new();
     for _ in 0..maps.len() {
         *cursor = (*cursor + 1) % maps.len();
         let Some(map) = maps[*cursor].get() else { continue };
         // Churn leaves tombstones that can double a shard; this takes that back.
         map.shrink_to_fit();
+        candidates.reserve(map.len());
         map.retain(|&key, entry| {
             seen += 1;
             if entry.is_refilled(now) {

@@ -92,6 +92,34 @@ impl Demand {
         outcome
     }
 
+    /// [`Demand::verdict`] and [`Demand::commit`] in one step, if there is nothing but a tally to
+    /// keep, the cost fits, and the `others` of the request then agree.
+    #[inline(always)]
+    pub(super) fn commit_plain(
+        &self,
+        entry: &mut Entry,
+        now: Now,
+        outcome: &mut Outcome,
+        others: impl FnOnce() -> bool,
+    ) -> bool {
+        let plain = !matches!(self.terms.algorithm, Algorithm::Concurrency | Algorithm::SlidingLog)
+            && !self.provisional
+            && self.block_for == Micros::ZERO
+            && entry.record().is_none();
+        if !plain || self.cost > self.terms.capacity {
+            return false;
+        }
+        let mut meter = Meter::open(self.terms, entry.tally(), None, now);
+        if meter.wait(self.cost) > Micros::ZERO || !others() {
+            return false;
+        }
+        let verdict = Verdict::Admitted { delay: meter.delay() };
+        let receipt = meter.spend(self.cost);
+        *outcome = self.read(&meter, verdict, Some(receipt));
+        entry.store(meter.tally, self.share(outcome.remaining));
+        true
+    }
+
     /// The outcome of a charge that is not committed. A refusal that settled spending alone would
     /// have caused starts a block.
     pub(super) fn decline(&self, entry: &mut Entry, now: Now, mut verdict: Verdict) -> Outcome {
@@ -110,32 +138,36 @@ impl Demand {
         self.outcome(entry, now, verdict)
     }
 
+    /// `price` is `None` for a request that never ran.
     pub(super) fn settle(
         &self,
         entry: &mut Entry,
         now: Now,
         receipt: Receipt,
-        price: u64,
+        price: Option<u64>,
     ) -> Outcome {
-        let reprice = |meter: &mut Meter<'_>| match price.checked_sub(self.cost) {
-            Some(0) => {}
-            Some(shortfall) => drop(meter.spend(shortfall)),
-            None => meter.refund(receipt, self.cost, self.cost - price),
-        };
+        let reprice =
+            |meter: &mut Meter<'_>| match price.and_then(|price| price.checked_sub(self.cost)) {
+                Some(shortfall) => drop(meter.spend(shortfall)),
+                None => meter.refund(receipt, self.cost, price),
+            };
         if self.provisional {
             let record = entry.record_mut();
             record.in_flight = record.in_flight.saturating_sub(1);
         }
         if self.block_for > Micros::ZERO {
             entry.with_settled(self.terms, now, |settled| match self.provisional {
-                true => drop(settled.spend(price)),
+                true => drop(settled.spend(price.unwrap_or(0))),
                 false => reprice(settled),
             });
         }
-        let mut meter = entry.meter(self.terms, now);
-        reprice(&mut meter);
-        let (remaining, tally) = (meter.remaining(), meter.tally);
-        entry.store(tally, self.share(remaining));
+        let (mut tally, mut share) = (entry.tally(), entry.standing().share);
+        if price != Some(self.cost) {
+            let mut meter = entry.meter(self.terms, now);
+            reprice(&mut meter);
+            (tally, share) = (meter.tally, self.share(meter.remaining()));
+        }
+        entry.store(tally, share);
         self.peek(entry, now)
     }
 
@@ -160,7 +192,7 @@ impl Demand {
         self.terms.capacity.saturating_sub(taken)
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&self, meter: &Meter<'_>, verdict: Verdict, receipt: Option<Receipt>) -> Outcome {
         let remaining = meter.remaining();
         let reset = match verdict {

@@ -11,6 +11,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::future::poll_fn;
 use std::hash::{BuildHasher, Hasher, RandomState};
+use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -18,7 +19,7 @@ use std::task::Poll;
 
 use siphasher::sip::SipHasher13;
 
-use self::decide::{decide, table_of};
+use self::decide::{admit_known, decide, table_of};
 use self::entry::Entry;
 use self::ledger::Demand;
 use self::queue::Waiter;
@@ -94,6 +95,15 @@ impl MemoryStore {
             (true, table::Locked::New(..)) => {}
         }
         Some(result)
+    }
+
+    fn reprice(&self, charge: &Charge, price: Option<u64>) -> Answer<Outcome> {
+        let Some(receipt) = charge.outcome.receipt.filter(|_| !charge.is_slot()) else {
+            return self.peek(charge);
+        };
+        let settle =
+            |entry: &mut Entry, now| Demand::new(charge).settle(entry, now, receipt, price);
+        Answer::Ready(self.update(charge, settle).unwrap_or(UNAVAILABLE))
     }
 
     #[cold]
@@ -177,6 +187,10 @@ impl Store for MemoryStore {
 
     #[inline]
     fn partition(&self, key: &[KeyPart<'_>]) -> Partition {
+        if let [KeyPart::Address(IpAddr::V4(address))] = key {
+            // No other key is four bytes long, and hashing them in one piece is faster.
+            return Partition([self.0.hasher.hash(&address.octets()), 0]);
+        }
         let mut hasher = self.0.hasher;
         for part in key {
             part.write(|bytes| hasher.write(bytes));
@@ -185,6 +199,11 @@ impl Store for MemoryStore {
     }
 
     fn admit(&self, mut charges: Vec<Charge>) -> Answer<Vec<Charge>> {
+        let now = self.0.clock.now();
+        if admit_known(&mut charges, now) {
+            self.0.sweeper.tick(now.monotonic);
+            return Answer::Ready(charges);
+        }
         let now = decide(&mut charges, None, &*self.0.clock);
         self.0.sweeper.tick(now);
         match Charge::patience(&charges) {
@@ -203,12 +222,15 @@ impl Store for MemoryStore {
     }
 
     fn settle(&self, charge: &Charge, price: u64) -> Answer<Outcome> {
-        let Some(receipt) = charge.outcome.receipt.filter(|_| !charge.is_slot()) else {
-            return self.peek(charge);
-        };
-        let settle =
-            |entry: &mut Entry, now| Demand::new(charge).settle(entry, now, receipt, price);
-        Answer::Ready(self.update(charge, settle).unwrap_or(UNAVAILABLE))
+        self.reprice(charge, Some(price))
+    }
+
+    fn cancel(&self, charge: &Charge) {
+        if charge.is_slot() {
+            self.release(charge);
+        } else {
+            self.reprice(charge, None);
+        }
     }
 
     fn release(&self, charge: &Charge) {

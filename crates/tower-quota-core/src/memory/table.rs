@@ -13,11 +13,11 @@ use crate::key::Partition;
 use crate::limit::Period;
 use crate::rule::Rule;
 
-/// At `max_keys`, each of a map's two shards then fills about three quarters of 2,048 buckets:
+/// At `max_keys`, each of a map's two shards then fills about three quarters of 8,192 buckets:
 /// little waste, and room enough that none has to double.
-const KEYS_PER_MAP: usize = 3125;
-const MIN_MAPS: usize = 32;
-const MAX_MAPS: usize = 1 << 15;
+const KEYS_PER_MAP: usize = 12_500;
+const MIN_MAPS: usize = 16;
+const MAX_MAPS: usize = 8000;
 
 pub(super) type Map = DashMap<u64, Entry, BuildHasherDefault<Fingerprint>>;
 

@@ -11,6 +11,7 @@ use super::instruments::Counted;
 use super::nesting::Nesting;
 use super::refusal::{Refusal, report_shadow_verdict};
 use super::snapshot::Snapshot;
+use super::spare;
 use crate::extension::RunningCost;
 
 /// Dropping it does the right thing at any point: before the handler starts it takes every charge
@@ -23,6 +24,9 @@ pub(crate) struct Admission {
     pub(super) nesting: Option<Nesting>,
     running: Option<RunningCost>,
     started: bool,
+    /// Every charge is committed, final and advertised, and no other layer is involved: unless
+    /// the response says otherwise, all that is left is to write the fields.
+    pub(super) plain: bool,
 }
 
 pub(crate) type Decided = Result<Admission, Refusal>;
@@ -61,19 +65,24 @@ impl Admission {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn decide(snapshot: Arc<Snapshot>, charges: Vec<Charge>) -> Decided {
-        let mut refused = false;
-        for charge in charges.iter().filter(|charge| charge.outcome.verdict.is_refusal()) {
-            match charge.account.rule().shadow {
-                true => report_shadow_verdict(snapshot.policy(charge), charge.outcome.verdict),
-                false => refused = true,
+        let plain = charges.iter().all(|charge| {
+            charge.outcome.receipt.is_some()
+                && !charge.provisional
+                && !charge.is_slot()
+                && snapshot.policy(charge).advertised
+        });
+        if !plain {
+            let refusing = charges.iter().filter(|charge| charge.outcome.verdict.is_refusal());
+            for charge in refusing.filter(|charge| charge.account.rule().shadow) {
+                report_shadow_verdict(snapshot.policy(charge), charge.outcome.verdict);
+            }
+            if charges.iter().any(Charge::refuses) {
+                return Err(Refusal::from_charges(snapshot, charges));
             }
         }
-        if refused {
-            return Err(Refusal::from_charges(snapshot, charges));
-        }
-        Ok(Self { snapshot, charges, nesting: None, running: None, started: false })
+        Ok(Self { snapshot, charges, nesting: None, running: None, started: false, plain })
     }
 
     /// Waits out a leaky bucket's delay, if there is one, and reads the standings as of then.
@@ -107,11 +116,22 @@ impl Admission {
         self.started = true;
     }
 
+    /// Does all that a plain admission needs, if this is one and the response is ordinary.
+    #[inline(always)]
+    pub(crate) fn finish_plain<B>(&self, response: &mut Response<B>) -> bool {
+        let plain =
+            self.plain && response.extensions().is_empty() && !response.status().is_redirection();
+        if plain {
+            self.snapshot.write_fields(response.headers_mut(), self.charges.iter());
+        }
+        plain
+    }
+
     /// Settles what the response's status and `Cost` decide.
-    #[inline]
     pub(crate) fn settle<B>(&mut self, response: &Response<B>) -> Option<Settling> {
         let extensions = response.extensions();
         let mut cost = None;
+        self.plain = false;
         if !extensions.is_empty() {
             self.started &=
                 !extensions.get::<Refusal>().is_some_and(|refusal| refusal.before_handler);
@@ -167,7 +187,6 @@ impl Admission {
     }
 
     /// Adds the fields, or hands the standings to the outer layer that will.
-    #[inline]
     pub(crate) fn write_fields<B>(&self, response: &mut Response<B>) {
         let merged;
         let mut charges = &self.charges;
@@ -222,7 +241,6 @@ impl Admission {
             && !self.nesting.as_ref().is_some_and(|nesting| nesting.link.held_back.load(Relaxed))
     }
 
-    #[inline]
     fn close(&mut self) {
         let (store, ran) = (&self.snapshot.store, self.handler_ran());
         let total = self.running.take().map(|running| running.total().clone());
@@ -244,7 +262,10 @@ impl Admission {
 impl Drop for Admission {
     #[inline]
     fn drop(&mut self) {
-        self.close();
+        if !(self.plain && self.started) {
+            self.close();
+        }
+        spare::give_back(std::mem::take(&mut self.charges));
     }
 }
 

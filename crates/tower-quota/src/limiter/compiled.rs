@@ -26,6 +26,12 @@ pub(super) struct Compiled {
     overrides: HashMap<KeyPart<'static>, Allowance>,
     /// Policies with the same number have the same key value in any request.
     pub(super) key_class: u32,
+    /// It applies to every request.
+    pub(super) unconditional: bool,
+    /// It has no plans and no overrides.
+    pub(super) uniform: bool,
+    /// Its key is `ip` alone.
+    pub(super) by_address: bool,
     /// Its charges are often refunded, in whole or in part.
     pub(super) refundable: bool,
     pub(super) advertised: bool,
@@ -84,6 +90,11 @@ impl Compiled {
             key_class: earlier.iter().position(same_key).unwrap_or(earlier.len()) as u32,
             refundable: !policy.is_concurrency()
                 && (!policy.count_statuses.is_empty() || policy.effective_unit() != REQUESTS),
+            unconditional: policy.paths.is_empty()
+                && policy.methods.is_empty()
+                && policy.when.is_empty(),
+            uniform: policy.plans.is_empty() && policy.overrides.0.is_empty(),
+            by_address: policy.key == [Key::Ip],
             advertised: policy.advertise && policy.mode == Mode::Enforce,
             unit: policy.effective_unit().to_owned(),
             reason: policy.effective_reason(),

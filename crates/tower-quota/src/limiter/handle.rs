@@ -105,7 +105,7 @@ impl Limiter {
     /// The response fields that a browser's script can read only if they are exposed, for
     /// `CorsLayer::expose_headers`. They follow the `headers` setting as it is now.
     pub fn exposed_headers(&self) -> Vec<HeaderName> {
-        self.0.snapshot.load().dialects.exposed_fields()
+        self.0.snapshot.load().source.dialects().exposed_fields()
     }
 
     /// Checks the names of a subset, and keeps reloads from dropping them while it lives.

@@ -4,6 +4,7 @@ mod admission;
 mod compiled;
 mod error;
 mod explain;
+mod fields;
 mod handle;
 mod instruments;
 mod manual;
@@ -13,6 +14,7 @@ mod refusal;
 mod select;
 mod skip;
 mod snapshot;
+mod spare;
 #[cfg(feature = "watch")]
 mod watch;
 

@@ -11,6 +11,7 @@ use super::handle::Limiter;
 use super::nesting::{Nesting, OuterReceipt, Receipts};
 use super::refusal::Refusal;
 use super::select::Selection;
+use super::spare;
 use crate::extension::{Decision, Standing};
 use crate::request::View;
 
@@ -38,16 +39,18 @@ impl Mount {
             self.only.as_ref().is_none_or(mounted)
                 && outer.is_none_or(|outer| !outer.charged.contains(&position))
         };
-        let selected =
-            Selection::new(&snapshot, &View::new(request, &snapshot.finder)).charges(wanted);
-        if selected.as_ref().is_ok_and(Vec::is_empty) {
+        let mut charges = spare::take();
+        let selected = Selection::new(&snapshot, &View::new(request, &snapshot.finder))
+            .charges(wanted, &mut charges);
+        if selected.is_ok() && charges.is_empty() {
+            spare::give_back(charges);
             return None;
         }
         if let Some(outer) = outer {
             outer.link.held_back.store(true, Relaxed);
         }
         Some(match selected {
-            Ok(mut charges) => {
+            Ok(()) => {
                 if self.only.is_some() {
                     charges.iter_mut().for_each(|charge| charge.provisional = true);
                 }
@@ -90,6 +93,7 @@ impl Mount {
         let outer = self.outer(extensions);
         let link = outer.map(|outer| Arc::clone(&outer.link)).unwrap_or_default();
         link.held_back.store(false, Relaxed);
+        admission.plain = false;
         admission.nesting = Some(Nesting { link: Arc::clone(&link), outermost: outer.is_none() });
 
         let mut charged = outer.map(|outer| outer.charged.clone()).unwrap_or_default();

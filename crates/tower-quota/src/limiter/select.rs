@@ -2,14 +2,14 @@
 
 use http::Method;
 use smallvec::SmallVec;
-use tower_quota_core::{Algorithm, Charge, Cost, KeyPart, Limit};
+use tower_quota_core::{Algorithm, Charge, Cost, KeyPart, Limit, Partition};
 
 use super::compiled::Compiled;
 use super::refusal::report_shadow_fault;
 use super::skip::{Fault, Skip};
 use super::snapshot::Snapshot;
 use crate::extension::Identity;
-use crate::policy::{Allowance, Condition, Key, Missing, PLAN, Source};
+use crate::policy::{Allowance, Condition, Key, MAX_POLICIES, Missing, PLAN, Source};
 use crate::request::{Ambiguous, Routing, Value, View};
 
 pub(super) type KeyValue<'a> = SmallVec<[KeyPart<'a>; 4]>;
@@ -55,42 +55,42 @@ impl<'a> Selection<'a> {
         Self { snapshot, request, identity, cost, exempt }
     }
 
-    /// The charges of the `wanted` policies in file order, or the first that cannot be applied.
+    /// Adds the charges of the `wanted` policies in file order, or names the first policy that
+    /// cannot be applied.
     #[inline]
     pub(super) fn charges(
         &self,
         wanted: impl Fn(u32) -> bool,
-    ) -> Result<Vec<Charge>, (u32, Fault)> {
+        charges: &mut Vec<Charge>,
+    ) -> Result<(), (u32, Fault)> {
         let snapshot = self.snapshot;
-        let mut indexed = SmallVec::<[u32; 32]>::new();
-        let mut candidates = &snapshot.everywhere[..];
-        if let Some(index) = &snapshot.by_path {
-            indexed.extend_from_slice(candidates);
-            self.request
-                .path()
-                .iter()
-                .for_each(|form| index.visit(form, &mut |position| indexed.push(position)));
-            indexed.sort_unstable();
-            indexed.dedup();
-            candidates = &indexed;
-        }
-
-        let mut charges: Vec<Charge> = Vec::new();
-        for &position in candidates.iter().filter(|&&position| wanted(position)) {
+        let mut add = |position: u32| {
             let compiled = &snapshot.policies[position as usize];
-            match self.charge(compiled, &charges) {
-                Ok(mut charge) => {
-                    (charge.position, charge.provisional) = (position, compiled.refundable);
-                    if charges.is_empty() {
-                        charges = Vec::with_capacity(candidates.len());
-                    }
-                    charges.push(charge);
-                }
-                Err(Skip::Fault(fault)) if compiled.account.rule().shadow => {
+            match wanted(position).then(|| self.charge(position, compiled, charges)) {
+                Some(Err(Skip::Fault(fault))) if compiled.account.rule().shadow => {
                     report_shadow_fault(compiled, &fault)
                 }
-                Err(Skip::Fault(fault)) => return Err((position, fault)),
-                Err(_) => {}
+                Some(Err(Skip::Fault(fault))) => return Err((position, fault)),
+                _ => {}
+            }
+            Ok(())
+        };
+        match &snapshot.by_path {
+            None => snapshot.everywhere.iter().try_for_each(|&position| add(position))?,
+            Some(index) => {
+                let mut candidates = [0u64; MAX_POLICIES.div_ceil(64)];
+                let mut mark =
+                    |position: u32| candidates[position as usize / 64] |= 1 << (position % 64);
+                snapshot.everywhere.iter().copied().for_each(&mut mark);
+                self.request.path().iter().for_each(|form| index.visit(form, &mut mark));
+                for (first, mut bits) in
+                    (0..snapshot.policies.len() as u32).step_by(64).zip(candidates)
+                {
+                    while bits != 0 {
+                        add(first + bits.trailing_zeros())?;
+                        bits &= bits - 1;
+                    }
+                }
             }
         }
         // A caller who leaves the queue is refunded under every policy.
@@ -101,25 +101,60 @@ impl<'a> Selection<'a> {
         if snapshot.has_leaky_bucket && charges.iter().any(queues) {
             charges.iter_mut().for_each(|charge| charge.provisional = true);
         }
-        Ok(charges)
+        Ok(())
     }
 
-    #[inline]
-    fn charge(&self, compiled: &'a Compiled, earlier: &[Charge]) -> Result<Charge, Skip> {
-        self.matches(compiled)?;
+    #[inline(always)]
+    fn charge(
+        &self,
+        position: u32,
+        compiled: &'a Compiled,
+        charges: &mut Vec<Charge>,
+    ) -> Result<(), Skip> {
+        // Most policies have no condition and one limit, and most requests no exemption or price.
+        if !(compiled.unconditional && self.exempt.is_empty()) {
+            self.matches(compiled)?;
+        }
         let same_key =
             |charge: &&Charge| self.snapshot.policy(charge).key_class == compiled.key_class;
-        let known = earlier.iter().find(same_key).map(|charge| charge.partition);
+        let known = charges.iter().find(same_key).map(|charge| charge.partition);
+        let (partition, limit) = match known {
+            _ if !compiled.uniform
+                || self.identity.is_some_and(|identity| !identity.limits.is_empty()) =>
+            {
+                self.locate(compiled, known)?
+            }
+            Some(partition) => (partition, compiled.limit),
+            None if compiled.by_address => {
+                (self.snapshot.store.partition(&[self.address()?]), compiled.limit)
+            }
+            None => self.locate(compiled, None)?,
+        };
+        let cost = if self.cost.is_none() && compiled.policy.costs.is_empty() {
+            compiled.policy.effective_cost()
+        } else {
+            self.cost(compiled)
+        };
+        let mut charge = Charge::new(compiled.account.clone(), partition, limit, cost);
+        (charge.position, charge.provisional) = (position, compiled.refundable);
+        charges.push(charge);
+        Ok(())
+    }
+
+    /// The caller's partition and limit. A key is hashed once, however many policies share it.
+    fn locate(
+        &self,
+        compiled: &'a Compiled,
+        known: Option<Partition>,
+    ) -> Result<(Partition, Limit), Skip> {
         let mut key = KeyValue::new();
         if known.is_none() || compiled.has_overrides() {
             self.key(compiled, &mut key)?;
         }
         let limit = self.limit(compiled, &key)?;
-        let partition = known.unwrap_or_else(|| self.snapshot.store.partition(&key));
-        Ok(Charge::new(compiled.account.clone(), partition, limit, self.cost(compiled)))
+        Ok((known.unwrap_or_else(|| self.snapshot.store.partition(&key)), limit))
     }
 
-    #[inline]
     pub(super) fn matches(&self, compiled: &'a Compiled) -> Result<(), Skip> {
         let policy = &compiled.policy;
         if !compiled.patterns.is_empty() && compiled.patterns.find(self.request.path()).is_none() {
@@ -193,7 +228,6 @@ impl<'a> Selection<'a> {
         allowance.limit().ok_or(Skip::Unlimited)
     }
 
-    #[inline]
     pub(super) fn cost(&self, compiled: &Compiled) -> u64 {
         let policy = &compiled.policy;
         if let Some(cost) =
@@ -214,7 +248,7 @@ impl<'a> Selection<'a> {
         self.request.path().iter().map(price).max().unwrap_or(1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn address(&self) -> Result<KeyPart<'a>, Fault> {
         let client = self.request.client().ok_or(Fault::NoAddress)?;
         Ok(KeyPart::Address(self.snapshot.source.settings().client_ip.key(client.address)))

@@ -2,14 +2,13 @@
 //! with, which is what makes a reload atomic.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use http::{HeaderMap, HeaderValue};
-use smallvec::SmallVec;
-use tower_quota_core::{Algorithm, Charge, Clock, Cost, Micros, Store, Verdict};
-use tower_quota_wire::{Dialects, Quota};
+use http::HeaderMap;
+use tower_quota_core::{Algorithm, Charge, Clock, Cost, Store};
 
 use super::compiled::Compiled;
+use super::fields::Fields;
 use crate::extension::Identity;
 use crate::pattern::{Index, Patterns};
 use crate::policy::{Key, Policies};
@@ -28,19 +27,11 @@ pub(super) struct Snapshot {
     /// One for each exemption.
     pub(super) exempt_patterns: Vec<Patterns>,
     pub(super) finder: ClientFinder,
-    pub(super) dialects: Dialects,
     pub(super) has_leaky_bucket: bool,
     pub(super) store: Arc<dyn Store>,
     pub(super) clock: Arc<dyn Clock>,
-    policy_fields: Box<[OnceLock<PolicyField>]>,
+    fields: Fields,
     warned: Mutex<HashSet<String>>,
-}
-
-/// `RateLimit-Policy` for one combination of policies and limits, rendered once.
-#[derive(Debug)]
-struct PolicyField {
-    items: Vec<(u32, u64, u32)>,
-    value: Option<HeaderValue>,
 }
 
 impl Snapshot {
@@ -65,11 +56,8 @@ impl Snapshot {
                 .map(|exemption| Patterns::new(&exemption.paths))
                 .collect(),
             finder: ClientFinder::new(&settings.client_ip),
-            dialects: source.dialects(),
             has_leaky_bucket: policies.iter().any(leaky),
-            policy_fields: (0..(8 * policies.len()).next_power_of_two().max(64))
-                .map(|_| OnceLock::new())
-                .collect(),
+            fields: Fields::new(source.dialects(), &policies),
             warned: Mutex::default(),
             policies,
             everywhere,
@@ -91,59 +79,13 @@ impl Snapshot {
     }
 
     /// Adds the fields for `charges`, which are in file order.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write_fields<'c>(
         &self,
         headers: &mut HeaderMap,
         charges: impl Iterator<Item = &'c Charge> + Clone,
     ) {
-        let mut quotas = SmallVec::<[Quota<'_>; 8]>::new();
-        charges.clone().for_each(|charge| quotas.push(self.quota(charge)));
-        if quotas.is_empty() {
-            return;
-        }
-        let items =
-            charges.map(|charge| (charge.position, charge.limit.count(), charge.outcome.window));
-        let hash = items.clone().fold(0u64, |hash, (position, count, window)| {
-            (hash ^ count ^ u64::from(position) << 40 ^ u64::from(window) << 20)
-                .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-                .rotate_left(26)
-        });
-        // The first combination to reach a slot keeps it; a later one is rendered each time.
-        let kept =
-            self.policy_fields[hash as usize & (self.policy_fields.len() - 1)].get_or_init(|| {
-                PolicyField {
-                    items: items.clone().collect(),
-                    value: self.dialects.policy_field(&quotas),
-                }
-            });
-        let policy = if items.eq(kept.items.iter().copied()) { kept.value.clone() } else { None };
-        // Rounded up like the reset itself, so that the sum is never early.
-        self.dialects.write(headers, &mut quotas, policy, || self.clock.now().utc.ceil_seconds());
-    }
-
-    #[inline]
-    fn quota(&self, charge: &Charge) -> Quota<'_> {
-        let compiled = self.policy(charge);
-        let outcome = &charge.outcome;
-        let reset = match outcome.verdict {
-            Verdict::Refused { wait } => wait,
-            _ => outcome.reset,
-        };
-        let floor = if outcome.remaining < charge.cost && !charge.is_slot() {
-            Micros::SECOND
-        } else {
-            Micros::ZERO
-        };
-        Quota {
-            name: &compiled.policy.name,
-            unit: &compiled.unit,
-            limit: charge.limit.count(),
-            window: (!charge.is_slot()).then_some(outcome.window),
-            remaining: outcome.remaining,
-            reset: reset.max(floor).ceil_seconds(),
-            cost: charge.cost,
-        }
+        self.fields.write(headers, charges, &self.policies, &*self.clock);
     }
 
     /// A misspelt unit would otherwise leave a policy at its fixed price in silence.

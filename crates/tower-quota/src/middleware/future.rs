@@ -49,23 +49,18 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
         Self { state: State::Waiting { decision, parked: Box::new((mount, inner, request)) } }
     }
 
-    #[inline]
-    pub(super) fn decided(
-        decided: Option<Decided>,
-        mount: &Mount,
-        inner: &mut S,
-        mut request: Request<B>,
-    ) -> Self {
-        let state = match decided.transpose() {
-            Ok(mut admission) => {
-                mount.start(admission.as_mut(), request.extensions_mut());
-                State::Running { future: inner.call(request), admission }
-            }
-            Err(refusal) => {
-                State::Refused { refusal: mount.refuse(refusal), grpc: Grpc::of(request.headers()) }
-            }
-        };
-        Self { state }
+    #[inline(always)]
+    pub(super) fn running(future: S::Future, admission: Option<Admission>) -> Self {
+        Self { state: State::Running { future, admission } }
+    }
+
+    pub(super) fn refused(refusal: Refusal, mount: &Mount, request: &Request<B>) -> Self {
+        Self {
+            state: State::Refused {
+                refusal: mount.refuse(refusal),
+                grpc: Grpc::of(request.headers()),
+            },
+        }
     }
 }
 
@@ -78,31 +73,52 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = self.project().state;
-        loop {
+        'poll: loop {
             match state.as_mut().project() {
                 Projected::Running { future, admission } => {
-                    let result = ready!(future.poll(cx));
-                    let (admission, response) = (admission.take(), result?);
-                    let Some(mut admission) = admission else {
-                        return Poll::Ready(Ok(
-                            response.map(|body| ResponseBody::inner(body, None))
-                        ));
-                    };
-                    match admission.settle(&response) {
-                        None => return Poll::Ready(Ok(finish(admission, response))),
-                        Some(outcomes) => state.set(State::Settling {
-                            outcomes,
-                            parked: Box::new((admission, response)),
-                        }),
+                    // A response is large, so it is worked on in place and moved once.
+                    let mut polled = future.poll(cx);
+                    let mut held = None;
+                    match (&mut polled, &mut *admission) {
+                        (Poll::Pending, _) => return Poll::Pending,
+                        (Poll::Ready(Ok(response)), Some(open)) => 'settle: {
+                            if open.finish_plain(response) {
+                                break 'settle;
+                            }
+                            if let Some(outcomes) = open.settle(response) {
+                                if let (Poll::Ready(Ok(response)), Some(open)) =
+                                    (polled, admission.take())
+                                {
+                                    state.set(State::Settling {
+                                        outcomes,
+                                        parked: Box::new((open, response)),
+                                    });
+                                }
+                                continue 'poll;
+                            }
+                            open.write_fields(response);
+                            held = admission.take_if(|open| open.outlives_the_head()).map(Box::new);
+                        }
+                        _ => {}
                     }
+                    *admission = None;
+                    return polled
+                        .map_ok(|response| response.map(|body| ResponseBody::inner(body, held)));
                 }
                 Projected::Waiting { decision, .. } => {
                     let decided = ready!(decision.as_mut().poll(cx));
                     if let Replaced::Waiting { parked, .. } =
                         state.as_mut().project_replace(State::Done)
                     {
-                        let (mount, mut inner, request) = *parked;
-                        state.set(Self::decided(Some(decided), &mount, &mut inner, request).state);
+                        let (mount, mut inner, mut request) = *parked;
+                        let next = match decided {
+                            Ok(mut admission) => {
+                                mount.start(Some(&mut admission), request.extensions_mut());
+                                Self::running(inner.call(request), Some(admission))
+                            }
+                            Err(refusal) => Self::refused(refusal, &mount, &request),
+                        };
+                        state.set(next.state);
                     }
                 }
                 Projected::Settling { outcomes, .. } => {
@@ -128,7 +144,6 @@ where
     }
 }
 
-#[inline]
 fn finish<B>(admission: Admission, mut response: Response<B>) -> Response<ResponseBody<B>> {
     admission.write_fields(&mut response);
     let held = admission.outlives_the_head().then(|| Box::new(admission));

@@ -32,10 +32,13 @@ where
     }
 
     #[inline]
-    fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
-        let decided = match self.mount.decide(&request) {
+    fn call(&mut self, mut request: Request<RequestBody>) -> Self::Future {
+        let mut admission = match self.mount.decide(&request) {
             None => None,
-            Some(Answer::Ready(decided)) => Some(decided),
+            Some(Answer::Ready(Ok(admission))) => Some(admission),
+            Some(Answer::Ready(Err(refusal))) => {
+                return ResponseFuture::refused(refusal, &self.mount, &request);
+            }
             Some(Answer::Pending(decision)) => {
                 // The clone has not been polled ready, so it is the one that stays behind.
                 let clone = self.inner.clone();
@@ -43,7 +46,8 @@ where
                 return ResponseFuture::waiting(decision, Arc::clone(&self.mount), ready, request);
             }
         };
-        ResponseFuture::decided(decided, &self.mount, &mut self.inner, request)
+        self.mount.start(admission.as_mut(), request.extensions_mut());
+        ResponseFuture::running(self.inner.call(request), admission)
     }
 }
 

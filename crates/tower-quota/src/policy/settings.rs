@@ -126,7 +126,7 @@ impl Default for ClientIp {
 
 impl ClientIp {
     /// The value of the `ip` key for `address`.
-    #[inline]
+    #[inline(always)]
     pub fn key(&self, address: IpAddr) -> IpAddr {
         // Unmapping comes first, or every IPv4 client of a dual-stack listener shares one prefix.
         match address.to_canonical() {

@@ -30,8 +30,20 @@ impl ClientFinder {
         Self { settings: settings.clone(), header, warned: AtomicBool::new(false) }
     }
 
+    /// Whether no proxy is configured.
     #[inline]
-    pub(super) fn find(&self, extensions: &Extensions, headers: &HeaderMap) -> Option<Client> {
+    pub(super) fn is_direct(&self) -> bool {
+        self.settings.hops.is_none() && self.settings.trusted_proxies.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn direct(&self, extensions: &Extensions, headers: &HeaderMap) -> Option<Client> {
+        let address = peer(extensions)?.ip().to_canonical();
+        self.warn_of_an_unknown_proxy(address, headers);
+        Some(Client { address, is_proxy: false })
+    }
+
+    pub(super) fn proxied(&self, extensions: &Extensions, headers: &HeaderMap) -> Option<Client> {
         let client = |address| Client { address, is_proxy: false };
         let proxy = |address| Client { address, is_proxy: true };
         let peer = peer(extensions).map(|peer| peer.ip().to_canonical());
@@ -41,10 +53,7 @@ impl ClientFinder {
         }
 
         let mut last = peer?;
-        if self.settings.trusted_proxies.is_empty() {
-            self.warn_of_an_unknown_proxy(last, headers);
-            return Some(client(last));
-        }
+
         let mut hops = hops_from_the_right(headers, &self.header);
         while self.settings.trusted_proxies.iter().any(|range| range.contains(&last)) {
             match hops.next().flatten() {
@@ -77,22 +86,22 @@ impl ClientFinder {
     }
 }
 
-#[inline]
-fn peer(extensions: &Extensions) -> Option<SocketAddr> {
+#[inline(always)]
+fn peer(extensions: &Extensions) -> Option<&SocketAddr> {
     #[cfg(feature = "axum")]
     {
         use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
         // The mock inserts itself, not a `ConnectInfo`.
-        let real = extensions.get::<ConnectInfo<SocketAddr>>().map(|info| info.0);
+        let real = extensions.get::<ConnectInfo<SocketAddr>>().map(|info| &info.0);
         if let Some(peer) =
-            real.or_else(|| Some(extensions.get::<MockConnectInfo<SocketAddr>>()?.0))
+            real.or_else(|| Some(&extensions.get::<MockConnectInfo<SocketAddr>>()?.0))
         {
             return Some(peer);
         }
     }
     #[cfg(feature = "tonic")]
     if let Some(info) = extensions.get::<tonic::transport::server::TcpConnectInfo>() {
-        return info.remote_addr();
+        return info.remote_addr.as_ref();
     }
-    extensions.get().copied()
+    extensions.get()
 }

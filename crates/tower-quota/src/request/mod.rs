@@ -45,9 +45,12 @@ impl<'a> View<'a> {
     }
 
     /// `None` if the server supplies no address.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn client(&self) -> Option<Client> {
-        *self.client.get_or_init(|| self.finder.find(self.extensions, self.headers))
+        if self.finder.is_direct() {
+            return self.finder.direct(self.extensions, self.headers);
+        }
+        *self.client.get_or_init(|| self.finder.proxied(self.extensions, self.headers))
     }
 
     /// The full public path, also inside a nested router.
