@@ -8,6 +8,7 @@ mod allocator;
 mod contenders;
 mod layer;
 mod memory;
+mod redis;
 mod report;
 mod wrk;
 
@@ -26,6 +27,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("wrk", wrk::throughput),
     ("heap", memory::heap),
     ("flood", memory::flood),
+    ("redis", redis::decisions),
 ];
 
 fn main() -> ExitCode {

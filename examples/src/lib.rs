@@ -17,8 +17,15 @@ pub fn policy_file(default: &str) -> PathBuf {
 /// Turns logging on and listens on 127.0.0.1, at the port in `PORT` or else 3000.
 pub async fn listen() -> Result<TcpListener, Error> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    listen_beside(0).await
+}
+
+/// Listens `offset` ports further up, or on any free one if `PORT` is 0.
+pub async fn listen_beside(offset: u16) -> Result<TcpListener, Error> {
     let port: u16 = env::var("PORT").map_or(Ok(3000), |port| port.parse())?;
-    let listener = TcpListener::bind(("127.0.0.1", port)).await?;
+    let listener =
+        TcpListener::bind(("127.0.0.1", if port == 0 { 0 } else { port.saturating_add(offset) }))
+            .await?;
     println!("listening on http://{}", listener.local_addr()?);
     Ok(listener)
 }

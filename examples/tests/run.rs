@@ -1,30 +1,38 @@
 //! Each example, run as a user would run it.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Lines};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
 
 use reqwest::{Method, RequestBuilder};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
+use tower_quota_tests::redis::{Redis, free_port};
 use tower_quota_tests::server::{client, eventually};
 
 struct Example {
     process: Child,
+    output: Lines<BufReader<ChildStdout>>,
     url: String,
 }
 
 impl Example {
     fn start(program: &str, file: Option<&Path>) -> Self {
-        let mut process = Command::new(program)
-            .args(file)
-            .env("PORT", "0")
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
-        let line = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        Self { process, url: line.strip_prefix("listening on ").unwrap().to_owned() }
+        Self::run(Command::new(program).args(file))
+    }
+
+    fn run(command: &mut Command) -> Self {
+        let mut process =
+            command.env("PORT", "0").stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let output = BufReader::new(process.stdout.take().unwrap()).lines();
+        let mut example = Self { process, output, url: String::new() };
+        example.next_listener();
+        example
+    }
+
+    fn next_listener(&mut self) {
+        self.url =
+            self.output.next().unwrap().unwrap().strip_prefix("listening on ").unwrap().to_owned();
     }
 
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
@@ -147,4 +155,43 @@ async fn grpc_refuses_in_its_own_terms() {
         client.check(HealthCheckRequest::default()).await.unwrap_err().code(),
         tonic::Code::ResourceExhausted
     );
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn fleet_shares_one_limit_over_tls_with_a_server_that_it_trusts() {
+    let (directory, port) = (tempfile::tempdir().unwrap(), free_port());
+    let path = |name: &str| directory.path().join(name).display().to_string();
+    let [genuine, other] =
+        [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap());
+    // Only the trust in the server is under test, so a slow handshake is not to count as an outage.
+    let policies = include_str!("../policies/fleet.toml")
+        .replace("[store.redis]", "[store.redis]\ntimeout = '30s'");
+    for (name, text) in [
+        ("cert", genuine.cert.pem()),
+        ("key", genuine.signing_key.serialize_pem()),
+        ("other", other.cert.pem()),
+        ("p.toml", policies),
+    ] {
+        std::fs::write(path(name), text).unwrap();
+    }
+    let tls = format!(
+        "tls-port {port}\ntls-auth-clients no\ntls-cert-file {}\ntls-key-file {}",
+        path("cert"),
+        path("key")
+    );
+    let _server = Redis::with(&format!("{tls}\nrequirepass secret"), &[]);
+
+    for (trusted, second_admits) in [("cert", 0), ("other", 5)] {
+        let url = format!("rediss://:secret@127.0.0.1:{port}");
+        let mut fleet = Example::run(
+            Command::new(env!("CARGO_BIN_EXE_fleet"))
+                .arg(path("p.toml"))
+                .env("REDIS_URL", url)
+                .env("SSL_CERT_FILE", path(trusted)),
+        );
+        assert_eq!(until_refused(fleet.get("/")).await.0, 5);
+        fleet.next_listener();
+        assert_eq!(until_refused(fleet.get("/")).await.0, second_admits, "{trusted}");
+    }
 }

@@ -230,7 +230,7 @@ pub async fn a_refund_returns_only_what_still_counts(s: &Subject) {
 
 pub async fn a_cancelled_charge_costs_nothing_and_mints_nothing(s: &Subject) {
     let spend = |cost| s.plain(Algorithm::TokenBucket, "10/10s", cost);
-    s.admit(&spend(8)).await;
+    let _backlog = s.admit(&spend(8)).await;
     let cancelled = s.admit(&spend(1)).await;
     s.advance(3);
     s.store.cancel(&cancelled);

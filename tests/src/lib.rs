@@ -5,6 +5,7 @@ pub mod api;
 pub mod conformance;
 pub mod logs;
 pub mod model;
+pub mod redis;
 pub mod server;
 
 use proptest::test_runner::{Config, RngSeed};

@@ -15,7 +15,8 @@ pub type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 /// `on_failure`. Every operation but `admit` and `peek` takes effect whether or not its answer is
 /// awaited, so `Drop` can call it.
 pub trait Store: fmt::Debug + Send + Sync + 'static {
-    /// Prepares for charges under `rule`, keeping the state of an equal [`Rule::identity`].
+    /// Prepares for charges under `rule`, sharing the state of every live account with an equal
+    /// [`Rule::identity`].
     fn open(&self, rule: Rule) -> Account;
 
     /// Fingerprints a key's value with a hash that a caller cannot collide.

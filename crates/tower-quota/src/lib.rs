@@ -29,6 +29,7 @@
 //! | `axum` | yes | `ConnectInfo`, matched routes, `IntoResponse` for [`Refusal`] |
 //! | `toml` | yes | TOML policy files. JSON needs no feature |
 //! | `yaml` | no | YAML policy files |
+//! | `redis` | no | `[store.redis]`: one limit across many processes |
 //! | `watch` | no | `Limiter::watch` |
 //! | `metrics` | no | Counters and gauges through the `metrics` crate |
 //! | `tonic` | no | tonic's peer address, and `tonic::Status` from a [`Refusal`] |
@@ -58,6 +59,8 @@ pub use policy::{
     Policies, Policy, RouteCost, Settings, Source,
 };
 pub use tower_quota_core::{
-    Algorithm, Clock, Cost, Limit, LimitError, ManualClock, MemoryStore, Period, Store,
+    Algorithm, Clock, Cost, Limit, LimitError, ManualClock, MemoryStore, OnFailure, Period, Store,
 };
+#[cfg(feature = "redis")]
+pub use tower_quota_redis::{RedisConfig, RedisConfigError, RedisStore};
 pub use tower_quota_wire::{Dialect, Problem};

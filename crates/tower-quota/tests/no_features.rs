@@ -30,6 +30,12 @@ fn a_file_that_needs_a_feature_loads_or_names_it() {
             "`toml` feature",
             cfg!(feature = "toml"),
         ),
+        (
+            r#"{"store": {"redis": {"url": "redis://127.0.0.1:1"}}, "policy": {"name": "a", "limit": "1/s"}}"#,
+            Format::Json,
+            "`redis` feature",
+            cfg!(feature = "redis"),
+        ),
         (JSON, Format::Yaml, "`yaml` feature", cfg!(feature = "yaml")),
     ] {
         match Policies::from_text(text, format) {

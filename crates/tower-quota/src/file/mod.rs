@@ -4,6 +4,7 @@ mod field;
 mod locate;
 mod node;
 mod read;
+mod redis;
 
 use std::fs::File;
 use std::io::Read;
@@ -15,6 +16,7 @@ use serde::de::{Deserialize, DeserializeSeed, Deserializer, Error as _};
 
 use self::locate::Locate;
 use self::node::Node;
+use self::redis::Env;
 use crate::policy::{ConfigError, Place, Policies};
 
 const MAX_BYTES: usize = 4 << 20;
@@ -102,28 +104,48 @@ impl Format {
 impl Policies {
     /// Loads a `.toml`, `.json` or `.yaml` file of up to 4 MiB.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
-        let path = path.as_ref();
-        Self::from_file_text(path, &read_text(path)?)
+        Self::from_file_with_env(path, process_env)
     }
 
-    pub(crate) fn from_file_text(path: &Path, text: &str) -> Result<Self, ConfigError> {
+    /// The same, with `env` in place of the process's environment for `store.redis.url_env`.
+    pub fn from_file_with_env(
+        path: impl AsRef<Path>,
+        env: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self, ConfigError> {
+        let path = path.as_ref();
+        Self::from_file_text(path, &read_text(path)?, &env)
+    }
+
+    pub(crate) fn from_file_text(
+        path: &Path,
+        text: &str,
+        env: Env<'_>,
+    ) -> Result<Self, ConfigError> {
         Format::of(path)
-            .and_then(|format| Self::from_text(text, format))
+            .and_then(|format| Self::load(text, format, env))
             .map_err(|error| error.in_file(path))
     }
 
     /// Loads text in any format. `str::parse` does the same for TOML.
     pub fn from_text(text: &str, format: Format) -> Result<Self, ConfigError> {
+        Self::load(text, format, &process_env)
+    }
+
+    fn load(text: &str, format: Format, env: Env<'_>) -> Result<Self, ConfigError> {
         check_size(text.len())?;
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         let tree: Node = format.read(text, PhantomData)?;
-        read::settings(&tree).and_then(|settings| settings.build()).map_err(|error| {
+        read::settings(&tree, env).and_then(|settings| settings.build()).map_err(|error| {
             let positions = locate::positions(&tree, error.steps());
             let stop =
                 format.read(text, Locate(&positions)).err().filter(|_| !positions.is_empty());
             error.on_line(stop.and_then(|stop| stop.line()))
         })
     }
+}
+
+pub(crate) fn process_env(name: &str) -> Option<String> {
+    std::env::var(name).ok()
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<String, ConfigError> {
@@ -158,6 +180,8 @@ impl FromStr for Policies {
 impl<'de> Deserialize<'de> for Policies {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let tree = Node::deserialize(deserializer)?;
-        read::settings(&tree).and_then(|settings| settings.build()).map_err(D::Error::custom)
+        read::settings(&tree, &process_env)
+            .and_then(|settings| settings.build())
+            .map_err(D::Error::custom)
     }
 }

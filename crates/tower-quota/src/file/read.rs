@@ -10,6 +10,7 @@ use tower_quota_wire::Dialect;
 
 use super::field::{Field, Read};
 use super::node::Node;
+use super::redis::{self, Env};
 use crate::policy::{
     Allowance, ClientIp, Condition, Exemption, Key, MAX_POLICIES, Missing, Mode, Place, Policy,
     RouteCost, Settings, Source,
@@ -38,12 +39,14 @@ const POLICY: &[&str] = &[
     "block_for",
     "mode",
     "advertise",
+    "local",
+    "on_failure",
     "reason",
     "title",
     "detail",
 ];
 
-pub(super) fn settings(tree: &Node) -> Read<Settings> {
+pub(super) fn settings(tree: &Node, env: Env<'_>) -> Read<Settings> {
     let top = Field { node: tree, place: Place::default() }.table(TOP)?;
     let mut settings = Settings::default();
     top.set("problem_type", &mut settings.problem_type, Field::string)?;
@@ -55,7 +58,8 @@ pub(super) fn settings(tree: &Node) -> Read<Settings> {
         Ok(field.map(Place::setting, source)?.into_iter().collect())
     })?;
     top.get("store", |field| {
-        let store = field.table(&["max_keys"])?;
+        let store = field.table(&["max_keys", "redis"])?;
+        store.get("redis", |field| redis::read(field, env, &mut settings))?;
         store.set("max_keys", &mut settings.max_keys, Field::count)
     })?;
     top.set("exempt", &mut settings.exemptions, |field| field.list(exemption))?;
@@ -159,6 +163,8 @@ fn policy(field: &Field<'_>) -> Read<Policy> {
         field.keyword(&[("enforce", Mode::Enforce), ("shadow", Mode::Shadow)])
     })?;
     table.set("advertise", &mut policy.advertise, Field::flag)?;
+    table.set("local", &mut policy.local, Field::flag)?;
+    policy.on_failure = table.get("on_failure", redis::on_failure)?;
     policy.reason = table.get("reason", Field::string)?;
     policy.title = table.get("title", Field::string)?;
     policy.detail = table.get("detail", Field::string)?;

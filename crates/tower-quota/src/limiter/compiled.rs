@@ -55,6 +55,8 @@ impl Compiled {
         rule.block_for = policy.block_for.unwrap_or_default().into();
         rule.shadow = policy.mode == Mode::Shadow;
         rule.max_keys = settings.max_keys;
+        rule.local = policy.local;
+        rule.on_failure = policy.on_failure.unwrap_or(settings.on_failure);
 
         let source = |name: &str| settings.source(name).cloned();
         let sources: Vec<_> = policy.key.iter().map(|part| source(part.name())).collect();

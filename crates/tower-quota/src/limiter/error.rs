@@ -13,6 +13,9 @@ pub enum LimiterError {
     /// A reload would drop a policy that a layer mounts with `only`.
     #[error("the new policies lack {0:?}, which a layer mounts with `only`; keep that name")]
     PolicyInUse(String),
+    /// A reload would change where spending is kept.
+    #[error("a change to `store.redis`, other than `on_failure`, needs a restart")]
+    StoreChanged,
     /// `only` was given no name, so its layer would do nothing.
     #[error("`only` needs the name of at least one policy")]
     EmptySubset,

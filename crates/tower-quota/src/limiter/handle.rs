@@ -53,8 +53,16 @@ impl LimiterBuilder {
     pub fn build(self) -> Limiter {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let clock = self.clock.unwrap_or_else(|| Arc::new(SystemClock::new()));
-        let store =
-            self.store.unwrap_or_else(|| Arc::new(MemoryStore::with_clock(Arc::clone(&clock))));
+        let store = self.store.unwrap_or_else(|| {
+            #[cfg(feature = "redis")]
+            if let Some(redis) = self.policies.settings().redis.clone() {
+                return Arc::new(tower_quota_redis::RedisStore::with_local_clock(
+                    redis,
+                    Arc::clone(&clock),
+                ));
+            }
+            Arc::new(MemoryStore::with_clock(Arc::clone(&clock)))
+        });
         Limiter(Arc::new(Shared {
             id: NEXT_ID.fetch_add(1, Relaxed),
             snapshot: ArcSwap::from_pointee(Snapshot::new(self.policies, store, clock)),
@@ -84,7 +92,8 @@ impl Limiter {
     /// Replaces the policies. Each request sees the old ones or the new ones, never a mix, and a
     /// policy that keeps its name, algorithm, key and period keeps its spending.
     ///
-    /// It fails, changing nothing, if a name that a layer mounts with `only` would be lost.
+    /// It fails, changing nothing, if a name that a layer mounts with `only` would be lost, or if
+    /// the connection to Redis would change.
     pub fn reload(&self, policies: Policies) -> Result<(), LimiterError> {
         let mut subsets = self.0.subsets.lock().unwrap_or_else(PoisonError::into_inner);
         subsets.retain(|names| names.strong_count() > 0);
@@ -94,6 +103,10 @@ impl Limiter {
             }
         }
         let old = self.snapshot();
+        #[cfg(feature = "redis")]
+        if old.source.settings().redis != policies.settings().redis {
+            return Err(LimiterError::StoreChanged);
+        }
         self.0.snapshot.store(Arc::new(Snapshot::new(
             policies,
             Arc::clone(&old.store),

@@ -10,7 +10,7 @@ use notify::{Event, EventKind, RecommendedWatcher, RecursiveMode, Watcher};
 
 use super::error::LimiterError;
 use super::handle::Limiter;
-use crate::file::read_text;
+use crate::file::{process_env, read_text};
 use crate::policy::{ConfigError, Policies};
 
 /// The first half of a file is often valid, so new text counts only once it has stood this long.
@@ -102,7 +102,11 @@ impl Limiter {
     }
 
     fn apply(&self, path: &Path, text: &Result<String, ConfigError>) -> Result<(), LimiterError> {
-        self.reload(Policies::from_file_text(path, text.as_ref().map_err(Clone::clone)?)?)
+        self.reload(Policies::from_file_text(
+            path,
+            text.as_ref().map_err(Clone::clone)?,
+            &process_env,
+        )?)
     }
 }
 

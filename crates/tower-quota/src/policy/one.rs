@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use http::Method;
-use tower_quota_core::{Algorithm, Limit};
+use tower_quota_core::{Algorithm, Limit, OnFailure};
 use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
 
 use super::key::{Condition, Key, Missing};
@@ -52,6 +52,8 @@ pub struct Policy {
     pub block_for: Option<Duration>,
     pub mode: Mode,
     pub advertise: bool,
+    pub local: bool,
+    pub on_failure: Option<OnFailure>,
     pub reason: Option<String>,
     pub title: Option<String>,
     pub detail: Option<String>,
@@ -136,6 +138,8 @@ impl Policy {
             block_for: None,
             mode: Mode::Enforce,
             advertise: true,
+            local: false,
+            on_failure: None,
             reason: None,
             title: None,
             detail: None,
@@ -236,6 +240,17 @@ impl Policy {
     /// to a hidden limit.
     pub fn advertise(self, advertise: bool) -> Self {
         Self { advertise, ..self }
+    }
+
+    /// Whether it stays in this process's memory although Redis is configured; false by default.
+    /// Each instance then admits the whole limit.
+    pub fn local(self, local: bool) -> Self {
+        Self { local, ..self }
+    }
+
+    /// What decides for this policy while Redis is down, in place of the store's own setting.
+    pub fn on_failure(self, on_failure: OnFailure) -> Self {
+        Self { on_failure: Some(on_failure), ..self }
     }
 
     /// The refusal's word for programs; made from the key by default. Clients may match on it.

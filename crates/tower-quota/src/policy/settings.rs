@@ -4,7 +4,9 @@ use std::net::IpAddr;
 
 use http::{HeaderName, Method};
 use ipnet::IpNet;
-use tower_quota_core::DEFAULT_MAX_KEYS;
+use tower_quota_core::{DEFAULT_MAX_KEYS, OnFailure};
+#[cfg(feature = "redis")]
+use tower_quota_redis::RedisConfig;
 use tower_quota_wire::{Dialect, QUOTA_EXCEEDED};
 
 use super::key::Source;
@@ -33,6 +35,9 @@ pub struct Settings {
     pub client_ip: ClientIp,
     pub identities: Vec<(String, Source)>,
     pub max_keys: usize,
+    #[cfg(feature = "redis")]
+    pub redis: Option<RedisConfig>,
+    pub on_failure: OnFailure,
     pub exemptions: Vec<Exemption>,
     pub policies: Vec<Policy>,
 }
@@ -45,6 +50,9 @@ impl Default for Settings {
             client_ip: ClientIp::default(),
             identities: Vec::new(),
             max_keys: DEFAULT_MAX_KEYS,
+            #[cfg(feature = "redis")]
+            redis: None,
+            on_failure: OnFailure::Local,
             exemptions: Vec::new(),
             policies: Vec::new(),
         }
@@ -77,6 +85,18 @@ impl Settings {
     /// spending is forgotten.
     pub fn max_keys(self, max_keys: usize) -> Self {
         Self { max_keys, ..self }
+    }
+
+    /// Keeps spending in Redis, shared with every process that has the same settings. It is in
+    /// memory by default.
+    #[cfg(feature = "redis")]
+    pub fn redis(self, redis: RedisConfig) -> Self {
+        Self { redis: Some(redis), ..self }
+    }
+
+    /// What decides while Redis is down; by default the same policies, in this process alone.
+    pub fn on_failure(self, on_failure: OnFailure) -> Self {
+        Self { on_failure, ..self }
     }
 
     /// Adds an exemption.

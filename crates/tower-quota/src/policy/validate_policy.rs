@@ -51,6 +51,11 @@ pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) 
     }
     check_overrides(policy, settings, &place.setting("overrides"))?;
     check_costs(policy, place)?;
+    forbid(
+        &[("on_failure", policy.local && policy.on_failure.is_some())],
+        place,
+        "a local policy never uses Redis; drop this setting",
+    )?;
     let valid = |range: &std::ops::RangeInclusive<u16>| {
         !range.is_empty() && *range.start() >= 100 && *range.end() <= 599
     };

@@ -1,0 +1,151 @@
+//! Decisions a second in Redis, beside a plain script call for each request.
+
+use std::net::TcpListener;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use redis::aio::MultiplexedConnection;
+use tokio::task::JoinSet;
+use tower_quota::{Algorithm, Limit, RedisConfig, RedisStore, Store};
+use tower_quota_core::{Account, Charge, Rule, Verdict};
+
+use crate::Error;
+use crate::report::{Report, median};
+
+/// The least that an all-or-nothing bucket takes: it reports nothing but yes or no.
+const PLAIN: &str = "
+    local time = redis.call('TIME')
+    local now, interval, span = time[1] * 1000000 + time[2], tonumber(ARGV[1]), tonumber(ARGV[2])
+    local full = {}
+    for i, key in ipairs(KEYS) do
+      full[i] = math.max(tonumber(redis.call('GET', key)) or 0, now) + interval
+      if full[i] - now > span then return 0 end
+    end
+    for i, key in ipairs(KEYS) do
+      redis.call('SET', key, string.format('%d', full[i]), 'PX', string.format('%d', (full[i] - now) / 1000 + 1))
+    end
+    return 1";
+
+pub(crate) struct Server {
+    process: Child,
+    pub(crate) url: String,
+}
+
+impl Server {
+    pub(crate) fn start() -> Result<Self, Error> {
+        let found =
+            Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/redis-server-path"))
+                .output()?;
+        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
+        let mut server = Command::new(String::from_utf8(found.stdout)?.trim());
+        let process = server
+            .args(["--port", &port, "--bind", "127.0.0.1", "--save", ""])
+            .stdout(Stdio::null())
+            .spawn()?;
+        std::thread::sleep(Duration::from_millis(500));
+        Ok(Self { process, url: format!("redis://127.0.0.1:{port}") })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = (self.process.kill(), self.process.wait());
+    }
+}
+
+#[derive(Clone)]
+enum Decider {
+    Plain(MultiplexedConnection, Arc<redis::Script>, Arc<[String]>),
+    Ours(RedisStore, Arc<[Account]>),
+}
+
+impl Decider {
+    async fn admits(&mut self, key: &str, limit: Limit) -> bool {
+        match self {
+            Self::Plain(connection, script, policies) => {
+                let mut call = script.prepare_invoke();
+                policies.iter().for_each(|policy| _ = call.key(format!("plain:{policy}:{key}")));
+                let day = 86_400_000_000u64;
+                call.arg(day / limit.count())
+                    .arg(day)
+                    .invoke_async(connection)
+                    .await
+                    .expect("an answer")
+            }
+            Self::Ours(store, accounts) => {
+                let partition = store.partition(&[key.into()]);
+                let charges = accounts
+                    .iter()
+                    .map(|account| Charge::new(account.clone(), partition, limit, 1))
+                    .collect();
+                let decided = store.admit(charges).await;
+                assert!(
+                    decided
+                        .iter()
+                        .all(|charge| charge.outcome.receipt.is_none_or(|receipt| !receipt.local)),
+                    "Redis failed"
+                );
+                decided
+                    .iter()
+                    .all(|charge| matches!(charge.outcome.verdict, Verdict::Admitted { .. }))
+            }
+        }
+    }
+
+    async fn rate(&self, in_flight: usize, keys: usize, limit: Limit) -> f64 {
+        let (each, start, mut tasks) =
+            (if in_flight == 1 { 2000 } else { 400 }, Instant::now(), JoinSet::new());
+        for task in 0..in_flight {
+            let mut decider = self.clone();
+            tasks.spawn(async move {
+                for n in task * each..(task + 1) * each {
+                    let admitted = decider.admits(&(n * 7919 % keys).to_string(), limit).await;
+                    assert!(admitted || limit.count() == 1, "refused under the limit");
+                }
+            });
+        }
+        tasks.join_all().await;
+        (in_flight * each) as f64 / start.elapsed().as_secs_f64()
+    }
+}
+
+pub(crate) fn decisions(report: &mut Report) -> Result<(), Error> {
+    let server = Server::start()?;
+    // One core for the client, and one for the server.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let store =
+        RedisStore::new(RedisConfig::url(&server.url)?.with_timeout(Duration::from_secs(5))?);
+    let connection =
+        runtime.block_on(redis::Client::open(&*server.url)?.get_multiplexed_async_connection())?;
+
+    let mut rows = Vec::new();
+    for (label, policies, keys, in_flight, a_day) in [
+        ("3 policies, 10,000 keys, 64 in flight", 3, 10_000, 64, 1000),
+        ("One hot key under its limit, 64 in flight", 1, 1, 64, 10_000_000),
+        ("One hot key over its limit, 64 in flight", 1, 1, 64, 1),
+        ("A lone request, 1 policy", 1, 10_000, 1, 1000),
+    ] {
+        let names: Arc<[_]> = (0..policies).map(|n| format!("policy-{}-{n}", rows.len())).collect();
+        let ours = Decider::Ours(
+            store.clone(),
+            names.iter().map(|name| store.open(Rule::new(name, Algorithm::TokenBucket))).collect(),
+        );
+        let plain = Decider::Plain(connection.clone(), Arc::new(redis::Script::new(PLAIN)), names);
+        let limit = Limit::per_day(a_day)?;
+        let rounds: Vec<_> = (0..15)
+            .map(|_| {
+                [&plain, &ours]
+                    .map(|decider| runtime.block_on(decider.rate(in_flight, keys, limit)))
+            })
+            .collect();
+        let of = |figure: fn(&[f64; 2]) -> f64| median(rounds.iter().map(figure).collect());
+        rows.push(format!(
+            "{label} | {:.0} | {:.0} | {:.2}",
+            of(|[plain, _]| *plain),
+            of(|[_, ours]| *ours),
+            of(|[plain, ours]| ours / plain)
+        ));
+    }
+    report.table("Decisions a second | plain script | tower-quota | ratio", &rows)
+}

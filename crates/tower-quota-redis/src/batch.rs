@@ -1,0 +1,151 @@
+//! Sharing script calls. A job never waits for company: it leaves at once if a call is free, and
+//! otherwise with whatever has gathered by the time that one is.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
+use tower_quota_core::{Charge, Clock};
+
+use crate::routes::Routes;
+use crate::script::{self, Call, Operation, Queued};
+
+/// Two, so that this process packs one call while the server runs the other.
+const CALLS_IN_FLIGHT: usize = 2;
+const USUAL_JOBS: usize = 32;
+/// Bounds how long one call keeps the server from its other clients.
+const MAX_CHARGES: usize = 512;
+
+pub(crate) struct Job {
+    pub(crate) operation: Operation,
+    pub(crate) charges: Vec<Charge>,
+    /// Always 0 outside a cluster, where any keys can share a call.
+    pub(crate) slot: u16,
+    pub(crate) deadline: Instant,
+    /// Dropped unanswered if Redis cannot be used.
+    pub(crate) reply: Option<oneshot::Sender<Reply>>,
+}
+
+/// If it is dropped unread, the caller has gone, and what was charged for it is taken back.
+pub(crate) struct Reply {
+    charges: Vec<Charge>,
+    pub(crate) queued: Queued,
+    undo: Option<(mpsc::WeakUnboundedSender<Job>, u16, std::time::Duration)>,
+}
+
+impl Reply {
+    pub(crate) fn into_charges(mut self) -> Vec<Charge> {
+        std::mem::take(&mut self.charges)
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        let Some((jobs, slot, timeout)) = &self.undo else { return };
+        // Slots are freed by the caller's ticket, which knows of them before any reply.
+        for charge in self
+            .charges
+            .drain(..)
+            .filter(|charge| charge.outcome.receipt.is_some() && !charge.is_slot())
+        {
+            let job = Job {
+                operation: Operation::Cancel,
+                charges: vec![charge],
+                slot: *slot,
+                deadline: Instant::now() + *timeout,
+                reply: None,
+            };
+            jobs.upgrade().map(|jobs| jobs.send(job));
+        }
+    }
+}
+
+#[derive(Default)]
+struct Lane {
+    queue: VecDeque<Job>,
+    in_flight: usize,
+}
+
+impl Lane {
+    fn next_call(&mut self) -> Option<Vec<Job>> {
+        if self.in_flight == CALLS_IN_FLIGHT || self.queue.is_empty() {
+            return None;
+        }
+        self.in_flight += 1;
+        let mut charges = 0;
+        let fitting =
+            self.queue.iter().take(USUAL_JOBS.max(self.queue.len() / 2)).take_while(|job| {
+                let room = charges < MAX_CHARGES;
+                charges += job.charges.len();
+                room
+            });
+        Some(self.queue.drain(..fitting.count()).collect())
+    }
+}
+
+pub(crate) struct Batcher {
+    pub(crate) routes: Arc<Routes>,
+    /// Replaces the server's clock.
+    pub(crate) clock: Option<Arc<dyn Clock>>,
+    pub(crate) jobs: mpsc::WeakUnboundedSender<Job>,
+}
+
+impl Batcher {
+    /// Runs until every sender is gone and the last job is done.
+    pub(crate) async fn run(self, mut inbox: mpsc::UnboundedReceiver<Job>) {
+        let (mut lanes, mut calls) = (HashMap::<u16, Lane>::new(), FuturesUnordered::new());
+        let (mut arrived, mut touched, mut open) = (Vec::new(), Vec::new(), true);
+        loop {
+            tokio::select! {
+                biased;
+                Some(slot) = calls.next() => {
+                    lanes.entry(slot).and_modify(|lane| lane.in_flight -= 1);
+                    touched.push(slot);
+                }
+                count = inbox.recv_many(&mut arrived, 4096), if open => open = count > 0,
+                else => return,
+            }
+            for job in arrived.drain(..) {
+                touched.push(job.slot);
+                lanes.entry(job.slot).or_default().queue.push_back(job);
+            }
+            touched.dedup();
+            for slot in touched.drain(..) {
+                let Some(lane) = lanes.get_mut(&slot) else { continue };
+                while let Some(jobs) = lane.next_call() {
+                    calls.push(self.call(slot, jobs));
+                }
+                if lane.in_flight == 0 && slot != 0 {
+                    lanes.remove(&slot);
+                }
+            }
+        }
+    }
+
+    async fn call(&self, slot: u16, mut jobs: Vec<Job>) -> u16 {
+        let (config, now) = (&self.routes.config, Instant::now());
+        let wanted = |job: &Job| {
+            !matches!(job.operation, Operation::Admit(_))
+                || job.reply.as_ref().is_some_and(|reply| !reply.is_closed())
+        };
+        jobs.retain(|job| job.deadline > now && wanted(job));
+        let Some(deadline) = jobs.iter().map(|job| job.deadline).min() else { return slot };
+
+        let mut call = Call::default();
+        jobs.iter().for_each(|job| call.push(&config.prefix, job.operation, &job.charges));
+        let invocation = call.finish(self.clock.as_ref().map(|clock| clock.now().utc));
+        let Some(answers) = self.routes.run(slot, &invocation, deadline).await else { return slot };
+
+        let mut answers = &answers[..];
+        for Job { operation, mut charges, reply, .. } in jobs {
+            let Some(queued) = script::read(&mut answers, operation, &mut charges) else { break };
+            let undo = matches!(operation, Operation::Admit(_))
+                .then(|| (self.jobs.clone(), slot, config.timeout));
+            reply.map(|reply| reply.send(Reply { charges, queued, undo }));
+        }
+        slot
+    }
+}

@@ -1,0 +1,123 @@
+//! The way in to the background task, and the leases that it renews.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep};
+use tower_quota_core::{Charge, Clock};
+
+use crate::account;
+use crate::batch::{Batcher, Job, Reply};
+use crate::config::{RedisConfig, Topology};
+use crate::lock;
+use crate::routes::Routes;
+use crate::script::Operation;
+
+/// A fifth of a lease, so that a few can be missed.
+const RENEWAL: Duration = Duration::from_secs(1);
+
+pub(crate) struct Link {
+    pub(crate) config: RedisConfig,
+    clock: Option<Arc<dyn Clock>>,
+    /// The task starts with the first job, and again if its runtime has gone.
+    jobs: Mutex<Option<mpsc::UnboundedSender<Job>>>,
+    /// The slots that this process holds, by ticket and policy.
+    leases: Mutex<HashMap<(u64, u64), Charge>>,
+}
+
+impl Link {
+    pub(crate) fn new(config: RedisConfig, clock: Option<Arc<dyn Clock>>) -> Self {
+        Self { config, clock, jobs: Mutex::default(), leases: Mutex::default() }
+    }
+
+    /// Charges with the same number can share a script call.
+    pub(crate) fn slot(&self, charge: &Charge) -> u16 {
+        if self.config.topology == Topology::Cluster { account::slot(charge.partition) } else { 0 }
+    }
+
+    pub(crate) fn deadline(&self) -> Instant {
+        Instant::now() + self.config.timeout
+    }
+
+    /// Sends an operation on `charges`, which share a slot. The receiver fails if Redis does.
+    pub(crate) fn ask(
+        self: &Arc<Self>,
+        operation: Operation,
+        charges: Vec<Charge>,
+        deadline: Instant,
+    ) -> oneshot::Receiver<Reply> {
+        let (reply, receiver) = oneshot::channel();
+        self.submit(Job {
+            operation,
+            slot: self.slot(&charges[0]),
+            charges,
+            deadline,
+            reply: Some(reply),
+        });
+        receiver
+    }
+
+    /// Sends an operation that nobody waits for.
+    pub(crate) fn tell(self: &Arc<Self>, operation: Operation, charge: &Charge) {
+        self.submit(Job {
+            operation,
+            slot: self.slot(charge),
+            charges: vec![charge.clone()],
+            deadline: self.deadline(),
+            reply: None,
+        });
+    }
+
+    pub(crate) fn hold(&self, ticket: u64, charge: &Charge) {
+        lock(&self.leases).insert(lease(ticket, charge), charge.clone());
+    }
+
+    /// Frees a slot or a place in its queue.
+    pub(crate) fn release(self: &Arc<Self>, ticket: u64, charge: &Charge) {
+        lock(&self.leases).remove(&lease(ticket, charge));
+        self.tell(Operation::Release(ticket), charge);
+    }
+
+    fn submit(self: &Arc<Self>, job: Job) {
+        let mut jobs = lock(&self.jobs);
+        if jobs.as_ref().is_none_or(mpsc::UnboundedSender::is_closed) {
+            *jobs = Handle::try_current().ok().map(|runtime| self.start(&runtime));
+        }
+        jobs.as_ref().map(|jobs| jobs.send(job));
+    }
+
+    fn start(self: &Arc<Self>, runtime: &Handle) -> mpsc::UnboundedSender<Job> {
+        let (jobs, inbox) = mpsc::unbounded_channel();
+        let routes = Arc::new(Routes::new(self.config.clone()));
+        let batcher = Batcher {
+            routes: Arc::clone(&routes),
+            clock: self.clock.clone(),
+            jobs: jobs.downgrade(),
+        };
+        let link = Arc::downgrade(self);
+        let upkeep = runtime.spawn(async move { tokio::join!(routes.supervise(), renew(link)) });
+        runtime.spawn(async move {
+            batcher.run(inbox).await;
+            upkeep.abort();
+        });
+        jobs
+    }
+}
+
+fn lease(ticket: u64, charge: &Charge) -> (u64, u64) {
+    (ticket, account::Shared::of(charge).map_or(0, |shared| shared.id))
+}
+
+async fn renew(link: Weak<Link>) {
+    loop {
+        sleep(RENEWAL).await;
+        let Some(link) = link.upgrade() else { return };
+        // Under the lock, so that no renewal is sent after its release.
+        for (&(ticket, _), charge) in &*lock(&link.leases) {
+            link.tell(Operation::Renew(ticket), charge);
+        }
+    }
+}

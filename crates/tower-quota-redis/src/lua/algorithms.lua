@@ -1,0 +1,188 @@
+-- The rate algorithms, step for step as in the memory store.
+--
+-- A meter is a charge's terms (count, capacity, period) together with a tally (spent, part, at,
+-- expires). `advance` brings the tally up to `at`; nothing is stored until it is copied back.
+
+-- Buckets: `spent` whole units and `part` of `period` more. `count` parts drain each microsecond.
+
+local function time_to_drain(m, whole, part)
+  local time, rest = mul_div(whole, m.period, m.count)
+  return min(time + ceil((rest + part) / m.count), HORIZON)
+end
+
+local function less(m, whole, part, other_whole, other_part)
+  whole, part = whole - other_whole, part - other_part
+  if part < 0 then whole, part = whole - 1, part + m.period end
+  if whole < 0 then return 0, 0 end
+  return whole, part
+end
+
+local bucket = {}
+
+function bucket.advance(m, at)
+  if at >= m.expires then
+    m.spent, m.part, m.expires = 0, 0, at
+  elseif at > m.at then
+    m.spent, m.part = less(m, m.spent, m.part, mul_div(at - m.at, m.count, m.period))
+  end
+  m.at = at
+end
+
+function bucket.used(m)
+  return m.part > 0 and m.spent + 1 or m.spent
+end
+
+function bucket.wait(m, cost)
+  local excess = m.spent + cost - m.capacity
+  if excess < 0 or excess == 0 and m.part == 0 then return 0 end
+  return min(time_to_drain(m, excess, m.part), m.expires - m.at)
+end
+
+function bucket.spend(m, cost)
+  m.spent = m.spent + cost
+  if m.spent >= MAX_SPENT then m.spent, m.part = MAX_SPENT, 0 end
+  m.expires = m.at + time_to_drain(m, m.spent, m.part)
+end
+
+local function give_back(m, amount, counts, counts_part)
+  if counts >= amount then counts, counts_part = amount, 0 end
+  m.spent, m.part = less(m, m.spent, m.part, counts, counts_part)
+  m.expires = m.at + time_to_drain(m, m.spent, m.part)
+end
+
+function bucket.refund(m, amount, receipt)
+  if receipt.ran then
+    give_back(m, amount, less(m, m.cost, 0, mul_div(max(m.at - receipt.at, 0), m.count, m.period)))
+  else
+    give_back(m, amount, mul_div(max(receipt.mark - m.at, 0), m.count, m.period))
+  end
+end
+
+local leaky = { advance = bucket.advance, used = bucket.used, wait = bucket.wait, spend = bucket.spend }
+
+function leaky.refund(m, amount, receipt)
+  give_back(m, amount, receipt.mark == m.expires and m.cost or 0, 0)
+end
+
+-- Fixed windows: the tally expires when its window ends. A period of 0 is the calendar month.
+
+local fixed = {}
+
+function fixed.advance(m, at)
+  local monthly = m.period == 0
+  if monthly then
+    local first, last = month_around(at)
+    m.period = last - first
+  end
+  if at >= m.expires then
+    m.spent, m.expires = 0, monthly and select(2, month_around(at)) or at - at % m.period + m.period
+  end
+  m.at = at
+end
+
+function fixed.used(m)
+  return m.spent
+end
+
+function fixed.wait(m, cost)
+  return m.spent + cost <= m.count and 0 or m.expires - m.at
+end
+
+function fixed.spend(m, cost)
+  m.spent = min(m.spent + cost, MAX_SPENT)
+end
+
+function fixed.refund(m, amount, receipt)
+  if receipt.mark == m.expires then m.spent = max(m.spent - amount, 0) end
+end
+
+-- Sliding windows: `part` is the window before. The tally expires a period after this one ends.
+
+local sliding = { spend = fixed.spend }
+
+function sliding.advance(m, at)
+  if at >= m.expires then
+    m.spent, m.part, m.expires = 0, 0, at - at % m.period + 2 * m.period
+  elseif at + m.period >= m.expires then
+    m.spent, m.part, m.expires = 0, m.spent, m.expires + m.period
+  end
+  m.at = at
+end
+
+function sliding.used(m)
+  local fading, rest = mul_div(m.part, m.expires - m.period - m.at, m.period)
+  return m.spent + fading + (rest > 0 and 1 or 0)
+end
+
+function sliding.wait(m, cost)
+  if sliding.used(m) + cost <= m.count then return 0 end
+  local left, room = m.expires - m.period - m.at, m.count - cost
+  if m.spent <= room then return left - mul_div(room - m.spent, m.period, m.part) end
+  return left + m.period - mul_div(room, m.period, m.spent)
+end
+
+function sliding.refund(m, amount, receipt)
+  fixed.refund(m, amount, receipt)
+  if receipt.mark + m.period == m.expires then m.part = max(m.part - amount, 0) end
+end
+
+-- Sliding logs: the sorted set `m.log` has an entry (time, cost) for each microsecond with an
+-- admission, and `spent` is their sum. The set changes at once, so the sum has to be kept too.
+
+local log = { used = fixed.used }
+
+function log.advance(m, at)
+  m.at = at
+  if at >= m.expires then
+    m.spent, m.expires = 0, at
+    return
+  end
+  local oldest = digits(at - m.period)
+  local aged = call('ZRANGEBYSCORE', m.log, '-inf', oldest)
+  for _, entry in ipairs(aged) do
+    m.spent, m.pruned = max(m.spent - select(2, unpack_from('<dd', entry)), 0), true
+  end
+  if m.pruned then call('ZREMRANGEBYSCORE', m.log, '-inf', oldest) end
+end
+
+function log.wait(m, cost)
+  local excess, first = m.spent + cost - m.count, 0
+  while excess > 0 do
+    local entries = call('ZRANGE', m.log, digits(first), digits(first + min(excess, 256) - 1))
+    -- The server has evicted the set, and the sum is all that is known.
+    if #entries == 0 then return m.expires - m.at end
+    for _, entry in ipairs(entries) do
+      local time, spent = unpack_from('<dd', entry)
+      excess, first = excess - spent, first + 1
+      if excess <= 0 then return time + m.period - m.at end
+    end
+  end
+  return 0
+end
+
+local function change_entry(m, time, by)
+  local score = digits(time)
+  local entry = call('ZRANGEBYSCORE', m.log, score, score)[1]
+  local before = entry and select(2, unpack_from('<dd', entry)) or 0
+  local after = max(before + by, 0)
+  if after == before then return end
+  if after > 0 then call('ZADD', m.log, score, pack('<dd', time, after)) end
+  if entry then call('ZREM', m.log, entry) end
+  m.spent = max(m.spent + after - before, 0)
+end
+
+function log.spend(m, cost)
+  cost = min(cost, MAX_SPENT - m.spent)
+  if cost == 0 then return end
+  if m.spent == 0 and call('EXISTS', m.log) == 1 then call('DEL', m.log) end
+  change_entry(m, m.at, cost)
+  m.expires = m.at + m.period
+  call('PEXPIRE', m.log, lifetime(m.expires))
+end
+
+function log.refund(m, amount, receipt)
+  if m.spent == 0 then return end
+  change_entry(m, receipt.at, -amount)
+  local newest = call('ZRANGE', m.log, '-1', '-1')[1]
+  m.expires = newest and unpack_from('<d', newest) + m.period or m.at
+end

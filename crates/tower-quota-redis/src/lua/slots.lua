@@ -1,0 +1,44 @@
+-- Concurrency. `c.aux` is the index of a sorted set of leases by expiry. A policy with a queue has
+-- two more after it: waiters by arrival, and the same waiters by expiry.
+
+local slots = {}
+
+-- A holder renews its lease every second, and a waiter asks again sooner than that.
+local LEASE = 5 * SECOND
+
+local function put(key, score, id)
+  call('ZADD', key, digits(score), id)
+  call('PEXPIRE', key, lifetime(now + LEASE))
+end
+
+function slots.hold(c, id)
+  put(KEYS[c.aux], now + LEASE, id)
+end
+
+function slots.join(c, id, arrival)
+  put(KEYS[c.aux + 1], arrival, id)
+  put(KEYS[c.aux + 2], now + LEASE, id)
+end
+
+function slots.leave(c, id)
+  if c.queues and call('ZREM', KEYS[c.aux + 1], id) == 1 then call('ZREM', KEYS[c.aux + 2], id) end
+end
+
+function slots.release(c, id)
+  call('ZREM', KEYS[c.aux], id)
+  slots.leave(c, id)
+end
+
+-- How many slots are held, and how many waiters came before `id`.
+function slots.taken(c, id, arrival)
+  local time = digits(now)
+  call('ZREMRANGEBYSCORE', KEYS[c.aux], '-inf', time)
+  local held = call('ZCARD', KEYS[c.aux])
+  if not c.queues then return held, 0 end
+  for _, dead in ipairs(call('ZRANGEBYSCORE', KEYS[c.aux + 2], '-inf', time)) do
+    call('ZREM', KEYS[c.aux + 1], dead)
+    call('ZREM', KEYS[c.aux + 2], dead)
+  end
+  local queue = KEYS[c.aux + 1]
+  return held, call('ZRANK', queue, id) or call('ZCOUNT', queue, '-inf', digits(arrival))
+end
