@@ -109,3 +109,28 @@ fn a_wrong_name_or_caller_is_an_error_and_never_an_admission() {
         assert!(matches!(now(limiter.status("p", caller)), Err(LimiterError::Caller(_))));
     }
 }
+
+#[test]
+fn open_permits_start_no_block() {
+    let limiter =
+        Api::new(&one("limit = '2/min'; key = 'manual'; block_for = '1h'")).layer.limiter();
+    let checks = [(); 3].map(|()| now(limiter.check("p", "a")));
+    checks.into_iter().flatten().for_each(|permit| permit.settle(0));
+    assert!(now(limiter.check("p", "a")).is_ok());
+}
+
+#[test]
+fn a_handlers_refusal_waits_for_the_layers_policy_too_if_that_is_spent() {
+    let api =
+        Api::new(&(one("limit = '1/10s'; key = 'manual'") + &policy("hourly", "limit = '2/2h'")));
+    let login = async |State(limiter): State<Limiter>| limiter.check("p", "a").await.map(drop);
+    let app = Router::new()
+        .route("/", routing::get(login))
+        .layer(api.layer.clone())
+        .with_state(api.layer.limiter());
+    let [_, reply] = [(); 2].map(|()| now(send(&app, &get("/"))));
+    assert_eq!(
+        (reply.retry_after(), &*reply.field("ratelimit")),
+        (3600, r#""p";r=0;t=10, "hourly";r=0;t=3600"#)
+    );
+}

@@ -147,3 +147,10 @@ fn a_refusal_is_logged_with_policy_reason_and_wait_and_never_a_key() {
     );
     assert!(!shown.contains("secret"), "{shown}");
 }
+
+#[test]
+fn a_condition_that_finds_no_identity_at_all_draws_one_warning() {
+    let (logs, api) = (Logs::capture(), api("extension", "when.who = 'a'"));
+    assert_eq!(api.admitted(&get("/"), 3), 3);
+    assert_eq!(logs.with("before authentication").len(), 1);
+}

@@ -53,3 +53,11 @@ fn a_caller_who_leaves_is_refunded_elsewhere_and_never_doubles_the_pace() {
     queue.push(api.start(&get("/")));
     assert_eq!(release_times(&api, queue), [0, 10, 15]);
 }
+
+#[test]
+fn a_free_request_does_not_queue() {
+    let api = Api::new(&one(
+        "limit = '1/min'; algorithm = 'leaky-bucket'; costs = { paths = '/free', cost = 0 }",
+    ));
+    assert_eq!(["/", "/free", "/"].map(|uri| api.status(&get(uri))), [200, 200, 429]);
+}

@@ -104,3 +104,22 @@ fn an_unknown_name_or_a_reload_that_drops_one_in_use_is_an_error() {
     drop(subset);
     api.layer.limiter().reload(without).unwrap();
 }
+
+#[test]
+fn a_refused_second_try_neither_refunds_the_first_nor_calls_a_retry_safe() {
+    let api = api("limit = '1/100s'");
+    let inner = stack!(tower::layer::util::Identity::new(), &api.layer);
+    let twice = move |request: Request<Body>| {
+        let (mut inner, (head, _)) = (inner.clone(), request.into_parts());
+        drop(now(inner.call(Request::from_parts(head.clone(), Body::empty()))));
+        inner.call(Request::from_parts(head, Body::empty()))
+    };
+    let reply = now(send(
+        &ServiceBuilder::new().layer(api.layer.only(["per-ip"]).unwrap()).service_fn(twice),
+        &get("/"),
+    ));
+    assert_eq!(
+        (reply.status, reply.json()["retry_safe"].as_bool(), left_for_the_address(&api)),
+        (429, None, 9)
+    );
+}

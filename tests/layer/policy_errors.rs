@@ -139,6 +139,12 @@ fn a_setting_that_could_do_nothing_or_the_wrong_thing_fails_the_load() {
         ("limit = '9/s'; key = ['ip', 'tenant']; overrides = { a = '1/s' }", "one-part key"),
         ("limit = '9/s'; overrides = { '10.0.0.0/8' = '1/s' }", "write one address"),
         ("limit = '9/s'; overrides = { 10.0.0.1 = '1/s' }", "a name with a dot needs quotes"),
+        (
+            "limit = '9/s'; key = 'route'; overrides = { '/a/:id' = '1/s' }",
+            "another router's syntax",
+        ),
+        ("limit = '9/s'; key = 'method'; overrides.PSOT = '1/s'", "write one, like POST"),
+        ("limit = '9/s'; local = true; on_failure = 'open'", "never uses Redis"),
         ("limit = '9/s'; count_statuses = '7xx'", "a status is from 100 to 599"),
         ("limit = '9/s'; reason = 'too fast'", "`reason`: use 1 to 128 letters"),
         ("limit = '9/s'; Limit = '1/s'", "given twice"),

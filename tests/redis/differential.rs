@@ -131,3 +131,41 @@ async fn memory_and_redis_answer_alike() {
         assert_eq!(expected.len(), actual.len());
     }
 }
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_burst_that_shares_a_call_is_answered_as_if_one_by_one() {
+    let redis = crate::standalone(ManualClock::new());
+    let memory = Subject {
+        store: Arc::new(MemoryStore::with_clock(Arc::new(redis.clock.clone()))),
+        clock: redis.clock.clone(),
+        keep: Box::new(()),
+    };
+    let accounts = [&memory, &redis]
+        .map(|subject| ["a", "b"].map(|name| subject.open(name, Algorithm::TokenBucket, |_| {})));
+    let mut random = Rng::with_seed(1);
+    for _ in 0..300 {
+        // A change of count leaves a level that is not whole in the new limit's parts.
+        let limits = [random.choice(["70/min", "70/min", "77/min"]).unwrap(), "1000000/day"];
+        let (costs, keys) = (
+            [random.u64(1..4), random.u64(1..900)],
+            [(); 40].map(|()| if random.u8(..9) == 0 { "x" } else { "y" }),
+        );
+        let burst = random.usize(1..40);
+        let mut answers = Vec::new();
+        for (subject, accounts) in [&memory, &redis].into_iter().zip(&accounts) {
+            let charges = |key| {
+                (0..2).map(|n| subject.charge(&accounts[n], key, limits[n], costs[n])).collect()
+            };
+            let decided = futures_util::future::join_all(
+                keys[..burst].iter().map(|key| subject.store.admit(charges(key)).into_future()),
+            )
+            .await;
+            answers.push(
+                decided.concat().iter().map(|charge| public(charge.outcome)).collect::<Vec<_>>(),
+            );
+        }
+        assert_eq!(answers[0], answers[1]);
+        redis.clock.advance(Duration::from_micros(random.u64(1_000_000..40_000_000)));
+    }
+}

@@ -22,6 +22,7 @@ macro_rules! conformance_suite {
             a_peek_spends_nothing_and_a_reset_forgets
             a_refund_returns_only_what_still_counts
             a_cancelled_charge_costs_nothing_and_mints_nothing
+            overlapping_refunds_lose_no_refill_and_mint_none
             a_shortfall_becomes_debt
             only_the_last_place_in_a_leaky_queue_returns
             only_settled_spending_starts_a_block
@@ -242,6 +243,33 @@ pub async fn a_cancelled_charge_costs_nothing_and_mints_nothing(s: &Subject) {
     s.admit(&spend(10)).await;
     s.store.cancel(&refilled);
     assert_eq!(s.remaining(&spend(1)).await, 0);
+}
+
+pub async fn overlapping_refunds_lose_no_refill_and_mint_none(s: &Subject) {
+    let mut charge = s.plain(Algorithm::TokenBucket, "10/10s", 1);
+    charge.provisional = true;
+    let open =
+        async |count| futures_util::future::join_all((0..count).map(|_| s.admit(&charge))).await;
+    let settle = async |charges: &[Charge], price| {
+        futures_util::future::join_all(
+            charges.iter().map(|charge| s.store.settle(charge, price).into_future()),
+        )
+        .await
+    };
+    settle(&open(4).await, 1).await;
+    let parallel = open(6).await;
+    s.advance(2);
+    settle(&parallel, 0).await;
+    assert_eq!(s.remaining(&charge).await, 8);
+
+    // A backlog that is refunded at once does not keep the charges behind it alive.
+    s.advance(10);
+    let (decoys, slow) = (open(5).await, open(5).await);
+    settle(&decoys, 0).await;
+    s.advance(5);
+    let _spent_again = open(10).await;
+    settle(&slow, 0).await;
+    assert_eq!(s.remaining(&charge).await, 0);
 }
 
 pub async fn a_shortfall_becomes_debt(s: &Subject) {

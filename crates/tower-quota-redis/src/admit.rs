@@ -10,9 +10,10 @@ use std::time::Duration;
 use tower_quota_core::{Charge, Clock, MemoryStore, OnFailure, Outcome, Store, Verdict};
 
 use crate::account::in_memory;
+use crate::answers::Queued;
 use crate::link::Link;
 use crate::refusals::{Asked, Refusals};
-use crate::script::{Operation, Queued, Ticket};
+use crate::script::{Operation, Ticket};
 
 /// A waiter asks again this often at the head of its queue, and less often further back.
 const POLL: Duration = Duration::from_millis(10);
@@ -77,18 +78,40 @@ impl Request {
                 return std::mem::take(&mut self.charges);
             };
             self.ticket.arrival = queued.arrival;
-            tokio::time::sleep(
+            Box::pin(tokio::time::sleep(
                 left.min(POLL + POLL_PER_ROUND * queued.rounds.min(MAX_ROUNDS) as u32),
-            )
+            ))
             .await;
         }
     }
 
     async fn attempt(&mut self) -> Queued {
         self.charges.iter_mut().for_each(|charge| charge.outcome = Outcome::default());
+        let link = &self.stores.link;
+        let slot = link.slot(&self.charges[0]);
+        if !self
+            .charges
+            .iter()
+            .all(|charge| !charge.account.rule().local && link.slot(charge) == slot)
+        {
+            return Box::pin(self.attempt_in_parts()).await;
+        }
+        self.unsettled = true;
+        let Ok(reply) =
+            link.ask(Operation::Admit(self.ticket), self.charges.clone(), link.deadline()).await
+        else {
+            Box::pin(self.without_redis(self.indexes(|_| true))).await;
+            return Queued { arrival: self.ticket.arrival, rounds: 0 };
+        };
+        let queued = reply.queued;
+        self.charges = reply.into_charges();
+        queued
+    }
+
+    async fn attempt_in_parts(&mut self) -> Queued {
         let local = self.indexes(|charge| charge.account.rule().local);
         if !local.is_empty() {
-            Box::pin(self.in_memory(local)).await;
+            self.in_memory(local).await;
         }
 
         // Redis is asked even after a local refusal, since its wait may be the longer one.
@@ -132,7 +155,7 @@ impl Request {
                 .for_each(|(&index, decided)| self.charges[index].outcome = decided.outcome);
         }
         if !failed.is_empty() {
-            Box::pin(self.without_redis(failed)).await;
+            self.without_redis(failed).await;
         }
         queued
     }

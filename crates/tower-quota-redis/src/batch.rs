@@ -1,7 +1,7 @@
 //! Sharing script calls. A job never waits for company: it leaves at once if a call is free, and
 //! otherwise with whatever has gathered by the time that one is.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use futures_util::StreamExt;
@@ -10,8 +10,9 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 use tower_quota_core::{Charge, Clock};
 
+use crate::answers::{self, Queued, Run};
 use crate::routes::Routes;
-use crate::script::{self, Call, Operation, Queued};
+use crate::script::{Call, Operation, is_plain, is_same};
 
 /// Two, so that this process packs one call while the server runs the other.
 const CALLS_IN_FLIGHT: usize = 2;
@@ -96,7 +97,7 @@ pub(crate) struct Batcher {
 impl Batcher {
     /// Runs until every sender is gone and the last job is done.
     pub(crate) async fn run(self, mut inbox: mpsc::UnboundedReceiver<Job>) {
-        let (mut lanes, mut calls) = (HashMap::<u16, Lane>::new(), FuturesUnordered::new());
+        let (mut lanes, mut calls) = (BTreeMap::<u16, Lane>::new(), FuturesUnordered::new());
         let (mut arrived, mut touched, mut open) = (Vec::new(), Vec::new(), true);
         loop {
             tokio::select! {
@@ -134,18 +135,49 @@ impl Batcher {
         jobs.retain(|job| job.deadline > now && wanted(job));
         let Some(deadline) = jobs.iter().map(|job| job.deadline).min() else { return slot };
 
-        let mut call = Call::default();
-        jobs.iter().for_each(|job| call.push(&config.prefix, job.operation, &job.charges));
+        // A run of equal plain admissions is one operation, which is what makes a hot key cheap.
+        let (mut call, mut runs) = (Call::default(), vec![false; jobs.len()]);
+        let mut first = 0;
+        while let Some(job) = jobs.get(first) {
+            let admits = |job: &Job| matches!(job.operation, Operation::Admit(_));
+            if admits(job) && job.charges.iter().all(is_plain) {
+                let equal = |other: &&Job| {
+                    admits(other)
+                        && other.charges.len() == job.charges.len()
+                        && other.charges.iter().zip(&job.charges).all(|(a, b)| is_same(a, b))
+                };
+                let times = jobs[first..].iter().take_while(equal).count();
+                call.push_plain(&config.prefix, &job.charges, times);
+                runs[first] = true;
+                first += times;
+            } else {
+                call.push(&config.prefix, job.operation, &job.charges);
+                first += 1;
+            }
+        }
         let invocation = call.finish(self.clock.as_ref().map(|clock| clock.now().utc));
-        let Some(answers) = self.routes.run(slot, &invocation, deadline).await else { return slot };
-
-        let mut answers = &answers[..];
-        for Job { operation, mut charges, reply, .. } in jobs {
-            let Some(queued) = script::read(&mut answers, operation, &mut charges) else { break };
-            let undo = matches!(operation, Operation::Admit(_))
-                .then(|| (self.jobs.clone(), slot, config.timeout));
-            reply.map(|reply| reply.send(Reply { charges, queued, undo }));
+        if let Some(answers) = self.routes.run(slot, &invocation, deadline).await {
+            self.deliver(&answers, jobs.into_iter().zip(runs));
         }
         slot
+    }
+
+    /// Each job comes with whether it starts a run. Stops at an answer that cannot be read.
+    fn deliver(&self, mut answers: &[u8], jobs: impl Iterator<Item = (Job, bool)>) -> Option<()> {
+        let mut run = Run::default();
+        for (Job { operation, mut charges, slot, reply, .. }, starts_run) in jobs {
+            if starts_run {
+                run = Run::read(&mut answers, charges.len())?;
+            }
+            let queued = if run.next(&mut charges) {
+                Queued::default()
+            } else {
+                answers::read(&mut answers, operation, &mut charges)?
+            };
+            let undo = matches!(operation, Operation::Admit(_))
+                .then(|| (self.jobs.clone(), slot, self.routes.config.timeout));
+            reply.map(|reply| reply.send(Reply { charges, queued, undo }));
+        }
+        Some(())
     }
 }

@@ -17,6 +17,7 @@
 
 mod account;
 mod admit;
+mod answers;
 mod batch;
 mod config;
 mod discover;

@@ -3,8 +3,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use tower_quota_core::{
-    Account, Answer, Charge, Clock, KeyPart, MemoryStore, Micros, Outcome, Partition, Rule, Store,
-    StoreError, SystemClock, Verdict,
+    Account, Algorithm, Answer, Charge, Clock, KeyPart, MemoryStore, Micros, Outcome, Partition,
+    Rule, Store, StoreError, SystemClock, Verdict,
 };
 
 use crate::account::{Shared, in_memory, words};
@@ -139,7 +139,10 @@ impl Store for RedisStore {
         if let Some(local) = self.local(charge) {
             return self.stores.memory.settle(&local, price);
         }
-        let matters = price != charge.cost || charge.account.rule().block_for > Micros::ZERO;
+        let rule = charge.account.rule();
+        let pending = rule.block_for > Micros::ZERO
+            || rule.algorithm.for_limit(&charge.limit) == Algorithm::TokenBucket;
+        let matters = price != charge.cost || charge.provisional && pending;
         if matters && charge.outcome.receipt.is_some() && !charge.is_slot() {
             return self.outcome(Operation::Settle(price), charge);
         }

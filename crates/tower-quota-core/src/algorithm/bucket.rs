@@ -71,7 +71,7 @@ fn drained(terms: &Terms, elapsed: Micros) -> u128 {
 }
 
 #[inline(always)]
-fn set(terms: &Terms, tally: &mut Tally, spent: u128) {
+pub(super) fn set(terms: &Terms, tally: &mut Tally, spent: u128) {
     tally.spent = spent;
     tally.expires = tally.at + time_to_drain(terms, spent);
 }

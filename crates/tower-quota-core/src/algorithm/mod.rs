@@ -109,11 +109,14 @@ impl<'a> Meter<'a> {
         }
     }
 
-    /// How long a request admitted now stays in a leaky bucket's queue.
+    /// How long a request admitted now stays in a leaky bucket's queue. One that is free takes no
+    /// place in it.
     #[inline]
-    pub(crate) fn delay(&self) -> Micros {
+    pub(crate) fn delay(&self, cost: u64) -> Micros {
         match self.terms.algorithm {
-            Algorithm::LeakyBucket => bucket::time_to_drain(&self.terms, self.tally.spent),
+            Algorithm::LeakyBucket if cost > 0 => {
+                bucket::time_to_drain(&self.terms, self.tally.spent)
+            }
             _ => Micros::ZERO,
         }
     }
@@ -149,6 +152,16 @@ impl<'a> Meter<'a> {
             _ => bucket::spend(terms, tally, cost),
         }
         Receipt { at: tally.at, mark: tally.expires.0, local: true }
+    }
+
+    /// Lowers a token bucket to the most that can still count: what is `settled`, and the whole of
+    /// what is `pending`. Each refund on its own withholds the refill of its request's lifetime,
+    /// which would otherwise be lost once for every request that overlapped.
+    pub(crate) fn cap(&mut self, settled: &Tally, pending: u64) {
+        let most = settled.spent + bucket::scaled(&self.terms, pending);
+        if most < self.tally.spent {
+            bucket::set(&self.terms, &mut self.tally, most);
+        }
     }
 
     /// Gives back what still counts of a charge of `cost`, down to its lower `price`. It has none

@@ -33,9 +33,12 @@ pub(super) struct Record {
     standing: Standing,
     tally: Tally,
     log: Log,
-    /// The same spending less the charges that may yet be refunded. It decides blocks.
+    /// The same spending less the charges that may yet be refunded. It is kept for blocks, and
+    /// while `pending` is not zero.
     settled: Tally,
     settled_log: Log,
+    /// The sum of a token bucket's provisional charges.
+    pending: u64,
     pub(super) blocked_until: Micros,
     /// Slots held, or provisional charges not yet settled.
     pub(super) in_flight: u64,
@@ -124,6 +127,29 @@ impl Entry {
         let result = step(&mut meter);
         record.settled = meter.tally;
         result
+    }
+
+    pub(super) fn pending(&self) -> u64 {
+        self.record().map_or(0, |record| record.pending)
+    }
+
+    /// Notes a provisional charge that is about to be spent.
+    pub(super) fn open_charge(&mut self, pending: u64) {
+        let record = self.record_mut();
+        if record.pending == 0 && pending > 0 {
+            record.settled = record.tally;
+        }
+        record.in_flight += 1;
+        record.pending = record.pending.saturating_add(pending);
+    }
+
+    pub(super) fn close_charge(&mut self, cost: u64, keep_settled: bool) {
+        let record = self.record_mut();
+        record.in_flight = record.in_flight.saturating_sub(1);
+        record.pending = record.pending.saturating_sub(cost);
+        if record.pending == 0 && !keep_settled {
+            record.settled = Tally::default();
+        }
     }
 
     /// How long the partition stays blocked.

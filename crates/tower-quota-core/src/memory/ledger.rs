@@ -44,7 +44,7 @@ impl Demand {
             return Verdict::TooLarge;
         } else {
             let meter = entry.meter(self.terms, now);
-            (meter.wait(self.cost), meter.delay())
+            (meter.wait(self.cost), meter.delay(self.cost))
         };
         match wait.max(blocked) {
             Micros::ZERO => Verdict::Admitted { delay },
@@ -81,8 +81,12 @@ impl Demand {
             return Outcome { receipt, ..self.outcome(entry, now, verdict) };
         }
         if self.provisional {
-            entry.record_mut().in_flight += 1;
-        } else if self.block_for > Micros::ZERO {
+            entry.open_charge(if self.terms.algorithm == Algorithm::TokenBucket {
+                self.cost
+            } else {
+                0
+            });
+        } else if self.block_for > Micros::ZERO || entry.pending() > 0 {
             entry.with_settled(self.terms, now, |settled| settled.spend(self.cost));
         }
         let mut meter = entry.meter(self.terms, now);
@@ -113,7 +117,7 @@ impl Demand {
         if meter.wait(self.cost) > Micros::ZERO || !others() {
             return false;
         }
-        let verdict = Verdict::Admitted { delay: meter.delay() };
+        let verdict = Verdict::Admitted { delay: meter.delay(self.cost) };
         let receipt = meter.spend(self.cost);
         *outcome = self.read(&meter, verdict, Some(receipt));
         entry.store(meter.tally, self.share(outcome.remaining));
@@ -151,20 +155,27 @@ impl Demand {
                 Some(shortfall) => drop(meter.spend(shortfall)),
                 None => meter.refund(receipt, self.cost, price),
             };
+        let tracked = entry.pending() > 0;
+        let settled = (tracked || self.block_for > Micros::ZERO).then(|| {
+            entry.with_settled(self.terms, now, |settled| {
+                match self.provisional {
+                    true => drop(settled.spend(price.unwrap_or(0))),
+                    false => reprice(settled),
+                }
+                settled.tally
+            })
+        });
         if self.provisional {
-            let record = entry.record_mut();
-            record.in_flight = record.in_flight.saturating_sub(1);
+            entry.close_charge(self.cost, self.block_for > Micros::ZERO);
         }
-        if self.block_for > Micros::ZERO {
-            entry.with_settled(self.terms, now, |settled| match self.provisional {
-                true => drop(settled.spend(price.unwrap_or(0))),
-                false => reprice(settled),
-            });
-        }
+        let pending = entry.pending();
         let (mut tally, mut share) = (entry.tally(), entry.standing().share);
         if price != Some(self.cost) {
             let mut meter = entry.meter(self.terms, now);
             reprice(&mut meter);
+            if let Some(settled) = settled.filter(|_| tracked) {
+                meter.cap(&settled, pending);
+            }
             (tally, share) = (meter.tally, self.share(meter.remaining()));
         }
         entry.store(tally, share);

@@ -58,6 +58,12 @@ function bucket.refund(m, amount, receipt)
   end
 end
 
+function bucket.cap(m, whole, part)
+  if whole < m.spent or whole == m.spent and part < m.part then
+    m.spent, m.part, m.expires = whole, part, m.at + time_to_drain(m, whole, part)
+  end
+end
+
 local leaky = { advance = bucket.advance, used = bucket.used, wait = bucket.wait, spend = bucket.spend }
 
 function leaky.refund(m, amount, receipt)
@@ -177,7 +183,7 @@ function log.spend(m, cost)
   if m.spent == 0 and call('EXISTS', m.log) == 1 then call('DEL', m.log) end
   change_entry(m, m.at, cost)
   m.expires = m.at + m.period
-  call('PEXPIRE', m.log, lifetime(m.expires))
+  call('EXPIRE', m.log, lifetime(m.expires))
 end
 
 function log.refund(m, amount, receipt)

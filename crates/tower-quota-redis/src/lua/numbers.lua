@@ -1,18 +1,11 @@
--- Exact whole numbers in Lua's doubles. Times are microseconds since the Unix epoch.
+-- Exact whole numbers in Lua's doubles.
 
 local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
-local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
 
-local SECOND = 1000000
 local DAY = 86400 * SECOND
 -- The memory store has the same two bounds, which keep every figure below 2^53.
 local MAX_SPENT = 1e15
 local HORIZON = 36525 * DAY
-
--- `tostring` keeps 14 digits, and some servers pass a number on with an exponent.
-local function digits(number)
-  return string.format('%d', number)
-end
 
 -- The quotient and remainder of a * b / c. A quotient past 2^53 is only approximate.
 local function mul_div(a, b, c)
@@ -49,15 +42,4 @@ local function month_around(time)
     if day < first + length then return first * DAY, (first + length) * DAY end
     first = first + length
   end
-end
-
--- ARGV[2] is the time for tests and simulations. Their keys outlive it, since it may stand still.
-local now, grace = tonumber(ARGV[2]), 3600000
-if not now then
-  local time = call('TIME')
-  now, grace = time[1] * SECOND + time[2], 0
-end
-
-local function lifetime(expires)
-  return digits(max(ceil((expires - now) / 1000), 1) + grace)
 end

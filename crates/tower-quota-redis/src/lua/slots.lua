@@ -8,7 +8,7 @@ local LEASE = 5 * SECOND
 
 local function put(key, score, id)
   call('ZADD', key, digits(score), id)
-  call('PEXPIRE', key, lifetime(now + LEASE))
+  call('EXPIRE', key, lifetime(now + LEASE))
 end
 
 function slots.hold(c, id)

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError};
 
+use http::header::RETRY_AFTER;
 use http::{Response, StatusCode};
 use tower_quota_core::{Answer, BoxFuture, Charge, Cost, Micros, Outcome, Verdict};
 use tower_quota_wire::effective_status;
@@ -215,6 +216,14 @@ impl Admission {
                 && (!refused || charge.outcome.remaining < charge.cost && !charge.is_slot())
         };
         self.snapshot.write_fields(response.headers_mut(), charges.iter().filter(shown));
+        if refused
+            && let Some(wait) =
+                charges.iter().filter(shown).map(|charge| charge.outcome.reset).max()
+        {
+            let own =
+                response.extensions().get().and_then(Refusal::retry_after).unwrap_or_default();
+            response.headers_mut().insert(RETRY_AFTER, wait.max(own.into()).ceil_seconds().into());
+        }
     }
 
     /// Whether anything has to wait for the end of the response's body.
@@ -237,12 +246,19 @@ impl Admission {
 
     #[inline]
     fn handler_ran(&self) -> bool {
-        self.started
-            && !self.nesting.as_ref().is_some_and(|nesting| nesting.link.held_back.load(Relaxed))
+        match &self.nesting {
+            None => self.started,
+            Some(Nesting { link, .. }) => {
+                link.ran.load(Relaxed) || self.started && !link.held_back.load(Relaxed)
+            }
+        }
     }
 
     fn close(&mut self) {
         let (store, ran) = (&self.snapshot.store, self.handler_ran());
+        if let Some(Nesting { link, .. }) = &self.nesting {
+            link.ran.fetch_or(ran, Relaxed);
+        }
         let total = self.running.take().map(|running| running.total().clone());
         total.iter().for_each(|total| self.snapshot.warn_of_unknown_units(total));
         for charge in self.charges.iter().filter(|charge| charge.outcome.receipt.is_some()) {

@@ -1,6 +1,7 @@
 //! One policy, prepared for requests.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
 
 use tower_quota_core::{Account, KeyPart, Limit, Period, Rule, Store};
 use tower_quota_wire::REQUESTS;
@@ -8,6 +9,7 @@ use tower_quota_wire::REQUESTS;
 use super::instruments::Instruments;
 use crate::pattern::Patterns;
 use crate::policy::{Allowance, Condition, Key, Mode, PLAN, Policy, Settings, Source};
+use crate::request::host;
 use crate::word;
 
 #[derive(Debug)]
@@ -39,6 +41,8 @@ pub(super) struct Compiled {
     pub(super) reason: String,
     pub(super) scope: Vec<String>,
     pub(super) instruments: Instruments,
+    /// Whether the warning about its `when` has been given.
+    pub(super) warned: AtomicBool,
 }
 
 impl Compiled {
@@ -100,6 +104,7 @@ impl Compiled {
             advertised: policy.advertise && policy.mode == Mode::Enforce,
             unit: policy.effective_unit().to_owned(),
             reason: policy.effective_reason(),
+            warned: AtomicBool::new(false),
             instruments: Instruments::new(&policy.name),
             // The overrides are in the map above; a second copy of thousands would be waste.
             policy: Policy { overrides: <_>::default(), ..policy.clone() },
@@ -160,7 +165,7 @@ pub(super) fn key_part(
 
 fn as_read(text: &str, source: Option<&Source>) -> String {
     match source {
-        Some(Source::Host) => text.trim_end_matches('.').to_ascii_lowercase(),
+        Some(Source::Host) => String::from_utf8_lossy(&host(text.as_bytes())).into_owned(),
         _ => text.to_owned(),
     }
 }

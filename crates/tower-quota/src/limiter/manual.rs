@@ -101,7 +101,8 @@ impl Caller {
         let limit = allowance.limit().unwrap_or(compiled.limit);
         let mut charge =
             Charge::new(compiled.account.clone(), snapshot.store.partition(&key), limit, cost);
-        (charge.position, charge.provisional) = (position, compiled.refundable);
+        // Whoever holds the permit can refund it.
+        (charge.position, charge.provisional) = (position, true);
         Ok((charge, allowance != Allowance::Unlimited))
     }
 

@@ -84,8 +84,9 @@ impl Mount {
         }
     }
 
-    pub(crate) fn refuse(&self, mut refusal: Refusal) -> Refusal {
-        refusal.before_handler = true;
+    pub(crate) fn refuse(&self, mut refusal: Refusal, extensions: &Extensions) -> Refusal {
+        refusal.before_handler =
+            !self.outer(extensions).is_some_and(|outer| outer.link.ran.load(Relaxed));
         self.limiter.with_hook(refusal)
     }
 

@@ -26,6 +26,8 @@ pub(super) struct OuterReceipt {
 pub(super) struct Link {
     /// An inner layer has refused the request or still has it waiting: the handler has not run.
     pub(super) held_back: AtomicBool,
+    /// It has, for an earlier try by a retrying layer in between.
+    pub(super) ran: AtomicBool,
     /// The inner layers' charges, for the outermost to write the fields once.
     pub(super) reported: Mutex<Vec<Charge>>,
 }

@@ -178,6 +178,12 @@ impl<'a> Selection<'a> {
                 }
             };
             if !holds {
+                if matches!(
+                    (source, condition, self.identity),
+                    (Source::Extension, Condition::OneOf(_), None)
+                ) {
+                    self.snapshot.warn_of_no_identity(compiled);
+                }
                 return Err(Skip::Condition(index));
             }
         }

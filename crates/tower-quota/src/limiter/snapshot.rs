@@ -2,6 +2,7 @@
 //! with, which is what makes a reload atomic.
 
 use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use http::HeaderMap;
@@ -105,6 +106,19 @@ impl Snapshot {
             if self.position(policy).is_none() && self.first_warning("policy", policy) {
                 tracing::warn!(target: "tower_quota", ?policy, "Identity::with_limit names a policy that does not exist");
             }
+        }
+    }
+
+    /// The caller may be anonymous, so this is no 500; but a limiter that runs too early would
+    /// otherwise have the policy turned off in silence.
+    pub(super) fn warn_of_no_identity(&self, compiled: &Compiled) {
+        if !compiled.warned.load(Relaxed) && !compiled.warned.swap(true, Relaxed) {
+            tracing::warn!(
+                target: "tower_quota",
+                policy = compiled.policy.name,
+                "the policy's `when` needs an `Identity`, and a request had none, so the policy did not apply; \
+                 unless the caller was anonymous, the limiter runs before authentication"
+            );
         }
     }
 

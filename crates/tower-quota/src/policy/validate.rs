@@ -169,6 +169,11 @@ fn check_exemption(
         )?;
     }
     for (index, name) in policies.iter().enumerate() {
+        let manual = settings.find(name).is_some_and(|policy| policy.key == [Key::Manual]);
+        place
+            .setting("policies")
+            .item(index)
+            .require(!manual, "a manual policy never sees the request; drop it from this list")?;
         if settings.find(name).is_none() {
             let known: Vec<_> = settings.policies.iter().map(|policy| &*policy.name).collect();
             let message =

@@ -219,6 +219,19 @@ fn check_overrides(policy: &Policy, settings: &Settings, place: &Place) -> Check
         single,
         "overrides go by the value of a one-part key; use `plans`, or another policy with `when`",
     )?;
+    for value in policy.overrides.0.keys() {
+        let known = |method: &str| method.eq_ignore_ascii_case(value);
+        match policy.key[0] {
+            Key::Route => {
+                drop(Pattern::parse(value).map_err(|mend| place.entry(value).error(mend))?)
+            }
+            Key::Method => place.entry(value).require(
+                METHODS.split(' ').any(known),
+                "the key is `method`, so write one, like POST",
+            )?,
+            _ => {}
+        }
+    }
     let mut keys = HashSet::new();
     for value in policy.overrides.0.keys().filter(|_| policy.key == [Key::Ip]) {
         let place = place.entry(value);

@@ -9,7 +9,7 @@ use std::cell::OnceCell;
 use http::{Extensions, HeaderMap, Method, Request, Uri};
 
 pub(crate) use self::client::{Client, ClientFinder};
-pub(crate) use self::source::{Ambiguous, Value};
+pub(crate) use self::source::{Ambiguous, Value, host};
 use crate::path::Forms;
 
 pub(crate) struct View<'a> {

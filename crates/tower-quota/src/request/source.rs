@@ -99,7 +99,8 @@ fn cookie<'a>(pair: &'a [u8], wanted: &str) -> Option<Value<'a>> {
     percent_decode(name.trim_ascii()).eq(wanted.bytes()).then(|| percent_decode(value).into())
 }
 
-fn host(authority: &[u8]) -> Value<'_> {
+/// In lower case, without user, port or trailing dot.
+pub(crate) fn host(authority: &[u8]) -> Value<'_> {
     let mut host = authority.rsplit(|&byte| byte == b'@').next().unwrap_or_default();
     let port = match host.first() {
         Some(b'[') => host.iter().position(|&byte| byte == b']').map(|end| end + 1),

@@ -1,0 +1,215 @@
+-- Every operation on any policy. This is the end of the function `general`, which starts with
+-- `numbers.lua` and which a batch of plain admissions never calls.
+
+local ADMIT, DECLINE, PEEK, SETTLE, CANCEL, RELEASE, RENEW, BLOCK, RESET = 1, 2, 3, 4, 5, 6, 7, 8, 9
+local ADMITTED, COMMITTED, REFUSED, TOO_LARGE = 1, 2, 3, 4
+local PENDING_GRACE = 600 * SECOND
+local ALGORITHMS = { bucket, leaky, fixed, sliding, log, slots }
+
+local BLOCKED, SETTLED, PENDING = 5, 5, 10
+local changed = {}
+
+local function load(key)
+  local value = stored[key]
+  if value and #value == 80 then
+    partitions[key] = { unpack_from(LONG, value) }
+  elseif value and #value == 40 then
+    local spent, part, at, expires, blocked = unpack_from(SHORT, value)
+    partitions[key] = { spent, part, at, expires, blocked }
+  else
+    partitions[key] = { 0, 0, 0, 0, 0 }
+  end
+end
+
+local function keep(m, base)
+  local p = partitions[m.key]
+  p[base + 1], p[base + 2], p[base + 3], p[base + 4] = m.spent, m.part, m.at, m.expires
+  changed[m.key] = true
+end
+
+-- Makes `m` the meter of the tally at `base`. A clock that steps back refills nothing.
+local function open(m, base)
+  local p = partitions[m.key]
+  m.spent, m.part, m.at, m.expires = p[base + 1] or 0, p[base + 2] or 0, p[base + 3] or 0, p[base + 4] or 0
+  if m.algorithm ~= log then return m.algorithm.advance(m, m.at > now and m.at or now) end
+  m.log, m.pruned = KEYS[base == 0 and m.aux or m.aux + 1], false
+  log.advance(m, max(m.at, now))
+  if m.pruned then keep(m, base) end
+end
+
+local function with_settled(c, step)
+  local m = {
+    algorithm = c.algorithm, key = c.key, aux = c.aux, cost = c.cost,
+    count = c.count, capacity = c.capacity, period = c.nominal_period,
+  }
+  open(m, SETTLED)
+  local result = step(m)
+  keep(m, SETTLED)
+  partitions[c.key][PENDING] = partitions[c.key][PENDING] or 0
+  return result
+end
+
+-- Sets what the charge's own policy says: `verdict`, and `time`, its wait or its delay.
+local function judge(c, id, arrival)
+  local algorithm, wait = c.algorithm, 0
+  if algorithm == slots then
+    c.held, c.ahead = slots.taken(c, id, arrival)
+    if c.held + c.ahead >= c.capacity then wait = SECOND end
+  else
+    c.period = c.nominal_period
+    open(c, 0)
+    if c.cost > c.capacity then
+      c.verdict, c.time = TOO_LARGE, 0
+      return
+    end
+    wait = algorithm.wait(c, c.cost)
+  end
+  local blocked = partitions[c.key][BLOCKED] - now
+  if wait > 0 or blocked > 0 then
+    c.verdict, c.time = REFUSED, max(wait, blocked)
+  else
+    c.verdict, c.time = ADMITTED, algorithm == leaky and c.cost > 0 and time_to_drain(c, c.spent, c.part) or 0
+  end
+end
+
+local function commit(c, id)
+  c.verdict = COMMITTED
+  if c.algorithm == slots then
+    slots.hold(c, id)
+    c.held = c.held + 1
+    return
+  end
+  local p = partitions[c.key]
+  local pending = p[PENDING] or 0
+  if not c.provisional then
+    if c.block_for > 0 or pending > 0 then with_settled(c, function(m) m.algorithm.spend(m, c.cost) end) end
+  elseif c.algorithm == bucket and c.cost > 0 then
+    if pending == 0 then p[6], p[7], p[8], p[9] = p[1], p[2], p[3], p[4] end
+    p[PENDING] = pending + c.cost
+  end
+  c.algorithm.spend(c, c.cost)
+  keep(c, 0)
+end
+
+local function block_if_settled(c)
+  local p = partitions[c.key]
+  if p[BLOCKED] <= now and with_settled(c, function(m) return m.algorithm.wait(m, c.cost) end) > 0 then
+    c.time = max(c.block_for, c.time)
+    p[BLOCKED] = now + c.time
+  end
+end
+
+local function settle(c, price, receipt)
+  local function reprice(m)
+    if receipt.ran and price >= c.cost then
+      m.algorithm.spend(m, min(price - c.cost, MAX_SPENT))
+    else
+      m.algorithm.refund(m, c.cost - price, receipt)
+    end
+  end
+  local p = partitions[c.key]
+  local tracked = (p[PENDING] or 0) > 0
+  if tracked or c.block_for > 0 then
+    with_settled(c, c.provisional and function(m) m.algorithm.spend(m, min(price, MAX_SPENT)) end or reprice)
+    if c.provisional then p[PENDING] = max(p[PENDING] - c.cost, 0) end
+  end
+  if price ~= c.cost or not receipt.ran then
+    open(c, 0)
+    reprice(c)
+    if tracked then bucket.cap(c, p[SETTLED + 1] + p[PENDING], p[SETTLED + 2]) end
+    keep(c, 0)
+  end
+  if p[PENDING] == 0 and c.block_for == 0 then partitions[c.key] = { unpack(p, 1, BLOCKED) } end
+end
+
+-- The verdict, its time, r, t, the period, and a receipt. A slot's t is its place in the queue.
+local function answer(c, arrival)
+  local algorithm, blocked = c.algorithm, c.verdict == REFUSED and partitions[c.key][BLOCKED] > now
+  if algorithm == slots then
+    local queued = c.queues and call('ZCARD', KEYS[c.aux + 1]) or 0
+    local free = blocked and 0 or max(c.capacity - c.held - queued, 0)
+    return pack('<Bdddddd', c.verdict, c.time, free, c.ahead, 0, arrival, 0)
+  end
+  local remaining, reset = c.capacity - algorithm.used(c), c.time
+  if blocked or remaining < 0 then remaining = 0 end
+  if c.verdict == REFUSED then
+    reset = c.time
+  elseif remaining < c.cost or remaining == 0 then
+    reset = algorithm.wait(c, min(max(c.cost, 1), c.capacity))
+  elseif algorithm == fixed then
+    reset = c.expires - c.at
+  else
+    reset = time_to_drain(c, remaining, 0)
+  end
+  return pack('<Bdddddd', c.verdict, c.time, remaining, reset, c.period, c.at, c.expires)
+end
+
+local function admit(charges, count, admitted, id, arrival)
+  local patient = admitted
+  for index = 1, count do
+    local c = charges[index]
+    judge(c, id, arrival)
+    if c.verdict ~= ADMITTED and not c.shadow then admitted, patient = false, patient and c.queues end
+  end
+  for index = 1, count do
+    local c = charges[index]
+    if c.queues then
+      if patient and c.verdict == REFUSED and not c.shadow then slots.join(c, id, arrival) else slots.leave(c, id) end
+    end
+    if admitted and c.verdict == ADMITTED then
+      commit(c, id)
+    elseif c.verdict == REFUSED and c.block_for > 0 and c.algorithm ~= slots then
+      block_if_settled(c)
+    end
+  end
+end
+
+-- The tables of one operation's charges serve the next as well: making them is the larger cost.
+local charges = {}
+
+local function run(operation, first, count, id, time, mark, amount)
+  for index = 1, count do
+    local c, cursor = charges[index] or {}, first + 3 * (index - 1)
+    local t = terms[input[cursor]]
+    c.key, c.aux, c.algorithm = input[cursor + 1], input[cursor + 2] + ARGV[3], ALGORITHMS[t[1]]
+    c.shadow, c.provisional, c.queues = t[2] == 1, t[3] == 1, t[4] == 1
+    c.count, c.capacity, c.period, c.nominal_period, c.cost, c.block_for = t[5], t[6], t[7], t[7], t[8], t[9]
+    if not partitions[c.key] then load(c.key) end
+    charges[index] = c
+  end
+
+  local c, arrival = charges[1], time > 0 and time or now
+  if operation == ADMIT or operation == DECLINE then
+    admit(charges, count, operation == ADMIT, id, arrival)
+  elseif operation == PEEK then
+    judge(c, id, arrival)
+  elseif operation == SETTLE or operation == CANCEL then
+    settle(c, amount, { at = time, mark = mark, ran = operation == SETTLE })
+    judge(c)
+  elseif operation == RELEASE then
+    slots.release(c, id)
+  elseif operation == RENEW then
+    slots.hold(c, id)
+  elseif operation == BLOCK then
+    partitions[c.key][BLOCKED], changed[c.key] = max(partitions[c.key][BLOCKED], now + amount), true
+  elseif operation == RESET then
+    partitions[c.key], changed[c.key] = { 0, 0, 0, 0, 0 }, true
+    if c.algorithm == log then call('DEL', KEYS[c.aux], KEYS[c.aux + (c.block_for > 0 and 1 or 0)]) end
+  end
+  for index = 1, operation <= CANCEL and count or 0 do
+    answered = answered + 1
+    answers[answered] = answer(charges[index], arrival)
+  end
+end
+
+local function finish()
+  for key in pairs(changed) do
+    local p = partitions[key]
+    -- A charge that outlives its own spending still has to find that it is pending.
+    local pending_until = (p[PENDING] or 0) > 0 and now + PENDING_GRACE or 0
+    expiries[key] = max(p[4], p[BLOCKED], p[SETTLED + 4] or 0, pending_until)
+    stored[key] = pack(p[SETTLED + 1] and LONG or SHORT, unpack(p))
+  end
+end
+
+return run, finish

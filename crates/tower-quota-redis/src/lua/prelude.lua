@@ -1,0 +1,40 @@
+-- One batch of operations, each as atomic as if it ran alone. `script.rs` joins these files, packs
+-- the input and reads the answers. Times are microseconds since the Unix epoch.
+--
+-- ARGV[1] holds the operations and ARGV[2] their terms. The first ARGV[3] keys hold partitions:
+-- each is read once, and written once if it has changed.
+
+local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
+local SECOND = 1000000
+
+-- `tostring` keeps 14 digits, and some servers pass a number on with an exponent.
+local function digits(number)
+  return string.format('%d', number)
+end
+
+-- ARGV[4] is the time for tests and simulations. Their keys outlive it, since it may stand still.
+local now, grace = tonumber(ARGV[4]), 3600
+if not now then
+  local time = call('TIME')
+  now, grace = time[1] * SECOND + time[2], 0
+end
+
+-- Seconds from now, rounded up. Formatting is slow, and a batch has few different ones.
+local lifetimes = {}
+local function lifetime(expires)
+  local span = expires - now + SECOND - 1
+  span = span - span % SECOND
+  lifetimes[span] = lifetimes[span] or digits(span / SECOND + grace)
+  return lifetimes[span]
+end
+
+-- A partition is spent, part, at, expires and the end of its block. It may go on with a second
+-- tally, of settled spending alone, and the sum of a token bucket's provisional charges. Changing
+-- this needs a new layout in key names.
+local SHORT, LONG = '<ddddd', '<dddddddddd'
+
+local input, terms = cmsgpack.unpack(ARGV[1]), cmsgpack.unpack(ARGV[2])
+local stored = call('MGET', unpack(KEYS, 1, tonumber(ARGV[3])))
+-- By key: the numbers of partitions that have been unpacked, and the expiry of changed ones.
+local partitions, expiries = {}, {}
+local answers, answered = {}, 0
