@@ -279,7 +279,7 @@ async fn each_change_of_state_is_logged_once_and_an_unknown_charge_is_not_sent_a
 async fn an_acl_user_works_and_wrong_credentials_are_named_without_the_password() {
     let (logs, server) = (Logs::capture(), Redis::with("requirepass admin", &[]));
     // The rule that the manual gives.
-    server.run::<()>("ACL SETUSER app on >p@ss/word ~quota:* +eval +evalsha +time +mget +set +del +exists +expire +@sortedset +@connection +cluster|slots");
+    server.run::<()>("ACL SETUSER app on >p@ss/word ~quota:* +eval +evalsha +time +mget +setex +del +exists +expire +@sortedset +@connection +cluster|slots");
     server.run::<()>("ACL SETUSER reader on >hunter2 ~* +@read +@connection");
     let file = one("limit = '9/day'; algorithm = 'sliding-log'; on_failure = 'closed'")
         + &policy("slots", "limit = 1; algorithm = 'concurrency'; max_wait = '1s'");

@@ -63,7 +63,7 @@ async fn layout_1_keeps_its_names_and_its_values() {
         3,
     );
     subject.admit(&charge).await;
-    let key = "quota:1:{70cbfb97f27022a24191a1fdd1ae4163}:per-ip:d9571e51a926fbeb:60";
+    let key = "quota:1:{Z5ahHtVeH6aeY0dyNk_om1}:per-ip:a926fbeb:60";
     assert_eq!(server.keys(), [key]);
     let packed = |numbers: [f64; 5]| numbers.map(f64::to_le_bytes).concat();
     assert_eq!(

@@ -23,7 +23,7 @@ impl Shared {
             .name
             .to_ascii_lowercase()
             .replace(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c), "_");
-        let middle = format!("}}:{name}:{id:016x}:");
+        let middle = format!("}}:{name}:{:08x}:", id as u32);
         Account::new(rule.clone(), Self { local: memory.open(rule), id, middle })
     }
 
@@ -70,8 +70,9 @@ pub(crate) fn slot_of(tag: &[u8]) -> u16 {
     crc16::State::<crc16::XMODEM>::calculate(tag) % 16384
 }
 
-fn tag(Partition([high, low]): Partition) -> [u8; 32] {
-    let digit =
-        |word: u64, place: usize| b"0123456789abcdef"[(word >> (60 - 4 * place)) as usize & 15];
-    std::array::from_fn(|place| digit(if place < 16 { high } else { low }, place % 16))
+/// All 128 bits in 22 characters. The server hashes and compares a name several times a write.
+fn tag(Partition([high, low]): Partition) -> [u8; 22] {
+    const DIGITS: &[u8; 64] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz-_";
+    let bits = u128::from(high) << 64 | u128::from(low);
+    std::array::from_fn(|place| DIGITS[(bits >> (6 * place)) as usize & 63])
 }

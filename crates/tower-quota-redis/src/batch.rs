@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use futures_util::StreamExt;
+use futures_util::future::poll_immediate;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
@@ -105,6 +106,12 @@ impl Batcher {
                 Some(slot) = calls.next() => {
                     lanes.entry(slot).and_modify(|lane| lane.in_flight -= 1);
                     touched.push(slot);
+                    // Those just answered get to ask again before the next answer is handed out.
+                    // Otherwise both calls leave and return together, and each side idles in turn.
+                    if lanes.get(&slot).is_some_and(|lane| lane.in_flight > 0) {
+                        tokio::task::yield_now().await;
+                        arrived.extend(std::iter::from_fn(|| inbox.try_recv().ok()).take(4096));
+                    }
                 }
                 count = inbox.recv_many(&mut arrived, 4096), if open => open = count > 0,
                 else => return,
@@ -117,7 +124,11 @@ impl Batcher {
             for slot in touched.drain(..) {
                 let Some(lane) = lanes.get_mut(&slot) else { continue };
                 while let Some(jobs) = lane.next_call() {
-                    calls.push(self.call(slot, jobs));
+                    let mut call = Box::pin(self.call(slot, jobs));
+                    match poll_immediate(&mut call).await {
+                        None => calls.push(call),
+                        Some(_) => lane.in_flight -= 1,
+                    }
                 }
                 if lane.in_flight == 0 && slot != 0 {
                     lanes.remove(&slot);

@@ -23,7 +23,7 @@ const CHECK_WHILE_DOWN: Duration = Duration::from_millis(250);
 const MIGRATION_PAUSE: Duration = Duration::from_millis(3);
 
 /// A write in a script, which a replica, a full server and a user without the rights all refuse.
-const PROBE: &str = "redis.call('TIME') return redis.call('SET', KEYS[1], '', 'PX', 1000)";
+const PROBE: &str = "redis.call('TIME') return redis.call('SETEX', KEYS[1], 1, '')";
 
 type Table = Vec<(RangeInclusive<u16>, Arc<Node>)>;
 

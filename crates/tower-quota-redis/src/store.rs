@@ -2,6 +2,7 @@ use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
+use smallvec::SmallVec;
 use tower_quota_core::{
     Account, Algorithm, Answer, Charge, Clock, KeyPart, MemoryStore, Micros, Outcome, Partition,
     Rule, Store, StoreError, SystemClock, Verdict,
@@ -92,9 +93,9 @@ impl Store for RedisStore {
     }
 
     fn partition(&self, key: &[KeyPart<'_>]) -> Partition {
-        let mut hasher = blake3::Hasher::new_keyed(&self.hash_key);
-        key.iter().for_each(|part| part.write(|bytes| _ = hasher.update(bytes)));
-        Partition(words(hasher.finalize()))
+        let mut bytes = SmallVec::<[u8; 128]>::new();
+        key.iter().for_each(|part| part.write(|piece| bytes.extend_from_slice(piece)));
+        Partition(words(blake3::keyed_hash(&self.hash_key, &bytes)))
     }
 
     fn admit(&self, mut charges: Vec<Charge>) -> Answer<Vec<Charge>> {

@@ -6,20 +6,24 @@
 -- made sure that a full bucket of them stays below 2^51.
 local levels = {}
 local function admit_plain(first, last, times)
+  local input, terms, stored, levels, now = input, terms, stored, levels, now
   for cursor = first, last, 3 do
     local t, key, level = terms[input[cursor]], input[cursor + 1], 0
-    local value, grain = stored[key], t[10]
+    local value, capacity, unit = stored[key], t[6], t[11]
     if partitions[key] then return 0 end
     if value then
       if #value ~= 40 then return 0 end
       local spent, part, at, expires, blocked = unpack_from(SHORT, value)
-      if blocked > now or at > now or spent > t[6] or part % grain ~= 0 then return 0 end
-      level = spent * t[11] + part / grain - (now - at) * t[12]
+      local grain = t[10]
+      if blocked > now or at > now or spent > capacity or part % grain ~= 0 then return 0 end
+      level = spent * unit + part / grain - (now - at) * t[12]
       if level < 0 or expires <= now then level = 0 end
     end
-    local room, step = t[6] * t[11] - level, t[8] * t[11]
-    if room < step then return 0 end
-    if room < times * step then times = (room - room % step) / step end
+    local room, step = capacity * unit - level, t[8] * unit
+    if room < times * step then
+      if room < step then return 0 end
+      times = (room - room % step) / step
+    end
     levels[cursor - first + 1] = level
   end
   for cursor = first, last, 3 do
@@ -57,7 +61,8 @@ while input[cursor] do
 end
 
 if finish then finish() end
+local keys = KEYS
 for key, expires in pairs(expiries) do
-  if expires > now then call('SET', KEYS[key], stored[key], 'EX', lifetime(expires)) else call('DEL', KEYS[key]) end
+  if expires > now then call('SETEX', keys[key], lifetime(expires), stored[key]) else call('DEL', keys[key]) end
 end
 return table.concat(answers)

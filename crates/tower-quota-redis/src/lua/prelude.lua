@@ -19,13 +19,18 @@ if not now then
   now, grace = time[1] * SECOND + time[2], 0
 end
 
--- Seconds from now, rounded up. Formatting is slow, and a batch has few different ones.
+-- Seconds from now, rounded up, and to a minute once they are above one: formatting is slow, and a
+-- batch then has few different ones.
 local lifetimes = {}
 local function lifetime(expires)
-  local span = expires - now + SECOND - 1
-  span = span - span % SECOND
-  lifetimes[span] = lifetimes[span] or digits(span / SECOND + grace)
-  return lifetimes[span]
+  local span = expires - now
+  span = span + -span % (span > 60 * SECOND and 60 * SECOND or SECOND)
+  local text = lifetimes[span]
+  if not text then
+    text = digits(span / SECOND + grace)
+    lifetimes[span] = text
+  end
+  return text
 end
 
 -- A partition is spent, part, at, expires and the end of its block. It may go on with a second
