@@ -5,6 +5,7 @@
 //! With no section, it runs them all. `--write` puts the results into `docs/`.
 
 mod allocator;
+mod client;
 mod contenders;
 mod layer;
 mod memory;
@@ -28,6 +29,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("heap", memory::heap),
     ("flood", memory::flood),
     ("redis", redis::decisions),
+    ("client", client::beside_retry),
 ];
 
 fn main() -> ExitCode {

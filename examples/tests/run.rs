@@ -195,3 +195,16 @@ async fn fleet_shares_one_limit_over_tls_with_a_server_that_it_trusts() {
         assert_eq!(until_refused(fleet.get("/")).await.0, second_admits, "{trusted}");
     }
 }
+
+#[tokio::test]
+async fn batch_gets_past_the_burst_with_no_refusal() {
+    let saas = Example::start(env!("CARGO_BIN_EXE_saas"), None);
+    let output =
+        Command::new(env!("CARGO_BIN_EXE_batch")).args([&saas.url, "60"]).output().unwrap();
+    assert!(String::from_utf8(output.stdout).unwrap().starts_with("fetched 60 orders"));
+    let metrics = text(saas.get("/metrics")).await;
+    assert!(
+        metrics.contains(r#"{policy="per-ip",outcome="admitted"} 60"#)
+            && !metrics.contains("refused")
+    );
+}

@@ -10,15 +10,22 @@
 //! assert_eq!(headers["ratelimit"], r#""per-ip";r=49;t=10"#);
 //! assert_eq!(headers["ratelimit-policy"], r#""per-ip";q=300;w=60"#);
 //! ```
+//!
+//! The `read` feature adds `Fields` and `Pushback`, which read these and other APIs' dialects.
 #![forbid(unsafe_code)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod dialect;
 mod grpc;
 pub mod names;
 mod problem;
+#[cfg(feature = "read")]
+mod read;
 mod write;
 
 pub use dialect::{Dialect, DialectConflict, Dialects};
 pub use grpc::{Grpc, effective_status};
 pub use problem::{PROBLEM_JSON, Problem, QUOTA_EXCEEDED};
+#[cfg(feature = "read")]
+pub use read::{Fields, Pushback, Reach, Reported, Signal};
 pub use write::{CONCURRENT_REQUESTS, Quota, REQUESTS, Rendered};

@@ -1,0 +1,143 @@
+use std::sync::Arc;
+
+use tower_quota_core::{
+    Account, Algorithm, Charge, Clock, Cost, KeyPart, Limit, MemoryStore, OnFailure, Period, Rule,
+    Store,
+};
+use tower_quota_wire::REQUESTS;
+
+use crate::extension::Job;
+
+/// A limit of the caller's own, for each origin and credential. It holds whether or not the API
+/// sends fields.
+///
+/// ```
+/// use tower_quota_client::{Budget, Pacer};
+///
+/// // 80 of a documented 100, and no job more than 20 of those.
+/// let budget = Budget::new("100/min".parse()?).margin(20).job_share(25);
+/// let pacer = Pacer::builder().budget(budget).build();
+/// # Ok::<(), tower_quota_client::LimitError>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Budget {
+    limit: Limit,
+    margin: u8,
+    job_share: Option<u8>,
+    unit: String,
+    algorithm: Algorithm,
+    fail_fast: bool,
+    store: Option<Arc<dyn Store>>,
+    on_failure: OnFailure,
+}
+
+impl Budget {
+    /// At most `limit`, such as `"100/min".parse()?`, or a plain number for requests in flight.
+    pub fn new(limit: Limit) -> Self {
+        Self {
+            limit,
+            margin: 0,
+            job_share: None,
+            unit: REQUESTS.to_owned(),
+            algorithm: Algorithm::SlidingLog,
+            fail_fast: false,
+            store: None,
+            on_failure: OnFailure::Local,
+        }
+    }
+
+    /// The percentage of the limit to leave unspent; 0 by default. At least one unit remains.
+    pub fn margin(self, percent: u8) -> Self {
+        Self { margin: percent, ..self }
+    }
+
+    /// The percentage of the budget that any one [`Job`] may spend. A request with no job is
+    /// bound by the budget alone.
+    pub fn job_share(self, percent: u8) -> Self {
+        Self { job_share: Some(percent), ..self }
+    }
+
+    /// What is counted; `requests` by default. A request without a [`Cost`] in it costs 1.
+    pub fn unit(self, unit: impl Into<String>) -> Self {
+        Self { unit: unit.into(), ..self }
+    }
+
+    /// How it is counted. The default, a sliding log, is never above the limit in any period; a
+    /// token bucket can be at twice the limit in its first.
+    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+        Self { algorithm, ..self }
+    }
+
+    /// Gives up at once, with the time until the reset, where it would by default wait.
+    pub fn fail_fast(self) -> Self {
+        Self { fail_fast: true, ..self }
+    }
+
+    /// Counts in `store`, not in this process. With a `RedisStore`, every process has one budget
+    /// and pauses when one of them is refused.
+    pub fn store(self, store: impl Store) -> Self {
+        Self { store: Some(Arc::new(store)), ..self }
+    }
+
+    /// What happens while the store is down; by default each process keeps the budget on its own.
+    pub fn on_failure(self, on_failure: OnFailure) -> Self {
+        Self { on_failure, ..self }
+    }
+
+    pub(crate) fn open(self, clock: Arc<dyn Clock>) -> Ledger {
+        let store = self.store.unwrap_or_else(|| Arc::new(MemoryStore::with_clock(clock)));
+        let account = |name: &str, limit: Limit| {
+            let mut rule = Rule::new(name, self.algorithm.for_limit(&limit));
+            (rule.key, rule.on_failure) = (self.unit.to_ascii_lowercase(), self.on_failure);
+            (store.open(rule), limit)
+        };
+        let limit = percent_of(self.limit, 100u8.saturating_sub(self.margin));
+        let (whole, job) = (
+            account("budget", limit),
+            self.job_share.map(|share| account("job-share", percent_of(limit, share))),
+        );
+        Ledger { whole, job, unit: self.unit, fail_fast: self.fail_fast, store }
+    }
+}
+
+fn percent_of(limit: Limit, percent: u8) -> Limit {
+    let part = |whole: u64| (whole * u64::from(percent.min(100)) / 100).max(1);
+    limit
+        .with_count(part(limit.count()))
+        .and_then(|scaled| scaled.with_burst(part(limit.burst())))
+        .unwrap_or(limit)
+}
+
+/// A budget opened in its store.
+#[derive(Debug)]
+pub(crate) struct Ledger {
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) fail_fast: bool,
+    whole: (Account, Limit),
+    job: Option<(Account, Limit)>,
+    unit: String,
+}
+
+impl Ledger {
+    /// What one attempt is charged: the budget first, and then its job's share.
+    pub(crate) fn charges(
+        &self,
+        peer: &[KeyPart<'_>],
+        job: Option<&Job>,
+        cost: Option<&Cost>,
+    ) -> Vec<Charge> {
+        let charge = |(account, limit): &(Account, Limit), key: &[KeyPart<'_>]| {
+            let cost = cost
+                .and_then(|cost| cost.get(&self.unit))
+                .filter(|_| limit.period() != Period::AtOnce);
+            Charge::new(account.clone(), self.store.partition(key), *limit, cost.unwrap_or(1))
+        };
+        let share = self.job.as_ref().zip(job).map(|(share, job)| {
+            let mut charge = charge(share, &[peer, &[KeyPart::from(&*job.0)]].concat());
+            charge.position = 1;
+            charge
+        });
+        [charge(&self.whole, peer)].into_iter().chain(share).collect()
+    }
+}

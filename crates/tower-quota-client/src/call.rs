@@ -1,0 +1,302 @@
+//! One request, from its first wait to its last answer. This is where the waiting is done.
+
+use std::hash::BuildHasher;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use http::header::AUTHORIZATION;
+use http::{Extensions, HeaderMap, Method, StatusCode};
+use tokio::time::timeout;
+use tower_quota_core::{Charge, Clock, Cost, KeyPart, Micros, Verdict};
+use tower_quota_wire::{Fields, Pushback, Signal};
+
+use crate::extension::{Job, Partition, RetrySafe};
+use crate::gave_up::{GaveUp, Why};
+use crate::pace::{Answered, Flight, Hold, Route};
+use crate::pacer::{Pacer, Shared};
+use crate::peer::{Peer, lock};
+
+/// How often a budget of requests in flight is asked again, should another process free a slot.
+const SLOT_POLL: Micros = Micros(50_000);
+
+/// The parts of a request that pacing goes by.
+pub(crate) struct Head<'a> {
+    pub(crate) method: &'a Method,
+    pub(crate) origin: String,
+    pub(crate) path: &'a str,
+    pub(crate) headers: &'a HeaderMap,
+    pub(crate) extensions: &'a Extensions,
+}
+
+pub(crate) fn origin(scheme: &str, host: &str, port: Option<u16>) -> String {
+    let port = port.unwrap_or(if scheme == "https" { 443 } else { 80 });
+    format!("{scheme}://{}:{port}", host.to_ascii_lowercase())
+}
+
+pub(crate) struct Call {
+    shared: Arc<Shared>,
+    peer: Arc<Peer>,
+    origin: String,
+    route: Route,
+    cost: Option<Cost>,
+    job: u64,
+    repeatable: bool,
+    /// What each attempt costs the budget, and what the one under way was charged.
+    charges: Vec<Charge>,
+    charged: Vec<Charge>,
+    deadline: Micros,
+    attempts: u32,
+    /// This request's own wait after a refusal.
+    retry: Option<Hold>,
+    flight: Option<Flight>,
+    sent: bool,
+}
+
+pub(crate) enum Next {
+    Done,
+    Retry,
+    Stop(GaveUp),
+}
+
+impl Call {
+    pub(crate) fn new(Pacer(shared): &Pacer, head: Head<'_>) -> Self {
+        let Head { method, origin, path, headers, extensions } = head;
+        let header = |name| {
+            KeyPart::Value(headers.get(name).map_or(&[][..], |value| value.as_bytes()).into())
+        };
+        let who = match extensions.get::<Partition>() {
+            Some(named) => vec![origin.as_str().into(), KeyPart::from(&*named.0)],
+            None => {
+                vec![origin.as_str().into(), header(AUTHORIZATION.as_str()), header("x-api-key")]
+            }
+        };
+        let (cost, job, now) =
+            (extensions.get::<Cost>(), extensions.get::<Job>(), shared.clock.now().monotonic);
+        Self {
+            peer: shared.peers.get(shared.hasher.hash_one(&who), now),
+            charges: shared
+                .ledger
+                .as_ref()
+                .map(|ledger| ledger.charges(&who, job, cost))
+                .unwrap_or_default(),
+            charged: Vec::new(),
+            route: Route::new(method.as_str(), path, &shared.hasher),
+            cost: cost.cloned(),
+            job: job.map_or(0, |job| shared.hasher.hash_one(&job.0)),
+            repeatable: method.is_idempotent()
+                || headers.contains_key("idempotency-key")
+                || extensions.get::<RetrySafe>().is_some(),
+            deadline: now + shared.bounds.elapsed,
+            attempts: 0,
+            retry: None,
+            flight: None,
+            sent: false,
+            shared: Arc::clone(shared),
+            origin,
+        }
+    }
+
+    fn now(&self) -> Micros {
+        self.shared.clock.now().monotonic
+    }
+
+    /// Waits until the request may be sent.
+    pub(crate) async fn turn(&mut self) -> Result<(), GaveUp> {
+        if let Some(hold) = self.retry.take() {
+            self.log_wait(&hold);
+            self.shared.clock.sleep_until(hold.until).await;
+        }
+        let peer = Arc::clone(&self.peer);
+        let mut logged = None;
+        'lane: loop {
+            let key = lock(&peer.state).lane(&self.route);
+            let lane = peer.lane(key ^ self.job);
+            let Ok(_first) = timeout((self.deadline - self.now()).into(), lane.lock()).await else {
+                return Err(self.give_up(Why::Elapsed, &Hold::default()));
+            };
+            loop {
+                let changed = pin!(peer.changed.notified());
+                let departure = {
+                    let mut state = lock(&peer.state);
+                    if state.lane(&self.route) != key {
+                        continue 'lane;
+                    }
+                    state.depart(&self.route, self.cost.as_ref(), &self.shared.bounds, self.now())
+                };
+                let hold = match departure {
+                    Err(hold) => hold,
+                    Ok(flight) => {
+                        self.flight = Some(flight);
+                        let Some(hold) = self.spend_budget().await? else {
+                            (self.attempts, self.sent) = (self.attempts + 1, true);
+                            return Ok(());
+                        };
+                        // Nobody is woken, or two lanes that wait for the budget would wake each other.
+                        self.flight
+                            .take()
+                            .inspect(|flight| lock(&peer.state).abandon(flight, false));
+                        hold
+                    }
+                };
+                self.check(&hold)?;
+                if logged.replace(hold.certain).is_none_or(|certain| hold.certain && !certain) {
+                    self.log_wait(&hold);
+                }
+                let _ = timeout((hold.until.min(self.deadline) - self.now()).into(), changed).await;
+            }
+        }
+    }
+
+    /// Gives up on a wait that is known to break a bound, without starting it.
+    fn check(&self, hold: &Hold) -> Result<(), GaveUp> {
+        let now = self.now();
+        if hold.certain && hold.until - now > self.shared.bounds.wait {
+            Err(self.give_up(Why::WaitTooLong, hold))
+        } else if now >= self.deadline || hold.certain && hold.until > self.deadline {
+            Err(self.give_up(Why::Elapsed, hold))
+        } else {
+            Ok(())
+        }
+    }
+
+    async fn spend_budget(&mut self) -> Result<Option<Hold>, GaveUp> {
+        let Some(ledger) = &self.shared.ledger else { return Ok(None) };
+        let decided = ledger.store.admit(self.charges.clone()).await;
+        let obstacle = |charge: &Charge| match charge.outcome.verdict {
+            Verdict::Refused { wait } => (None, if charge.is_slot() { SLOT_POLL } else { wait }),
+            Verdict::TooLarge => (Some(Why::CostExceedsBudget), Micros::ZERO),
+            _ => (Some(Why::BudgetUnavailable), Micros::ZERO),
+        };
+        let refusing = decided.iter().filter(|charge| charge.refuses());
+        let Some((charge, (why, wait))) = refusing
+            .map(|charge| (charge, obstacle(charge)))
+            .max_by_key(|&(_, (why, wait))| (why.is_some(), wait))
+        else {
+            self.charged = decided;
+            return Ok(None);
+        };
+        let (policy, remaining) =
+            (Some(charge.account.rule().name.clone()), Some(charge.outcome.remaining));
+        let hold = Hold {
+            until: self.now() + wait,
+            certain: why.is_none() && !charge.is_slot(),
+            policy,
+            reason: None,
+            remaining,
+        };
+        match why.or(ledger.fail_fast.then_some(Why::BudgetSpent)) {
+            Some(why) => Err(self.give_up(why, &hold)),
+            None => Ok(Some(hold)),
+        }
+    }
+
+    /// Takes in the response. `body` is its start, if it [may be a refusal](Pushback::is_possible).
+    pub(crate) fn answer(
+        &mut self,
+        status: StatusCode,
+        headers: &HeaderMap,
+        body: &[u8],
+        replayable: bool,
+    ) -> Next {
+        let (shared, now) = (Arc::clone(&self.shared), self.now());
+        let fields = Fields::read(headers, SystemTime::now());
+        let pushback = Pushback::read(status, headers, &fields, body);
+        let answered = Answered {
+            fields: &fields,
+            pushback: pushback.as_ref(),
+            success: status.is_success(),
+            random: lock(&shared.random).f64(),
+        };
+        let arrive = |flight| {
+            lock(&self.peer.state).arrive(
+                &flight,
+                &self.route,
+                self.cost.as_ref(),
+                &answered,
+                &shared.bounds,
+                now,
+            )
+        };
+        let (wait, everyone) = self.flight.take().map(arrive).unwrap_or_default();
+        self.end_attempt();
+        let Some(pushback) = pushback else {
+            lock(&shared.retries).deposit();
+            return Next::Done;
+        };
+        if let Some(ledger) = shared.ledger.as_ref().filter(|_| everyone) {
+            ledger.store.block(&self.charges[0], wait.min(shared.bounds.memory()));
+        }
+
+        let remaining = fields.quotas.iter().filter_map(|quota| quota.remaining).min();
+        let hold = Hold {
+            until: now + wait,
+            certain: true,
+            policy: pushback.policy,
+            reason: pushback.reason,
+            remaining,
+        };
+        tracing::info!(
+            target: "tower_quota_client",
+            origin = self.origin, status = status.as_u16(), policy = hold.policy, reason = hold.reason, remaining,
+            reset = Duration::from(wait).as_secs_f64(), attempts = self.attempts, "refused",
+        );
+        let why = if pushback.signal == Signal::Final {
+            return Next::Stop(self.give_up(Why::ServerSaidNo, &Hold { certain: false, ..hold }));
+        } else if !(self.repeatable || pushback.retry_safe) {
+            Why::NotIdempotent
+        } else if !replayable {
+            Why::BodyNotReplayable
+        } else if self.attempts >= shared.bounds.attempts {
+            Why::Attempts
+        } else if let Err(gave_up) = self.check(&hold) {
+            return Next::Stop(gave_up);
+        } else if !lock(&shared.retries).withdraw(shared.bounds.retries, now) {
+            Why::RetryBudget
+        } else {
+            self.retry = Some(hold);
+            return Next::Retry;
+        };
+        Next::Stop(self.give_up(why, &hold))
+    }
+
+    fn end_attempt(&mut self) {
+        self.sent = false;
+        for charge in self.charged.drain(..) {
+            self.shared.ledger.iter().for_each(|ledger| ledger.store.release(&charge));
+        }
+        self.peer.changed.notify_waiters();
+    }
+
+    fn reset(&self, hold: &Hold) -> Option<Duration> {
+        hold.certain.then(|| (hold.until - self.now()).into())
+    }
+
+    fn log_wait(&self, hold: &Hold) {
+        tracing::debug!(
+            target: "tower_quota_client",
+            origin = self.origin, policy = hold.policy, reason = hold.reason, remaining = hold.remaining,
+            reset = self.reset(hold).map(|reset| reset.as_secs_f64()), attempts = self.attempts, "waiting",
+        );
+    }
+
+    fn give_up(&self, why: Why, hold: &Hold) -> GaveUp {
+        let (policy, reason, reset) = (hold.policy.clone(), hold.reason.clone(), self.reset(hold));
+        tracing::warn!(
+            target: "tower_quota_client",
+            origin = self.origin, policy, reason, remaining = hold.remaining,
+            reset = reset.map(|reset| reset.as_secs_f64()), attempts = self.attempts, "gave up: {why}",
+        );
+        GaveUp { why, policy, reason, remaining: hold.remaining, reset, attempts: self.attempts }
+    }
+}
+
+/// The caller has gone, or the request has failed without an answer.
+impl Drop for Call {
+    fn drop(&mut self) {
+        if let Some(flight) = self.flight.take() {
+            lock(&self.peer.state).abandon(&flight, self.sent);
+            self.end_attempt();
+        }
+    }
+}

@@ -1,0 +1,113 @@
+use std::future::poll_fn;
+use std::task::{Context, Poll};
+
+use http::header::HOST;
+use http::{Request, Response};
+use http_body::Body;
+use tower_layer::Layer;
+use tower_quota_core::BoxFuture;
+use tower_quota_wire::Pushback;
+use tower_service::Service;
+
+use crate::body::{BoxError, PaceBody};
+use crate::call::{Call, Head, Next, origin};
+use crate::pacer::Pacer;
+
+/// A [`Pacer`] as a Tower layer.
+///
+/// The inner service gets each request's body as a [`PaceBody`]. One whose length is known and at
+/// most 1 MiB is kept in memory, so that it can be sent again; any other is sent once.
+#[derive(Clone, Debug)]
+pub struct PaceLayer(Pacer);
+
+impl PaceLayer {
+    /// Every service that this wraps shares `pacer`.
+    pub fn new(pacer: Pacer) -> Self {
+        Self(pacer)
+    }
+}
+
+impl<S> Layer<S> for PaceLayer {
+    type Service = Pace<S>;
+
+    fn layer(&self, inner: S) -> Pace<S> {
+        Pace { inner, pacer: self.0.clone() }
+    }
+}
+
+/// The service that [`PaceLayer`] makes. Its error is the inner one, or a [`GaveUp`](crate::GaveUp).
+#[derive(Clone, Debug)]
+pub struct Pace<S> {
+    inner: S,
+    pacer: Pacer,
+}
+
+impl<S, RequestBody, B> Service<Request<RequestBody>> for Pace<S>
+where
+    S: Service<
+            Request<PaceBody<RequestBody>>,
+            Response = Response<B>,
+            Error: Into<BoxError>,
+            Future: Send,
+        > + Clone
+        + Send
+        + 'static,
+    RequestBody: Body<Error: Into<BoxError>> + Send + 'static,
+    B: Body<Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<PaceBody<B>>;
+    type Error = BoxError;
+    type Future = BoxFuture<Result<Self::Response, BoxError>>;
+
+    /// The inner service is made ready for each attempt, so that a wait holds none of its capacity.
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
+        let (head, body) = request.into_parts();
+        let host =
+            head.uri.host().or_else(|| head.headers.get(HOST)?.to_str().ok()).unwrap_or_default();
+        let origin = origin(head.uri.scheme_str().unwrap_or("http"), host, head.uri.port_u16());
+        let about = Head {
+            method: &head.method,
+            origin,
+            path: head.uri.path(),
+            headers: &head.headers,
+            extensions: &head.extensions,
+        };
+        let (mut call, mut inner) = (Call::new(&self.pacer, about), self.inner.clone());
+        Box::pin(async move {
+            let mut body = PaceBody::new(body);
+            body.buffer().await;
+            call.turn().await?;
+            loop {
+                let spare = body.replay();
+                poll_fn(|cx| inner.poll_ready(cx)).await.map_err(Into::into)?;
+                let mut response = inner
+                    .call(Request::from_parts(head.clone(), body))
+                    .await
+                    .map_err(Into::into)?
+                    .map(PaceBody::new);
+                let refusal = Pushback::is_possible(response.status(), response.headers());
+                let start = if refusal { response.body_mut().peek().await } else { Vec::new() };
+                let stopped = match (
+                    call.answer(response.status(), response.headers(), &start, spare.is_some()),
+                    spare,
+                ) {
+                    (Next::Stop(gave_up), _) => gave_up,
+                    (Next::Retry, Some(spare)) => match call.turn().await {
+                        Ok(()) => {
+                            body = spare;
+                            continue;
+                        }
+                        Err(gave_up) => gave_up,
+                    },
+                    _ => return Ok(response),
+                };
+                response.extensions_mut().insert(stopped);
+                return Ok(response);
+            }
+        })
+    }
+}

@@ -1,0 +1,52 @@
+//! A client that treats any API's rate limiter as a protocol: it paces itself from the response
+//! fields, backs off when refused, and says why it stopped.
+//!
+//! ```
+//! # #[cfg(feature = "reqwest")] {
+//! use tower_quota_client::{GaveUp, Pacer};
+//!
+//! let client = reqwest_middleware::ClientBuilder::new(reqwest::Client::new())
+//!     .with(Pacer::default())
+//!     .build();
+//!
+//! async fn fetch(client: &reqwest_middleware::ClientWithMiddleware) -> reqwest_middleware::Result<()> {
+//!     let response = client.get("https://api.example.com/orders").send().await?;
+//!     if let Some(gave_up) = response.extensions().get::<GaveUp>() {
+//!         eprintln!("{gave_up}");
+//!     }
+//!     Ok(())
+//! }
+//! # }
+//! ```
+//!
+//! [`PaceLayer`] is the same for a Tower client.
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `reqwest` | yes | `reqwest_middleware::Middleware` for [`Pacer`] |
+//! | `redis` | no | `RedisStore`, to share a [`Budget`] between processes |
+#![forbid(unsafe_code)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+mod body;
+mod bounds;
+mod budget;
+mod call;
+mod extension;
+mod gave_up;
+mod layer;
+#[cfg(feature = "reqwest")]
+mod middleware;
+mod pace;
+mod pacer;
+mod peer;
+
+pub use body::PaceBody;
+pub use budget::Budget;
+pub use extension::{Job, Partition, RetrySafe};
+pub use gave_up::{GaveUp, Why};
+pub use layer::{Pace, PaceLayer};
+pub use pacer::{Pacer, PacerBuilder};
+pub use tower_quota_core::{Algorithm, Cost, Limit, LimitError, OnFailure};
+#[cfg(feature = "redis")]
+pub use tower_quota_redis::{RedisConfig, RedisStore};

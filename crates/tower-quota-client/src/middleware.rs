@@ -1,0 +1,65 @@
+use http::Extensions;
+use reqwest::{Body, Request, Response, ResponseBuilderExt};
+use reqwest_middleware::{Error, Middleware, Next as Rest};
+use tower_quota_wire::Pushback;
+
+use crate::body::PaceBody;
+use crate::call::{Call, Head, Next, origin};
+use crate::pacer::Pacer;
+
+#[async_trait::async_trait]
+impl Middleware for Pacer {
+    async fn handle(
+        &self,
+        mut request: Request,
+        extensions: &mut Extensions,
+        rest: Rest<'_>,
+    ) -> Result<Response, Error> {
+        let url = request.url();
+        let origin = origin(url.scheme(), url.host_str().unwrap_or_default(), url.port());
+        let mut call = Call::new(
+            self,
+            Head {
+                method: request.method(),
+                origin,
+                path: url.path(),
+                headers: request.headers(),
+                extensions,
+            },
+        );
+        call.turn().await.map_err(Error::middleware)?;
+        loop {
+            let spare = request.try_clone();
+            let (mut response, start) = peek(rest.clone().run(request, extensions).await?).await;
+            let stopped = match (
+                call.answer(response.status(), response.headers(), &start, spare.is_some()),
+                spare,
+            ) {
+                (Next::Stop(gave_up), _) => gave_up,
+                (Next::Retry, Some(spare)) => match call.turn().await {
+                    Ok(()) => {
+                        request = spare;
+                        continue;
+                    }
+                    Err(gave_up) => gave_up,
+                },
+                _ => return Ok(response),
+            };
+            response.extensions_mut().insert(stopped);
+            return Ok(response);
+        }
+    }
+}
+
+/// The response with its body intact, and the start of that body if it may be a refusal.
+async fn peek(response: Response) -> (Response, Vec<u8>) {
+    if !Pushback::is_possible(response.status(), response.headers()) {
+        return (response, Vec::new());
+    }
+    // reqwest drops the URL on the way out, and looks for it in the extensions on the way in.
+    let url = http::Response::builder().url(response.url().clone()).body(()).unwrap_or_default();
+    let mut response = http::Response::<Body>::from(response).map(PaceBody::new);
+    response.extensions_mut().extend(url.into_parts().0.extensions);
+    let start = response.body_mut().peek().await;
+    (response.map(Body::wrap).into(), start)
+}

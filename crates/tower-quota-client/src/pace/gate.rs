@@ -1,0 +1,45 @@
+use tower_quota_core::Micros;
+
+/// How long a request that is finding out about a limit holds up those behind it.
+pub(super) const PROBE: Micros = Micros::SECOND;
+
+/// Why a request may not go yet. Ask again at `until`, or when anything comes back.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Hold {
+    pub(crate) until: Micros,
+    /// The server has said that nothing fits before then. Otherwise this is caution.
+    pub(crate) certain: bool,
+    pub(crate) policy: Option<String>,
+    pub(crate) reason: Option<String>,
+    pub(crate) remaining: Option<u64>,
+}
+
+pub(super) type Gate = Result<(), Hold>;
+
+pub(super) fn not_before(until: Micros, now: Micros) -> Gate {
+    if now < until { Err(Hold { until, certain: true, ..Hold::default() }) } else { Ok(()) }
+}
+
+pub(super) fn rather_not_before(until: Micros, now: Micros) -> Gate {
+    not_before(until, now).map_err(|hold| Hold { certain: false, ..hold })
+}
+
+/// A wait that a refusal has set.
+#[derive(Debug, Default)]
+pub(super) struct Pause {
+    hold: Hold,
+    /// It is believed until then at the most.
+    forgotten: Micros,
+}
+
+impl Pause {
+    pub(super) fn extend(&mut self, hold: Hold, memory: Micros, now: Micros) {
+        if self.gate(now).err().is_none_or(|current| current.until < hold.until) {
+            *self = Self { hold, forgotten: now + memory };
+        }
+    }
+
+    pub(super) fn gate(&self, now: Micros) -> Gate {
+        if now < self.hold.until.min(self.forgotten) { Err(self.hold.clone()) } else { Ok(()) }
+    }
+}

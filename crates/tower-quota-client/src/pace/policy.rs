@@ -1,0 +1,235 @@
+//! One of the server's policies: its terms, and a share for each partition that has been seen.
+
+use std::collections::HashMap;
+
+use tower_quota_core::{Cost, Micros};
+use tower_quota_wire::{REQUESTS, Reported};
+
+use super::coverage::Route;
+use super::gate::{Gate, Hold, Pause};
+use super::quota::{Claim, Quota, Terms};
+use super::slots::Slots;
+
+const MAX_SHARES: usize = 1024;
+
+/// Whether each object in a path has a partition of its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Split {
+    #[default]
+    Unknown,
+    Guessed,
+    Yes,
+    No,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Policy {
+    name: String,
+    unit: Option<String>,
+    terms: Terms,
+    pub(super) concurrency: bool,
+    pub(super) split: Split,
+    /// Its fields say what is left, or it is known from refusals alone.
+    reported: bool,
+    /// What a request seems to cost when it has no `Cost`.
+    price: u64,
+    /// The object of the last answer, when it came, and how long its spending has to show.
+    last: Option<(u64, Micros, Micros)>,
+    shares: HashMap<u64, Share>,
+    pub(super) heard: Micros,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Share {
+    pub(super) quota: Quota,
+    pub(super) slots: Slots,
+    pause: Pause,
+}
+
+/// One request's claim on one share.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stake {
+    pub(super) policy: u64,
+    pub(super) share: u64,
+    pub(super) claim: Claim,
+}
+
+impl Policy {
+    pub(super) fn new(name: &str) -> Self {
+        Self { name: name.to_owned(), price: 1, ..Self::default() }
+    }
+
+    pub(super) fn is_split(&self) -> bool {
+        matches!(self.split, Split::Guessed | Split::Yes)
+    }
+
+    pub(super) fn share_key(&self, route: &Route) -> u64 {
+        if self.is_split() { route.object } else { 0 }
+    }
+
+    pub(super) fn share(&mut self, key: u64, now: Micros) -> &mut Share {
+        if self.shares.len() >= MAX_SHARES && !self.shares.contains_key(&key) {
+            self.shares.retain(|_, share| !share.quota.is_idle() || share.pause.gate(now).is_err());
+            if self.shares.len() >= MAX_SHARES / 2 {
+                self.shares.retain(|_, share| !share.quota.is_idle());
+            }
+        }
+        self.shares.entry(key).or_default()
+    }
+
+    pub(super) fn cost(&self, cost: Option<&Cost>) -> u64 {
+        cost.and_then(|cost| cost.get(self.unit.as_deref().unwrap_or(REQUESTS)))
+            .unwrap_or(self.price)
+    }
+
+    pub(super) fn gate(
+        &self,
+        route: &Route,
+        cost: Option<&Cost>,
+        memory: Micros,
+        now: Micros,
+    ) -> Gate {
+        let Some(share) =
+            self.shares.get(&self.share_key(route)).filter(|_| now < self.heard + memory)
+        else {
+            return Ok(());
+        };
+        let gate = share.pause.gate(now).and_then(|()| match self.concurrency {
+            true => share.slots.gate(self.terms.limit),
+            false if self.reported => share.quota.gate(&self.terms, self.cost(cost), memory, now),
+            false => share.slots.gate(None),
+        });
+        gate.map_err(|hold| Hold {
+            policy: Some(self.name.clone()).filter(|name| self.reported && !name.is_empty()),
+            remaining: share.quota.remaining(),
+            ..hold
+        })
+    }
+
+    pub(super) fn stake(
+        &mut self,
+        id: u64,
+        route: &Route,
+        cost: Option<&Cost>,
+        now: Micros,
+    ) -> Stake {
+        let (key, cost) = (self.share_key(route), self.cost(cost));
+        let share = self.share(key, now);
+        share.slots.in_flight += 1;
+        Stake { policy: id, share: key, claim: share.quota.claim(cost, now) }
+    }
+
+    pub(super) fn release(&mut self, stake: &Stake, spent: bool) {
+        if let Some(share) = self.shares.get_mut(&stake.share) {
+            share.slots.in_flight = share.slots.in_flight.saturating_sub(1);
+            share.quota.release(stake.claim, spent);
+        }
+    }
+
+    /// Takes in what a response says of the policy as a whole. `left` is when its request left.
+    pub(super) fn update(
+        &mut self,
+        report: &Reported,
+        route: &Route,
+        cost: u64,
+        left: Micros,
+        now: Micros,
+    ) {
+        let reset = report.reset.map(Micros::from);
+        // With no window given, the longest reset ever seen is the best guess at it.
+        let window =
+            report.window.map_or(self.terms.window.max(reset.unwrap_or_default()), Micros::from);
+        let limit = report.limit.or(self
+            .terms
+            .limit
+            .max(report.remaining.map(|remaining| remaining.saturating_add(cost))));
+        self.terms = Terms { limit, window: window.max(Micros::SECOND), gradual: report.gradual };
+        (self.reported, self.heard, self.concurrency) = (true, now, report.is_concurrency());
+        self.unit.clone_from(&report.unit);
+
+        // Another object's charge cannot have worn off yet, so an untouched quota is not the same one.
+        let untouched = report.limit.is_some()
+            && report.remaining.map(|remaining| remaining.saturating_add(cost)) == report.limit;
+        let apart = self.last.is_some_and(|(object, answered, shows_until)| {
+            object != route.object && answered <= left && now < shows_until
+        });
+        if report.per_object {
+            self.divide(Split::Yes);
+        } else if self.split == Split::Unknown
+            && untouched
+            && (apart || self.concurrency)
+            && (!self.concurrency || report.limit == Some(1))
+        {
+            self.divide(Split::Guessed);
+        }
+        let shows = self.terms.time_for(cost).min(reset.unwrap_or_default() - Micros::SECOND);
+        self.last = Some((route.object, now, left + shows));
+    }
+
+    /// Takes in what a response says of its partition.
+    pub(super) fn observe(&mut self, report: &Reported, route: &Route, seen: Observation<'_>) {
+        let Observation { stake, priced, refused, left, arrived, random } = seen;
+        let (terms, key) = (self.terms, self.share_key(route));
+        let (claim, remaining) = (
+            stake.filter(|stake| stake.share == key).map(|stake| stake.claim),
+            report.remaining.unwrap_or(u64::MAX),
+        );
+        if priced.is_none() && !self.concurrency {
+            let drop = claim
+                .and_then(|claim| self.shares.get(&key)?.quota.drop_per_request(claim, remaining));
+            self.learn_price(report, drop, refused);
+        }
+        let cost = priced.unwrap_or(self.price);
+        let quota = &mut self.share(key, arrived.1).quota;
+        if refused || claim.is_some_and(|claim| quota.is_short(claim, remaining)) {
+            quota.contend(&terms, random, arrived.1);
+        }
+        quota.observe(&terms, report, cost, left, arrived);
+        quota.just_refused = refused;
+    }
+
+    fn learn_price(&mut self, report: &Reported, drop: Option<u64>, refused: bool) {
+        let Some(remaining) = report.remaining else { return };
+        // With nothing known before, a quota that is nearly full has lost only this request's price.
+        let first = || {
+            Some(report.limit?.saturating_sub(remaining))
+                .filter(|&spent| Some(spent.saturating_mul(10)) <= report.limit)
+        };
+        self.price = match (report.cost, drop.or_else(first)) {
+            (Some(cost), _) => cost,
+            _ if refused => self.price.max(remaining.saturating_add(1)),
+            // Refills hide part of a drop, so the estimate rises at once and falls slowly.
+            (None, Some(drop)) if self.unit.is_some() => drop.max(self.price - self.price / 16),
+            _ => self.price,
+        };
+    }
+
+    pub(super) fn pause(&mut self, route: &Route, hold: Hold, memory: Micros, now: Micros) {
+        self.heard = now;
+        let share = self.share(self.share_key(route), now);
+        share.pause.extend(hold, memory, now);
+        share.slots.restart();
+    }
+
+    /// Starts to keep objects apart. What was known of the one share was known of the last object.
+    pub(super) fn divide(&mut self, split: Split) {
+        if let (false, Some((object, ..)), Some(shared)) =
+            (self.is_split(), self.last, self.shares.get(&0))
+        {
+            self.shares.insert(object, Share { quota: shared.quota.settled(), ..Share::default() });
+        }
+        self.split = split;
+    }
+}
+
+/// The circumstances of one response's report on one policy.
+#[derive(Clone, Copy)]
+pub(super) struct Observation<'a> {
+    pub(super) stake: Option<&'a Stake>,
+    /// The price that the caller gave.
+    pub(super) priced: Option<u64>,
+    pub(super) refused: bool,
+    pub(super) left: (u64, Micros),
+    pub(super) arrived: (u64, Micros),
+    pub(super) random: f64,
+}

@@ -1,0 +1,8 @@
+//! The client, against the real layer and against scripted servers.
+
+mod budget;
+mod dialects;
+mod network;
+mod pacing;
+mod sockets;
+mod stopping;
