@@ -10,6 +10,7 @@ mod contenders;
 mod layer;
 mod memory;
 mod redis;
+mod replay;
 mod report;
 mod wrk;
 
@@ -30,6 +31,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("flood", memory::flood),
     ("redis", redis::decisions),
     ("client", client::beside_retry),
+    ("replay", replay::speed_and_memory),
 ];
 
 fn main() -> ExitCode {

@@ -46,6 +46,14 @@ mod policy;
 mod request;
 mod word;
 
+/// What it takes to write a [`Store`] or a [`Clock`] of your own.
+pub mod store {
+    pub use tower_quota_core::{
+        Account, Answer, BoxFuture, Charge, KeyPart, Micros, Now, Outcome, Partition, Receipt,
+        Rule, StoreError, Verdict,
+    };
+}
+
 pub use extension::{Decision, Identity, RunningCost, Standing};
 pub use file::Format;
 #[cfg(feature = "watch")]

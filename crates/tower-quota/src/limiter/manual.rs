@@ -146,17 +146,18 @@ impl fmt::Debug for Caller {
     }
 }
 
-/// An admission by [`Limiter::check`]. Dropping it keeps the charge and frees a concurrency slot.
+/// An admission by [`Limiter::check`] or [`Limiter::admit`]. Dropping it keeps the charges and frees
+/// the concurrency slots.
 pub struct Permit(pub(crate) Option<Admission>);
 
 impl Permit {
-    /// Where the caller stands now, unless it is unlimited or the store is down.
+    /// Where the caller stands under the first policy, unless it is unlimited or the store is down.
     pub fn standing(&self) -> Option<Standing> {
         let charge = self.0.as_ref()?.charges.first()?;
         (charge.outcome.verdict != Verdict::Unchecked).then(|| Standing::of(charge))
     }
 
-    /// Replaces the charge by its final price. 0 refunds it.
+    /// Replaces each charge by its final price. 0 refunds it.
     pub fn settle(self, price: u64) {
         if let Some(mut admission) = self.0 {
             admission.settle_at(price);

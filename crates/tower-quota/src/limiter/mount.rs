@@ -8,6 +8,7 @@ use tower_quota_core::{Answer, Verdict};
 
 use super::admission::{Admission, Decided};
 use super::handle::Limiter;
+use super::manual::Permit;
 use super::nesting::{Nesting, OuterReceipt, Receipts};
 use super::refusal::Refusal;
 use super::select::Selection;
@@ -114,5 +115,26 @@ impl Mount {
             return None;
         }
         extensions.get::<Receipts>()?.0.iter().rfind(|receipt| receipt.limiter == self.limiter.id())
+    }
+}
+
+impl Limiter {
+    /// Decides a request as the layer does, for a server or a tool that is not built on Tower.
+    /// [`Permit::finish`] does the rest.
+    pub fn admit<B>(&self, request: &Request<B>) -> Answer<Result<Permit, Refusal>> {
+        let mount = Mount { limiter: self.clone(), only: None, with_decision: false };
+        let Some(answer) = mount.decide(request) else { return Answer::Ready(Ok(Permit(None))) };
+        let conclude = move |decided: Decided| {
+            let mut admission =
+                decided.map_err(|refusal| mount.refuse(refusal, &Extensions::new()))?;
+            admission.start();
+            Ok(Permit(Some(admission)))
+        };
+        match answer {
+            Answer::Ready(decided) => Answer::Ready(conclude(decided)),
+            Answer::Pending(decided) => {
+                Answer::Pending(Box::pin(async move { conclude(decided.await) }))
+            }
+        }
     }
 }

@@ -12,6 +12,7 @@ use super::compiled::Compiled;
 use super::instruments::Counted;
 use super::skip::Fault;
 use super::snapshot::Snapshot;
+use super::spare;
 
 /// Why a request was refused.
 ///
@@ -241,6 +242,12 @@ pub(super) fn report_shadow_fault(compiled: &Compiled, fault: &Fault) {
     compiled.instruments.count(Counted::ShadowRefused);
     let (policy, reason) = (&*compiled.policy.name, fault_terms(fault).1);
     tracing::info!(target: "tower_quota", policy, reason, shadow = true, "request would be refused: {fault}");
+}
+
+impl Drop for Refusal {
+    fn drop(&mut self) {
+        spare::give_back(std::mem::take(&mut self.violated));
+    }
 }
 
 impl fmt::Debug for Refusal {

@@ -21,7 +21,7 @@ pub(super) fn give_back(mut charges: Vec<Charge>) {
     // This fails only while the thread ends, when the list is simply freed.
     let _ = SPARE.try_with(|spare| {
         let mut spare = spare.borrow_mut();
-        if spare.len() < MAX_LISTS {
+        if spare.len() < MAX_LISTS && charges.capacity() > 0 {
             spare.push(charges);
         }
     });

@@ -1,0 +1,95 @@
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use tower_quota::{Key, Missing, Mode, Policy, Settings, Source};
+
+use crate::text::{counted, list, printable};
+use crate::{Error, Output, load, traps, words};
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// The policy file: .toml, .json or .yaml
+    file: PathBuf,
+    /// Exit with 1 on a warning too
+    #[arg(long)]
+    strict: bool,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
+    let settings = load::offline(&arguments.file)?;
+    let mut text = String::new();
+    for policy in &settings.policies {
+        writeln!(text, "{} ({})", policy.name, policy.effective_algorithm())?;
+        describe(policy, &settings)
+            .iter()
+            .try_for_each(|sentence| writeln!(text, "  {sentence}"))?;
+        text.push('\n');
+    }
+    for exemption in &settings.exemptions {
+        let from = list(exemption.ips.iter().map(ToString::to_string), "or");
+        let from = if from.is_empty() { from } else { format!(" from {from}") };
+        let policies = if exemption.policies.is_empty() {
+            "every policy".to_owned()
+        } else {
+            list(&exemption.policies, "and")
+        };
+        writeln!(
+            text,
+            "Exempt from {policies}: {}{from}.\n",
+            words::requests(&exemption.methods, &exemption.paths, printable)
+        )?;
+    }
+    let warnings = traps::warnings(&settings);
+    warnings.iter().try_for_each(|warning| writeln!(text, "warning: {}", printable(warning)))?;
+    let policies = if settings.policies.len() == 1 {
+        "1 policy".to_owned()
+    } else {
+        format!("{} policies", settings.policies.len())
+    };
+    writeln!(
+        text,
+        "The file is valid: {policies}, {}.",
+        counted(warnings.len() as u64, "warning")
+    )?;
+    Ok(Output { text, passed: warnings.is_empty() || !arguments.strict })
+}
+
+fn describe(policy: &Policy, settings: &Settings) -> Vec<String> {
+    let amount = words::amount(policy, &policy.effective_limit());
+    let mut sentences = vec![
+        format!("Allows {amount} to {}.", words::sharers(policy)),
+        format!("Applies to {}.", words::applies_to(policy, printable)),
+        format!("Worst case: {}.", words::worst_case(policy)),
+    ];
+    sentences.extend(policy.plans.iter().map(|(plan, &allowance)| {
+        format!("On the plan {}: {}.", printable(plan), words::allowance(policy, allowance))
+    }));
+    if !policy.overrides.0.is_empty() {
+        sentences.push(format!("It has {}.", counted(policy.overrides.0.len() as u64, "override")));
+    }
+    sentences.extend(words::terms(policy, printable));
+    for (name, source) in
+        policy.key.iter().map(Key::name).filter_map(|name| Some((name, settings.source(name)?)))
+    {
+        let absent = match (policy.missing, source) {
+            (_, Source::Path(_)) => continue,
+            (None, Source::Extension) => "is a 500",
+            (None | Some(Missing::Ip), _) => "is keyed by its address",
+            (Some(Missing::Skip), _) => "is not limited",
+            (Some(Missing::Reject), _) => "is a 400",
+        };
+        sentences.push(format!(
+            "The {name} comes from `{}`; a request without one {absent}.",
+            printable(&source.to_string())
+        ));
+    }
+    sentences.push(match (policy.mode, policy.advertise) {
+        (Mode::Shadow, _) => "It only reports what it would refuse.".to_owned(),
+        (_, true) => format!("Its reason is {}.", policy.effective_reason()),
+        (_, false) => format!(
+            "Its reason is {}, and it is hidden until it refuses.",
+            policy.effective_reason()
+        ),
+    });
+    sentences
+}

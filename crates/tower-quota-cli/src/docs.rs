@@ -1,0 +1,156 @@
+//! The page for clients. Overrides, shadow policies, unadvertised limits and exempt addresses are
+//! the operator's own business, and stay out.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use tower_quota::{Algorithm, Dialect, Mode, Policy, Settings};
+
+use crate::text::{list, number, printable};
+use crate::{Error, Output, load, openapi, words};
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// The policy file: .toml, .json or .yaml
+    file: PathBuf,
+    /// What to write
+    #[arg(long, value_enum, default_value = "markdown", ignore_case = true)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// A page for people
+    Markdown,
+    /// OpenAPI 3.1 components for the 429 and the fields, as JSON
+    Openapi,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
+    let settings = load::offline(&arguments.file)?;
+    let public: Vec<_> = settings
+        .policies
+        .iter()
+        .filter(|policy| policy.advertise && policy.mode == Mode::Enforce)
+        .collect();
+    Ok(Output::from(match arguments.format {
+        Format::Markdown => markdown(&settings, &public)?,
+        Format::Openapi => format!("{:#}\n", openapi::document(&settings, &public)),
+    }))
+}
+
+/// A code span that no text can end early.
+fn code(text: &str) -> String {
+    let ticks = "`".repeat(1 + text.split(|c| c != '`').map(str::len).max().unwrap_or(0));
+    let pad = if ticks.len() > 1 { " " } else { "" };
+    format!("{ticks}{pad}{}{pad}{ticks}", printable(text))
+}
+
+fn markdown(settings: &Settings, public: &[&Policy]) -> Result<String, Error> {
+    let mut page = String::from(
+        "# Rate limits\n\nEvery limit that matches a request applies to it. A request that a limit refuses spends nothing.\n",
+    );
+    for policy in public {
+        let limit = policy.effective_limit();
+        writeln!(page, "\n## `{}`\n", policy.name)?;
+        writeln!(page, "- **Limit:** {}.", words::amount(policy, &limit))?;
+        for (plan, &allowance) in &policy.plans {
+            writeln!(
+                page,
+                "  - On the plan {}: {}.",
+                code(plan),
+                words::allowance(policy, allowance)
+            )?;
+        }
+        writeln!(page, "- **Spent by:** {}.", words::applies_to(policy, code))?;
+        writeln!(page, "- **Counted for:** {}.", words::sharers(policy))?;
+        if policy.effective_algorithm() != Algorithm::Concurrency {
+            writeln!(page, "- **Burst:** up to {} at once.", number(policy.capacity(&limit)))?;
+        }
+        words::terms(policy, code).iter().try_for_each(|term| writeln!(page, "- {term}"))?;
+        writeln!(page, "- **Reason when refused:** `{}`.", policy.effective_reason())?;
+    }
+
+    let mut heading = "\n## Exemptions\n\n";
+    for exemption in settings.exemptions.iter().filter(|exemption| exemption.ips.is_empty()) {
+        let lifted = public
+            .iter()
+            .filter(|policy| crate::reach::names(exemption, policy))
+            .map(|policy| code(&policy.name));
+        let lifted =
+            if exemption.policies.is_empty() { "any limit".to_owned() } else { list(lifted, "or") };
+        if !lifted.is_empty() {
+            let requests = words::requests(&exemption.methods, &exemption.paths, code);
+            writeln!(
+                page,
+                "{}- Not counted under {lifted}: {requests}.",
+                std::mem::take(&mut heading)
+            )?;
+        }
+    }
+
+    if !settings.headers.is_empty() {
+        page += "\n## Response fields\n\n";
+    }
+    for (field, meaning) in settings.headers.iter().flat_map(|&dialect| fields(dialect)) {
+        writeln!(page, "- `{field}`: {meaning}")?;
+    }
+    page += WHEN_REFUSED;
+    Ok(page)
+}
+
+/// Each field of a dialect, and what it says.
+pub(crate) fn fields(dialect: Dialect) -> Vec<(&'static str, &'static str)> {
+    const POLICY: (&str, &str) = (
+        "RateLimit-Policy",
+        "each limit that applied, with your quota `q` for each `w` seconds, and its unit `qu` unless that is requests.",
+    );
+    const LIMIT: &str = "your quota under the tightest limit.";
+    const REMAINING: &str = "how much of that quota you can spend now.";
+    match dialect {
+        Dialect::Draft11 => vec![
+            POLICY,
+            (
+                "RateLimit",
+                "where you stand, tightest limit first. Spend at most `r` in the next `t` seconds; if `r` is too little for a request, wait `t` seconds.",
+            ),
+        ],
+        Dialect::Draft12 => vec![
+            POLICY,
+            (
+                "RateLimit",
+                "where you stand, tightest limit first. Spend at most `a` in the next `w` seconds; if `a` is too little for a request, wait `w` seconds. `c` is this request's cost, unless it is 1.",
+            ),
+        ],
+        Dialect::Draft6 => vec![
+            ("RateLimit-Limit", LIMIT),
+            ("RateLimit-Remaining", REMAINING),
+            ("RateLimit-Reset", "the seconds that this has to last, or until there is more."),
+            ("RateLimit-Policy", "that quota, and its period `w` in seconds."),
+        ],
+        _ => vec![
+            ("X-RateLimit-Limit", LIMIT),
+            ("X-RateLimit-Remaining", REMAINING),
+            (
+                "X-RateLimit-Reset",
+                "the Unix time until which this has to last, or at which there is more.",
+            ),
+        ],
+    }
+}
+
+const WHEN_REFUSED: &str = "
+## When a request is refused
+
+The status is 429, and the `application/problem+json` body names the `policy` and a stable `reason`.
+Wait the seconds in `Retry-After`, add a little random time, and send the request again; sooner will
+not work. If the body has `\"retry_safe\": true`, nothing was done, so even a POST is safe to repeat.
+After a refusal for too many requests at once, send fewer in parallel.
+
+| Status | `reason` | What to do |
+|---|---|---|
+| 400 | `cost-exceeds-limit` | Make the request smaller; it can never fit. |
+| 400 | `identity-missing` | Send the credential or value that the limit is counted by. |
+| 400 | `identity-ambiguous` | Send that value only once. |
+| 503 | `limiter-unavailable` | Retry after `Retry-After`. |
+";

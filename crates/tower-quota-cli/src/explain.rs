@@ -1,0 +1,213 @@
+use std::fmt::Write;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use axum::extract::OriginalUri;
+use futures_util::FutureExt;
+use http::{HeaderName, HeaderValue, Method, Request, Response, Uri};
+use tower_quota::store::{Answer, KeyPart};
+use tower_quota::{
+    Explanation, Identity, Key, Limiter, ManualClock, Mode, Policy, Refusal, Settings, Skip, Source,
+};
+
+use crate::text::{counted, list, number, printable};
+use crate::{Error, Output, load, words};
+
+/// How many equal requests are tried in search of a refusal.
+const MOST_REQUESTS: u64 = 100_000;
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// The policy file: .toml, .json or .yaml
+    file: PathBuf,
+    /// Such as GET
+    #[arg(value_parser = |text: &str| text.to_ascii_uppercase().parse::<Method>())]
+    method: Method,
+    /// Such as '/orders/7?page=2', or a whole URL
+    #[arg(value_parser = target)]
+    path: Uri,
+    /// A request header
+    #[arg(short = 'H', long = "header", value_name = "NAME: VALUE", value_parser = header)]
+    headers: Vec<(HeaderName, HeaderValue)>,
+    /// The address of the peer, which may be a proxy
+    #[arg(long, default_value = "192.0.2.1", value_name = "ADDR")]
+    ip: IpAddr,
+    /// A value of the app's `Identity` extension
+    #[arg(long = "identity", value_name = "NAME=VALUE", value_parser = pair)]
+    identities: Vec<(String, String)>,
+}
+
+fn target(text: &str) -> Result<Uri, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|uri: &Uri| uri.path().starts_with('/'))
+        .ok_or("write a path that starts with \"/\", percent-encoded")
+}
+
+fn header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
+    let parse = |(name, value): (&str, &str)| {
+        Some((name.trim().parse().ok()?, HeaderValue::from_bytes(value.trim().as_bytes()).ok()?))
+    };
+    text.split_once(':').and_then(parse).ok_or("write it like 'x-api-key: abc'")
+}
+
+pub(crate) fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(name, value)| (name.trim().to_owned(), value.to_owned()))
+        .ok_or("write two things joined by \"=\"")
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
+    let settings = load::offline(&arguments.file)?;
+    let request = request(arguments, &settings)?;
+    let clock = ManualClock::new();
+    let limiter = load::in_memory(settings.clone())?.clock(clock.clone()).build();
+
+    let mut text = String::new();
+    for (policy, explanation) in settings.policies.iter().zip(limiter.explain(&request)) {
+        let verdict = explanation.map_or_else(
+            |skip| skipped(policy, &skip),
+            |explanation| applies(policy, &explanation),
+        );
+        writeln!(text, "{}: {verdict}", policy.name)?;
+    }
+    text += &responses(&limiter, &request, &clock);
+    Ok(text.into())
+}
+
+fn request(arguments: &Arguments, settings: &Settings) -> Result<Request<()>, Error> {
+    let mut identity = Identity::new();
+    for (name, value) in &arguments.identities {
+        if settings.source(name) != Some(&Source::Extension) {
+            return Err(format!("the file has no `extension` identity {name:?}; give other identities with -H or in the path").into());
+        }
+        identity = identity.with(name.clone(), value);
+    }
+    let head = Request::builder().method(&arguments.method).uri(&arguments.path);
+    // `OriginalUri` makes it a request inside an axum router.
+    let mut request = head
+        .extension(SocketAddr::new(arguments.ip, 0))
+        .extension(OriginalUri(arguments.path.clone()))
+        .extension(identity)
+        .body(())?;
+    request.headers_mut().extend(arguments.headers.iter().cloned());
+    Ok(request)
+}
+
+fn applies(policy: &Policy, explanation: &Explanation) -> String {
+    let value = |(name, part): (&Key, &KeyPart<'_>)| match (name, part) {
+        (Key::Ip, KeyPart::Address(address)) => format!("ip {address}"),
+        (_, KeyPart::Address(address)) => {
+            format!("ip {address} in place of the absent {}", name.name())
+        }
+        (Key::Route, _) if policy.paths.is_empty() => {
+            "the router's pattern for this path".to_owned()
+        }
+        (_, KeyPart::Value(value)) => {
+            format!("{} \"{}\"", name.name(), printable(&String::from_utf8_lossy(value)))
+        }
+    };
+    let key = list(
+        policy.key.iter().filter(|part| **part != Key::Global).zip(&explanation.key).map(value),
+        "and",
+    );
+    format!(
+        "applies{}\n  keyed by {}\n  {}; this request costs {}",
+        if policy.mode == Mode::Shadow { ", in shadow mode" } else { "" },
+        if key.is_empty() { "nothing: all callers share it" } else { &key },
+        words::amount(policy, &explanation.limit),
+        number(explanation.cost),
+    )
+}
+
+fn skipped(policy: &Policy, skip: &Skip) -> String {
+    let why = match skip {
+        Skip::Path => format!("the path is not {}", printable(&list(&policy.paths, "or"))),
+        Skip::Method => format!("the method is not {}", list(&policy.methods, "or")),
+        Skip::Condition(index) => {
+            format!("it holds only where {}", words::condition(&policy.when[*index], printable))
+        }
+        Skip::Exempt => "an exemption covers the request".to_owned(),
+        Skip::Missing => "an identity of its key is absent, and `missing` is \"skip\"".to_owned(),
+        Skip::Unlimited => "this caller's plan or override is unlimited".to_owned(),
+        Skip::Fault(tower_quota::Fault::NoIdentity(name)) => {
+            return format!(
+                "cannot be applied: the app has set no {name}; give one with --identity {name}=VALUE"
+            );
+        }
+        Skip::Fault(fault) => return format!("cannot be applied: {fault}"),
+        _ => "only a handler's own check spends it".to_owned(),
+    };
+    format!("does not apply: {why}")
+}
+
+/// The first response and the first refusal, if the caller is new and sends without a pause.
+fn responses(limiter: &Limiter, request: &Request<()>, clock: &ManualClock) -> String {
+    // Nothing ends, so slots and queue places stay taken.
+    let (mut text, mut first, mut permits, mut queued) =
+        (String::new(), None, Vec::new(), Vec::new());
+    let refused = |which: String, refusal: Refusal| {
+        let response = refusal.into_http();
+        format!(
+            "\n{which} gets:\n\n{}\n  {}\n",
+            head(&response),
+            printable(&String::from_utf8_lossy(response.body()))
+        )
+    };
+    for sent in 1..=MOST_REQUESTS {
+        match limiter.admit(request) {
+            Answer::Ready(Ok(permit)) if sent == 1 => {
+                first = permit.finish(Response::new(())).now_or_never();
+                text.extend(
+                    first
+                        .as_ref()
+                        .map(|response| format!("\nThe first request gets:\n\n{}", head(response))),
+                );
+            }
+            Answer::Ready(Ok(permit)) => permits.push(permit),
+            Answer::Pending(waiting) => queued.push((sent, waiting)),
+            Answer::Ready(Err(refusal)) => {
+                let which = match (sent, queued.len() as u64) {
+                    (1, _) => "The request".to_owned(),
+                    (_, 0) => format!("Sent at the same moment, request {}", number(sent)),
+                    (_, queued) => format!(
+                        "Sent at the same moment, with {} in a queue, request {}",
+                        counted(queued, "request"),
+                        number(sent)
+                    ),
+                };
+                return text + &refused(which, refusal);
+            }
+        }
+    }
+    clock.advance(Duration::from_secs(367 * 86_400));
+    let timed_out =
+        queued.iter_mut().find_map(|(sent, waiting)| Some((*sent, waiting.now_or_never()?.err()?)));
+    text += &match timed_out {
+        Some((sent, refusal)) => refused(
+            format!(
+                "Sent at the same moment, request {} waits for a slot, and if none comes free in time",
+                number(sent)
+            ),
+            refusal,
+        ),
+        None => format!(
+            "\nNone of {} sent at the same moment is refused.\n",
+            counted(MOST_REQUESTS, "request")
+        ),
+    };
+    drop((queued, first));
+    text
+}
+
+fn head<B>(response: &Response<B>) -> String {
+    let field = |(name, value): (&HeaderName, &HeaderValue)| {
+        format!("  {name}: {}\n", value.to_str().unwrap_or_default())
+    };
+    format!(
+        "  HTTP/1.1 {}\n{}",
+        response.status(),
+        response.headers().iter().map(field).collect::<String>()
+    )
+}

@@ -1,0 +1,62 @@
+//! The 429 and the fields as OpenAPI 3.1 components, for an API's own description to refer to.
+
+use serde_json::{Map, Value, json};
+use tower_quota::{Policy, Settings};
+
+use crate::docs::fields;
+use crate::text::printable;
+use crate::words;
+
+pub(crate) fn document(settings: &Settings, public: &[&Policy]) -> Value {
+    let mut headers = Map::new();
+    for (name, meaning) in settings.headers.iter().flat_map(|&dialect| fields(dialect)) {
+        let kind =
+            if ["RateLimit", "RateLimit-Policy"].contains(&name) { "string" } else { "integer" };
+        headers.insert(
+            name.to_owned(),
+            json!({ "description": format!("Says {meaning}"), "schema": { "type": kind } }),
+        );
+    }
+    let retry_after = json!({ "description": "The seconds to wait before trying again.", "required": true, "schema": { "type": "integer", "minimum": 1 } });
+    headers.insert("Retry-After".to_owned(), retry_after);
+    let references: Map<_, _> = headers
+        .keys()
+        .map(|name| (name.clone(), json!({ "$ref": format!("#/components/headers/{name}") })))
+        .collect();
+
+    let limit = |policy: &&Policy| {
+        let amount = words::amount(policy, &policy.effective_limit());
+        format!("\n- `{}`: {amount} for {}.", policy.name, printable(&words::sharers(policy)))
+    };
+    // Examples rather than enums: an unadvertised or a later policy must not make a response invalid.
+    let word = |description: &str, of: fn(&Policy) -> String| json!({ "type": "string", "description": description, "examples": public.iter().map(|policy| of(policy)).collect::<Vec<_>>() });
+    let words = |description: &str| json!({ "type": "array", "items": { "type": "string" }, "description": description });
+    json!({
+        "openapi": "3.1.0",
+        "info": { "title": "Rate limits", "version": "1" },
+        "components": {
+            "headers": headers,
+            "responses": { "TooManyRequests": {
+                "description": format!("A rate limit refused the request.\n{}", public.iter().map(limit).collect::<String>()),
+                "headers": references,
+                "content": { "application/problem+json": { "schema": { "$ref": "#/components/schemas/RateLimitProblem" } } },
+            } },
+            "schemas": { "RateLimitProblem": {
+                "type": "object",
+                "required": ["type", "title", "status", "detail", "reason", "policy", "violated-policies", "scope", "retry_after"],
+                "properties": {
+                    "type": { "type": "string", "format": "uri-reference", "const": settings.problem_type },
+                    "title": { "type": "string" },
+                    "status": { "type": "integer", "const": 429 },
+                    "detail": { "type": "string" },
+                    "reason": word("A stable word for programs.", Policy::effective_reason),
+                    "policy": word("The policy with the longest wait.", |policy| policy.name.clone()),
+                    "violated-policies": words("Every policy that refused."),
+                    "scope": words("What the quota is counted by."),
+                    "retry_after": { "type": "integer", "minimum": 1, "description": "The same seconds as Retry-After." },
+                    "retry_safe": { "type": "boolean", "description": "Nothing was done, so any method is safe to repeat." },
+                },
+            } },
+        },
+    })
+}

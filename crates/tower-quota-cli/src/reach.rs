@@ -1,0 +1,86 @@
+//! Comparing which requests two settings reach, and how much two limits admit.
+
+use http::Method;
+use tower_quota::{Condition, Exemption, Limit, Period, Policy};
+
+/// Whether the pattern `wide` matches every path that `narrow` does. In doubt it does not.
+fn pattern_covers(wide: &str, narrow: &str) -> bool {
+    let mut narrow = narrow.split('/');
+    for segment in wide.split('/') {
+        match (segment, narrow.next()) {
+            (rest, Some(other)) if rest.starts_with("{*") => return !other.is_empty(),
+            (segment, Some(other)) if segment == other => {}
+            (one, Some(other))
+                if one.starts_with('{')
+                    && one.ends_with('}')
+                    && !other.is_empty()
+                    && !other.contains("{*") => {}
+            _ => return false,
+        }
+    }
+    narrow.next().is_none()
+}
+
+/// An empty list stands for all.
+pub(crate) fn all_within<T>(wide: &[T], narrow: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
+    wide.is_empty()
+        || !narrow.is_empty()
+            && narrow.iter().all(|narrow| wide.iter().any(|wide| covers(wide, narrow)))
+}
+
+fn routes_cover(wide: (&[String], &[Method]), narrow: (&[String], &[Method])) -> bool {
+    all_within(wide.0, narrow.0, |wide, narrow| pattern_covers(wide, narrow))
+        && all_within(wide.1, narrow.1, |wide, narrow| {
+            wide == narrow || (wide, narrow) == (&Method::GET, &Method::HEAD)
+        })
+}
+
+/// Whether `wide` applies to every request that `narrow` does.
+pub(crate) fn policy_covers(wide: &Policy, narrow: &Policy) -> bool {
+    let implied = |(name, wanted): &(String, Condition)| {
+        narrow.when.iter().filter(|(other, _)| other == name).any(|(_, given)| {
+            match (wanted, given) {
+                (Condition::OneOf(wanted), Condition::OneOf(given)) => {
+                    given.iter().all(|value| wanted.contains(value))
+                }
+                (Condition::Present, Condition::OneOf(_)) => true,
+                _ => wanted == given,
+            }
+        })
+    };
+    routes_cover((&wide.paths, &wide.methods), (&narrow.paths, &narrow.methods))
+        && wide.when.iter().all(implied)
+}
+
+pub(crate) fn names(exemption: &Exemption, policy: &Policy) -> bool {
+    exemption.policies.is_empty()
+        || exemption.policies.iter().any(|name| name.eq_ignore_ascii_case(&policy.name))
+}
+
+pub(crate) fn exempts_all_of(exemption: &Exemption, policy: &Policy) -> bool {
+    exemption.ips.is_empty()
+        && names(exemption, policy)
+        && routes_cover((&exemption.paths, &exemption.methods), (&policy.paths, &policy.methods))
+}
+
+pub(crate) fn exemption_covers(wide: &Exemption, narrow: &Exemption) -> bool {
+    routes_cover((&wide.paths, &wide.methods), (&narrow.paths, &narrow.methods))
+        && all_within(&wide.ips, &narrow.ips, |wide, narrow| wide.contains(narrow))
+        && all_within(&wide.policies, &narrow.policies, |wide, narrow| {
+            wide.eq_ignore_ascii_case(narrow)
+        })
+}
+
+/// The period in seconds, with a month at its mean length. 1 for a limit that has none.
+pub(crate) fn seconds(limit: &Limit) -> u64 {
+    match limit.period() {
+        Period::Seconds(seconds) => seconds.into(),
+        Period::Month => 2_629_746,
+        Period::AtOnce => 1,
+    }
+}
+
+/// Whether `a` admits less than `b` in the long run.
+pub(crate) fn is_slower(a: &Limit, b: &Limit) -> bool {
+    u128::from(a.count()) * u128::from(seconds(b)) < u128::from(b.count()) * u128::from(seconds(a))
+}

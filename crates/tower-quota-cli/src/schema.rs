@@ -1,0 +1,137 @@
+//! The JSON Schema of the policy file. It describes the usual spelling; the loader takes more.
+
+use serde_json::{Value, json};
+use tower_quota::{Algorithm, Dialect};
+
+fn described(mut schema: Value, description: &str) -> Value {
+    schema["description"] = description.into();
+    schema
+}
+
+fn object(properties: Value, required: &[&str]) -> Value {
+    let mut object =
+        json!({ "type": "object", "required": required, "additionalProperties": false });
+    object["properties"] = properties;
+    object
+}
+
+/// One value stands for a list of one.
+fn many(one: &Value, description: &str) -> Value {
+    json!({ "anyOf": [one, { "type": "array", "items": one }], "description": description })
+}
+
+fn text(description: &str) -> Value {
+    json!({ "type": "string", "description": description })
+}
+
+fn count(least: u64, most: u64, description: &str) -> Value {
+    json!({ "type": "integer", "minimum": least, "maximum": most, "description": description })
+}
+
+fn keyword(choices: &[&str], description: &str) -> Value {
+    json!({ "enum": choices, "default": choices[0], "description": description })
+}
+
+const MOST: u64 = 1_000_000_000_000;
+
+fn paths() -> Value {
+    many(
+        &json!({ "type": "string", "pattern": "^/" }),
+        "axum patterns, such as /users/{id} or /v1/{*rest}.",
+    )
+}
+
+fn methods() -> Value {
+    many(&json!({ "type": "string" }), "Such as POST. GET covers HEAD.")
+}
+
+fn on_failure() -> Value {
+    keyword(
+        &["local", "open", "closed"],
+        "While Redis is down: count in this process, admit, or answer 503.",
+    )
+}
+
+fn policy() -> Value {
+    let (string, name) = (
+        json!({ "type": "string" }),
+        json!({ "type": "string", "pattern": "^[A-Za-z0-9._-]{1,128}$" }),
+    );
+    let limit = json!({ "type": ["string", "integer"], "examples": ["120/min", "5/15min", "1000/day", 10] });
+    let allowance = json!({ "anyOf": [limit, object(json!({ "limit": limit, "burst": count(1, MOST, "The bucket's capacity.") }), &["limit"])] });
+    let allowances = |description| json!({ "type": "object", "additionalProperties": allowance, "description": description });
+    let condition = json!({ "anyOf": [{ "type": "boolean" }, many(&json!({ "type": ["string", "integer"] }), "The values that it may have.")] });
+    let route_cost = object(
+        json!({ "paths": paths(), "methods": methods(), "cost": count(0, MOST, "The price.") }),
+        &["cost"],
+    );
+    let properties = json!({
+        "name": described(name.clone(), "Public and stable."),
+        "limit": described(limit.clone(), "A count and a period, or a number for concurrency."),
+        "key": many(&string, "ip, route, method, global, manual, or declared identities. The default is ip."),
+        "algorithm": keyword(&Algorithm::ALL.map(Algorithm::name), "How spending is counted."),
+        "burst": count(1, MOST, "A token bucket's capacity. The default is the limit's count."),
+        "max_wait": text("The longest time in the queue of leaky-bucket or concurrency, such as 2s."),
+        "paths": paths(),
+        "methods": methods(),
+        "when": { "type": "object", "additionalProperties": condition, "description": "Conditions on identities, all of which must hold." },
+        "missing": { "enum": ["ip", "skip", "reject"], "description": "What to do without an identity of the key." },
+        "cost": count(0, MOST, "The price of a request. The default is 1."),
+        "unit": described(name.clone(), "What is counted. The default is requests."),
+        "costs": many(&route_cost, "Prices by route. The first that matches counts."),
+        "plans": allowances("A limit or \"unlimited\" for each value of the plan identity."),
+        "overrides": allowances("A limit or \"unlimited\" for values of a one-part key."),
+        "count_statuses": many(&json!({ "type": ["string", "integer"] }), "The statuses that keep their charge, such as 401 or \"5xx\"."),
+        "block_for": text("How long a refusal keeps the key refused, such as 1h."),
+        "mode": keyword(&["enforce", "shadow"], "A shadow policy only reports."),
+        "advertise": { "type": "boolean", "default": true, "description": "Whether admitted responses show it." },
+        "local": { "type": "boolean", "default": false, "description": "Stay in memory although Redis is configured." },
+        "on_failure": on_failure(),
+        "reason": described(name, "The refusal's word for programs."),
+        "title": text("The refusal's summary for people."),
+        "detail": text("The refusal's explanation for people."),
+    });
+    object(properties, &["name", "limit"])
+}
+
+pub(crate) fn schema() -> Value {
+    let string = json!({ "type": "string" });
+    let client_ip = json!({
+        "trusted_proxies": many(&string, "The addresses or ranges whose header is believed."),
+        "hops": count(1, 64, "Instead: the client is this many entries from the right."),
+        "header": text("The one header that is read. The default is x-forwarded-for."),
+        "ipv6_prefix": count(1, 128, "How much of an IPv6 address makes a caller. The default is 56."),
+    });
+    let redis = json!({
+        "url": text("redis:// or rediss://"),
+        "url_env": text("The environment variable that holds the URL."),
+        "cluster": many(&string, "URLs of some of a cluster's nodes."),
+        "sentinel": object(json!({ "urls": many(&string, "The sentinels."), "master": text("Their name for the primary.") }), &["urls", "master"]),
+        "prefix": text("What every key starts with. The default is quota."),
+        "timeout": text("The longest that a decision waits. The default is 100ms."),
+        "on_failure": on_failure(),
+    });
+    let store = json!({ "max_keys": count(1, 100_000_000, "The keys kept in memory for each policy."), "redis": object(redis, &[]) });
+    let exempt = json!({
+        "paths": paths(),
+        "methods": methods(),
+        "ips": many(&string, "Addresses or ranges of clients."),
+        "policies": many(&string, "The policies that are skipped. The default is all."),
+    });
+    let source = json!({ "type": "string", "pattern": "^(extension|bearer|host|(header|cookie|query|path):.+)$" });
+    let properties = json!({
+        "$schema": string,
+        "problem_type": text("The type of a 429's body."),
+        "headers": many(&json!({ "enum": Dialect::ALL.map(Dialect::name) }), "The dialects of the response fields. The default is draft-11."),
+        "client_ip": object(client_ip, &[]),
+        "identity": { "type": "object", "additionalProperties": source, "description": "The source of each name that keys and conditions use." },
+        "store": object(store, &[]),
+        "exempt": many(&object(exempt, &[]), "Requests that skip policies."),
+        "policy": many(&json!({ "$ref": "#/definitions/policy" }), "Every policy that matches a request applies to it."),
+    });
+    let mut schema = object(properties, &["policy"]);
+    schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
+    schema["title"] = "tower-quota policy file".into();
+    schema["definitions"] = json!({ "policy": policy() });
+    schema
+}

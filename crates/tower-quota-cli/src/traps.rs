@@ -1,0 +1,154 @@
+//! Valid settings that do not do what their author probably thinks.
+
+use tower_quota::{Algorithm, Key, Missing, Mode, Period, Policy, Settings, Source};
+
+use crate::reach::{exempts_all_of, is_slower, names, policy_covers, seconds};
+use crate::text::number;
+
+pub(crate) fn warnings(settings: &Settings) -> Vec<String> {
+    let checks = [chosen_key, chosen_plan, unreachable, forgotten, coarse_fields];
+    let about = |policy: &Policy| {
+        checks
+            .iter()
+            .filter_map(move |check| {
+                Some(format!("policy {:?}: {}", policy.name, check(policy, settings)?))
+            })
+            .collect::<Vec<_>>()
+    };
+    settings.policies.iter().flat_map(about).collect()
+}
+
+/// The first part of the key whose value the caller picks.
+fn chosen_part<'a>(policy: &'a Policy, settings: &Settings) -> Option<&'a str> {
+    policy
+        .key
+        .iter()
+        .map(Key::name)
+        .find(|name| settings.source(name).is_some_and(|source| *source != Source::Extension))
+}
+
+fn chosen_key(policy: &Policy, settings: &Settings) -> Option<String> {
+    let part = chosen_part(policy, settings)?;
+    let guards = |other: &Policy| {
+        let bound = other.key.iter().any(|part| {
+            *part == Key::Ip || settings.source(part.name()) == Some(&Source::Extension)
+        });
+        bound
+            && other.mode == Mode::Enforce
+            && chosen_part(other, settings).is_none()
+            && other.missing != Some(Missing::Skip)
+            && policy_covers(other, policy)
+    };
+    (!settings.policies.iter().any(guards)).then(|| {
+        format!("a caller can send a new {part} with each request and so never be limited; add a policy keyed by `ip` for the same requests")
+    })
+}
+
+fn chosen_plan(policy: &Policy, settings: &Settings) -> Option<String> {
+    let source = settings
+        .source("plan")
+        .filter(|source| **source != Source::Extension && !policy.plans.is_empty())?;
+    Some(format!(
+        "the plan is read from `{source}`, so a caller can pick its own unless a gateway overwrites it; use `extension`"
+    ))
+}
+
+fn unreachable(policy: &Policy, settings: &Settings) -> Option<String> {
+    if policy.key != [Key::Manual]
+        && settings.exemptions.iter().any(|exemption| exempts_all_of(exemption, policy))
+    {
+        return Some(
+            "it can never refuse, because an exemption covers all of its requests".to_owned(),
+        );
+    }
+    // Of two that are equal, the later one is reported.
+    let place = |of: &Policy| settings.policies.iter().position(|policy| policy.name == of.name);
+    let hides = |other: &&Policy| {
+        hides(other, policy, settings)
+            && (place(other) < place(policy) || !hides(policy, other, settings))
+    };
+    let other = settings.policies.iter().find(hides)?;
+    Some(format!(
+        "it can never be reached, because {:?} refuses the same callers first; lower it or drop it",
+        other.name
+    ))
+}
+
+/// Whether all that `strict` admits fits within `lax`.
+fn hides(strict: &Policy, lax: &Policy, settings: &Settings) -> bool {
+    let plain = |policy: &Policy| {
+        policy.unit.is_none()
+            && policy.cost.is_none()
+            && policy.costs.is_empty()
+            && policy.key != [Key::Manual]
+    };
+    let same_callers = strict.key.iter().all(|part| {
+        *part == Key::Global
+            || lax.key.contains(part) && strict.missing == lax.missing
+            || *part == Key::Ip && lax.key.contains(part)
+    });
+    let comparable = plain(strict)
+        && plain(lax)
+        && same_callers
+        && strict.mode == Mode::Enforce
+        && (lax.local || !strict.local)
+        && strict.count_statuses.is_empty()
+        && strict.plans.is_empty()
+        && strict.overrides.0.is_empty()
+        && policy_covers(strict, lax)
+        && settings
+            .exemptions
+            .iter()
+            .all(|exemption| !names(exemption, strict) || names(exemption, lax));
+
+    let limit = strict.effective_limit();
+    let at_once = match strict.effective_algorithm() {
+        Algorithm::FixedWindow | Algorithm::SlidingWindow => 2 * limit.count(),
+        _ => strict.capacity(&limit),
+    };
+    comparable
+        && lax.limits().all(|other| {
+            let within = |periods: u64| {
+                u128::from(at_once)
+                    + u128::from(limit.count()) * u128::from(periods * seconds(&other))
+                        / u128::from(seconds(&limit))
+            };
+            match (limit.period() == Period::AtOnce, lax.effective_algorithm().for_limit(&other)) {
+                (slots, Algorithm::Concurrency) => slots && limit.count() <= other.count(),
+                (true, _) => false,
+                (_, Algorithm::TokenBucket | Algorithm::LeakyBucket) => {
+                    !is_slower(&other, &limit) && at_once <= lax.capacity(&other)
+                }
+                (_, Algorithm::SlidingWindow) => within(2) <= other.count().into(),
+                _ => within(1) <= other.count().into(),
+            }
+        })
+}
+
+fn forgotten(policy: &Policy, settings: &Settings) -> Option<String> {
+    let long = policy.limits().find(|limit| seconds(limit) >= 86_400)?;
+    let mend = if settings.redis.is_none() {
+        "add [store.redis]"
+    } else {
+        policy.local.then_some("drop `local`")?
+    };
+    Some(format!(
+        "{long} is counted in memory, so each restart forgets it and each instance grants all of it; {mend}"
+    ))
+}
+
+/// `t` is whole seconds, so a client that has spent its `r` rests for at least one.
+fn coarse_fields(policy: &Policy, settings: &Settings) -> Option<String> {
+    let shown = policy.advertise && !settings.headers.is_empty();
+    policy.limits().filter(|_| shown).find_map(|limit| {
+        let (each_second, capacity) = (limit.count().div_ceil(seconds(&limit)), policy.capacity(&limit));
+        let (share, mend) = match policy.effective_algorithm().for_limit(&limit) {
+            Algorithm::TokenBucket if capacity < each_second => {
+                (format!("{}%", (100 * capacity / each_second).max(1)), format!("raise `burst` to {}", number(each_second)))
+            }
+            Algorithm::SlidingWindow if seconds(&limit) == 1 => ("half".to_owned(), "write the same rate over 10s".to_owned()),
+            _ => return None,
+        };
+        Some(format!("the fields count whole seconds, so a client that follows them gets only about {share} of {limit}; {mend}"))
+    })
+}

@@ -1,0 +1,149 @@
+//! A policy in plain words. `code` marks up the user's own text for wherever it is shown.
+
+use std::time::Duration;
+
+use tower_quota::{Algorithm, Allowance, Condition, Key, Limit, Period, Policy};
+
+use crate::text::{list, number, span};
+
+pub(crate) type Code = fn(&str) -> String;
+
+/// Such as "minute" or "15 minutes".
+pub(crate) fn period(limit: &Limit) -> String {
+    match limit.period() {
+        Period::Seconds(seconds) => {
+            let span = span(Duration::from_secs(seconds.into()));
+            span.strip_prefix("1 ").map_or(span.clone(), str::to_owned)
+        }
+        Period::Month => "calendar month".to_owned(),
+        Period::AtOnce => "moment".to_owned(),
+    }
+}
+
+/// Such as "120 requests per minute".
+pub(crate) fn amount(policy: &Policy, limit: &Limit) -> String {
+    let unit = match policy.unit.as_deref() {
+        Some(unit) => unit,
+        None if limit.count() == 1 => "request",
+        None => "requests",
+    };
+    let count = number(limit.count());
+    match limit.period() {
+        Period::AtOnce => format!("{count} {unit} at once"),
+        _ if limit.burst() == limit.count() => format!("{count} {unit} per {}", period(limit)),
+        _ => format!("{count} {unit} per {} (burst {})", period(limit), number(limit.burst())),
+    }
+}
+
+pub(crate) fn allowance(policy: &Policy, allowance: Allowance) -> String {
+    allowance.limit().map_or("unlimited".to_owned(), |limit| amount(policy, &limit))
+}
+
+/// Such as "each tenant and route".
+pub(crate) fn sharers(policy: &Policy) -> String {
+    let name = |part: &Key| match part {
+        Key::Ip => "address".to_owned(),
+        Key::Manual => "key that a handler gives".to_owned(),
+        other => other.name().to_owned(),
+    };
+    match list(policy.key.iter().filter(|part| **part != Key::Global).map(name), "and") {
+        parts if parts.is_empty() => "all callers together".to_owned(),
+        parts => format!("each {parts}"),
+    }
+}
+
+/// Such as "POST and PUT requests to /orders".
+pub(crate) fn requests(methods: &[http::Method], paths: &[String], code: Code) -> String {
+    let methods = if methods.is_empty() { "all".to_owned() } else { list(methods, "and") };
+    match list(paths.iter().map(|path| code(path)), "or") {
+        paths if paths.is_empty() => format!("{methods} requests"),
+        paths => format!("{methods} requests to {paths}"),
+    }
+}
+
+pub(crate) fn condition((name, condition): &(String, Condition), code: Code) -> String {
+    match condition {
+        Condition::Present => format!("{name} is present"),
+        Condition::Absent => format!("{name} is absent"),
+        Condition::OneOf(values) => {
+            format!("{name} is {}", list(values.iter().map(|value| code(value)), "or"))
+        }
+    }
+}
+
+pub(crate) fn applies_to(policy: &Policy, code: Code) -> String {
+    if policy.key == [Key::Manual] {
+        return "the operations whose handlers check it".to_owned();
+    }
+    match list(policy.when.iter().map(|when| condition(when, code)), "and") {
+        when if when.is_empty() => requests(&policy.methods, &policy.paths, code),
+        when => format!("{} where {when}", requests(&policy.methods, &policy.paths, code)),
+    }
+}
+
+/// Sentences on prices, refunds, queues and blocks: all that a client may know.
+pub(crate) fn terms(policy: &Policy, code: Code) -> Vec<String> {
+    let mut terms = Vec::new();
+    for route in &policy.costs {
+        terms.push(format!(
+            "The cost is {} for {}.",
+            number(route.cost),
+            requests(&route.methods, &route.paths, code)
+        ));
+    }
+    if policy.cost.is_some() || !policy.costs.is_empty() {
+        let which = if policy.costs.is_empty() { "A request" } else { "Any other request" };
+        let unless = if policy.unit.is_some() {
+            ", unless the server prices it before or after the response"
+        } else {
+            ""
+        };
+        terms.push(format!("{which} costs {}{unless}.", number(policy.effective_cost())));
+    }
+    if !policy.count_statuses.is_empty() {
+        let status = |range: &std::ops::RangeInclusive<u16>| match (range.start(), range.end()) {
+            (start, end) if start == end => start.to_string(),
+            (start, end) => format!("{start}-{end}"),
+        };
+        terms.push(format!(
+            "Only responses with status {} count; others are refunded.",
+            list(policy.count_statuses.iter().map(status), "or")
+        ));
+    }
+    if !policy.effective_max_wait().is_zero() {
+        terms.push(format!(
+            "A request may wait up to {} for its turn.",
+            span(policy.effective_max_wait())
+        ));
+    }
+    terms.extend(policy.block_for.map(|block| {
+        format!("A caller who is refused stays refused for at least {}.", span(block))
+    }));
+    terms
+}
+
+/// The most that the algorithm really lets through.
+pub(crate) fn worst_case(policy: &Policy) -> String {
+    let limit = policy.effective_limit();
+    let (count, capacity, period) = (limit.count(), policy.capacity(&limit), period(&limit));
+    let (twice, all) = (number(2 * count), number(count));
+    match policy.effective_algorithm() {
+        Algorithm::TokenBucket => format!(
+            "{} at once, and {} in its first {period}",
+            number(capacity),
+            number(capacity + count - 1)
+        ),
+        Algorithm::LeakyBucket => format!(
+            "{all} per {period}, evenly spaced, with {} more in the queue",
+            number(capacity - 1)
+        ),
+        Algorithm::FixedWindow => {
+            format!("{twice} in a moment: {all} just before a window ends and {all} just after")
+        }
+        Algorithm::SlidingWindow => {
+            format!("{all} at once, and {} within the next {period}", number(2 * count - 1))
+        }
+        Algorithm::SlidingLog => format!("{all} at once, and never more within any {period}"),
+        _ => format!("{all} in flight, at any rate"),
+    }
+}

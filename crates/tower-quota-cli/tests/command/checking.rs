@@ -1,0 +1,148 @@
+//! `check` and `explain`.
+
+use tower_quota_tests::api::{one, policy};
+
+use crate::{API, Folder, SAAS};
+
+#[test]
+fn check_says_each_policy_in_plain_words() {
+    let rest = [
+        policy("bucket", "limit = '100/min'; key = 'global'"),
+        policy(
+            "fixed",
+            "limit = '10/min'; algorithm = 'fixed-window'; count_statuses = [401, '5xx']; block_for = '1h'; paths = '/login'",
+        ),
+        policy(
+            "leaky",
+            "limit = '5/s'; algorithm = 'leaky-bucket'; methods = 'POST'; advertise = false; when.plan = ['free', 'trial']",
+        ),
+    ];
+    insta::assert_snapshot!(
+        Folder::new(&(SAAS.to_owned() + &rest.concat())).run("check p.toml").out
+    );
+}
+
+#[test]
+fn an_error_shows_its_line_without_a_password() {
+    let ran = Folder::new(&one("limit = '100/mni'")).run("check p.toml");
+    assert!(
+        ran.code == 1
+            && ran.err.starts_with("error: p.toml, line 3: policy \"p\"")
+            && ran.err.ends_with("\n    3 | limit = '100/mni'\n"),
+        "{}",
+        ran.err
+    );
+    let ran = Folder::new(&format!(
+        "store.redis.url = 'redis://a:hunter/2@host'\n{}",
+        one("limit = '1/s'")
+    ))
+    .run("check p.toml");
+    assert!(ran.err.contains("redis://***@host") && !ran.err.contains("hunter"), "{}", ran.err);
+}
+
+#[test]
+fn each_trap_draws_its_warning_and_its_mend_clears_it() {
+    let (key, ip) =
+        ("identity.k = 'bearer'\n".to_owned() + &one("limit = '9/min'; key = 'k'"), |rest| {
+            policy("ip", &format!("limit = '99/min'; {rest}"))
+        });
+    let planned = |source| {
+        format!("identity.plan = '{source}'\n{}", one("limit = '9/min'; plans.pro = '99/min'"))
+    };
+    let pair = |strict, lax| policy("a", strict) + &one(lax);
+    for (trap, warning, mended) in [
+        (key.clone() + &ip("paths = '/a'"), "a new k with each request", key + &ip("")),
+        (planned("header:x-plan"), "can pick its own", planned("extension")),
+        (
+            pair("limit = '10/min'", "limit = '1000/hour'; paths = '/a'"),
+            "because \"a\" refuses",
+            pair("limit = '20/min'", "limit = '1000/hour'; paths = '/a'"),
+        ),
+        (
+            pair("limit = '10/min'", "limit = '10/min'"),
+            "because \"a\" refuses",
+            pair("limit = '10/min'", "limit = '20/min'; key = 'global'"),
+        ),
+        (
+            "exempt.paths = '/a/{*b}'\n".to_owned() + &one("limit = '1/s'; paths = '/a/{id}'"),
+            "an exemption covers",
+            one("limit = '1/s'"),
+        ),
+        (
+            one("limit = '9/day'"),
+            "each restart forgets it",
+            "store.redis.url_env = 'UNSET'\n".to_owned() + &one("limit = '9/day'"),
+        ),
+        (
+            one("limit = '10/s'; burst = 1"),
+            "about 10% of 10/s; raise `burst` to 10",
+            one("limit = '10/s'"),
+        ),
+        (
+            one("limit = '100/s'; algorithm = 'sliding-window'"),
+            "about half of 100/s",
+            one("limit = '1000/10s'; algorithm = 'sliding-window'"),
+        ),
+    ] {
+        let folder = Folder::new(&trap).with("mended.toml", mended);
+        let ran = folder.run("check p.toml");
+        assert!(
+            ran.code == 0 && ran.out.contains(warning) && ran.out.ends_with(" 1 warning.\n"),
+            "{}",
+            ran.out
+        );
+        assert_eq!(
+            [
+                folder.run("check p.toml --strict").code,
+                folder.run("check mended.toml --strict").code
+            ],
+            [1, 0],
+            "{warning}"
+        );
+    }
+}
+
+#[test]
+fn explain_shows_what_applies_why_the_rest_does_not_and_the_responses() {
+    let folder = Folder::new(API).with("saas.toml", SAAS);
+    insta::assert_snapshot!("explain_api", folder.run("explain p.toml post /orders -H x-api-key:abc --ip 2001:db8:0:1::7 --identity tenant=acme").out);
+    insta::assert_snapshot!(
+        "explain_queue",
+        folder
+            .run("explain saas.toml PUT /orders/7 --identity tenant=acme --identity plan=pro")
+            .out
+    );
+    assert!(folder.run("explain saas.toml GET /").out.contains("--identity tenant=VALUE"));
+    assert!(
+        folder
+            .run("explain p.toml GET /healthz")
+            .out
+            .contains("per-ip: does not apply: an exemption")
+    );
+    assert_eq!(folder.run("explain p.toml GET / --identity api_key=a").code, 1);
+}
+
+#[test]
+fn a_missing_file_or_a_closed_pipe_never_panics() {
+    let folder = Folder::new(API).with("a.log", crate::combined(&crate::traffic(1)));
+    for line in [
+        "check x.toml",
+        "explain x.toml GET /",
+        "replay x.toml",
+        "replay p.toml x.log",
+        "replay p.toml .",
+        "docs x.toml",
+        "diff p.toml x.toml",
+        "status x.toml a",
+        "replay p.toml a.log --html x/y",
+    ] {
+        let ran = folder.run(line);
+        assert!(ran.code == 1 && ran.err.starts_with("error: "), "{line}: {}", ran.err);
+    }
+    for line in ["check p.toml", "schema", "docs p.toml", "replay p.toml a.log"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let output = folder.command(line).stdout(writer).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{line}");
+    }
+}

@@ -1,0 +1,154 @@
+//! Logs as they are really written and saved.
+
+use std::io::Write;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use serde_json::json;
+use tower_quota_tests::api::{one, policy};
+
+use crate::{Folder, Line, combined, traffic};
+
+fn folder() -> Folder {
+    Folder::new(
+        &(one("limit = '20/min'; algorithm = 'fixed-window'; count_statuses = 200")
+            + &policy("search", "limit = '2/min'; paths = '/search'; methods = 'GET'")),
+    )
+}
+
+fn gzipped(text: &str) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+#[test]
+fn every_way_to_write_or_save_a_log_gives_the_same_report() {
+    let (lines, folder) = (traffic(1), folder());
+    let (clean, caddy) =
+        (combined(&lines), lines.iter().map(|line| line.caddy("")).collect::<String>());
+    let expected = folder.replay("-", &clean);
+    assert!(
+        expected["requests"] == 3000
+            && expected["refused"].as_u64() > Some(100)
+            && expected["skipped_lines"] == 0
+    );
+
+    let latin1 = |text: String| text.chars().map(|c| c as u8).collect::<Vec<_>>();
+    let variants: [(&str, Vec<u8>); 14] = [
+        ("CRLF and a byte-order mark", format!("\u{feff}{}", clean.replace('\n', "\r\n")).into()),
+        ("blank lines", clean.replace('\n', " \n\n").into()),
+        (
+            "not UTF-8",
+            latin1(
+                clean
+                    .replace("curl", "cürl")
+                    .replace("q=a", "q=é <")
+                    .replace("- - [", "- jörg [x] ["),
+            ),
+        ),
+        ("a cut last line", clean[..clean.len() - 5].into()),
+        ("Common", clean.replace(" \"-\" \"curl/8\"", "").into()),
+        ("trailing fields", clean.replace('\n', " rt=0.01 \"a] \"b\"\n").into()),
+        ("escaped quotes", clean.replace("q=a", r#"q=\"a\" 500 \\"#).into()),
+        (
+            "a host first",
+            clean.lines().map(|line| format!("a.example:443 {line}\n")).collect::<String>().into(),
+        ),
+        (
+            "another zone",
+            clean.replace("01/Jan/2026:00", "31/Dec/2025:16").replace("+0000", "-0800").into(),
+        ),
+        (
+            "ISO times",
+            clean.replace("01/Jan/2026:00", "2026-01-01T05").replace(" +0000", "+05:00").into(),
+        ),
+        ("gzip", gzipped(&clean)),
+        ("joined gzip", [gzipped(&clean[..5000]), gzipped(&clean[5000..])].concat()),
+        ("Caddy", format!("\u{feff}{}", caddy.replace('\n', "\r\n")).into()),
+        ("Caddy, not UTF-8", latin1(caddy.replace("info", "ïnfo"))),
+    ];
+    for (name, log) in variants {
+        assert_eq!(folder.replay("-", log), expected, "{name}");
+    }
+}
+
+#[test]
+fn other_json_is_read_through_a_mapping() {
+    let (lines, folder) = (traffic(2), folder());
+    let line = |line: &Line| {
+        let (method, path) = line.request.split_once(' ').unwrap();
+        let fields = json!({ "at": (1_767_225_600 + line.second) * 1000, "client": { "ip": format!("{}:80", line.ip) }, "http.method": method.to_lowercase(), "url": path, "code": line.status.to_string() });
+        format!("{fields}\n")
+    };
+    let (log, mapping) = (
+        lines.iter().map(line).collect::<String>(),
+        "--field time=at --field ip=client.ip --field method=http.method --field path=url --field status=code",
+    );
+    assert_eq!(folder.replay(mapping, &log), folder.replay("-", combined(&lines)));
+    assert!(folder.run_on("replay p.toml", log.as_bytes()).err.contains("--field time=PATH"));
+    assert!(
+        folder.run("replay p.toml --field tennant=a").err.contains("--field tennant: use time")
+    );
+}
+
+#[test]
+fn disorder_of_five_minutes_and_several_logs_are_put_in_order() {
+    let lines: Vec<_> = (0..2000).map(|second| Line::at(second, second % 2)).collect();
+    let (mut late, mut random) = (lines.clone(), fastrand::Rng::with_seed(1));
+    late.sort_by_cached_key(|line| line.second + random.u64(..=300));
+    let (even, odd): (Vec<_>, Vec<_>) = late.iter().cloned().partition(|line| line.second % 3 == 0);
+    let folder = Folder::new(&one("limit = '7/20s'; algorithm = 'sliding-log'"))
+        .with("a.log", combined(&even))
+        .with("b.gz", gzipped(&combined(&odd)));
+    let expected = folder.replay("-", combined(&lines));
+    assert_eq!(
+        (folder.replay("-", combined(&late)), folder.replay("b.gz a.log", "")),
+        (expected.clone(), expected)
+    );
+}
+
+#[test]
+fn equal_times_keep_the_order_of_their_lines() {
+    let report =
+        Folder::new(&(one("limit = '1/min'; key = 'global'") + &policy("each", "limit = '1/min'")))
+            .replay("-", combined(&[5, 5, 9, 9].map(|caller| Line::at(0, caller))));
+    assert_eq!(
+        report["policies"]["each"]["hardest_hit"],
+        json!([{ "caller": "198.51.100.5", "requests": 2, "refused": 1 }])
+    );
+}
+
+#[test]
+fn unreadable_lines_are_counted_and_the_first_few_named_but_never_quoted() {
+    let good = |second| Line::at(second, 1).combined();
+    let stray = good(0).replace("2026", "2099");
+    let bad = [
+        "secret\n".to_owned(),
+        good(1).replace("GET / HTTP/1.1", "-"),
+        "{\"secret\n".into(),
+        "x".repeat(3 << 20) + "\n",
+        good(1).replace("Jan", "Foo"),
+    ];
+    let log = [
+        good(0),
+        stray,
+        bad.concat(),
+        combined(&[400, 900, 901, 902, 10].map(|second| Line::at(second, 1))),
+        good(903)[..40].into(),
+    ]
+    .concat();
+    let report = folder().replay("-", log);
+    assert_eq!((&report["requests"], &report["skipped_lines"]), (&json!(6), &json!(7)));
+    assert_eq!(report["first_skipped"].as_array().unwrap().len(), 5);
+    assert_eq!(report["first_skipped"][3], "standard input, line 6: it is longer than 1 MiB");
+    assert!(!report.to_string().contains("secret"));
+
+    let packed = gzipped(&combined(&traffic(1)));
+    let cut = folder().replay("-", &packed[..packed.len() / 2]);
+    assert!(
+        cut["requests"].as_u64() > Some(1000)
+            && cut["first_skipped"][0].as_str().unwrap().ends_with("cut short here")
+    );
+    assert_eq!(folder().replay("-", "")["requests"], 0);
+}
