@@ -129,3 +129,15 @@ async fn on_failure_decides_while_redis_is_down() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn with_a_budget_an_exhausted_search_still_stalls_no_other_call() {
+    let network = Network::to_layer(&one("limit = '1/min'; paths = '/search'"));
+    let (pacer, search) = (with(budget("100/s")), get("/search"));
+    network.send(&Pacer::default(), &search).await;
+    let other = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        (network.send(&pacer, &get("/orders")).await, network.elapsed()).1
+    };
+    assert!(tokio::join!(network.send(&pacer, &search), other).1 < 2.0);
+}

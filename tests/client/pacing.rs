@@ -285,3 +285,88 @@ async fn a_cancelled_request_holds_nobody_up() {
     .await;
     assert_eq!((network.send(&pacer, &get("/")).await.1, network.elapsed()), (None, 1.0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_dear_routes_price_is_not_taken_for_every_routes() {
+    let network = Network::to_layer(&one(
+        "limit = '100/min'; algorithm = 'fixed-window'; costs = { paths = '/export', cost = 100 }",
+    ));
+    let pacer = pacer();
+    for path in ["/cheap", "/export"] {
+        network.send(&pacer, &get(path)).await;
+    }
+    join_all((0..50).map(async |_| network.send(&pacer, &get("/cheap")).await)).await;
+    assert!(network.count(200) == 52 && network.elapsed() < 130.0, "{}", network.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn answers_that_are_no_success_end_the_probing_too() {
+    let (network, pacer) =
+        (Network::to_script(|_, _| response(304, "", "")).with_latency(50, 50), pacer());
+    join_all((0..500).map(async |n| network.send(&pacer, &get(&format!("/{n}"))).await)).await;
+    assert_eq!(network.elapsed(), 0.2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_without_fields_does_not_unteach_its_neighbours() {
+    let (network, pacer) = (
+        Network::to_layer(&format!("exempt.paths = '/i/health'\n{}", one("limit = '100/min'"))),
+        pacer(),
+    );
+    network
+        .load(&pacer, 64, 200, |n| {
+            get(&if n % 9 == 0 { "/i/health".to_owned() } else { format!("/i/{n}") })
+        })
+        .await;
+    assert!(
+        network.count(429) == 0 && network.count(200) > 400,
+        "{} {}",
+        network.count(429),
+        network.count(200)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cold_start_does_not_flood_a_slow_api() {
+    let (network, pacer) = (Network::to_layer(&one("limit = '100/min'")), pacer());
+    network.load(&pacer, 400, 100, |_| get("/").with(Duration::from_secs(5))).await;
+    assert!(
+        network.count(429) == 0 && network.count(200) > 200,
+        "{} {}",
+        network.count(429),
+        network.count(200)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn nameless_quotas_of_different_endpoints_are_told_apart() {
+    let script = |_, request: &http::Request<_>| {
+        let remaining = if request.uri().path() == "/2/search" { 0 } else { 9 };
+        response(
+            200,
+            &format!(
+                "x-rate-limit-limit: 15\nx-rate-limit-remaining: {remaining}\nx-rate-limit-reset: 900"
+            ),
+            "",
+        )
+    };
+    let (network, pacer) = (Network::to_script(script), pacer());
+    for (path, sent) in
+        [("/2/search", true), ("/2/users", true), ("/2/search", false), ("/2/users", true)]
+    {
+        assert_eq!(network.send(&pacer, &get(path)).await.0.is_some(), sent, "{path}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_request_does_not_prolong_anothers_pause() {
+    let (network, pacer) = (
+        Network::to_layer(&format!("headers = []\n{}", one("limit = '1/2s'"))).with_latency(0, 0),
+        pacer(),
+    );
+    let long = get("/").with(Duration::from_secs(600));
+    let (_, (got, done)) = tokio::join!(network.send(&pacer, &long), async {
+        (network.send(&pacer, &get("/")).await, network.elapsed())
+    });
+    assert!(got.1.is_none() && done < 3.0, "{done}");
+}

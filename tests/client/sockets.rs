@@ -116,3 +116,22 @@ async fn a_retry_carries_the_same_bytes_and_a_stream_is_sent_once() {
         ["by reqwest", "by reqwest", "by hyper", "by hyper", "streamed"]
     );
 }
+
+#[tokio::test]
+async fn a_streamed_body_keeps_its_slot_until_it_is_dropped() {
+    let endless = async || {
+        axum::body::Body::from_stream(futures_util::stream::pending::<Result<Bytes, Infallible>>())
+    };
+    let url = format!("http://{}/", serve(Router::new().route("/", routing::get(endless))).await);
+    let pacer = Pacer::builder()
+        .budget(tower_quota_client::Budget::new("1".parse().unwrap()).fail_fast())
+        .build();
+    let client = ClientBuilder::new(client()).with(pacer).build();
+    let open = client.get(&url).send().await.unwrap();
+    assert_eq!(
+        GaveUp::from_error(&client.get(&url).send().await.unwrap_err()).unwrap().why,
+        Why::BudgetSpent
+    );
+    drop(open);
+    assert_eq!(client.get(&url).send().await.unwrap().url().as_str(), url);
+}

@@ -304,3 +304,63 @@ async fn an_acl_user_works_and_wrong_credentials_are_named_without_the_password(
         );
     }
 }
+
+#[test]
+#[ignore = "needs Redis; run scripts/test"]
+fn a_decision_ends_even_if_the_runtime_that_started_the_store_stands_still() {
+    let server = Redis::start();
+    let instance = Instance::new(&format!("url = '{}'", server.url()), &one("limit = '9/day'"));
+    let runtimes = [(); 2]
+        .map(|()| tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap());
+    assert_eq!(
+        runtimes.each_ref().map(|runtime| runtime.block_on(instance.admitted(&get("/"), 1))),
+        [1, 1]
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_distant_server_is_not_taken_for_a_failed_one() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    // Every answer is 1.2 s late, so waiting out even one other call would break the timeout.
+    let (server, (listener, address)) = (Redis::start(), listen().await);
+    let port = server.port;
+    tokio::spawn(async move {
+        let (mut from_client, mut to_client) = listener.accept().await.unwrap().0.into_split();
+        let (mut from_server, mut to_server) =
+            tokio::net::TcpStream::connect(("127.0.0.1", port)).await.unwrap().into_split();
+        let (delayed, mut due) = tokio::sync::mpsc::unbounded_channel();
+        tokio::spawn(async move { tokio::io::copy(&mut from_client, &mut to_server).await });
+        tokio::spawn(async move {
+            let mut bytes = Vec::new();
+            while from_server.read_buf(&mut bytes).await.is_ok_and(|length| length > 0) {
+                let _ = delayed.send((
+                    tokio::time::sleep(Duration::from_millis(1200)),
+                    std::mem::take(&mut bytes),
+                ));
+            }
+        });
+        while let Some((time, bytes)) = due.recv().await {
+            time.await;
+            let _ = to_client.write_all(&bytes).await;
+        }
+    });
+    let file = one("limit = '10/day'; on_failure = 'closed'");
+    // This loads the script, which would otherwise take a round trip of its own.
+    Instance::on(&server, &file).send(&get("/").from("192.0.2.9")).await;
+    let instance = Instance::new(&format!("url = 'redis://{address}'; timeout = '2s'"), &file);
+    eventually("it is connected", async || {
+        instance.0.limiter().status("p", "192.0.2.1").await.is_ok()
+    })
+    .await;
+    let send = async |n: u64| {
+        tokio::time::sleep(Duration::from_millis(20 * n)).await;
+        instance.send(&get("/")).await.status
+    };
+    let statuses = futures_util::future::join_all((0..30).map(send)).await;
+    assert_eq!(
+        [200, 429].map(|status| statuses.iter().filter(|&&got| got == status).count()),
+        [10, 20],
+        "{statuses:?}"
+    );
+}

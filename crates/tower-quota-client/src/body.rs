@@ -8,6 +8,8 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use http_body::{Body, Frame, SizeHint};
 
+use crate::lease::Lease;
+
 /// How much of a refusal's body is read, and for how long.
 const REFUSAL_BYTES: usize = 16 << 10;
 const REFUSAL_TIME: Duration = Duration::from_secs(1);
@@ -21,11 +23,12 @@ pub struct PaceBody<B> {
     read: VecDeque<Result<Frame<Bytes>, BoxError>>,
     /// `None` once it has ended.
     rest: Option<Pin<Box<B>>>,
+    pub(crate) lease: Option<Lease>,
 }
 
 impl<B: Body<Error: Into<BoxError>>> PaceBody<B> {
     pub(crate) fn new(body: B) -> Self {
-        Self { read: VecDeque::new(), rest: Some(Box::pin(body)) }
+        Self { read: VecDeque::new(), rest: Some(Box::pin(body)), lease: None }
     }
 
     /// The start of a refusal's body.
@@ -58,6 +61,7 @@ impl<B: Body<Error: Into<BoxError>>> PaceBody<B> {
                 .is_none()
                 .then(|| self.read.iter().map(copy).collect::<Option<_>>())??,
             rest: None,
+            lease: None,
         })
     }
 
@@ -76,7 +80,7 @@ impl<B: Body<Error: Into<BoxError>>> PaceBody<B> {
         let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
         let frame = std::task::ready!(rest.as_mut().poll_frame(cx));
         if !matches!(frame, Some(Ok(_))) {
-            self.rest = None;
+            (self.rest, self.lease) = (None, None);
         }
         let into_bytes = |mut data: B::Data| data.copy_to_bytes(data.remaining());
         Poll::Ready(

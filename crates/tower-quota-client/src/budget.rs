@@ -97,7 +97,9 @@ impl Budget {
             account("budget", limit),
             self.job_share.map(|share| account("job-share", percent_of(limit, share))),
         );
-        Ledger { whole, job, unit: self.unit, fail_fast: self.fail_fast, store }
+        // Nothing is ever spent here: it is where a refusal that concerns one object is shared.
+        let object = account("object-pause", Limit::per_second(1).unwrap_or(limit));
+        Ledger { whole, object, job, unit: self.unit, fail_fast: self.fail_fast, store }
     }
 }
 
@@ -115,15 +117,17 @@ pub(crate) struct Ledger {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) fail_fast: bool,
     whole: (Account, Limit),
+    object: (Account, Limit),
     job: Option<(Account, Limit)>,
     unit: String,
 }
 
 impl Ledger {
-    /// What one attempt is charged: the budget first, and then its job's share.
+    /// What one attempt is charged: the budget, then its object, then its job's share.
     pub(crate) fn charges(
         &self,
         peer: &[KeyPart<'_>],
+        object: &str,
         job: Option<&Job>,
         cost: Option<&Cost>,
     ) -> Vec<Charge> {
@@ -133,11 +137,11 @@ impl Ledger {
                 .filter(|_| limit.period() != Period::AtOnce);
             Charge::new(account.clone(), self.store.partition(key), *limit, cost.unwrap_or(1))
         };
-        let share = self.job.as_ref().zip(job).map(|(share, job)| {
-            let mut charge = charge(share, &[peer, &[KeyPart::from(&*job.0)]].concat());
-            charge.position = 1;
-            charge
-        });
-        [charge(&self.whole, peer)].into_iter().chain(share).collect()
+        let within = |part: &str, account| charge(account, &[peer, &[part.into()]].concat());
+        let mut charges = vec![charge(&self.whole, peer), within(object, &self.object)];
+        charges[1].cost = 0;
+        charges.extend(self.job.as_ref().zip(job).map(|(share, job)| within(&job.0, share)));
+        (0..).zip(&mut charges).for_each(|(position, charge)| charge.position = position);
+        charges
     }
 }

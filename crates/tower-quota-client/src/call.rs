@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use http::header::AUTHORIZATION;
+use http::header::{AUTHORIZATION, CONTENT_LENGTH};
 use http::{Extensions, HeaderMap, Method, StatusCode};
 use tokio::time::timeout;
 use tower_quota_core::{Charge, Clock, Cost, KeyPart, Micros, Verdict};
@@ -13,6 +13,7 @@ use tower_quota_wire::{Fields, Pushback, Signal};
 
 use crate::extension::{Job, Partition, RetrySafe};
 use crate::gave_up::{GaveUp, Why};
+use crate::lease::Lease;
 use crate::pace::{Answered, Flight, Hold, Route};
 use crate::pacer::{Pacer, Shared};
 use crate::peer::{Peer, lock};
@@ -41,6 +42,8 @@ pub(crate) struct Call {
     route: Route,
     cost: Option<Cost>,
     job: u64,
+    /// Not zero once the budget has held it up for its object alone, which is no reason for others to wait.
+    paused_object: u64,
     repeatable: bool,
     /// What each attempt costs the budget, and what the one under way was charged.
     charges: Vec<Charge>,
@@ -54,7 +57,7 @@ pub(crate) struct Call {
 }
 
 pub(crate) enum Next {
-    Done,
+    Done(Option<Lease>),
     Retry,
     Stop(GaveUp),
 }
@@ -78,12 +81,15 @@ impl Call {
             charges: shared
                 .ledger
                 .as_ref()
-                .map(|ledger| ledger.charges(&who, job, cost))
+                .map(|ledger| {
+                    ledger.charges(&who, &format!("{method} {}", Route::object_of(path)), job, cost)
+                })
                 .unwrap_or_default(),
             charged: Vec::new(),
             route: Route::new(method.as_str(), path, &shared.hasher),
             cost: cost.cloned(),
             job: job.map_or(0, |job| shared.hasher.hash_one(&job.0)),
+            paused_object: 0,
             repeatable: method.is_idempotent()
                 || headers.contains_key("idempotency-key")
                 || extensions.get::<RetrySafe>().is_some(),
@@ -110,8 +116,8 @@ impl Call {
         let peer = Arc::clone(&self.peer);
         let mut logged = None;
         'lane: loop {
-            let key = lock(&peer.state).lane(&self.route);
-            let lane = peer.lane(key ^ self.job);
+            let (key, paused_object) = (lock(&peer.state).lane(&self.route), self.paused_object);
+            let lane = peer.lane(key ^ self.job ^ self.paused_object);
             let Ok(_first) = timeout((self.deadline - self.now()).into(), lane.lock()).await else {
                 return Err(self.give_up(Why::Elapsed, &Hold::default()));
             };
@@ -140,6 +146,9 @@ impl Call {
                     }
                 };
                 self.check(&hold)?;
+                if self.paused_object != paused_object {
+                    continue 'lane;
+                }
                 if logged.replace(hold.certain).is_none_or(|certain| hold.certain && !certain) {
                     self.log_wait(&hold);
                 }
@@ -178,6 +187,9 @@ impl Call {
         };
         let (policy, remaining) =
             (Some(charge.account.rule().name.clone()), Some(charge.outcome.remaining));
+        if charge.position == 1 {
+            self.paused_object = charge.partition.0[0];
+        }
         let hold = Hold {
             until: self.now() + wait,
             certain: why.is_none() && !charge.is_slot(),
@@ -219,13 +231,19 @@ impl Call {
             )
         };
         let (wait, everyone) = self.flight.take().map(arrive).unwrap_or_default();
+        let streamed = !headers.contains_key(CONTENT_LENGTH)
+            && status.is_success()
+            && status != StatusCode::NO_CONTENT;
+        let lease = if streamed { self.keep_slots(now) } else { None };
         self.end_attempt();
         let Some(pushback) = pushback else {
             lock(&shared.retries).deposit();
-            return Next::Done;
+            return Next::Done(lease);
         };
-        if let Some(ledger) = shared.ledger.as_ref().filter(|_| everyone) {
-            ledger.store.block(&self.charges[0], wait.min(shared.bounds.memory()));
+        if let Some(ledger) = shared.ledger.as_ref().filter(|_| pushback.signal == Signal::Rate) {
+            ledger
+                .store
+                .block(&self.charges[usize::from(!everyone)], wait.min(shared.bounds.memory()));
         }
 
         let remaining = fields.quotas.iter().filter_map(|quota| quota.remaining).min();
@@ -258,6 +276,19 @@ impl Call {
             return Next::Retry;
         };
         Next::Stop(self.give_up(why, &hold))
+    }
+
+    /// A server holds its slot until the body ends. A body of known length is taken to have left
+    /// it already, so that a caller who reads its responses late does not wait for itself.
+    fn keep_slots(&mut self, now: Micros) -> Option<Lease> {
+        let kept = lock(&self.peer.state).keep_slots(&self.route, now);
+        let charged: Vec<_> = self.charged.extract_if(.., |charge| charge.is_slot()).collect();
+        (kept.is_some() || !charged.is_empty()).then(|| Lease {
+            shared: Arc::clone(&self.shared),
+            peer: Arc::clone(&self.peer),
+            kept,
+            charged,
+        })
     }
 
     fn end_attempt(&mut self) {

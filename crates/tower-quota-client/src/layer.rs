@@ -103,7 +103,13 @@ where
                         }
                         Err(gave_up) => gave_up,
                     },
-                    _ => return Ok(response),
+                    (Next::Done(lease), _) => {
+                        // A body that knows its length has no `Content-Length` only in process.
+                        response.body_mut().lease =
+                            lease.filter(|_| response.body().size_hint().exact().is_none());
+                        return Ok(response);
+                    }
+                    (Next::Retry, None) => return Ok(response),
                 };
                 response.extensions_mut().insert(stopped);
                 return Ok(response);

@@ -35,6 +35,7 @@ mod call;
 mod extension;
 mod gave_up;
 mod layer;
+mod lease;
 #[cfg(feature = "reqwest")]
 mod middleware;
 mod pace;

@@ -43,6 +43,11 @@ impl Middleware for Pacer {
                     }
                     Err(gave_up) => gave_up,
                 },
+                (Next::Done(lease @ Some(_)), _) => {
+                    let mut response = unpack(response);
+                    response.body_mut().lease = lease;
+                    return Ok(response.map(Body::wrap).into());
+                }
                 _ => return Ok(response),
             };
             response.extensions_mut().insert(stopped);
@@ -56,10 +61,15 @@ async fn peek(response: Response) -> (Response, Vec<u8>) {
     if !Pushback::is_possible(response.status(), response.headers()) {
         return (response, Vec::new());
     }
+    let mut response = unpack(response);
+    let start = response.body_mut().peek().await;
+    (response.map(Body::wrap).into(), start)
+}
+
+fn unpack(response: Response) -> http::Response<PaceBody<Body>> {
     // reqwest drops the URL on the way out, and looks for it in the extensions on the way in.
     let url = http::Response::builder().url(response.url().clone()).body(()).unwrap_or_default();
     let mut response = http::Response::<Body>::from(response).map(PaceBody::new);
     response.extensions_mut().extend(url.into_parts().0.extensions);
-    let start = response.body_mut().peek().await;
-    (response.map(Body::wrap).into(), start)
+    response
 }

@@ -97,7 +97,7 @@ impl Request {
             return Box::pin(self.attempt_in_parts()).await;
         }
         self.unsettled = true;
-        let Ok(reply) =
+        let Some(reply) =
             link.ask(Operation::Admit(self.ticket), self.charges.clone(), link.deadline()).await
         else {
             Box::pin(self.without_redis(self.indexes(|_| true))).await;
@@ -142,7 +142,7 @@ impl Request {
         let (mut queued, mut failed) =
             (Queued { arrival: self.ticket.arrival, rounds: 0 }, Vec::new());
         for (part, reply) in parts {
-            let Ok(reply) = reply.await else {
+            let Some(reply) = reply.await else {
                 failed.extend(part);
                 continue;
             };

@@ -2,13 +2,14 @@
 //! otherwise with whatever has gathered by the time that one is.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::StreamExt;
 use futures_util::future::poll_immediate;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tower_quota_core::{Charge, Clock};
 
 use crate::answers::{self, Queued, Run};
@@ -17,6 +18,8 @@ use crate::script::{Call, Operation, is_plain, is_same};
 
 /// Two, so that this process packs one call while the server runs the other.
 const CALLS_IN_FLIGHT: usize = 2;
+/// A distant server gets more, so that no job waits for longer than this part of its timeout.
+const QUEUE_SHARE: u32 = 20;
 const USUAL_JOBS: usize = 32;
 /// Bounds how long one call keeps the server from its other clients.
 const MAX_CHARGES: usize = 512;
@@ -72,8 +75,8 @@ struct Lane {
 }
 
 impl Lane {
-    fn next_call(&mut self) -> Option<Vec<Job>> {
-        if self.in_flight == CALLS_IN_FLIGHT || self.queue.is_empty() {
+    fn next_call(&mut self, overdue: &mut bool) -> Option<Vec<Job>> {
+        if self.queue.is_empty() || self.in_flight >= CALLS_IN_FLIGHT && !std::mem::take(overdue) {
             return None;
         }
         self.in_flight += 1;
@@ -100,9 +103,16 @@ impl Batcher {
     pub(crate) async fn run(self, mut inbox: mpsc::UnboundedReceiver<Job>) {
         let (mut lanes, mut calls) = (BTreeMap::<u16, Lane>::new(), FuturesUnordered::new());
         let (mut arrived, mut touched, mut open) = (Vec::new(), Vec::new(), true);
+        let period = self.routes.config.timeout / QUEUE_SHARE;
+        let (mut tick, mut backlog) = (pin!(sleep(period)), false);
         loop {
+            let mut overdue = false;
             tokio::select! {
                 biased;
+                () = &mut tick, if backlog => {
+                    touched.extend(lanes.keys());
+                    (overdue, backlog) = (true, false);
+                }
                 Some(slot) = calls.next() => {
                     lanes.entry(slot).and_modify(|lane| lane.in_flight -= 1);
                     touched.push(slot);
@@ -123,12 +133,16 @@ impl Batcher {
             touched.dedup();
             for slot in touched.drain(..) {
                 let Some(lane) = lanes.get_mut(&slot) else { continue };
-                while let Some(jobs) = lane.next_call() {
+                let mut overdue = overdue;
+                while let Some(jobs) = lane.next_call(&mut overdue) {
                     let mut call = Box::pin(self.call(slot, jobs));
                     match poll_immediate(&mut call).await {
                         None => calls.push(call),
                         Some(_) => lane.in_flight -= 1,
                     }
+                }
+                if !lane.queue.is_empty() && !std::mem::replace(&mut backlog, true) {
+                    tick.as_mut().reset(Instant::now() + period);
                 }
                 if lane.in_flight == 0 && slot != 0 {
                     lanes.remove(&slot);
@@ -144,7 +158,11 @@ impl Batcher {
                 || job.reply.as_ref().is_some_and(|reply| !reply.is_closed())
         };
         jobs.retain(|job| job.deadline > now && wanted(job));
-        let Some(deadline) = jobs.iter().map(|job| job.deadline).min() else { return slot };
+        if jobs.is_empty() {
+            return slot;
+        }
+        // Each caller keeps its own deadline. The server is blamed only for its own time.
+        let deadline = now + config.timeout;
 
         // A run of equal plain admissions is one operation, which is what makes a hot key cheap.
         let (mut call, mut runs) = (Call::default(), vec![false; jobs.len()]);

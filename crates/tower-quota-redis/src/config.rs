@@ -58,7 +58,8 @@ impl RedisConfig {
     }
 
     /// The primary that the sentinels at `urls` call `master`. The first URL's credentials,
-    /// database and scheme are the primary's. A sentinel that needs no password is sent none.
+    /// database and scheme are the primary's. A sentinel is offered its own URL's credentials, and
+    /// is asked without any if it has no use for them.
     pub fn sentinel(
         urls: impl IntoIterator<Item = impl Into<String>>,
         master: impl Into<String>,

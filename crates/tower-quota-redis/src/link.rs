@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep_until, timeout_at};
 use tower_quota_core::{Charge, Clock};
 
 use crate::account;
@@ -18,6 +18,7 @@ use crate::script::Operation;
 
 /// A fifth of a lease, so that a few can be missed.
 const RENEWAL: Duration = Duration::from_secs(1);
+const RENEWED_AT_ONCE: usize = 128;
 
 pub(crate) struct Link {
     pub(crate) config: RedisConfig,
@@ -42,13 +43,14 @@ impl Link {
         Instant::now() + self.config.timeout
     }
 
-    /// Sends an operation on `charges`, which share a slot. The receiver fails if Redis does.
+    /// Sends an operation on `charges`, which share a slot. The future gives `None` if Redis fails
+    /// or the deadline passes.
     pub(crate) fn ask(
         self: &Arc<Self>,
         operation: Operation,
         charges: Vec<Charge>,
         deadline: Instant,
-    ) -> oneshot::Receiver<Reply> {
+    ) -> impl Future<Output = Option<Reply>> + use<> {
         let (reply, receiver) = oneshot::channel();
         self.submit(Job {
             operation,
@@ -57,7 +59,7 @@ impl Link {
             deadline,
             reply: Some(reply),
         });
-        receiver
+        async move { timeout_at(deadline, receiver).await.ok()?.ok() }
     }
 
     /// Sends an operation that nobody waits for.
@@ -66,7 +68,7 @@ impl Link {
             operation,
             slot: self.slot(charge),
             charges: vec![charge.clone()],
-            deadline: self.deadline(),
+            deadline: Instant::now() + self.config.patience(),
             reply: None,
         });
     }
@@ -111,13 +113,22 @@ fn lease(ticket: u64, charge: &Charge) -> (u64, u64) {
     (ticket, account::Shared::of(charge).map_or(0, |shared| shared.id))
 }
 
+/// A few at a time over the second, so that no decision queues behind all of them.
 async fn renew(link: Weak<Link>) {
-    loop {
-        sleep(RENEWAL).await;
-        let Some(link) = link.upgrade() else { return };
-        // Under the lock, so that no renewal is sent after its release.
-        for (&(ticket, _), charge) in &*lock(&link.leases) {
-            link.tell(Operation::Renew(ticket), charge);
+    while let Some(held) =
+        link.upgrade().map(|link| lock(&link.leases).keys().copied().collect::<Vec<_>>())
+    {
+        let (start, steps) = (Instant::now(), held.len().div_ceil(RENEWED_AT_ONCE) as u32);
+        for (step, some) in (1..).zip(held.chunks(RENEWED_AT_ONCE)) {
+            if let Some(link) = link.upgrade() {
+                // Under the lock, so that no renewal is sent after its release.
+                let leases = lock(&link.leases);
+                let still_held =
+                    some.iter().filter_map(|lease| Some((lease.0, leases.get(lease)?)));
+                still_held.for_each(|(ticket, charge)| link.tell(Operation::Renew(ticket), charge));
+            }
+            sleep_until(start + RENEWAL * step / steps).await;
         }
+        sleep_until(start + RENEWAL).await;
     }
 }

@@ -68,7 +68,7 @@ impl RedisStore {
     ) -> impl Future<Output = Option<Outcome>> + use<> {
         let link = &self.stores.link;
         let reply = link.ask(operation, vec![charge.clone()], link.deadline());
-        async move { reply.await.ok()?.into_charges().pop().map(|charge| charge.outcome) }
+        async move { reply.await?.into_charges().pop().map(|charge| charge.outcome) }
     }
 
     fn outcome(&self, operation: Operation, charge: &Charge) -> Answer<Outcome> {

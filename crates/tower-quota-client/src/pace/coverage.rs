@@ -14,25 +14,39 @@ pub(crate) struct Route {
     prefixes: Vec<u64>,
     /// The path up to its first id, such as `/channels/42`.
     pub(super) object: u64,
+    /// The method and the path without its ids.
+    pub(super) shape: u64,
     path: String,
+}
+
+/// A path's segments, each with whether it looks like an id. The 2 of `/2/users` or `/api/2` is a version.
+fn segments(path: &str) -> impl Iterator<Item = (&str, bool)> {
+    let segments = || path.split('/').filter(|segment| !segment.is_empty()).take(MAX_DEPTH);
+    segments().zip(["api"].into_iter().chain(segments())).map(|(segment, before)| {
+        let digits = segment.bytes().filter(u8::is_ascii_digit).count();
+        let version = before == "api" && segment.len() == 1;
+        (segment, !version && (digits == segment.len() || digits > 0 && segment.len() >= 8))
+    })
 }
 
 impl Route {
     pub(crate) fn new(method: &str, path: &str, hasher: &impl BuildHasher) -> Self {
-        let is_id = |segment: &str| {
-            let digits = segment.bytes().filter(u8::is_ascii_digit).count();
-            digits == segment.len() || digits > 0 && segment.len() >= 8
-        };
-        let (mut prefixes, mut object, mut found) = (vec![hasher.hash_one(method)], 0, false);
-        for segment in
-            path.split('/').filter(|segment| !segment.is_empty()).take(MAX_DEPTH).chain([""])
-        {
+        let (mut prefixes, mut shape) = (vec![hasher.hash_one(method)], hasher.hash_one(method));
+        for (segment, is_id) in segments(path).chain([("", false)]) {
             prefixes.push(hasher.hash_one((prefixes.last(), segment)));
-            if !found {
-                (object, found) = (hasher.hash_one((object, segment)), is_id(segment));
-            }
+            shape = hasher.hash_one((shape, (!is_id).then_some(segment)));
         }
-        Self { prefixes, object, path: path.to_ascii_lowercase() }
+        Self {
+            prefixes,
+            object: hasher.hash_one(Self::object_of(path)),
+            shape,
+            path: path.to_ascii_lowercase(),
+        }
+    }
+
+    pub(crate) fn object_of(path: &str) -> String {
+        let length = segments(path).position(|(_, is_id)| is_id).map_or(MAX_DEPTH, |id| id + 1);
+        segments(path).take(length).flat_map(|(segment, _)| ["/", segment]).collect()
     }
 
     pub(super) fn id(&self) -> u64 {
@@ -53,51 +67,48 @@ pub(super) struct Coverage(HashMap<u64, Node>);
 
 #[derive(Debug)]
 struct Node {
-    /// The policies on every route seen below this prefix.
-    policies: Vec<u64>,
-    first_child: u64,
-    /// Routes part here, so what they have in common probably holds for a new one too.
-    forks: bool,
+    /// What the last two branches below this prefix had in common, once there have been two: it
+    /// probably holds for a new route too.
+    common: Option<Vec<u64>>,
+    /// The branch that was answered last, and its policies.
+    last: (u64, Vec<u64>),
 }
 
 impl Coverage {
     pub(super) fn learn(&mut self, route: &Route, policies: &[u64]) {
         if self.0.len() >= MAX_NODES {
             // The forks are few, and are what covers all the single routes that are dropped.
-            self.0.retain(|_, node| node.forks);
+            self.0.retain(|_, node| node.common.is_some());
             if self.0.len() >= MAX_NODES / 2 {
                 self.0.clear();
             }
         }
-        for pair in route.prefixes.windows(2) {
-            let node = self.0.entry(pair[0]).or_insert_with(|| Node {
-                policies: policies.to_vec(),
-                first_child: pair[1],
-                forks: false,
-            });
-            node.policies.retain(|policy| policies.contains(policy));
-            node.forks |= node.first_child != pair[1];
+        for (&prefix, &branch) in route.prefixes.iter().zip(route.prefixes[1..].iter().chain([&0]))
+        {
+            let node = self
+                .0
+                .entry(prefix)
+                .or_insert_with(|| Node { common: None, last: (branch, Vec::new()) });
+            let (other, before) = std::mem::replace(&mut node.last, (branch, policies.to_vec()));
+            // A lone route without fields, such as a health check, says nothing of its neighbours.
+            if other != branch && before.is_empty() == policies.is_empty() {
+                node.common =
+                    Some(before.into_iter().filter(|policy| policies.contains(policy)).collect());
+            }
         }
-        self.0
-            .insert(route.id(), Node { policies: policies.to_vec(), first_child: 0, forks: false });
     }
 
     pub(super) fn known(&self, route: &Route) -> Option<&[u64]> {
-        self.0.get(&route.id()).map(|node| &*node.policies)
-    }
-
-    /// Whether every route seen so far has `policy`.
-    pub(super) fn is_universal(&self, policy: u64) -> bool {
-        self.0.values().all(|node| node.policies.contains(&policy))
+        self.0.get(&route.id()).map(|node| &*node.last.1)
     }
 
     pub(super) fn inferred(&self, route: &Route) -> Option<&[u64]> {
-        route
-            .prefixes
-            .iter()
-            .rev()
-            .filter_map(|prefix| self.0.get(prefix))
-            .find(|node| node.forks)
-            .map(|node| &*node.policies)
+        route.prefixes.iter().rev().find_map(|prefix| self.0.get(prefix)?.common.as_deref())
+    }
+
+    /// Whether routes that part at their first segment have been seen, and every route has `policy`.
+    pub(super) fn is_universal(&self, route: &Route, policy: u64) -> bool {
+        self.0.get(&route.prefixes[0]).is_some_and(|root| root.common.is_some())
+            && self.0.values().all(|node| node.last.1.contains(&policy))
     }
 }

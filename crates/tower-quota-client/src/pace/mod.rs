@@ -10,4 +10,4 @@ mod state;
 
 pub(crate) use coverage::Route;
 pub(crate) use gate::Hold;
-pub(crate) use state::{Answered, Flight, State};
+pub(crate) use state::{Answered, Flight, Kept, State};

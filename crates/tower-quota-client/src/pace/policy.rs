@@ -31,12 +31,22 @@ pub(super) struct Policy {
     pub(super) split: Split,
     /// Its fields say what is left, or it is known from refusals alone.
     reported: bool,
-    /// What a request seems to cost when it has no `Cost`.
-    price: u64,
-    /// The object of the last answer, when it came, and how long its spending has to show.
-    last: Option<(u64, Micros, Micros)>,
+    /// What a request without a `Cost` seems to cost, by the shape of its route.
+    prices: HashMap<u64, u64>,
+    last: Option<Last>,
     shares: HashMap<u64, Share>,
     pub(super) heard: Micros,
+}
+
+/// The last answer.
+#[derive(Clone, Copy, Debug)]
+struct Last {
+    object: u64,
+    at: Micros,
+    remaining: Option<u64>,
+    /// Until when its own charge has to show, and until when nothing can come back.
+    shows_until: Micros,
+    frozen_until: Micros,
 }
 
 #[derive(Debug, Default)]
@@ -56,7 +66,7 @@ pub(super) struct Stake {
 
 impl Policy {
     pub(super) fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), price: 1, ..Self::default() }
+        Self { name: name.to_owned(), ..Self::default() }
     }
 
     pub(super) fn is_split(&self) -> bool {
@@ -77,9 +87,20 @@ impl Policy {
         self.shares.entry(key).or_default()
     }
 
-    pub(super) fn cost(&self, cost: Option<&Cost>) -> u64 {
+    pub(super) fn cost(&self, route: &Route, cost: Option<&Cost>) -> u64 {
         cost.and_then(|cost| cost.get(self.unit.as_deref().unwrap_or(REQUESTS)))
-            .unwrap_or(self.price)
+            .unwrap_or_else(|| self.price(route))
+    }
+
+    fn price(&self, route: &Route) -> u64 {
+        self.prices.get(&route.shape).copied().unwrap_or(1)
+    }
+
+    /// Whether anything is known of the route's own partition.
+    pub(super) fn knows(&self, route: &Route) -> bool {
+        self.shares
+            .get(&self.share_key(route))
+            .is_some_and(|share| share.quota.remaining().is_some())
     }
 
     pub(super) fn gate(
@@ -95,9 +116,11 @@ impl Policy {
             return Ok(());
         };
         let gate = share.pause.gate(now).and_then(|()| match self.concurrency {
-            true => share.slots.gate(self.terms.limit),
-            false if self.reported => share.quota.gate(&self.terms, self.cost(cost), memory, now),
-            false => share.slots.gate(None),
+            true => share.slots.gate(self.terms.limit, now),
+            false if self.reported => {
+                share.quota.gate(&self.terms, self.cost(route, cost), memory, now)
+            }
+            false => share.slots.gate(None, now),
         });
         gate.map_err(|hold| Hold {
             policy: Some(self.name.clone()).filter(|name| self.reported && !name.is_empty()),
@@ -113,15 +136,15 @@ impl Policy {
         cost: Option<&Cost>,
         now: Micros,
     ) -> Stake {
-        let (key, cost) = (self.share_key(route), self.cost(cost));
+        let (key, cost) = (self.share_key(route), self.cost(route, cost));
         let share = self.share(key, now);
-        share.slots.in_flight += 1;
+        share.slots.take(now);
         Stake { policy: id, share: key, claim: share.quota.claim(cost, now) }
     }
 
     pub(super) fn release(&mut self, stake: &Stake, spent: bool) {
         if let Some(share) = self.shares.get_mut(&stake.share) {
-            share.slots.in_flight = share.slots.in_flight.saturating_sub(1);
+            share.slots.free();
             share.quota.release(stake.claim, spent);
         }
     }
@@ -147,23 +170,39 @@ impl Policy {
         (self.reported, self.heard, self.concurrency) = (true, now, report.is_concurrency());
         self.unit.clone_from(&report.unit);
 
-        // Another object's charge cannot have worn off yet, so an untouched quota is not the same one.
+        // More is left than another object's answer allows, so it is not the same quota.
         let untouched = report.limit.is_some()
             && report.remaining.map(|remaining| remaining.saturating_add(cost)) == report.limit;
-        let apart = self.last.is_some_and(|(object, answered, shows_until)| {
-            object != route.object && answered <= left && now < shows_until
-        });
+        let contradicts = |last: Last| {
+            last.object != route.object
+                && last.at <= left
+                && (untouched && now < last.shows_until
+                    || report.remaining > last.remaining && now < last.frozen_until)
+        };
+        let apart = if self.concurrency {
+            untouched && report.limit == Some(1)
+        } else {
+            self.last.is_some_and(contradicts)
+        };
         if report.per_object {
             self.divide(Split::Yes);
-        } else if self.split == Split::Unknown
-            && untouched
-            && (apart || self.concurrency)
-            && (!self.concurrency || report.limit == Some(1))
-        {
+        } else if apart && self.split == Split::Unknown {
             self.divide(Split::Guessed);
         }
-        let shows = self.terms.time_for(cost).min(reset.unwrap_or_default() - Micros::SECOND);
-        self.last = Some((route.object, now, left + shows));
+        let until_reset = reset.unwrap_or_default() - Micros::SECOND;
+        // A nameless quota with a reset and no window is the plain kind that comes back all at once.
+        let plain = report.name.is_empty() && report.window.is_none() && !report.gradual;
+        self.last = Some(Last {
+            object: route.object,
+            at: now,
+            remaining: report.remaining,
+            shows_until: left + self.terms.time_for(cost).min(until_reset),
+            frozen_until: if plain && report.remaining == Some(0) {
+                left + until_reset
+            } else {
+                Micros::ZERO
+            },
+        });
     }
 
     /// Takes in what a response says of its partition.
@@ -177,9 +216,9 @@ impl Policy {
         if priced.is_none() && !self.concurrency {
             let drop = claim
                 .and_then(|claim| self.shares.get(&key)?.quota.drop_per_request(claim, remaining));
-            self.learn_price(report, drop, refused);
+            self.learn_price(report, route, drop, refused);
         }
-        let cost = priced.unwrap_or(self.price);
+        let cost = priced.unwrap_or_else(|| self.price(route));
         let quota = &mut self.share(key, arrived.1).quota;
         if refused || claim.is_some_and(|claim| quota.is_short(claim, remaining)) {
             quota.contend(&terms, random, arrived.1);
@@ -188,20 +227,27 @@ impl Policy {
         quota.just_refused = refused;
     }
 
-    fn learn_price(&mut self, report: &Reported, drop: Option<u64>, refused: bool) {
+    fn learn_price(&mut self, report: &Reported, route: &Route, drop: Option<u64>, refused: bool) {
         let Some(remaining) = report.remaining else { return };
         // With nothing known before, a quota that is nearly full has lost only this request's price.
         let first = || {
             Some(report.limit?.saturating_sub(remaining))
                 .filter(|&spent| Some(spent.saturating_mul(10)) <= report.limit)
         };
-        self.price = match (report.cost, drop.or_else(first)) {
+        let known = self.price(route);
+        let price = match (report.cost, drop.or_else(first)) {
             (Some(cost), _) => cost,
-            _ if refused => self.price.max(remaining.saturating_add(1)),
+            _ if refused => known.max(remaining.saturating_add(1)),
             // Refills hide part of a drop, so the estimate rises at once and falls slowly.
-            (None, Some(drop)) if self.unit.is_some() => drop.max(self.price - self.price / 16),
-            _ => self.price,
+            (None, Some(drop)) if self.unit.is_some() => drop.max(known - known / 16),
+            _ => known,
         };
+        if price != known {
+            if self.prices.len() >= MAX_SHARES {
+                self.prices.clear();
+            }
+            self.prices.insert(route.shape, price);
+        }
     }
 
     pub(super) fn pause(&mut self, route: &Route, hold: Hold, memory: Micros, now: Micros) {
@@ -213,7 +259,7 @@ impl Policy {
 
     /// Starts to keep objects apart. What was known of the one share was known of the last object.
     pub(super) fn divide(&mut self, split: Split) {
-        if let (false, Some((object, ..)), Some(shared)) =
+        if let (false, Some(Last { object, .. }), Some(shared)) =
             (self.is_split(), self.last, self.shares.get(&0))
         {
             self.shares.insert(object, Share { quota: shared.quota.settled(), ..Share::default() });

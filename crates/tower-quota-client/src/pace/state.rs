@@ -24,7 +24,7 @@ pub(crate) struct State {
     policies: HashMap<u64, Policy>,
     admitted: Coverage,
     refused: Coverage,
-    /// When the request left that is finding out about a new route.
+    /// When the next request may join those that are finding out about a new route.
     probes: HashMap<u64, Micros>,
     /// Whether an answer has shown if the API sends fields.
     heard: bool,
@@ -42,6 +42,9 @@ pub(crate) struct Flight {
     stakes: Vec<Stake>,
     probe: Option<u64>,
 }
+
+/// The policies and shares in which a streamed response has a slot.
+pub(crate) struct Kept(Vec<(u64, u64)>);
 
 /// A response, read.
 pub(crate) struct Answered<'a> {
@@ -94,10 +97,10 @@ impl State {
         let (mut covering, probe) = self.covering(route);
         let own: [Gate; 3] = [
             self.pause.gate(now),
-            self.slots.gate(None),
+            self.slots.gate(None, now),
             probe
                 .and_then(|key| self.probes.get(&key))
-                .map_or(Ok(()), |&left| rather_not_before(left + PROBE, now)),
+                .map_or(Ok(()), |&next| rather_not_before(next, now)),
         ];
         let policies = covering
             .iter()
@@ -117,10 +120,14 @@ impl State {
                 .map(|(&id, _)| id)
                 .collect();
         }
-        let probe = probe
-            .filter(|key| !self.probes.contains_key(key))
-            .inspect(|&key| _ = self.probes.insert(key, now));
-        self.slots.in_flight += 1;
+        if let Some(key) = probe {
+            // If no answer comes soon, the others follow a few at a time.
+            self.probes
+                .entry(key)
+                .and_modify(|next| *next = now + Micros(PROBE.0 / 4))
+                .or_insert(now + PROBE);
+        }
+        self.slots.take(now);
         self.events += 1;
         let stakes = covering
             .into_iter()
@@ -135,7 +142,7 @@ impl State {
     }
 
     fn land(&mut self, flight: &Flight, spent: impl Fn(u64) -> bool) {
-        self.slots.in_flight = self.slots.in_flight.saturating_sub(1);
+        self.slots.free();
         flight.probe.and_then(|key| self.probes.remove(&key));
         for stake in &flight.stakes {
             self.policies
@@ -162,8 +169,12 @@ impl State {
         self.events += 1;
         if complete {
             self.admitted.learn(route, &ids);
+        } else if pushback.is_none() && self.admitted.known(route).is_none() {
+            // A 304 or a 404 often has no fields. What was assumed stands, and the probing ends.
+            self.admitted
+                .learn(route, &flight.stakes.iter().map(|stake| stake.policy).collect::<Vec<_>>());
         }
-        self.heard |= complete || pushback.is_some();
+        self.heard = true;
 
         // Most APIs list every policy on a refusal too; ours, and the drafts, those that refused.
         let named = |report: &Reported| {
@@ -176,7 +187,7 @@ impl State {
             let priced = cost.and_then(|cost| cost.get(report.unit.as_deref().unwrap_or(REQUESTS)));
             let arrived = (self.events, now);
             let policy = self.policy(id, &report.name);
-            let price = policy.cost(cost);
+            let price = policy.cost(route, cost);
             let refused = pushback.is_some()
                 && (named(report) || report.remaining.is_some_and(|remaining| remaining < price));
             policy.update(report, route, price, flight.left.1, now);
@@ -186,7 +197,9 @@ impl State {
                     || pushback.scope.iter().any(|word| route.names(word))
                 {
                     policy.divide(Split::Yes);
-                } else if policy.split == Split::Guessed {
+                } else if policy.split == Split::Guessed
+                    && (policy.concurrency || !policy.knows(route))
+                {
                     policy.split = Split::No;
                 }
             }
@@ -221,6 +234,30 @@ impl State {
         let (policy, reason) = (pushback.policy.clone(), pushback.reason.clone());
         let hold = Hold { until: now + wait, certain: true, policy, reason, remaining: None };
         (wait, self.back_off(route, pushback, violated, hold, bounds.memory(), now))
+    }
+
+    /// Takes the slots that a server keeps while it streams a response on `route`, if any limit on
+    /// requests in flight is known.
+    pub(crate) fn keep_slots(&mut self, route: &Route, now: Micros) -> Option<Kept> {
+        let mut shares = Vec::new();
+        for id in self.covering(route).0 {
+            if let Some(policy) = self.policies.get_mut(&id).filter(|policy| policy.concurrency) {
+                let key = policy.share_key(route);
+                policy.share(key, now).slots.take(now);
+                shares.push((id, key));
+            }
+        }
+        (!shares.is_empty() || self.slots.is_lowered()).then(|| {
+            self.slots.take(now);
+            Kept(shares)
+        })
+    }
+
+    pub(crate) fn free_slots(&mut self, Kept(shares): Kept, now: Micros) {
+        self.slots.free();
+        for (id, key) in shares {
+            self.policies.entry(id).and_modify(|policy| policy.share(key, now).slots.free());
+        }
     }
 
     /// Holds up every request that a refusal concerns. Returns whether that is all of them.
@@ -260,7 +297,7 @@ impl State {
         self.refused.learn(route, &violated);
         let mut everywhere = false;
         for id in violated {
-            let universal = self.admitted.is_universal(id);
+            let universal = self.admitted.is_universal(route, id);
             let policy = self.policy(id, "");
             if policy.concurrency {
                 policy.share(policy.share_key(route), now).slots.lower();

@@ -1,0 +1,27 @@
+use std::sync::Arc;
+
+use tower_quota_core::{Charge, Clock};
+
+use crate::pace::Kept;
+use crate::pacer::Shared;
+use crate::peer::{Peer, lock};
+
+/// The slots of a streamed response, held until its body ends or is dropped.
+pub(crate) struct Lease {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) peer: Arc<Peer>,
+    pub(crate) kept: Option<Kept>,
+    pub(crate) charged: Vec<Charge>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(kept) = self.kept.take() {
+            lock(&self.peer.state).free_slots(kept, self.shared.clock.now().monotonic);
+        }
+        if let Some(ledger) = &self.shared.ledger {
+            self.charged.iter().for_each(|charge| ledger.store.release(charge));
+        }
+        self.peer.changed.notify_waiters();
+    }
+}
