@@ -23,4 +23,5 @@ mod races;
 mod rates;
 mod reload;
 mod shadow;
+mod soak;
 mod telemetry;

@@ -18,10 +18,12 @@ impl<'a> Forms<'a> {
     #[inline]
     pub(crate) fn new(sent: &'a str) -> Self {
         let bytes = sent.as_bytes();
-        let odd = |pair: &[u8]| matches!(pair, [b'/', b'/' | b'.'] | [_, b'%']);
-        if sent == "/"
-            || sent.starts_with('/') && !sent.ends_with('/') && !bytes.windows(2).any(odd)
-        {
+        // No early exit, so that the loop is vectorised.
+        let pairs = bytes.iter().zip(bytes.iter().skip(1));
+        let odd = pairs.fold(false, |odd, (&a, &b)| {
+            odd | (b == b'%') | (a == b'/') & ((b == b'/') | (b == b'.'))
+        });
+        if sent == "/" || sent.starts_with('/') && !sent.ends_with('/') && !odd {
             return Self { sent, tidy: None, decoded: None };
         }
         let tidied = Some(tidy(sent)).filter(|tidied| tidied != sent);

@@ -22,7 +22,7 @@ pub(crate) struct Skipped {
 
 pub(crate) struct Logs {
     /// Each reader, with the requests that have been taken from it but not yet given out.
-    logs: Vec<(Reader, VecDeque<Box<Entry>>)>,
+    logs: Vec<(Reader, VecDeque<Entry>)>,
     mapping: Mapping,
     pub(crate) skipped: Skipped,
 }
@@ -56,13 +56,11 @@ impl Logs {
 
     /// Whether every log that has a request starts with one for which `has` holds.
     pub(crate) fn all_have(&self, has: impl Fn(&Entry) -> bool) -> bool {
-        self.logs
-            .iter()
-            .all(|(_, sample)| sample.is_empty() || sample.iter().any(|entry| has(entry)))
+        self.logs.iter().all(|(_, sample)| sample.is_empty() || sample.iter().any(&has))
     }
 
     /// The next request in order of time, and of the logs where times are equal.
-    pub(crate) fn next(&mut self) -> Result<Option<Box<Entry>>, Error> {
+    pub(crate) fn next(&mut self) -> Result<Option<Entry>, Error> {
         let heads = self
             .logs
             .iter()
@@ -83,9 +81,11 @@ impl Logs {
                 skipped.first.push(format!("{name}, line {line}: {why}"));
             }
         };
-        let entry = reader
+        let entries = reader
             .next(&self.mapping, skip)
             .map_err(|error| format!("cannot read {}: {error}", reader.name))?;
-        Ok(entry.map(|entry| taken.push_back(entry)).is_some())
+        let more = !entries.is_empty();
+        taken.extend(entries);
+        Ok(more)
     }
 }

@@ -1,7 +1,6 @@
 //! One log: its lines parsed, and put in order as far as five minutes allow.
 
-use std::cmp::{Ordering, Reverse};
-use std::collections::BinaryHeap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
@@ -13,7 +12,8 @@ use tower_quota::store::Micros;
 use super::entry::{Entry, Mapping, Unreadable};
 use super::{common, json};
 
-const DISORDER: Micros = Micros::from_seconds(300);
+/// In seconds.
+const DISORDER: u64 = 300;
 const LONGEST_LINE: u64 = 1 << 20;
 const BUFFER: usize = 1 << 16;
 
@@ -25,14 +25,14 @@ pub(super) struct Reader {
     line_number: u64,
     common: common::Parser,
     json: json::Parser,
-    waiting: BinaryHeap<Reverse<Waiting>>,
-    /// The latest time that two lines in a row have reached, so that one stray date moves nothing.
-    reached: Micros,
-    previous: Micros,
-    given: Micros,
+    /// By second, each in the order of its lines.
+    waiting: BTreeMap<u64, Vec<Entry>>,
+    /// The latest second that two lines in a row have reached, so that one stray date moves nothing.
+    reached: u64,
+    previous: u64,
+    /// The first second that has not been given out.
+    open: u64,
 }
-
-struct Waiting((Micros, u64), Box<Entry>);
 
 impl Reader {
     /// `-` is standard input.
@@ -55,48 +55,50 @@ impl Reader {
             line_number: 0,
             common: common::Parser::default(),
             json: json::Parser::new(mapping),
-            waiting: BinaryHeap::new(),
-            reached: Micros::ZERO,
-            previous: Micros::ZERO,
-            given: Micros::ZERO,
+            waiting: BTreeMap::new(),
+            reached: 0,
+            previous: 0,
+            open: 0,
         })
     }
 
-    /// The next request in order of time, and of lines where times are equal.
+    /// The next second's requests in order of time, and of lines where times are equal. It is
+    /// empty at the end.
     pub(super) fn next(
         &mut self,
         mapping: &Mapping,
         mut skip: impl FnMut(&str, u64, Unreadable),
-    ) -> io::Result<Option<Box<Entry>>> {
+    ) -> io::Result<Vec<Entry>> {
         while self.input.is_some()
             && self
                 .waiting
-                .peek()
-                .is_none_or(|Reverse(Waiting((time, _), _))| *time + DISORDER > self.reached)
+                .first_key_value()
+                .is_none_or(|(second, _)| second + DISORDER >= self.reached)
         {
-            match self.read(mapping)? {
+            match self
+                .read(mapping)?
+                .map(|read| read.map(|entry| (entry.time.0 / Micros::SECOND.0, entry)))
+            {
                 None => {}
                 Some(Err(why)) => skip(&self.name, self.line_number, why),
-                Some(Ok(entry)) if entry.time < self.given => {
+                Some(Ok((second, _))) if second < self.open => {
                     skip(
                         &self.name,
                         self.line_number,
                         "it is more than 5 minutes out of order; give joined logs as separate files",
                     );
                 }
-                Some(Ok(entry)) => {
+                Some(Ok((second, entry))) => {
                     (self.reached, self.previous) =
-                        (self.reached.max(entry.time.min(self.previous)), entry.time);
-                    self.waiting
-                        .push(Reverse(Waiting((entry.time, self.line_number), Box::new(entry))));
+                        (self.reached.max(second.min(self.previous)), second);
+                    self.waiting.entry(second).or_default().push(entry);
                 }
             }
         }
-        Ok(self
-            .waiting
-            .pop()
-            .map(|Reverse(Waiting(_, entry))| entry)
-            .inspect(|entry| self.given = entry.time))
+        let Some((second, mut entries)) = self.waiting.pop_first() else { return Ok(Vec::new()) };
+        self.open = second + 1;
+        entries.sort_by_key(|entry| entry.time);
+        Ok(entries)
     }
 
     /// `None` for a blank line, and at the end.
@@ -130,23 +132,3 @@ impl Reader {
         })
     }
 }
-
-impl Ord for Waiting {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.0.cmp(&other.0)
-    }
-}
-
-impl PartialOrd for Waiting {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for Waiting {
-    fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
-    }
-}
-
-impl Eq for Waiting {}

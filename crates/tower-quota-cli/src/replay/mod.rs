@@ -57,7 +57,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
 
     let mut simulation = Simulation::new(simulated, feed, arguments.show_identities)?;
     while let Some(entry) = logs.next()? {
-        simulation.send(*entry);
+        simulation.send(entry);
     }
     let (tally, skipped) = (simulation.finish()?, std::mem::take(&mut logs.skipped));
     drop(logs);

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use nohash_hasher::BuildNoHashHasher;
+use smallvec::SmallVec;
 use tower_quota::Policy;
 use tower_quota::store::{Charge, Micros};
 
@@ -34,7 +36,7 @@ pub(super) struct Tally {
 pub(super) struct Counts {
     pub(super) name: String,
     pub(super) callers: Vec<Caller>,
-    by_partition: HashMap<u64, usize>,
+    by_partition: HashMap<u64, usize, BuildNoHashHasher<u64>>,
     gauge: Gauge,
 }
 
@@ -84,7 +86,7 @@ impl Tally {
         let counts = |policy: &Policy| Counts {
             name: policy.name.clone(),
             callers: Vec::new(),
-            by_partition: HashMap::new(),
+            by_partition: HashMap::default(),
             gauge: Gauge::new(policy),
         };
         Self { policies: policies.iter().map(counts).collect(), ..Self::default() }
@@ -99,7 +101,7 @@ impl Tally {
     }
 
     /// Counts the current request under each policy, and returns its policy and caller for each.
-    pub(super) fn offer(&mut self, charges: &[Charge]) -> Vec<(usize, usize)> {
+    pub(super) fn offer(&mut self, charges: &[Charge]) -> SmallVec<[(usize, usize); 4]> {
         let offer = |charge: &Charge| {
             let counts = &mut self.policies[charge.position as usize];
             let index =

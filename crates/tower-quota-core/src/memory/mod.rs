@@ -5,6 +5,7 @@ mod gauges;
 mod ledger;
 mod queue;
 mod sweep;
+mod sync;
 mod table;
 
 use std::collections::HashMap;
@@ -14,7 +15,7 @@ use std::hash::{BuildHasher, Hasher, RandomState};
 use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, PoisonError, Weak};
 use std::task::Poll;
 
 use siphasher::sip::SipHasher13;
@@ -24,6 +25,7 @@ use self::entry::Entry;
 use self::ledger::Demand;
 use self::queue::Waiter;
 use self::sweep::Sweeper;
+use self::sync::Mutex;
 use self::table::Table;
 use crate::charge::{Charge, Outcome, Verdict};
 use crate::clock::{Clock, SystemClock};
@@ -57,10 +59,12 @@ impl MemoryStore {
 
     /// An empty store on `clock`.
     pub fn with_clock(clock: Arc<dyn Clock>) -> Self {
+        // A model checker has to be able to repeat a run.
         let random = RandomState::new();
+        let [k0, k1] = [0, 1].map(|n| if cfg!(shuttle) { n } else { random.hash_one(n) });
         Self(Arc::new(Shared {
             clock,
-            hasher: SipHasher13::new_with_keys(random.hash_one(0), random.hash_one(1)),
+            hasher: SipHasher13::new_with_keys(k0, k1),
             tables: Mutex::default(),
             serial: AtomicU64::new(0),
             sweeper: Sweeper::default(),

@@ -1,14 +1,12 @@
 //! The partitions of one policy, spread over maps small enough to walk without a long pause.
 
 use std::hash::{BuildHasherDefault, Hasher};
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, OnceLock};
-
-use dashmap::DashMap;
-use dashmap::mapref::entry::{Entry as MapEntry, OccupiedEntry, VacantEntry};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::entry::Entry;
 use super::gauges::Gauges;
+use super::sync::{AtomicUsize, DashMap, Entry as MapEntry, Mutex, OccupiedEntry, VacantEntry};
 use crate::key::Partition;
 use crate::limit::Period;
 use crate::rule::Rule;
@@ -137,7 +135,7 @@ impl Drop for Place<'_> {
 }
 
 /// Keys are keyed hashes already.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(super) struct Fingerprint(u64);
 
 impl Hasher for Fingerprint {

@@ -1,0 +1,106 @@
+//! The locks and atomics that the store's correctness rests on. Under `--cfg shuttle` they are
+//! shuttle's, so that a model checker decides which thread runs at each of them.
+
+#[cfg(not(shuttle))]
+pub(super) use std::sync::{Mutex, atomic::AtomicUsize};
+
+#[cfg(not(shuttle))]
+pub(super) use dashmap::{
+    DashMap,
+    mapref::entry::{Entry, OccupiedEntry, VacantEntry},
+};
+#[cfg(shuttle)]
+pub(super) use shuttle::sync::{Mutex, atomic::AtomicUsize};
+
+#[cfg(shuttle)]
+pub(super) use self::model::{DashMap, Entry, OccupiedEntry, VacantEntry};
+
+/// As much of `DashMap` as the store uses, with one shard: it blocks wherever the real one could.
+#[cfg(shuttle)]
+mod model {
+    use std::collections::BTreeMap;
+    use std::marker::PhantomData;
+    use std::ops::{Deref, DerefMut};
+
+    use shuttle::sync::{Mutex, MutexGuard};
+
+    #[derive(Debug)]
+    pub(crate) struct DashMap<K, V, S>(Mutex<BTreeMap<K, V>>, PhantomData<S>);
+    pub(crate) struct OccupiedEntry<'a, K, V>(MutexGuard<'a, BTreeMap<K, V>>, K);
+    pub(crate) struct VacantEntry<'a, K, V>(MutexGuard<'a, BTreeMap<K, V>>, K);
+
+    pub(crate) enum Entry<'a, K, V> {
+        Occupied(OccupiedEntry<'a, K, V>),
+        Vacant(VacantEntry<'a, K, V>),
+    }
+
+    impl<K: Ord + Copy, V, S> DashMap<K, V, S> {
+        pub(crate) fn with_hasher_and_shard_amount(_: S, _: usize) -> Self {
+            Self(Mutex::default(), PhantomData)
+        }
+
+        pub(crate) fn entry(&self, key: K) -> Entry<'_, K, V> {
+            match self.0.lock().unwrap() {
+                map if map.contains_key(&key) => Entry::Occupied(OccupiedEntry(map, key)),
+                map => Entry::Vacant(VacantEntry(map, key)),
+            }
+        }
+
+        pub(crate) fn get_mut(&self, key: &K) -> Option<OccupiedEntry<'_, K, V>> {
+            if let Entry::Occupied(entry) = self.entry(*key) { Some(entry) } else { None }
+        }
+
+        pub(crate) fn remove_if_mut(
+            &self,
+            key: &K,
+            wanted: impl FnOnce(&K, &mut V) -> bool,
+        ) -> Option<()> {
+            let mut entry = self.get_mut(key)?;
+            wanted(key, &mut entry).then(|| entry.remove())
+        }
+
+        pub(crate) fn retain(&self, keep: impl FnMut(&K, &mut V) -> bool) {
+            self.0.lock().unwrap().retain(keep);
+        }
+
+        pub(crate) fn len(&self) -> usize {
+            self.0.lock().unwrap().len()
+        }
+
+        pub(crate) fn capacity(&self) -> usize {
+            self.len()
+        }
+
+        pub(crate) fn shrink_to_fit(&self) {}
+    }
+
+    impl<K: Ord, V> OccupiedEntry<'_, K, V> {
+        pub(crate) fn get_mut(&mut self) -> &mut V {
+            self
+        }
+
+        pub(crate) fn remove(mut self) {
+            self.0.remove(&self.1);
+        }
+    }
+
+    impl<K: Ord, V> VacantEntry<'_, K, V> {
+        pub(crate) fn insert(mut self, value: V) {
+            self.0.insert(self.1, value);
+        }
+    }
+
+    impl<K: Ord, V> Deref for OccupiedEntry<'_, K, V> {
+        type Target = V;
+
+        fn deref(&self) -> &V {
+            &self.0[&self.1]
+        }
+    }
+
+    impl<K: Ord, V> DerefMut for OccupiedEntry<'_, K, V> {
+        fn deref_mut(&mut self) -> &mut V {
+            self.0.get_mut(&self.1).unwrap()
+        }
+    }
+}
