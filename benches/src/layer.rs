@@ -110,6 +110,8 @@ pub(crate) fn matrix(report: &mut Report) -> Result<(), Error> {
         for (key, by_api_key) in [("address", false), ("API key", true)] {
             for (count, keys) in [("1", 1), ("10,000", 10_000), ("1M", 1_000_000)] {
                 for threads in [1, 2] {
+                    // A single key needs room for every request of the run.
+                    let burst = if keys == 1 && burst > 1 { 1_000_000 } else { burst };
                     let times = compare(
                         Setup { policies: 1, by_api_key, burst },
                         Load { keys, threads, rounds: 31 },

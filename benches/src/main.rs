@@ -4,6 +4,7 @@
 //!
 //! With no section, it runs them all. `--write` puts the results into `docs/`.
 
+mod algorithms;
 mod allocator;
 mod client;
 mod contenders;
@@ -32,6 +33,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("redis", redis::decisions),
     ("client", client::beside_retry),
     ("replay", replay::speed_and_memory),
+    ("algorithms", algorithms::chart),
 ];
 
 fn main() -> ExitCode {

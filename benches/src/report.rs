@@ -72,13 +72,22 @@ impl Report {
             }
             y += 12;
         }
+        self.picture("performance.svg", title, &body, y + 8)
+    }
+
+    pub(crate) fn picture(
+        &self,
+        file: &str,
+        title: &str,
+        body: &str,
+        height: usize,
+    ) -> Result<(), Error> {
         let svg = format!(
-            "<svg xmlns=\"http://www.w3.org/2000/svg\" viewBox=\"0 0 640 {0}\" width=\"640\" font-family=\"sans-serif\" font-size=\"13\">\n\
-             <rect width=\"640\" height=\"{0}\" fill=\"#fff\"/>\n<text x=\"16\" y=\"28\" font-size=\"15\">{title}</text>\n{body}</svg>\n",
-            y + 8
+            "<svg xmlns=\"http://www.w3.org/2000/svg\" viewBox=\"0 0 640 {height}\" width=\"640\" font-family=\"sans-serif\" font-size=\"13\">\n\
+             <rect width=\"640\" height=\"{height}\" fill=\"#fff\"/>\n<text x=\"16\" y=\"28\" font-size=\"14\">{title}</text>\n{body}</svg>\n"
         );
         if self.write {
-            fs::write(docs("performance.svg"), svg)?;
+            fs::write(docs(file), svg)?;
         }
         Ok(())
     }

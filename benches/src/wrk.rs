@@ -16,7 +16,7 @@ pub(crate) fn throughput(report: &mut Report) -> Result<(), Error> {
     for policies in [1, 3] {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        // The peers keep a burst of hours as 64-bit nanoseconds, which has room for no more.
+        // wrk is one caller, whose every request has to be admitted.
         let setup = Setup { policies, burst: 4_000_000, ..Setup::ADMITTING };
         let mut shares = vec![Vec::new(); Contender::ALL.len()];
         let mut bare = Vec::new();

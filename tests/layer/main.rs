@@ -12,6 +12,7 @@ mod identities;
 mod leaks;
 mod leaky_bucket;
 mod lockouts;
+mod manual;
 mod matching;
 mod memory;
 mod nesting;

@@ -19,3 +19,23 @@ pub fn seeded(cases: u32) -> Config {
         ..Config::default()
     }
 }
+
+/// Has rustdoc compile the Rust snippets of these pages.
+macro_rules! snippets {
+    ($($name:ident $page:literal)*) => {
+        $(#[cfg(doctest)]
+        #[doc = include_str!(concat!("../../", $page))]
+        mod $name {})*
+
+        /// The pages whose Rust snippets are compiled.
+        pub const COMPILED_PAGES: &[&str] = &[$($page),*];
+    };
+}
+
+snippets! {
+    readme "README.md"
+    keys "docs/keys.md"
+    limiter "docs/limiter.md"
+    client "docs/client.md"
+    testing "docs/testing.md"
+}

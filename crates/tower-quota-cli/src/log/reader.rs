@@ -124,10 +124,13 @@ impl Reader {
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
                 return Err(io::Error::other("it is UTF-16; save it as UTF-8"));
             }
-            line @ [b'{', ..] => Some(self.json.parse(line, mapping)),
             line if memchr::memchr(b'\r', line).is_some() => {
                 Some(Err("it has a carriage return inside; end lines with LF or CRLF"))
             }
+            line @ [b'{', ..] => Some(self.json.parse(line, mapping)),
+            [b'['] | [b'[', b'{', ..] => Some(Err(
+                "it starts a JSON array; write one object to a line, as `jq -c '.[]'` does",
+            )),
             line => Some(self.common.parse(line, mapping)),
         })
     }

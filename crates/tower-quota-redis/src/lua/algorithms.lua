@@ -3,13 +3,44 @@
 -- A meter is a charge's terms (count, capacity, period) together with a tally (spent, part, at,
 -- expires). `advance` brings the tally up to `at`; nothing is stored until it is copied back.
 
+---@class Meter
+---@field algorithm table
+---@field key integer The place of its partition in KEYS
+---@field aux integer The place of its first sorted set
+---@field count number
+---@field capacity number
+---@field period number
+---@field cost number
+---@field spent number
+---@field part number
+---@field at number
+---@field expires number
+---@field log? string
+---@field pruned? boolean
+
+---@class Receipt
+---@field at number
+---@field mark number
+---@field ran boolean Whether the request reached its handler
+
 -- Buckets: `spent` whole units and `part` of `period` more. `count` parts drain each microsecond.
 
+---@param m Meter
+---@param whole number
+---@param part number
+---@return number
 local function time_to_drain(m, whole, part)
   local time, rest = mul_div(whole, m.period, m.count)
   return min(time + ceil((rest + part) / m.count), HORIZON)
 end
 
+---@param m Meter
+---@param whole number
+---@param part number
+---@param other_whole number
+---@param other_part number
+---@return number
+---@return number
 local function less(m, whole, part, other_whole, other_part)
   whole, part = whole - other_whole, part - other_part
   if part < 0 then whole, part = whole - 1, part + m.period end
@@ -19,6 +50,8 @@ end
 
 local bucket = {}
 
+---@param m Meter
+---@param at number
 function bucket.advance(m, at)
   if at >= m.expires then
     m.spent, m.part, m.expires = 0, 0, at
@@ -28,28 +61,42 @@ function bucket.advance(m, at)
   m.at = at
 end
 
+---@param m Meter
+---@return number
 function bucket.used(m)
   return m.part > 0 and m.spent + 1 or m.spent
 end
 
+---@param m Meter
+---@param cost number
+---@return number
 function bucket.wait(m, cost)
   local excess = m.spent + cost - m.capacity
   if excess < 0 or excess == 0 and m.part == 0 then return 0 end
   return min(time_to_drain(m, excess, m.part), m.expires - m.at)
 end
 
+---@param m Meter
+---@param cost number
 function bucket.spend(m, cost)
   m.spent = m.spent + cost
   if m.spent >= MAX_SPENT then m.spent, m.part = MAX_SPENT, 0 end
   m.expires = m.at + time_to_drain(m, m.spent, m.part)
 end
 
+---@param m Meter
+---@param amount number
+---@param counts number
+---@param counts_part number
 local function give_back(m, amount, counts, counts_part)
   if counts >= amount then counts, counts_part = amount, 0 end
   m.spent, m.part = less(m, m.spent, m.part, counts, counts_part)
   m.expires = m.at + time_to_drain(m, m.spent, m.part)
 end
 
+---@param m Meter
+---@param amount number
+---@param receipt Receipt
 function bucket.refund(m, amount, receipt)
   if receipt.ran then
     give_back(m, amount, less(m, m.cost, 0, mul_div(max(m.at - receipt.at, 0), m.count, m.period)))
@@ -58,6 +105,9 @@ function bucket.refund(m, amount, receipt)
   end
 end
 
+---@param m Meter
+---@param whole number
+---@param part number
 function bucket.cap(m, whole, part)
   if whole < m.spent or whole == m.spent and part < m.part then
     m.spent, m.part, m.expires = whole, part, m.at + time_to_drain(m, whole, part)
@@ -66,6 +116,9 @@ end
 
 local leaky = { advance = bucket.advance, used = bucket.used, wait = bucket.wait, spend = bucket.spend }
 
+---@param m Meter
+---@param amount number
+---@param receipt Receipt
 function leaky.refund(m, amount, receipt)
   give_back(m, amount, receipt.mark == m.expires and m.cost or 0, 0)
 end
@@ -74,6 +127,8 @@ end
 
 local fixed = {}
 
+---@param m Meter
+---@param at number
 function fixed.advance(m, at)
   local monthly = m.period == 0
   if monthly then
@@ -86,18 +141,28 @@ function fixed.advance(m, at)
   m.at = at
 end
 
+---@param m Meter
+---@return number
 function fixed.used(m)
   return m.spent
 end
 
+---@param m Meter
+---@param cost number
+---@return number
 function fixed.wait(m, cost)
   return m.spent + cost <= m.count and 0 or m.expires - m.at
 end
 
+---@param m Meter
+---@param cost number
 function fixed.spend(m, cost)
   m.spent = min(m.spent + cost, MAX_SPENT)
 end
 
+---@param m Meter
+---@param amount number
+---@param receipt Receipt
 function fixed.refund(m, amount, receipt)
   if receipt.mark == m.expires then m.spent = max(m.spent - amount, 0) end
 end
@@ -106,6 +171,8 @@ end
 
 local sliding = { spend = fixed.spend }
 
+---@param m Meter
+---@param at number
 function sliding.advance(m, at)
   if at >= m.expires then
     m.spent, m.part, m.expires = 0, 0, at - at % m.period + 2 * m.period
@@ -115,11 +182,16 @@ function sliding.advance(m, at)
   m.at = at
 end
 
+---@param m Meter
+---@return number
 function sliding.used(m)
   local fading, rest = mul_div(m.part, m.expires - m.period - m.at, m.period)
   return m.spent + fading + (rest > 0 and 1 or 0)
 end
 
+---@param m Meter
+---@param cost number
+---@return number
 function sliding.wait(m, cost)
   if sliding.used(m) + cost <= m.count then return 0 end
   local left, room = m.expires - m.period - m.at, m.count - cost
@@ -127,6 +199,9 @@ function sliding.wait(m, cost)
   return left + m.period - mul_div(room, m.period, m.spent)
 end
 
+---@param m Meter
+---@param amount number
+---@param receipt Receipt
 function sliding.refund(m, amount, receipt)
   fixed.refund(m, amount, receipt)
   if receipt.mark + m.period == m.expires then m.part = max(m.part - amount, 0) end
@@ -137,6 +212,8 @@ end
 
 local log = { used = fixed.used }
 
+---@param m Meter
+---@param at number
 function log.advance(m, at)
   m.at = at
   if at >= m.expires then
@@ -151,6 +228,9 @@ function log.advance(m, at)
   if m.pruned then call('ZREMRANGEBYSCORE', m.log, '-inf', oldest) end
 end
 
+---@param m Meter
+---@param cost number
+---@return number
 function log.wait(m, cost)
   local excess, first = m.spent + cost - m.count, 0
   while excess > 0 do
@@ -166,6 +246,9 @@ function log.wait(m, cost)
   return 0
 end
 
+---@param m Meter
+---@param time number
+---@param by number
 local function change_entry(m, time, by)
   local score = digits(time)
   local entry = call('ZRANGEBYSCORE', m.log, score, score)[1]
@@ -177,6 +260,8 @@ local function change_entry(m, time, by)
   m.spent = max(m.spent + after - before, 0)
 end
 
+---@param m Meter
+---@param cost number
 function log.spend(m, cost)
   cost = min(cost, MAX_SPENT - m.spent)
   if cost == 0 then return end
@@ -186,6 +271,9 @@ function log.spend(m, cost)
   call('EXPIRE', m.log, lifetime(m.expires))
 end
 
+---@param m Meter
+---@param amount number
+---@param receipt Receipt
 function log.refund(m, amount, receipt)
   if m.spent == 0 then return end
   change_entry(m, receipt.at, -amount)

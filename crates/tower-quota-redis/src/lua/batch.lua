@@ -5,6 +5,10 @@
 -- A level is the spending in the coarsest parts that are exact for the limit. `script.rs` has
 -- made sure that a full bucket of them stays below 2^51.
 local levels = {}
+---@param first number
+---@param last number
+---@param times number
+---@return number
 local function admit_plain(first, last, times)
   local input, terms, stored, levels, now = input, terms, stored, levels, now
   for cursor = first, last, 3 do
@@ -50,14 +54,15 @@ while input[cursor] do
     local admitted = admit_plain(first, cursor - 3, input[cursor])
     answers[heading], times = admitted == 1 and '\1\0' or pack('<H', admitted), input[cursor] - admitted
   end
-  if times > 0 and not run then run, finish = general() end
-  if operation == 0 then
-    for _ = 1, times do run(1, first, count, nil, 0) end
-    cursor = cursor + 1
-  else
-    run(operation, first, count, unpack(input, cursor, cursor + 3))
-    cursor = cursor + 4
+  if times > 0 then
+    if not run then run, finish = general() end
+    if operation == 0 then
+      for _ = 1, times do run(1, first, count, nil, 0, 0, 0) end
+    else
+      run(operation, first, count, unpack(input, cursor, cursor + 3))
+    end
   end
+  cursor = cursor + (operation == 0 and 1 or 4)
 end
 
 if finish then finish() end

@@ -8,6 +8,11 @@ local MAX_SPENT = 1e15
 local HORIZON = 36525 * DAY
 
 -- The quotient and remainder of a * b / c. A quotient past 2^53 is only approximate.
+---@param a number
+---@param b number
+---@param c number
+---@return number
+---@return number
 local function mul_div(a, b, c)
   local product = a * b
   if product < 2 ^ 52 then
@@ -26,20 +31,26 @@ local function mul_div(a, b, c)
   return quotient, rest
 end
 
+---@param year number
+---@return number
 local function days_before(year)
   local past = year - 1
   return 365 * (year - 1970) + floor(past / 4) - floor(past / 100) + floor(past / 400) - 477
 end
 
 -- When the calendar month around `time` starts and ends.
+---@param time number
+---@return number
+---@return number
 local function month_around(time)
   local day = floor(time / DAY)
   local year = 1970 + floor(day / 366)
   while days_before(year + 1) <= day do year = year + 1 end
   local first = days_before(year)
   local february = days_before(year + 1) - first - 337
-  for _, length in ipairs({ 31, february, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31 }) do
+  for _, length in ipairs({ 31, february, 31, 30, 31, 30, 31, 31, 30, 31, 30 }) do
     if day < first + length then return first * DAY, (first + length) * DAY end
     first = first + length
   end
+  return first * DAY, (first + 31) * DAY
 end

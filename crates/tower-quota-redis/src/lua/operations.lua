@@ -9,6 +9,7 @@ local ALGORITHMS = { bucket, leaky, fixed, sliding, log, slots }
 local BLOCKED, SETTLED, PENDING = 5, 5, 10
 local changed = {}
 
+---@param key integer
 local function load(key)
   local value = stored[key]
   if value and #value == 80 then
@@ -21,6 +22,8 @@ local function load(key)
   end
 end
 
+---@param m Meter
+---@param base number
 local function keep(m, base)
   local p = partitions[m.key]
   p[base + 1], p[base + 2], p[base + 3], p[base + 4] = m.spent, m.part, m.at, m.expires
@@ -28,6 +31,8 @@ local function keep(m, base)
 end
 
 -- Makes `m` the meter of the tally at `base`. A clock that steps back refills nothing.
+---@param m Meter
+---@param base number
 local function open(m, base)
   local p = partitions[m.key]
   m.spent, m.part, m.at, m.expires = p[base + 1] or 0, p[base + 2] or 0, p[base + 3] or 0, p[base + 4] or 0
@@ -37,10 +42,13 @@ local function open(m, base)
   if m.pruned then keep(m, base) end
 end
 
+---@param c Charge
+---@param step fun(m: Meter): number?
+---@return number?
 local function with_settled(c, step)
   local m = {
     algorithm = c.algorithm, key = c.key, aux = c.aux, cost = c.cost,
-    count = c.count, capacity = c.capacity, period = c.nominal_period,
+    count = c.count, capacity = c.capacity, period = c.nominal_period, spent = 0, part = 0, at = 0, expires = 0,
   }
   open(m, SETTLED)
   local result = step(m)
@@ -50,11 +58,14 @@ local function with_settled(c, step)
 end
 
 -- Sets what the charge's own policy says: `verdict`, and `time`, its wait or its delay.
+---@param c Charge
+---@param id string?
+---@param arrival number
 local function judge(c, id, arrival)
-  local algorithm, wait = c.algorithm, 0
+  local algorithm, wait = c.algorithm, nil
   if algorithm == slots then
     c.held, c.ahead = slots.taken(c, id, arrival)
-    if c.held + c.ahead >= c.capacity then wait = SECOND end
+    wait = c.held + c.ahead >= c.capacity and SECOND or 0
   else
     c.period = c.nominal_period
     open(c, 0)
@@ -72,6 +83,8 @@ local function judge(c, id, arrival)
   end
 end
 
+---@param c Charge
+---@param id string?
 local function commit(c, id)
   c.verdict = COMMITTED
   if c.algorithm == slots then
@@ -91,6 +104,7 @@ local function commit(c, id)
   keep(c, 0)
 end
 
+---@param c Charge
 local function block_if_settled(c)
   local p = partitions[c.key]
   if p[BLOCKED] <= now and with_settled(c, function(m) return m.algorithm.wait(m, c.cost) end) > 0 then
@@ -99,6 +113,9 @@ local function block_if_settled(c)
   end
 end
 
+---@param c Charge
+---@param price number
+---@param receipt Receipt
 local function settle(c, price, receipt)
   local function reprice(m)
     if receipt.ran and price >= c.cost then
@@ -123,6 +140,9 @@ local function settle(c, price, receipt)
 end
 
 -- The verdict, its time, r, t, the period, and a receipt. A slot's t is its place in the queue.
+---@param c Charge
+---@param arrival number
+---@return string
 local function answer(c, arrival)
   local algorithm, blocked = c.algorithm, c.verdict == REFUSED and partitions[c.key][BLOCKED] > now
   if algorithm == slots then
@@ -130,7 +150,7 @@ local function answer(c, arrival)
     local free = blocked and 0 or max(c.capacity - c.held - queued, 0)
     return pack('<Bdddddd', c.verdict, c.time, free, c.ahead, 0, arrival, 0)
   end
-  local remaining, reset = c.capacity - algorithm.used(c), c.time
+  local remaining, reset = c.capacity - algorithm.used(c), nil
   if blocked or remaining < 0 then remaining = 0 end
   if c.verdict == REFUSED then
     reset = c.time
@@ -144,6 +164,11 @@ local function answer(c, arrival)
   return pack('<Bdddddd', c.verdict, c.time, remaining, reset, c.period, c.at, c.expires)
 end
 
+---@param charges Charge[]
+---@param count number
+---@param admitted boolean
+---@param id string?
+---@param arrival number
 local function admit(charges, count, admitted, id, arrival)
   local patient = admitted
   for index = 1, count do
@@ -167,6 +192,13 @@ end
 -- The tables of one operation's charges serve the next as well: making them is the larger cost.
 local charges = {}
 
+---@param operation number
+---@param first number
+---@param count number
+---@param id string?
+---@param time number
+---@param mark number
+---@param amount number
 local function run(operation, first, count, id, time, mark, amount)
   for index = 1, count do
     local c, cursor = charges[index] or {}, first + 3 * (index - 1)
@@ -185,7 +217,7 @@ local function run(operation, first, count, id, time, mark, amount)
     judge(c, id, arrival)
   elseif operation == SETTLE or operation == CANCEL then
     settle(c, amount, { at = time, mark = mark, ran = operation == SETTLE })
-    judge(c)
+    judge(c, id, now)
   elseif operation == RELEASE then
     slots.release(c, id)
   elseif operation == RENEW then

@@ -8,13 +8,15 @@ local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
 local SECOND = 1000000
 
 -- `tostring` keeps 14 digits, and some servers pass a number on with an exponent.
+---@param number number
+---@return string
 local function digits(number)
   return string.format('%d', number)
 end
 
 -- ARGV[4] is the time for tests and simulations. Their keys outlive it, since it may stand still.
-local now, grace = tonumber(ARGV[4]), 3600
-if not now then
+local now, grace = tonumber(ARGV[4]) or 0, 3600
+if now == 0 then
   local time = call('TIME')
   now, grace = time[1] * SECOND + time[2], 0
 end
@@ -22,6 +24,8 @@ end
 -- Seconds from now, rounded up, and to a minute once they are above one: formatting is slow, and a
 -- batch then has few different ones.
 local lifetimes = {}
+---@param expires number
+---@return string
 local function lifetime(expires)
   local span = expires - now
   span = span + -span % (span > 60 * SECOND and 60 * SECOND or SECOND)

@@ -1,35 +1,63 @@
 -- Concurrency. `c.aux` is the index of a sorted set of leases by expiry. A policy with a queue has
 -- two more after it: waiters by arrival, and the same waiters by expiry.
 
+---@class Charge: Meter
+---@field nominal_period number 0 for a month, where `period` becomes this month's length
+---@field block_for number
+---@field shadow boolean
+---@field provisional boolean
+---@field queues boolean
+---@field verdict number
+---@field time number
+---@field held number
+---@field ahead number
+
 local slots = {}
 
 -- A holder renews its lease every second, and a waiter asks again sooner than that.
 local LEASE = 5 * SECOND
 
+---@param key string
+---@param score number
+---@param id string?
 local function put(key, score, id)
   call('ZADD', key, digits(score), id)
   call('EXPIRE', key, lifetime(now + LEASE))
 end
 
+---@param c Charge
+---@param id string?
 function slots.hold(c, id)
   put(KEYS[c.aux], now + LEASE, id)
 end
 
+---@param c Charge
+---@param id string?
+---@param arrival number
 function slots.join(c, id, arrival)
   put(KEYS[c.aux + 1], arrival, id)
   put(KEYS[c.aux + 2], now + LEASE, id)
 end
 
+---@param c Charge
+---@param id string?
 function slots.leave(c, id)
   if c.queues and call('ZREM', KEYS[c.aux + 1], id) == 1 then call('ZREM', KEYS[c.aux + 2], id) end
 end
 
+---@param c Charge
+---@param id string?
 function slots.release(c, id)
   call('ZREM', KEYS[c.aux], id)
   slots.leave(c, id)
 end
 
 -- How many slots are held, and how many waiters came before `id`.
+---@param c Charge
+---@param id string?
+---@param arrival number
+---@return number
+---@return number
 function slots.taken(c, id, arrival)
   local time = digits(now)
   call('ZREMRANGEBYSCORE', KEYS[c.aux], '-inf', time)
