@@ -81,7 +81,7 @@ async fn counts_stay_exact_no_slot_leaks_and_the_store_stays_capped() {
                     )),
                 }
             }
-            if task % 8 == 0 {
+            if task.is_multiple_of(8) {
                 api.reload(&file(round + task / 8));
             }
         };

@@ -4,7 +4,7 @@
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use tower_quota::{Algorithm, Dialect, Mode, Policy, Settings};
+use tower_quota::{Algorithm, Mode, Policy, Settings};
 
 use crate::text::{list, number, printable};
 use crate::{Error, Output, load, openapi, words};
@@ -92,51 +92,11 @@ fn markdown(settings: &Settings, public: &[&Policy]) -> Result<String, Error> {
     if !settings.headers.is_empty() {
         page += "\n## Response fields\n\n";
     }
-    for (field, meaning) in settings.headers.iter().flat_map(|&dialect| fields(dialect)) {
+    for (field, meaning) in settings.headers.iter().flat_map(|&dialect| words::fields(dialect)) {
         writeln!(page, "- `{field}`: {meaning}")?;
     }
     page += WHEN_REFUSED;
     Ok(page)
-}
-
-/// Each field of a dialect, and what it says.
-pub(crate) fn fields(dialect: Dialect) -> Vec<(&'static str, &'static str)> {
-    const POLICY: (&str, &str) = (
-        "RateLimit-Policy",
-        "each limit that applied, with your quota `q` for each `w` seconds, and its unit `qu` unless that is requests.",
-    );
-    const LIMIT: &str = "your quota under the tightest limit.";
-    const REMAINING: &str = "how much of that quota you can spend now.";
-    match dialect {
-        Dialect::Draft11 => vec![
-            POLICY,
-            (
-                "RateLimit",
-                "where you stand, tightest limit first. Spend at most `r` in the next `t` seconds; if `r` is too little for a request, wait `t` seconds.",
-            ),
-        ],
-        Dialect::Draft12 => vec![
-            POLICY,
-            (
-                "RateLimit",
-                "where you stand, tightest limit first. Spend at most `a` in the next `w` seconds; if `a` is too little for a request, wait `w` seconds. `c` is this request's cost, unless it is 1.",
-            ),
-        ],
-        Dialect::Draft6 => vec![
-            ("RateLimit-Limit", LIMIT),
-            ("RateLimit-Remaining", REMAINING),
-            ("RateLimit-Reset", "the seconds that this has to last, or until there is more."),
-            ("RateLimit-Policy", "that quota, and its period `w` in seconds."),
-        ],
-        _ => vec![
-            ("X-RateLimit-Limit", LIMIT),
-            ("X-RateLimit-Remaining", REMAINING),
-            (
-                "X-RateLimit-Reset",
-                "the Unix time until which this has to last, or at which there is more.",
-            ),
-        ],
-    }
 }
 
 const WHEN_REFUSED: &str = "

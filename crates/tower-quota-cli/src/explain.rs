@@ -11,7 +11,7 @@ use tower_quota::{
     Explanation, Identity, Key, Limiter, ManualClock, Mode, Policy, Refusal, Settings, Skip, Source,
 };
 
-use crate::text::{counted, list, number, printable};
+use crate::text::{counted, list, number, pair, printable};
 use crate::{Error, Output, load, words};
 
 /// How many equal requests are tried in search of a refusal.
@@ -50,12 +50,6 @@ fn header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
         Some((name.trim().parse().ok()?, HeaderValue::from_bytes(value.trim().as_bytes()).ok()?))
     };
     text.split_once(':').and_then(parse).ok_or("write it like 'x-api-key: abc'")
-}
-
-pub(crate) fn pair(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=')
-        .map(|(name, value)| (name.trim().to_owned(), value.to_owned()))
-        .ok_or("write two things joined by \"=\"")
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {

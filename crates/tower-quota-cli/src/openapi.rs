@@ -3,13 +3,12 @@
 use serde_json::{Map, Value, json};
 use tower_quota::{Policy, Settings};
 
-use crate::docs::fields;
 use crate::text::printable;
 use crate::words;
 
 pub(crate) fn document(settings: &Settings, public: &[&Policy]) -> Value {
     let mut headers = Map::new();
-    for (name, meaning) in settings.headers.iter().flat_map(|&dialect| fields(dialect)) {
+    for (name, meaning) in settings.headers.iter().flat_map(|&dialect| words::fields(dialect)) {
         let kind =
             if ["RateLimit", "RateLimit-Policy"].contains(&name) { "string" } else { "integer" };
         headers.insert(

@@ -73,3 +73,10 @@ pub(crate) fn table(rows: &[Vec<String>]) -> String {
     };
     rows.iter().map(|row| row.iter().enumerate().map(cell).collect::<String>() + "\n").collect()
 }
+
+/// An argument of the form `NAME=VALUE`.
+pub(crate) fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(name, value)| (name.trim().to_owned(), value.to_owned()))
+        .ok_or("write two things joined by \"=\"")
+}

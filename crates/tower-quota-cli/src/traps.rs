@@ -84,8 +84,7 @@ fn hides(strict: &Policy, lax: &Policy, settings: &Settings) -> bool {
     };
     let same_callers = strict.key.iter().all(|part| {
         *part == Key::Global
-            || lax.key.contains(part) && strict.missing == lax.missing
-            || *part == Key::Ip && lax.key.contains(part)
+            || lax.key.contains(part) && (*part == Key::Ip || strict.missing == lax.missing)
     });
     let comparable = plain(strict)
         && plain(lax)

@@ -56,9 +56,10 @@ pub(crate) struct Call {
     sent: bool,
 }
 
-pub(crate) enum Next {
+/// `T` is what it takes to send the request again.
+pub(crate) enum Next<T> {
     Done(Option<Lease>),
-    Retry,
+    Again(T),
     Stop(GaveUp),
 }
 
@@ -203,14 +204,30 @@ impl Call {
         }
     }
 
-    /// Takes in the response. `body` is its start, if it [may be a refusal](Pushback::is_possible).
-    pub(crate) fn answer(
+    /// Takes in the response and, if the request is to be sent again, waits for its turn. `body`
+    /// is the start of the response's, if it [may be a refusal](Pushback::is_possible).
+    pub(crate) async fn conclude<T>(
         &mut self,
         status: StatusCode,
         headers: &HeaderMap,
         body: &[u8],
-        replayable: bool,
-    ) -> Next {
+        spare: Option<T>,
+    ) -> Next<T> {
+        match self.answer(status, headers, body, spare) {
+            Next::Again(spare) => {
+                self.turn().await.map_or_else(Next::Stop, |()| Next::Again(spare))
+            }
+            other => other,
+        }
+    }
+
+    fn answer<T>(
+        &mut self,
+        status: StatusCode,
+        headers: &HeaderMap,
+        body: &[u8],
+        spare: Option<T>,
+    ) -> Next<T> {
         let (shared, now) = (Arc::clone(&self.shared), self.now());
         let fields = Fields::read(headers, SystemTime::now());
         let pushback = Pushback::read(status, headers, &fields, body);
@@ -259,21 +276,23 @@ impl Call {
             origin = self.origin, status = status.as_u16(), policy = hold.policy, reason = hold.reason, remaining,
             reset = Duration::from(wait).as_secs_f64(), attempts = self.attempts, "refused",
         );
-        let why = if pushback.signal == Signal::Final {
+        if pushback.signal == Signal::Final {
             return Next::Stop(self.give_up(Why::ServerSaidNo, &Hold { certain: false, ..hold }));
-        } else if !(self.repeatable || pushback.retry_safe) {
-            Why::NotIdempotent
-        } else if !replayable {
-            Why::BodyNotReplayable
-        } else if self.attempts >= shared.bounds.attempts {
-            Why::Attempts
-        } else if let Err(gave_up) = self.check(&hold) {
-            return Next::Stop(gave_up);
-        } else if !lock(&shared.retries).withdraw(shared.bounds.retries, now) {
-            Why::RetryBudget
-        } else {
-            self.retry = Some(hold);
-            return Next::Retry;
+        }
+        let why = match spare {
+            _ if !(self.repeatable || pushback.retry_safe) => Why::NotIdempotent,
+            None => Why::BodyNotReplayable,
+            _ if self.attempts >= shared.bounds.attempts => Why::Attempts,
+            Some(spare) => match self.check(&hold) {
+                Err(gave_up) => return Next::Stop(gave_up),
+                Ok(()) if !lock(&shared.retries).withdraw(shared.bounds.retries, now) => {
+                    Why::RetryBudget
+                }
+                Ok(()) => {
+                    self.retry = Some(hold);
+                    return Next::Again(spare);
+                }
+            },
         };
         Next::Stop(self.give_up(why, &hold))
     }

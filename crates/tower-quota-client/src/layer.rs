@@ -91,28 +91,19 @@ where
                     .map(PaceBody::new);
                 let refusal = Pushback::is_possible(response.status(), response.headers());
                 let start = if refusal { response.body_mut().peek().await } else { Vec::new() };
-                let stopped = match (
-                    call.answer(response.status(), response.headers(), &start, spare.is_some()),
-                    spare,
-                ) {
-                    (Next::Stop(gave_up), _) => gave_up,
-                    (Next::Retry, Some(spare)) => match call.turn().await {
-                        Ok(()) => {
-                            body = spare;
-                            continue;
-                        }
-                        Err(gave_up) => gave_up,
-                    },
-                    (Next::Done(lease), _) => {
-                        // A body that knows its length has no `Content-Length` only in process.
-                        response.body_mut().lease =
-                            lease.filter(|_| response.body().size_hint().exact().is_none());
-                        return Ok(response);
+                let (mut head, mut answer) = response.into_parts();
+                match call.conclude(head.status, &head.headers, &start, spare).await {
+                    Next::Again(spare) => {
+                        body = spare;
+                        continue;
                     }
-                    (Next::Retry, None) => return Ok(response),
-                };
-                response.extensions_mut().insert(stopped);
-                return Ok(response);
+                    Next::Stop(gave_up) => drop(head.extensions.insert(gave_up)),
+                    // In process, a body can know its length without a `Content-Length`.
+                    Next::Done(lease) => {
+                        answer.lease = lease.filter(|_| answer.size_hint().exact().is_none())
+                    }
+                }
+                return Ok(Response::from_parts(head, answer));
             }
         })
     }

@@ -31,27 +31,19 @@ impl Middleware for Pacer {
         loop {
             let spare = request.try_clone();
             let (mut response, start) = peek(rest.clone().run(request, extensions).await?).await;
-            let stopped = match (
-                call.answer(response.status(), response.headers(), &start, spare.is_some()),
-                spare,
-            ) {
-                (Next::Stop(gave_up), _) => gave_up,
-                (Next::Retry, Some(spare)) => match call.turn().await {
-                    Ok(()) => {
-                        request = spare;
-                        continue;
-                    }
-                    Err(gave_up) => gave_up,
-                },
-                (Next::Done(lease @ Some(_)), _) => {
+            match call.conclude(response.status(), response.headers(), &start, spare).await {
+                Next::Again(spare) => request = spare,
+                Next::Stop(gave_up) => {
+                    response.extensions_mut().insert(gave_up);
+                    return Ok(response);
+                }
+                Next::Done(None) => return Ok(response),
+                Next::Done(lease) => {
                     let mut response = unpack(response);
                     response.body_mut().lease = lease;
                     return Ok(response.map(Body::wrap).into());
                 }
-                _ => return Ok(response),
-            };
-            response.extensions_mut().insert(stopped);
-            return Ok(response);
+            }
         }
     }
 }

@@ -15,7 +15,7 @@ use self::feed::Feed;
 use self::report::Report;
 use self::simulation::Simulation;
 use crate::log::Logs;
-use crate::{Error, Output, explain, load};
+use crate::{Error, Output, load, text};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -26,7 +26,7 @@ pub(crate) struct Arguments {
     logs: Vec<PathBuf>,
     /// Where a JSON line has something, such as tenant=user.org. NAME is time, ip, method, path,
     /// status, duration, duration_ms, an identity or a unit. The defaults are Caddy's
-    #[arg(long = "field", value_name = "NAME=PATH", value_parser = explain::pair)]
+    #[arg(long = "field", value_name = "NAME=PATH", value_parser = text::pair)]
     fields: Vec<(String, String)>,
     /// Print JSON in place of the table
     #[arg(long)]

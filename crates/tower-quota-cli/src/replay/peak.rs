@@ -9,10 +9,16 @@ use jiff::{Timestamp, tz::Offset};
 use tower_quota::store::Micros;
 use tower_quota::{Algorithm, Period, Policy};
 
-use super::tally::Logged;
-
 /// A sliding log is kept in this many slices of its period, which can only raise the result.
 const SLICES: u64 = 240;
+
+/// What the log says of the request being decided.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Logged {
+    pub(super) time: Micros,
+    pub(super) status: Option<u16>,
+    pub(super) duration: Micros,
+}
 
 /// How one policy measures its callers.
 pub(super) struct Gauge {

@@ -13,7 +13,8 @@ use tower_quota::{Algorithm, Clock, Key, Limiter, MemoryStore, Permit, Policy, S
 
 use super::clock::{LogClock, lock};
 use super::feed::Feed;
-use super::tally::{Logged, Tally};
+use super::peak::Logged;
+use super::tally::Tally;
 use crate::log::Entry;
 use crate::{Error, load};
 

@@ -7,19 +7,11 @@ use smallvec::SmallVec;
 use tower_quota::Policy;
 use tower_quota::store::{Charge, Micros};
 
-use super::peak::{Gauge, Peak};
+use super::peak::{Gauge, Logged, Peak};
 
 const MOST_BINS: usize = 240;
 /// Each widening, which leads from a second through a minute and an hour to a week.
 const BIN_STEPS: [u64; 10] = [5, 3, 4, 5, 3, 4, 3, 2, 4, 7];
-
-/// What the log says of the request being decided.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Logged {
-    pub(super) time: Micros,
-    pub(super) status: Option<u16>,
-    pub(super) duration: Micros,
-}
 
 #[derive(Default)]
 pub(super) struct Tally {

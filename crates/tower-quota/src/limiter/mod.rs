@@ -12,19 +12,21 @@ mod mount;
 mod nesting;
 mod refusal;
 mod select;
+mod settlement;
 mod skip;
 mod snapshot;
 mod spare;
 #[cfg(feature = "watch")]
 mod watch;
 
-pub(crate) use admission::{Admission, Decided, Settling};
+pub(crate) use admission::{Admission, Decided};
 pub use error::LimiterError;
 pub use explain::Explanation;
 pub use handle::{Limiter, LimiterBuilder};
 pub use manual::{Caller, Permit};
 pub(crate) use mount::Mount;
 pub use refusal::Refusal;
+pub(crate) use settlement::Settling;
 pub use skip::{Fault, Skip};
 #[cfg(feature = "watch")]
 pub use watch::Watch;

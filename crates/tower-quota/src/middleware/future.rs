@@ -73,37 +73,29 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = self.project().state;
-        'poll: loop {
+        loop {
             match state.as_mut().project() {
                 Projected::Running { future, admission } => {
                     // A response is large, so it is worked on in place and moved once.
                     let mut polled = future.poll(cx);
-                    let mut held = None;
-                    match (&mut polled, &mut *admission) {
+                    let finished = match (&mut polled, &*admission) {
                         (Poll::Pending, _) => return Poll::Pending,
-                        (Poll::Ready(Ok(response)), Some(open)) => 'settle: {
-                            if open.finish_plain(response) {
-                                break 'settle;
-                            }
-                            if let Some(outcomes) = open.settle(response) {
-                                if let (Poll::Ready(Ok(response)), Some(open)) =
-                                    (polled, admission.take())
-                                {
-                                    state.set(State::Settling {
-                                        outcomes,
-                                        parked: Box::new((open, response)),
-                                    });
-                                }
-                                continue 'poll;
-                            }
-                            open.write_fields(response);
-                            held = admission.take_if(|open| open.outlives_the_head()).map(Box::new);
+                        (Poll::Ready(Ok(response)), Some(admission)) => {
+                            admission.finish_plain(response)
                         }
-                        _ => {}
-                    }
-                    *admission = None;
-                    return polled
-                        .map_ok(|response| response.map(|body| ResponseBody::inner(body, held)));
+                        _ => true,
+                    };
+                    let Some(mut admission) = admission.take().filter(|_| !finished) else {
+                        return polled.map_ok(|response| {
+                            response.map(|body| ResponseBody::inner(body, None))
+                        });
+                    };
+                    let response = ready!(polled)?;
+                    let Some(outcomes) = admission.settle(&response) else {
+                        return Poll::Ready(Ok(finish(admission, response)));
+                    };
+                    state
+                        .set(State::Settling { outcomes, parked: Box::new((admission, response)) });
                 }
                 Projected::Waiting { decision, .. } => {
                     let decided = ready!(decision.as_mut().poll(cx));
