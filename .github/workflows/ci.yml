@@ -16,4 +16,4 @@ jobs:
       - uses: actions/checkout@v4
       # The workspace's rust-version, so that it stays a tested one.
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
-      - run: .ci/run
+      - run: .ci/run # The runner's conda fetches the linters, and its apt a Redis server.

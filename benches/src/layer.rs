@@ -111,10 +111,10 @@ pub(crate) fn matrix(report: &mut Report) -> Result<(), Error> {
             for (count, keys) in [("1", 1), ("10,000", 10_000), ("1M", 1_000_000)] {
                 for threads in [1, 2] {
                     // A single key needs room for every request of the run.
-                    let burst = if keys == 1 && burst > 1 { 1_000_000 } else { burst };
+                    let burst = if keys == 1 && burst > 1 { 2_000_000 } else { burst };
                     let times = compare(
                         Setup { policies: 1, by_api_key, burst },
-                        Load { keys, threads, rounds: 31 },
+                        Load { keys, threads, rounds: 9 },
                     )?;
                     rows.push(row(&format!("{outcome}, {count} × {key}, {threads} thr."), &times));
                 }
@@ -163,7 +163,8 @@ pub(crate) fn allocations(report: &mut Report) -> Result<(), Error> {
     let runtime = Runtime::new()?;
     let _inside = runtime.enter();
     let count = |mut router: Router| {
-        (0..10).for_each(|_| _ = respond(&mut router, order(0)));
+        // One caller runs ahead of the other, as in any service that has been up for a while.
+        [1, 1, 1, 0, 1, 0].into_iter().for_each(|key| _ = respond(&mut router, order(key)));
         let (request, before) = (order(0), allocator::calls());
         respond(&mut router, request);
         allocator::calls() - before

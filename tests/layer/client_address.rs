@@ -53,6 +53,7 @@ fn forwarded_is_read_so_that_a_callers_quotes_swallow_nothing() {
         (r#"by=_a;;for="203.0.113.7:_port", for=10.0.0.2"#, "203.0.113.7"),
         (r#"for="192.0.2.1, for=203.0.113.7"#, "203.0.113.7"),
         (r#"for=203.0.113.7;host="a,for=192.0.2.1;\"b\\""#, "203.0.113.7"),
+        (r#"for=203.0.113.7;host="a,for=192.0.2.1;b=\"""#, "203.0.113.7"),
         ("for=192.0.2.1, for=_hidden", "10.0.0.1"),
         ("for=192.0.2.1, proto=https", "10.0.0.1"),
         ("for=192.0.2.1;for=192.0.2.2", "10.0.0.1"),
@@ -122,11 +123,13 @@ fn no_address_is_a_500_and_a_log_line_with_the_fix() {
 
 #[test]
 fn an_unconfigured_proxy_draws_one_warning() {
-    let (logs, api) = (Logs::capture(), api(""));
-    api.send(&get("/").header(XFF, "192.0.2.7"));
-    assert!(logs.with("trusted_proxies").is_empty());
-    api.admitted(&proxied(XFF, "192.0.2.7"), 3);
-    assert_eq!(logs.with("client_ip.trusted_proxies").len(), 1);
+    for proxy in ["10.0.0.1", "127.0.0.1", "169.254.0.1", "fd00::1", "::1", "fe80::1"] {
+        let (logs, api) = (Logs::capture(), api(""));
+        api.send(&get("/").header(XFF, "192.0.2.7"));
+        assert!(logs.with("trusted_proxies").is_empty());
+        api.admitted(&proxied(XFF, "192.0.2.7").from(proxy), 3);
+        assert_eq!(logs.with("client_ip.trusted_proxies").len(), 1, "{proxy}");
+    }
 }
 
 #[test]

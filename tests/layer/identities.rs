@@ -47,6 +47,8 @@ fn no_spelling_of_a_value_is_a_new_caller() {
     let host = with("host");
     let hosts = [host("a.example"), host("A.Example.:8080"), get("https://user@a.example:1/")];
     assert_one_caller(&api("host", ""), &hosts, &host("[::1]:80"));
+    let hosts = ["[2001:db8::1]", "[2001:DB8::1]:80"].map(host);
+    assert_one_caller(&api("host", ""), &hosts, &host("[2001:db8::2]"));
     let paths = ["/o/a", "/o/%61", "/o/a/", "//o/./a", "/%6f/a", "/v2/a/items"].map(get);
     assert_one_caller(
         &api("path:id", "paths = ['/o/{id}', '/v2/{id}/items']"),
@@ -57,6 +59,12 @@ fn no_spelling_of_a_value_is_a_new_caller() {
     assert_one_caller(&api("path:rest", "paths = '/f/{*rest}'"), &files, &get("/f/a"));
     let who = |value: u32| get("/").with(Identity::new().with("Who", value));
     assert_one_caller(&api("extension", ""), &[who(7), who(7)], &who(8));
+}
+
+#[test]
+fn another_scheme_is_no_bearer_token() {
+    let api = api("bearer", "missing = 'skip'");
+    assert_eq!(api.admitted(&get("/").header("authorization", "Digest a"), 3), 3);
 }
 
 #[test]

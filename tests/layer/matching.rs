@@ -34,7 +34,9 @@ fn a_policy_holds_however_the_path_is_spelt() {
     assert!(applies(&on("'/café'"), "GET", "/caf%C3%A9"));
     assert!(applies(&on("'/caf%C3%A9'"), "GET", "/caf%c3%a9"));
     assert!(applies(&on("'/u/{id}'"), "GET", "/u/a%2Fb/"));
+    assert!(applies(&on("'/u/{id}'"), "GET", "/u/a%2Fb/x/%2e%2e"));
     assert!(applies(&on("'/v{n}/{name}.json'"), "GET", "/v2/a.json"));
+    assert!(applies(&on(&format!("'{}'", "/a".repeat(64))), "GET", &"/a".repeat(64)));
 }
 
 #[test]
@@ -57,6 +59,7 @@ fn get_covers_head() {
         ["GET", "HEAD", "PUT", "POST"].map(|method| applies(&api, method, "/")),
         [true, true, true, false]
     );
+    assert!(!applies(&Api::new(&one("limit = '999/s'; methods = 'POST'")), "HEAD", "/"));
 }
 
 #[test]

@@ -122,3 +122,37 @@ impl Clock for ManualClock {
 fn since_epoch(time: SystemTime) -> Micros {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().into()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// By how many microseconds a clock that had the wall time wrong by `error` moves, when its
+    /// next comparison comes.
+    fn correction(error: i64) -> i64 {
+        let clock = SystemClock::new();
+        let wrong = clock.utc_at_origin.load(Relaxed).wrapping_add_signed(error);
+        clock.utc_at_origin.store(wrong, Relaxed);
+        clock.next_comparison.store(0, Relaxed);
+        let now = clock.now();
+        assert_eq!(clock.next_comparison.load(Relaxed), (now.monotonic + Micros::SECOND).0);
+        (now.utc - now.monotonic).0 as i64 - wrong as i64
+    }
+
+    #[test]
+    fn a_step_of_the_wall_clock_is_followed_and_its_jitter_is_not() {
+        const HOUR: i64 = 3_600_000_000;
+        assert_eq!(correction(1000), 0);
+        for step in [HOUR, -HOUR] {
+            assert!((correction(step) + step).abs() < HOUR / 60, "{step}");
+        }
+    }
+
+    #[test]
+    fn a_manual_clock_reads_what_it_was_given() {
+        let clock = ManualClock::new();
+        assert_eq!(clock.now().utc.ceil_seconds(), 1_767_225_600);
+        clock.set(Now { monotonic: Micros(1), utc: Micros(2) });
+        assert_eq!((clock.now().monotonic, clock.now().utc), (Micros(1), Micros(2)));
+    }
+}

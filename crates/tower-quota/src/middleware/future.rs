@@ -85,7 +85,10 @@ where
                         }
                         _ => true,
                     };
-                    let Some(mut admission) = admission.take().filter(|_| !finished) else {
+                    if finished {
+                        *admission = None;
+                    }
+                    let Some(mut admission) = admission.take() else {
                         return polled.map_ok(|response| {
                             response.map(|body| ResponseBody::inner(body, None))
                         });
