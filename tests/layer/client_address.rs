@@ -123,12 +123,14 @@ fn no_address_is_a_500_and_a_log_line_with_the_fix() {
 
 #[test]
 fn an_unconfigured_proxy_draws_one_warning() {
-    for proxy in ["10.0.0.1", "127.0.0.1", "169.254.0.1", "fd00::1", "::1", "fe80::1"] {
-        let (logs, api) = (Logs::capture(), api(""));
+    let logs = Logs::capture();
+    let private = ["10.0.0.1", "127.0.0.1", "169.254.0.1", "fd00::1", "::1", "fe80::1"];
+    for (earlier, proxy) in private.into_iter().enumerate() {
+        let api = api("");
         api.send(&get("/").header(XFF, "192.0.2.7"));
-        assert!(logs.with("trusted_proxies").is_empty());
+        assert_eq!(logs.with("trusted_proxies").len(), earlier);
         api.admitted(&proxied(XFF, "192.0.2.7").from(proxy), 3);
-        assert_eq!(logs.with("client_ip.trusted_proxies").len(), 1, "{proxy}");
+        assert_eq!(logs.with("client_ip.trusted_proxies").len(), earlier + 1, "{proxy}");
     }
 }
 
