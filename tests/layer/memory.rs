@@ -163,7 +163,7 @@ fn a_refusal_stores_nothing() {
 fn a_foreign_or_repeated_account_is_refused_without_a_deadlock() {
     let capped = Capped::new(Algorithm::TokenBucket, 10, "9/min");
     let mut foreign = capped.charge("k");
-    foreign.account = Account::new(capped.account.rule().clone(), ());
+    foreign.account = Account::new(capped.account.rule().clone(), std::sync::Arc::new(()));
     for charges in [vec![capped.charge("k"), capped.charge("k")], vec![foreign]] {
         assert!(now(capped.subject.store.admit(charges)).iter().all(Charge::refuses));
     }

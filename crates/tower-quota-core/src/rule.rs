@@ -146,16 +146,16 @@ impl Rule {
 
 /// A rule opened in a store, with whatever the store keeps for it. Cheap to clone.
 #[derive(Clone)]
-pub struct Account(Arc<Opened<dyn Any + Send + Sync>>);
+pub struct Account(Arc<Opened>);
 
-struct Opened<T: ?Sized> {
+struct Opened {
     rule: Rule,
-    state: T,
+    state: Arc<dyn Any + Send + Sync>,
 }
 
 impl Account {
     /// For [`Store::open`](crate::Store::open): ties the store's `state` to `rule`.
-    pub fn new(rule: Rule, state: impl Any + Send + Sync) -> Self {
+    pub fn new(rule: Rule, state: Arc<impl Any + Send + Sync>) -> Self {
         Self(Arc::new(Opened { rule, state }))
     }
 

@@ -5,6 +5,8 @@
 
 use std::io::Write;
 
+use std::sync::Arc;
+
 use tower_quota_core::{Account, Charge, KeyPart, MemoryStore, Partition, Period, Rule, Store};
 
 pub(crate) struct Shared {
@@ -24,7 +26,7 @@ impl Shared {
             .to_ascii_lowercase()
             .replace(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c), "_");
         let middle = format!("}}:{name}:{:08x}:", id as u32);
-        Account::new(rule.clone(), Self { local: memory.open(rule), id, middle })
+        Account::new(rule.clone(), Arc::new(Self { local: memory.open(rule), id, middle }))
     }
 
     pub(crate) fn of(charge: &Charge) -> Option<&Self> {

@@ -210,15 +210,6 @@ fn item(text: &mut Vec<u8>, name: &str) {
 
 #[inline(always)]
 fn parameter(text: &mut Vec<u8>, name: [u8; 3], value: u64) {
-    // The whole array is copied and the excess cut off, since a copy of known length needs no call.
-    let piece = [name[0], name[1], name[2], 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
-    let mut value = value.min(MAX_INTEGER);
-    let start = text.len();
-    let end = start + name.len() + value.checked_ilog10().unwrap_or(0) as usize + 1;
-    text.extend_from_slice(&piece);
-    text.truncate(end);
-    for digit in text[start + name.len()..].iter_mut().rev() {
-        *digit = b'0' + (value % 10) as u8;
-        value /= 10;
-    }
+    text.extend_from_slice(&name);
+    text.extend_from_slice(itoa::Buffer::new().format(value.min(MAX_INTEGER)).as_bytes());
 }

@@ -1,8 +1,6 @@
 //! One request against all its policies at once: lock an entry of each, ask each, then commit to
 //! all or none. Nothing is ever rolled back.
 
-use std::sync::Arc;
-
 use smallvec::SmallVec;
 
 use super::evict::make_room;
@@ -11,13 +9,7 @@ use super::queue::Waiter;
 use super::table::{Locked, Table};
 use crate::charge::{Charge, Outcome, Verdict};
 use crate::clock::Clock;
-use crate::rule::Account;
-use crate::time::{Micros, Now};
-
-#[inline]
-pub(super) fn table_of(account: &Account) -> Option<&Table> {
-    account.state::<Arc<Table>>().map(|table| &**table)
-}
+use crate::time::Micros;
 
 struct Held<'a> {
     locked: Locked<'a>,
@@ -26,32 +18,11 @@ struct Held<'a> {
     outcome: &'a mut Outcome,
 }
 
-/// More charges than this take [`decide`], which needs no stack for them.
-const MAX_DEPTH: usize = 64;
-
-/// The usual case in one pass: every key is known, holds a tally and nothing else, and admits.
-/// Each entry stays locked in a frame of the recursion until those after it have agreed. If it
-/// returns false, nothing has been changed.
-#[inline]
-pub(super) fn admit_known(charges: &mut [Charge], now: Now) -> bool {
-    fn from(charges: &mut [Charge], lowest_id: u64, now: Now) -> bool {
-        let Some((charge, rest)) = charges.split_first_mut() else { return true };
-        let Some(table) = table_of(&charge.account).filter(|table| table.id >= lowest_id) else {
-            return false;
-        };
-        let key = Table::key(charge.partition, charge.limit.period());
-        let Some(mut entry) = table.map(key).get_mut(&key) else { return false };
-        let others = || rest.is_empty() || from(rest, table.id + 1, now);
-        Demand::new(charge).commit_plain(&mut entry, now, &mut charge.outcome, others)
-    }
-    charges.len() <= MAX_DEPTH && from(charges, 0, now)
-}
-
 /// Fills in every outcome and returns the time of the decision. A `waiter` is left in the queues
 /// of the policies that refuse it.
 #[inline]
 pub(super) fn decide(charges: &mut [Charge], waiter: Option<&Waiter>, clock: &dyn Clock) -> Micros {
-    let id = |charge: &Charge| table_of(&charge.account).map(|table| table.id);
+    let id = |charge: &Charge| Table::of(&charge.account).map(|table| table.id);
     if charges.is_sorted_by(|a, b| id(a) < id(b)) {
         return decide_in_order(charges, waiter, clock);
     }
@@ -73,7 +44,7 @@ fn decide_in_order(charges: &mut [Charge], waiter: Option<&Waiter>, clock: &dyn 
         let mut held = SmallVec::<[Held<'_>; 4]>::with_capacity(charges.len());
         for charge in charges.iter_mut() {
             let demand = Demand::new(charge);
-            let Some(table) = table_of(&charge.account) else {
+            let Some(table) = Table::of(&charge.account) else {
                 drop(held);
                 return unavailable(charges, clock);
             };

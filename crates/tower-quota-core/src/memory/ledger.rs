@@ -2,10 +2,13 @@
 
 use super::entry::{Entry, Standing};
 use super::queue::Waiter;
-use crate::algorithm::{Meter, Terms};
+use crate::algorithm::{Meter, Tally, Terms};
 use crate::charge::{Charge, Outcome, Receipt, Verdict};
 use crate::rule::{Algorithm, Rule};
 use crate::time::{Micros, Now};
+
+/// The arguments of [`Entry::store`].
+type Spent = (Tally, u16);
 
 /// A charge without its outcome, so that the outcome can be written while this is borrowed.
 #[derive(Clone, Copy, Debug)]
@@ -97,31 +100,44 @@ impl Demand {
     }
 
     /// [`Demand::verdict`] and [`Demand::commit`] in one step, if there is nothing but a tally to
-    /// keep, the cost fits, and the `others` of the request then agree.
+    /// keep and the cost fits. It returns the tally and the share for the caller to store.
     #[inline(always)]
-    pub(super) fn commit_plain(
+    pub(super) fn spend_plain(
         &self,
-        entry: &mut Entry,
+        entry: &Entry,
         now: Now,
         outcome: &mut Outcome,
-        others: impl FnOnce() -> bool,
-    ) -> bool {
-        let plain = !matches!(self.terms.algorithm, Algorithm::Concurrency | Algorithm::SlidingLog)
-            && !self.provisional
-            && self.block_for == Micros::ZERO
-            && entry.record().is_none();
-        if !plain || self.cost > self.terms.capacity {
-            return false;
+    ) -> Option<Spent> {
+        if self.provisional
+            || self.block_for > Micros::ZERO
+            || self.cost > self.terms.capacity
+            || entry.record().is_some()
+        {
+            return None;
         }
+        match self.terms.algorithm {
+            // The default gets a copy of its own, free of the other algorithms' branches.
+            Algorithm::TokenBucket => self.spend_tally(entry, now, outcome),
+            Algorithm::Concurrency | Algorithm::SlidingLog => None,
+            _ => self.spend_other_tally(entry, now, outcome),
+        }
+    }
+
+    #[inline(never)]
+    fn spend_other_tally(self, entry: &Entry, now: Now, outcome: &mut Outcome) -> Option<Spent> {
+        self.spend_tally(entry, now, outcome)
+    }
+
+    #[inline(always)]
+    fn spend_tally(&self, entry: &Entry, now: Now, outcome: &mut Outcome) -> Option<Spent> {
         let mut meter = Meter::open(self.terms, entry.tally(), None, now);
-        if meter.wait(self.cost) > Micros::ZERO || !others() {
-            return false;
+        if meter.wait(self.cost) > Micros::ZERO {
+            return None;
         }
         let verdict = Verdict::Admitted { delay: meter.delay(self.cost) };
         let receipt = meter.spend(self.cost);
         *outcome = self.read(&meter, verdict, Some(receipt));
-        entry.store(meter.tally, self.share(outcome.remaining));
-        true
+        Some((meter.tally, self.share(outcome.remaining)))
     }
 
     /// The outcome of a charge that is not committed. A refusal that settled spending alone would

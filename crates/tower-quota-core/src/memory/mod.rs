@@ -2,6 +2,7 @@ mod decide;
 mod entry;
 mod evict;
 mod gauges;
+mod known;
 mod ledger;
 mod queue;
 mod sweep;
@@ -20,7 +21,7 @@ use std::task::Poll;
 
 use siphasher::sip::SipHasher13;
 
-use self::decide::{admit_known, decide, table_of};
+use self::decide::decide;
 use self::entry::Entry;
 use self::ledger::Demand;
 use self::queue::Waiter;
@@ -79,7 +80,7 @@ impl MemoryStore {
 
     /// Runs `change` on the charge's entry, and keeps the entry only if it then holds something.
     fn update<T>(&self, charge: &Charge, change: impl FnOnce(&mut Entry, Now) -> T) -> Option<T> {
-        let table = table_of(&charge.account)?;
+        let table = Table::of(&charge.account)?;
         let key = Table::key(charge.partition, charge.limit.period());
         let mut overfill = false;
         let mut locked = loop {
@@ -204,7 +205,7 @@ impl Store for MemoryStore {
 
     fn admit(&self, mut charges: Vec<Charge>) -> Answer<Vec<Charge>> {
         let now = self.0.clock.now();
-        if admit_known(&mut charges, now) {
+        if known::admit(&mut charges, now) {
             self.0.sweeper.tick(now.monotonic);
             return Answer::Ready(charges);
         }
@@ -217,7 +218,7 @@ impl Store for MemoryStore {
     }
 
     fn peek(&self, charge: &Charge) -> Answer<Outcome> {
-        let Some(table) = table_of(&charge.account) else { return Answer::Ready(UNAVAILABLE) };
+        let Some(table) = Table::of(&charge.account) else { return Answer::Ready(UNAVAILABLE) };
         let key = Table::key(charge.partition, charge.limit.period());
         let mut known = table.map(key).get_mut(&key);
         let unknown = &mut Entry::new(0);

@@ -9,7 +9,7 @@ use super::gauges::Gauges;
 use super::sync::{AtomicUsize, DashMap, Entry as MapEntry, Mutex, OccupiedEntry, VacantEntry};
 use crate::key::Partition;
 use crate::limit::Period;
-use crate::rule::Rule;
+use crate::rule::{Account, Rule};
 
 /// At `max_keys`, each of a map's two shards then fills about three quarters of 8,192 buckets:
 /// little waste, and room enough that none has to double.
@@ -47,6 +47,12 @@ impl Table {
             eviction_cursor: Mutex::new(0),
             gauges: Gauges::new(&rule.name),
         }
+    }
+
+    /// `None` if another store opened the account.
+    #[inline]
+    pub(super) fn of(account: &Account) -> Option<&Self> {
+        account.state()
     }
 
     /// Each period has its own entry, so a change of plan never reads one as another.

@@ -19,8 +19,16 @@ pub(super) struct Fields {
     /// By a hash of the combination. The first to reach a slot keeps it, and a later one is
     /// rendered each time.
     combinations: Slots<Combination>,
-    /// `RateLimit` for each policy on its own, by the units spent.
-    standings: Slots<Slots<Option<HeaderValue>>>,
+    /// By position.
+    alone: Slots<Alone>,
+}
+
+/// The fields of a policy that applies on its own, with its own limit and cost.
+#[derive(Debug)]
+struct Alone {
+    policy: Option<HeaderValue>,
+    /// By the units spent.
+    standings: Slots<Option<HeaderValue>>,
 }
 
 /// `RateLimit-Policy` for these positions, counts and windows.
@@ -37,7 +45,7 @@ fn slots<T>(count: usize) -> Slots<T> {
 impl Fields {
     pub(super) fn new(dialects: Dialects, policies: &[Compiled]) -> Self {
         let combinations = slots((8 * policies.len()).next_power_of_two().max(64));
-        Self { dialects, combinations, standings: slots(policies.len()) }
+        Self { dialects, combinations, alone: slots(policies.len()) }
     }
 
     #[inline(always)]
@@ -50,9 +58,47 @@ impl Fields {
     ) {
         let quotas =
             charges.clone().map(|charge| quota(charge, &policies[charge.position as usize]));
-        let items = charges
-            .clone()
-            .map(|charge| (charge.position, charge.limit.count(), charge.outcome.window));
+        let mut rest = charges.clone();
+        let alone = match (rest.next(), rest.next()) {
+            (Some(only), None) => self.kept_alone(only, &policies[only.position as usize]),
+            _ => None,
+        };
+        let rendered = alone.unwrap_or_else(|| Rendered {
+            standings: None,
+            policy: self.kept_combination(charges, quotas.clone()),
+        });
+        // Rounded up like the reset itself, so that the sum is never early.
+        self.dialects.write(headers, quotas, rendered, || clock.now().utc.ceil_seconds());
+    }
+
+    /// While another request fits, `t` follows from `r`, except in a fixed window.
+    #[inline(always)]
+    fn kept_alone(&self, charge: &Charge, compiled: &Compiled) -> Option<Rendered<'_>> {
+        let remaining = charge.outcome.remaining;
+        let usual = charge.limit == compiled.limit
+            && charge.cost == compiled.policy.effective_cost()
+            && remaining >= charge.cost.max(1)
+            && charge.account.rule().algorithm != Algorithm::FixedWindow;
+        let spent = charge.limit.burst().checked_sub(remaining).filter(|_| usual)?;
+        let quotas = || [quota(charge, compiled)].into_iter();
+        let kept = self.alone[charge.position as usize].get_or_init(|| Alone {
+            policy: self.dialects.policy_field(quotas()),
+            standings: slots(KEPT_STANDINGS),
+        });
+        let standings = usize::try_from(spent).ok().and_then(|spent| kept.standings.get(spent));
+        let standings = standings
+            .and_then(|slot| slot.get_or_init(|| self.dialects.standings_field(quotas())).as_ref());
+        Some(Rendered { standings, policy: kept.policy.as_ref() })
+    }
+
+    #[inline]
+    fn kept_combination<'c, 'q>(
+        &self,
+        charges: impl Iterator<Item = &'c Charge> + Clone,
+        quotas: impl Iterator<Item = Quota<'q>>,
+    ) -> Option<&HeaderValue> {
+        let items =
+            charges.map(|charge| (charge.position, charge.limit.count(), charge.outcome.window));
         let hash = items.clone().fold(0u64, |hash, (position, count, window)| {
             (hash ^ count ^ u64::from(position) << 40 ^ u64::from(window) << 20)
                 .wrapping_mul(0x9e37_79b9_7f4a_7c15)
@@ -62,39 +108,10 @@ impl Fields {
             self.combinations[hash as usize & (self.combinations.len() - 1)].get_or_init(|| {
                 Combination {
                     items: items.clone().collect(),
-                    value: self.dialects.policy_field(quotas.clone()),
+                    value: self.dialects.policy_field(quotas),
                 }
             });
-        let policy = kept.value.as_ref().filter(|_| items.eq(kept.items.iter().copied()));
-
-        let mut charges = charges;
-        let standings = match (charges.next(), charges.next()) {
-            (Some(only), None) => self.kept_standing(only, &policies[only.position as usize]),
-            _ => None,
-        };
-        // Rounded up like the reset itself, so that the sum is never early.
-        self.dialects.write(headers, quotas, Rendered { standings, policy }, || {
-            clock.now().utc.ceil_seconds()
-        });
-    }
-
-    /// While another request fits, `t` follows from `r`, except in a fixed window.
-    #[inline(always)]
-    fn kept_standing(&self, charge: &Charge, compiled: &Compiled) -> Option<&HeaderValue> {
-        let remaining = charge.outcome.remaining;
-        let usual = charge.limit == compiled.limit
-            && charge.cost == compiled.policy.effective_cost()
-            && remaining >= charge.cost.max(1)
-            && charge.account.rule().algorithm != Algorithm::FixedWindow;
-        let spent = charge
-            .limit
-            .burst()
-            .checked_sub(remaining)
-            .filter(|&spent| usual && spent < KEPT_STANDINGS as u64)?;
-        let kept = self.standings[charge.position as usize].get_or_init(|| slots(KEPT_STANDINGS));
-        kept[spent as usize]
-            .get_or_init(|| self.dialects.standings_field([quota(charge, compiled)].into_iter()))
-            .as_ref()
+        kept.value.as_ref().filter(|_| items.eq(kept.items.iter().copied()))
     }
 }
 

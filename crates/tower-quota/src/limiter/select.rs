@@ -125,9 +125,7 @@ impl<'a> Selection<'a> {
                 self.locate(compiled, known)?
             }
             Some(partition) => (partition, compiled.limit),
-            None if compiled.by_address => {
-                (self.snapshot.store.partition(&[self.address()?]), compiled.limit)
-            }
+            None if compiled.by_address => (self.partition_by_address()?, compiled.limit),
             None => self.locate(compiled, None)?,
         };
         let cost = if self.cost.is_none() && compiled.policy.costs.is_empty() {
@@ -255,6 +253,14 @@ impl<'a> Selection<'a> {
     }
 
     #[inline(always)]
+    fn partition_by_address(&self) -> Result<Partition, Fault> {
+        // Apart, IPv4 stays in one register, where an `IpAddr` is put together byte by byte.
+        Ok(match self.request.direct_ipv4() {
+            Some(address) => self.snapshot.store.partition(&[KeyPart::Address(address.into())]),
+            None => self.snapshot.store.partition(&[self.address()?]),
+        })
+    }
+
     fn address(&self) -> Result<KeyPart<'a>, Fault> {
         let client = self.request.client().ok_or(Fault::NoAddress)?;
         Ok(KeyPart::Address(self.snapshot.source.settings().client_ip.key(client.address)))

@@ -1,6 +1,6 @@
 //! The client's address.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use http::{Extensions, HeaderMap, HeaderName};
@@ -43,6 +43,13 @@ impl ClientFinder {
         Some(Client { address, is_proxy: false })
     }
 
+    #[inline(always)]
+    pub(super) fn direct_ipv4(&self, extensions: &Extensions, headers: &HeaderMap) -> Option<Ipv4Addr> {
+        let SocketAddr::V4(peer) = self.is_direct().then(|| peer(extensions))?? else { return None };
+        self.warn_of_an_unknown_proxy((*peer.ip()).into(), headers);
+        Some(*peer.ip())
+    }
+
     pub(super) fn proxied(&self, extensions: &Extensions, headers: &HeaderMap) -> Option<Client> {
         let client = |address| Client { address, is_proxy: false };
         let proxy = |address| Client { address, is_proxy: true };
@@ -64,7 +71,7 @@ impl ClientFinder {
         Some(client(last))
     }
 
-    #[inline]
+    #[inline(always)]
     fn warn_of_an_unknown_proxy(&self, peer: IpAddr, headers: &HeaderMap) {
         let private = match peer {
             IpAddr::V4(peer) => peer.is_private() || peer.is_loopback() || peer.is_link_local(),

@@ -5,6 +5,7 @@ mod forwarding;
 mod source;
 
 use std::cell::OnceCell;
+use std::net::Ipv4Addr;
 
 use http::{Extensions, HeaderMap, Method, Request, Uri};
 
@@ -51,6 +52,12 @@ impl<'a> View<'a> {
             return self.finder.direct(self.extensions, self.headers);
         }
         *self.client.get_or_init(|| self.finder.proxied(self.extensions, self.headers))
+    }
+
+    /// The client's address, if it is the peer's and an IPv4 one.
+    #[inline(always)]
+    pub(crate) fn direct_ipv4(&self) -> Option<Ipv4Addr> {
+        self.finder.direct_ipv4(self.extensions, self.headers)
     }
 
     /// The full public path, also inside a nested router.
