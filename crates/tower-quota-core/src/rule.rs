@@ -148,15 +148,21 @@ impl Rule {
 #[derive(Clone)]
 pub struct Account(Arc<Opened>);
 
+#[derive(Clone)]
 struct Opened {
-    rule: Rule,
+    rule: Arc<Rule>,
     state: Arc<dyn Any + Send + Sync>,
 }
 
 impl Account {
     /// For [`Store::open`](crate::Store::open): ties the store's `state` to `rule`.
     pub fn new(rule: Rule, state: Arc<impl Any + Send + Sync>) -> Self {
-        Self(Arc::new(Opened { rule, state }))
+        Self(Arc::new(Opened { rule: Arc::new(rule), state }))
+    }
+
+    /// The same account with a reference count of its own, for a thread that clones it often.
+    pub fn replica(&self) -> Self {
+        Self(Arc::new(Opened::clone(&self.0)))
     }
 
     /// The rule that was opened.

@@ -26,7 +26,8 @@ fn admit_each<const N: usize>(charges: [&mut Charge; N], now: Now) -> Option<()>
         let demand = Demand::new(charge);
         let table = Table::of(&charge.account).filter(|table| table.id >= lowest_id)?;
         let key = Table::key(charge.partition, charge.limit.period());
-        (*place, lowest_id) = (Some((table.map(key), key, demand, &mut charge.outcome)), table.id + 1);
+        (*place, lowest_id) =
+            (Some((table.map(key), key, demand, &mut charge.outcome)), table.id + 1);
     }
     // Each look-up usually waits for memory. With nothing between them, they wait together.
     let mut entries = [const { None }; N];

@@ -8,7 +8,7 @@ use tower_quota_core::{Answer, Charge, Micros, Outcome, Verdict};
 use super::instruments::Counted;
 use super::nesting::Nesting;
 use super::refusal::{Refusal, report_shadow_verdict};
-use super::snapshot::Snapshot;
+use super::replica::Replica;
 use super::spare;
 use crate::extension::RunningCost;
 
@@ -17,7 +17,7 @@ use crate::extension::RunningCost;
 ///
 /// A charge is open while its outcome has a receipt.
 pub(crate) struct Admission {
-    pub(super) snapshot: Arc<Snapshot>,
+    pub(super) snapshot: Arc<Replica>,
     pub(super) charges: Vec<Charge>,
     pub(super) nesting: Option<Nesting>,
     pub(super) running: Option<RunningCost>,
@@ -32,7 +32,7 @@ pub(crate) type Decided = Result<Admission, Refusal>;
 impl Admission {
     /// Asks the store. The answer is pending while a shared store decides or the request queues.
     #[inline]
-    pub(super) fn request(snapshot: Arc<Snapshot>, charges: Vec<Charge>) -> Answer<Decided> {
+    pub(super) fn request(snapshot: Arc<Replica>, charges: Vec<Charge>) -> Answer<Decided> {
         match snapshot.store.admit(charges) {
             Answer::Ready(charges)
                 if !snapshot.has_leaky_bucket || delay(&charges) == Micros::ZERO =>
@@ -61,7 +61,7 @@ impl Admission {
     }
 
     #[inline(always)]
-    fn decide(snapshot: Arc<Snapshot>, charges: Vec<Charge>) -> Decided {
+    fn decide(snapshot: Arc<Replica>, charges: Vec<Charge>) -> Decided {
         let plain = charges.iter().all(|charge| {
             charge.outcome.receipt.is_some()
                 && !charge.provisional

@@ -7,6 +7,7 @@ use tower_quota_core::{Algorithm, Charge, Clock, Micros, Verdict};
 use tower_quota_wire::{Dialects, Quota, Rendered};
 
 use super::compiled::Compiled;
+use super::intern::intern;
 
 /// Most callers have spent little, so this many standings from a full quota cover most responses.
 const KEPT_STANDINGS: usize = 256;
@@ -82,12 +83,13 @@ impl Fields {
         let spent = charge.limit.burst().checked_sub(remaining).filter(|_| usual)?;
         let quotas = || [quota(charge, compiled)].into_iter();
         let kept = self.alone[charge.position as usize].get_or_init(|| Alone {
-            policy: self.dialects.policy_field(quotas()),
+            policy: self.dialects.policy_field(quotas()).map(intern),
             standings: slots(KEPT_STANDINGS),
         });
         let standings = usize::try_from(spent).ok().and_then(|spent| kept.standings.get(spent));
-        let standings = standings
-            .and_then(|slot| slot.get_or_init(|| self.dialects.standings_field(quotas())).as_ref());
+        let standings = standings.and_then(|slot| {
+            slot.get_or_init(|| self.dialects.standings_field(quotas()).map(intern)).as_ref()
+        });
         Some(Rendered { standings, policy: kept.policy.as_ref() })
     }
 
@@ -108,7 +110,7 @@ impl Fields {
             self.combinations[hash as usize & (self.combinations.len() - 1)].get_or_init(|| {
                 Combination {
                     items: items.clone().collect(),
-                    value: self.dialects.policy_field(quotas),
+                    value: self.dialects.policy_field(quotas).map(intern),
                 }
             });
         kept.value.as_ref().filter(|_| items.eq(kept.items.iter().copied()))

@@ -9,6 +9,7 @@ use tower_quota_core::{Clock, MemoryStore, Store, SystemClock};
 
 use super::error::LimiterError;
 use super::refusal::{BodyHook, Refusal};
+use super::replica::{Replica, Replicas};
 use super::snapshot::Snapshot;
 use crate::policy::Policies;
 
@@ -22,7 +23,7 @@ pub struct Limiter(Arc<Shared>);
 
 struct Shared {
     id: u64,
-    snapshot: ArcSwap<Snapshot>,
+    snapshot: ArcSwap<Replicas>,
     /// The names that `only` layers use. The lock also puts reloads in order.
     subsets: Mutex<Vec<Weak<[String]>>>,
     has_subsets: AtomicBool,
@@ -65,7 +66,11 @@ impl LimiterBuilder {
         });
         Limiter(Arc::new(Shared {
             id: NEXT_ID.fetch_add(1, Relaxed),
-            snapshot: ArcSwap::from_pointee(Snapshot::new(self.policies, store, clock)),
+            snapshot: ArcSwap::from_pointee(Replicas::new(Snapshot::new(
+                self.policies,
+                store,
+                clock,
+            ))),
             subsets: Mutex::default(),
             has_subsets: AtomicBool::new(false),
             hook: ArcSwapOption::empty(),
@@ -86,7 +91,7 @@ impl Limiter {
 
     /// The policies in force.
     pub fn policies(&self) -> Policies {
-        self.0.snapshot.load().source.clone()
+        self.snapshot().source.clone()
     }
 
     /// Replaces the policies. Each request sees the old ones or the new ones, never a mix, and a
@@ -107,18 +112,15 @@ impl Limiter {
         if old.source.settings().redis != policies.settings().redis {
             return Err(LimiterError::StoreChanged);
         }
-        self.0.snapshot.store(Arc::new(Snapshot::new(
-            policies,
-            Arc::clone(&old.store),
-            Arc::clone(&old.clock),
-        )));
+        let new = Snapshot::new(policies, Arc::clone(&old.store), Arc::clone(&old.clock));
+        self.0.snapshot.store(Arc::new(Replicas::new(new)));
         Ok(())
     }
 
     /// The response fields that a browser's script can read only if they are exposed, for
     /// `CorsLayer::expose_headers`. They follow the `headers` setting as it is now.
     pub fn exposed_headers(&self) -> Vec<HeaderName> {
-        self.0.snapshot.load().source.dialects().exposed_fields()
+        self.snapshot().source.dialects().exposed_fields()
     }
 
     /// Checks the names of a subset, and keeps reloads from dropping them while it lives.
@@ -155,8 +157,8 @@ impl Limiter {
     }
 
     #[inline]
-    pub(super) fn snapshot(&self) -> Arc<Snapshot> {
-        self.0.snapshot.load_full()
+    pub(super) fn snapshot(&self) -> Arc<Replica> {
+        self.0.snapshot.load().of_this_thread()
     }
 
     #[inline]

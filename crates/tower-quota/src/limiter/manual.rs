@@ -12,9 +12,9 @@ use super::compiled::key_part;
 use super::error::LimiterError;
 use super::handle::Limiter;
 use super::refusal::Refusal;
+use super::replica::Replica;
 use super::select::KeyValue;
 use super::skip::Fault;
-use super::snapshot::Snapshot;
 use crate::extension::Standing;
 use crate::policy::{Allowance, Key};
 
@@ -59,7 +59,7 @@ impl Caller {
     }
 
     /// The charge under `policy`, and whether the caller is limited at all.
-    fn charge(&self, snapshot: &Snapshot, policy: &str) -> Result<(Charge, bool), Fault> {
+    fn charge(&self, snapshot: &Replica, policy: &str) -> Result<(Charge, bool), Fault> {
         let position = snapshot.position(policy).ok_or(Fault::UnknownPolicy)?;
         let (compiled, settings) =
             (&snapshot.policies[position as usize], snapshot.source.settings());
@@ -231,7 +231,7 @@ impl Limiter {
         &self,
         policy: &str,
         caller: &Caller,
-    ) -> Result<(Arc<Snapshot>, Charge, bool), LimiterError> {
+    ) -> Result<(Arc<Replica>, Charge, bool), LimiterError> {
         let snapshot = self.snapshot();
         match caller.charge(&snapshot, policy) {
             Ok((charge, limited)) => Ok((snapshot, charge, limited)),

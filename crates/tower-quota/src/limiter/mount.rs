@@ -16,7 +16,9 @@ use super::spare;
 use crate::extension::{Decision, Standing};
 use crate::request::View;
 
+/// Axum clones its `Arc` for each request, so it keeps off the cache lines of that count.
 #[derive(Clone, Debug)]
+#[repr(align(128))]
 pub(crate) struct Mount {
     pub(crate) limiter: Limiter,
     /// The limiter watches this `Arc` to know which names are in use.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use tower_quota_core::Charge;
 
-use super::snapshot::Snapshot;
+use super::replica::Replica;
 
 /// The request extension in which outer layers leave their receipts, the nearest last.
 #[derive(Clone, Default)]
@@ -14,7 +14,7 @@ pub(super) struct Receipts(pub(super) Vec<OuterReceipt>);
 #[derive(Clone)]
 pub(super) struct OuterReceipt {
     /// Inner layers go on with the same version of the policies.
-    pub(super) snapshot: Arc<Snapshot>,
+    pub(super) snapshot: Arc<Replica>,
     pub(super) limiter: u64,
     /// The policies that this layer and those outside it have charged.
     pub(super) charged: Vec<u32>,

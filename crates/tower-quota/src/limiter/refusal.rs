@@ -10,8 +10,8 @@ use tower_quota_wire::{Grpc, PROBLEM_JSON, Problem};
 
 use super::compiled::Compiled;
 use super::instruments::Counted;
+use super::replica::Replica;
 use super::skip::Fault;
-use super::snapshot::Snapshot;
 use super::spare;
 
 /// Why a request was refused.
@@ -20,7 +20,7 @@ use super::spare;
 /// feature it is `IntoResponse`, so a handler can use `?` on [`Limiter::check`](crate::Limiter::check).
 #[derive(Clone)]
 pub struct Refusal {
-    snapshot: Arc<Snapshot>,
+    snapshot: Arc<Replica>,
     cause: Cause,
     /// The policies that refused, in file order.
     violated: Vec<Charge>,
@@ -50,7 +50,7 @@ pub(super) struct BodyHook {
 
 impl Refusal {
     /// From decided charges of which at least one refuses.
-    pub(super) fn from_charges(snapshot: Arc<Snapshot>, mut charges: Vec<Charge>) -> Self {
+    pub(super) fn from_charges(snapshot: Arc<Replica>, mut charges: Vec<Charge>) -> Self {
         // What no wait can mend comes first, then what is certain, by the length of its wait.
         let gravity = |charge: &Charge| match charge.outcome.verdict {
             Verdict::TooLarge => (2, 0),
@@ -67,7 +67,7 @@ impl Refusal {
         Self::logged(snapshot, Cause::Verdict(named), charges)
     }
 
-    pub(super) fn from_fault(snapshot: Arc<Snapshot>, policy: &str, fault: Fault) -> Self {
+    pub(super) fn from_fault(snapshot: Arc<Replica>, policy: &str, fault: Fault) -> Self {
         if let Some(position) = snapshot.position(policy) {
             snapshot.policies[position as usize].instruments.count(Counted::Refused);
         }
@@ -85,7 +85,7 @@ impl Refusal {
         )
     }
 
-    fn logged(snapshot: Arc<Snapshot>, cause: Cause, violated: Vec<Charge>) -> Self {
+    fn logged(snapshot: Arc<Replica>, cause: Cause, violated: Vec<Charge>) -> Self {
         let refusal = Self { snapshot, cause, violated, before_handler: false, hook: None };
         let (policy, reason) = (refusal.policy(), refusal.reason());
         match &refusal.cause {

@@ -6,8 +6,8 @@ use tower_quota_core::{Algorithm, Charge, Cost, KeyPart, Limit, Partition};
 
 use super::compiled::Compiled;
 use super::refusal::report_shadow_fault;
+use super::replica::Replica;
 use super::skip::{Fault, Skip};
-use super::snapshot::Snapshot;
 use crate::extension::Identity;
 use crate::policy::{Allowance, Condition, Key, MAX_POLICIES, Missing, PLAN, Source};
 use crate::request::{Ambiguous, Routing, Value, View};
@@ -16,7 +16,7 @@ pub(super) type KeyValue<'a> = SmallVec<[KeyPart<'a>; 4]>;
 
 /// One request before one snapshot.
 pub(super) struct Selection<'a> {
-    snapshot: &'a Snapshot,
+    snapshot: &'a Replica,
     request: &'a View<'a>,
     identity: Option<&'a Identity>,
     cost: Option<&'a Cost>,
@@ -26,7 +26,7 @@ pub(super) struct Selection<'a> {
 
 impl<'a> Selection<'a> {
     #[inline]
-    pub(super) fn new(snapshot: &'a Snapshot, request: &'a View<'a>) -> Self {
+    pub(super) fn new(snapshot: &'a Replica, request: &'a View<'a>) -> Self {
         let (identity, cost) = (request.extensions.get(), request.extensions.get());
         identity.inspect(|identity| snapshot.warn_of_unknown_policies(identity));
         cost.inspect(|cost| snapshot.warn_of_unknown_units(cost));
@@ -133,7 +133,8 @@ impl<'a> Selection<'a> {
         } else {
             self.cost(compiled)
         };
-        let mut charge = Charge::new(compiled.account.clone(), partition, limit, cost);
+        let mut charge =
+            Charge::new(self.snapshot.accounts[position as usize].clone(), partition, limit, cost);
         (charge.position, charge.provisional) = (position, compiled.refundable);
         charges.push(charge);
         Ok(())

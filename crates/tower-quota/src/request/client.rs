@@ -44,8 +44,14 @@ impl ClientFinder {
     }
 
     #[inline(always)]
-    pub(super) fn direct_ipv4(&self, extensions: &Extensions, headers: &HeaderMap) -> Option<Ipv4Addr> {
-        let SocketAddr::V4(peer) = self.is_direct().then(|| peer(extensions))?? else { return None };
+    pub(super) fn direct_ipv4(
+        &self,
+        extensions: &Extensions,
+        headers: &HeaderMap,
+    ) -> Option<Ipv4Addr> {
+        let SocketAddr::V4(peer) = self.is_direct().then(|| peer(extensions))?? else {
+            return None;
+        };
         self.warn_of_an_unknown_proxy((*peer.ip()).into(), headers);
         Some(*peer.ip())
     }
