@@ -59,7 +59,8 @@ impl Fleet {
     /// Waits until one instance refuses what the other has spent, for keys on every node.
     async fn shares_again(&self) {
         let shared = async || {
-            for _ in 0..20 {
+            // So many that they never all miss one node in three, however often this is tried.
+            for _ in 0..60 {
                 let call = get("/once").tenant(&fastrand::u64(..).to_string());
                 if self.instances[0].admitted(&call, 1).await
                     + self.instances[1].admitted(&call, 1).await
