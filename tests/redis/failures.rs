@@ -250,8 +250,9 @@ async fn each_change_of_state_is_logged_once_and_an_unknown_charge_is_not_sent_a
         &one("limit = '100/366d'"),
     );
     let changes = async |down, up| {
-        eventually("the log line", async || logs.with("Redis is available").len() == up).await;
-        assert_eq!(logs.with("Redis is unavailable").len(), down);
+        let lines = |state| logs.with(&format!("Redis is {state}")).len();
+        let logged = async || (lines("unavailable"), lines("available")) == (down, up);
+        eventually("one log line for each change", logged).await;
         assert!(
             recorder
                 .handle()
@@ -266,12 +267,16 @@ async fn each_change_of_state_is_logged_once_and_an_unknown_charge_is_not_sent_a
 
     assert_eq!(instance.admitted(&get("/"), 1).await, 1);
     server.freeze(true);
-    assert_eq!(instance.admitted(&get("/"), 10).await, 10);
+    // A call's time starts just after its request's, so the breaker may open a moment later.
+    assert_eq!(instance.admitted(&get("/"), 1).await, 1);
+    changes(2, 1).await;
+    assert_eq!(instance.admitted(&get("/"), 9).await, 9);
     changes(2, 1).await;
     server.freeze(false);
     changes(2, 2).await;
     // The one call that was on its way when the server froze may have run.
-    assert!([98, 99].contains(&instance.remaining("p", "192.0.2.1").await));
+    let remaining = instance.remaining("p", "192.0.2.1").await;
+    assert!([98, 99].contains(&remaining), "{remaining}");
     assert!(recorder.handle().render().contains("tower_quota_redis_fallbacks_total 20"));
 }
 
