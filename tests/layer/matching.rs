@@ -40,6 +40,19 @@ fn a_policy_holds_however_the_path_is_spelt() {
 }
 
 #[test]
+fn a_pattern_with_escapes_holds_however_they_are_spelt() {
+    for (pattern, uri) in [
+        ("/repos/a%2Fb", "/repos/a%2fb"),
+        ("/repos/a%2Fb", "/repos/a/b"),
+        ("/a%2Fb%20{id}%2Ejson%2Fc", "/a%2fb%207.json/c"),
+        ("/a%2Fb%3A{*rest}", "/a/b:c/d"),
+    ] {
+        let api = on(&format!("'{pattern}'"));
+        assert!(applies(&api, "GET", uri) && !applies(&api, "GET", "/a"), "{pattern} {uri}");
+    }
+}
+
+#[test]
 fn overlapping_patterns_all_apply() {
     let patterns =
         ["'/v1/{*rest}'", "['/v1/users/{id}', '/v1/{kind}/me']", "'/v1/users/me'", "'/v2/{*rest}'"];

@@ -49,12 +49,7 @@ impl Pattern {
 
     /// The same pattern for normalised paths, if it has a trailing slash or an escape to lose.
     fn normalised(&self) -> Option<Self> {
-        let literal = |segment: &Segment| match segment {
-            Segment::Literal(text) if text.is_empty() => None,
-            Segment::Literal(text) => Some(Segment::Literal(path::decode(text).into_owned())),
-            other => Some(other.clone()),
-        };
-        let segments: Vec<_> = self.segments.iter().filter_map(literal).collect();
+        let segments: Vec<_> = self.segments.iter().flat_map(Segment::decoded).collect();
         (!segments.is_empty() && segments != self.segments)
             .then(|| Self { text: self.text.clone(), segments })
     }
@@ -105,6 +100,20 @@ impl Pattern {
 }
 
 impl Segment {
+    /// What this is in a decoded path, where an escaped slash has become a real one.
+    fn decoded(&self) -> Vec<Self> {
+        let mut segment = self.clone();
+        let (before, after) = match &mut segment {
+            Self::Literal(text) => return literals(&path::decode(text)).collect(),
+            Self::Rest { prefix, .. } => (split_prefix(prefix), String::new()),
+            Self::Parameter { prefix, suffix, .. } => {
+                *suffix = path::decode(suffix).into_owned();
+                (split_prefix(prefix), suffix.split_off(suffix.find('/').unwrap_or(suffix.len())))
+            }
+        };
+        literals(&before).chain([segment]).chain(literals(&after)).collect()
+    }
+
     fn parse(text: &str) -> Result<Self, &'static str> {
         const FOREIGN: &str =
             "is in another router's syntax; write {id} for one segment and {*rest} for the rest";
@@ -128,6 +137,16 @@ impl Segment {
             _ => Err(FOREIGN),
         }
     }
+}
+
+fn literals(text: &str) -> impl Iterator<Item = Segment> {
+    text.split('/').filter(|text| !text.is_empty()).map(|text| Segment::Literal(text.to_owned()))
+}
+
+/// Decodes a parameter's prefix, and takes the whole segments off its front.
+fn split_prefix(prefix: &mut String) -> String {
+    *prefix = path::decode(prefix).into_owned();
+    prefix.drain(..prefix.rfind('/').map_or(0, |slash| slash + 1)).collect()
 }
 
 #[inline]
