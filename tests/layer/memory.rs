@@ -108,6 +108,24 @@ fn blocked_callers_go_last_and_requests_in_flight_never() {
 }
 
 #[test]
+fn a_blocked_caller_outlasts_an_older_throttled_one() {
+    let capped = Capped::new(Algorithm::TokenBucket, 2, "1/hour");
+    capped.admitted("throttled", 1);
+    capped.subject.store.block(&capped.charge("blocked"), Micros::from_seconds(60));
+    capped.flood(1);
+    assert_eq!([capped.remaining("throttled"), capped.remaining("blocked")], [1, 0]);
+}
+
+#[test]
+fn a_free_request_leaves_nothing_in_a_log() {
+    let capped = Capped::new(Algorithm::SlidingLog, 10, "1/min");
+    let mut free = capped.charge("k");
+    free.cost = 0;
+    capped.subject.store.cancel(&now(capped.subject.admit(&free)));
+    assert_eq!(capped.store.keys(), 0);
+}
+
+#[test]
 fn slots_outnumber_the_cap_rather_than_shut_anyone_out() {
     let capped = Capped::new(Algorithm::Concurrency, 3, "1");
     let held: Vec<_> = (0..10).map(|key| now(capped.subject.admit(&capped.charge(key)))).collect();
@@ -155,13 +173,15 @@ fn a_refusal_stores_nothing() {
         1,
     );
     capped.admitted("spent", 1);
-    now(capped.subject.store.admit(vec![capped.charge("spent"), other]));
+    now(capped.subject.store.admit(vec![capped.charge("spent"), other.clone()]));
     assert_eq!(capped.store.keys(), 1);
+    assert_eq!(now(capped.subject.remaining(&other)), 1);
 }
 
 #[test]
 fn a_foreign_or_repeated_account_is_refused_without_a_deadlock() {
     let capped = Capped::new(Algorithm::TokenBucket, 10, "9/min");
+    capped.admitted("k", 1);
     let mut foreign = capped.charge("k");
     foreign.account = Account::new(capped.account.rule().clone(), std::sync::Arc::new(()));
     for charges in [vec![capped.charge("k"), capped.charge("k")], vec![foreign]] {

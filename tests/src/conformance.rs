@@ -23,6 +23,8 @@ macro_rules! conformance_suite {
             a_refund_returns_only_what_still_counts
             a_cancelled_charge_costs_nothing_and_mints_nothing
             overlapping_refunds_lose_no_refill_and_mint_none
+            a_refund_keeps_the_final_charges_made_meanwhile
+            after_a_cut_in_the_rate_the_wait_is_still_exact
             a_shortfall_becomes_debt
             only_the_last_place_in_a_leaky_queue_returns
             only_settled_spending_starts_a_block
@@ -30,6 +32,7 @@ macro_rules! conformance_suite {
             a_shadow_rule_stops_nothing
             slots_are_held_until_released
             waiters_get_slots_in_order_of_arrival
+            a_waiter_keeps_its_place_through_a_reset_and_before_a_newcomer
             a_month_is_the_calendar_month
             fast_odd_and_huge_rates_are_exact
         );
@@ -163,6 +166,7 @@ pub async fn partitions_policies_and_periods_are_apart(s: &Subject) {
         s.store.partition(&parts.iter().map(|&part| part.into()).collect::<Vec<_>>())
     };
     assert_ne!(key(&["ab", "c"]), key(&["a", "bc"]));
+    assert_ne!(key(&["a", "b"]), key(&["a\0\0\0\0\0\0\0\0b"]));
     assert_ne!(key(&["abcd"]), s.store.partition(&[KeyPart::Address((*b"abcd").into())]));
 }
 
@@ -272,6 +276,25 @@ pub async fn overlapping_refunds_lose_no_refill_and_mint_none(s: &Subject) {
     assert_eq!(s.remaining(&charge).await, 0);
 }
 
+pub async fn a_refund_keeps_the_final_charges_made_meanwhile(s: &Subject) {
+    let last = s.plain(Algorithm::TokenBucket, "10/1h", 3);
+    let mut open = last.clone();
+    open.provisional = true;
+    let open = s.admit(&open).await;
+    s.admit(&last).await;
+    assert_eq!(s.store.settle(&open, 0).await.remaining, 7);
+}
+
+pub async fn after_a_cut_in_the_rate_the_wait_is_still_exact(s: &Subject) {
+    let account = s.open("p", Algorithm::TokenBucket, |_| {});
+    s.advance(100);
+    s.admit(&s.charge(&account, "k", "60/min", 60)).await;
+    let cut = s.charge(&account, "k", "1/min", 1);
+    assert_eq!(s.admit(&cut).await.outcome.verdict, refused(60));
+    s.advance(60);
+    assert_eq!(s.admitted(&cut, 2).await, 1);
+}
+
 pub async fn a_shortfall_becomes_debt(s: &Subject) {
     for (algorithm, wait) in RATE_ALGORITHMS.into_iter().zip([126, 126, 60, 102, 60]) {
         let charge = s.plain(algorithm, "10/60s", 1);
@@ -358,6 +381,8 @@ pub async fn slots_are_held_until_released(s: &Subject) {
     assert_eq!(s.store.admit(together([&slot, &rate])).await[0].outcome.verdict, refused(1));
     assert_eq!(s.remaining(&rate).await, 8);
     s.store.reset(&slot).await.unwrap();
+    let without_a_slot = s.admit(&slot).await;
+    s.store.release(&without_a_slot);
     assert_eq!(s.admitted(&slot, 1).await, 0);
     s.store.release(&first[0]);
     assert_eq!(s.admitted(&slot, 2).await, 1);
@@ -387,6 +412,20 @@ pub async fn waiters_get_slots_in_order_of_arrival(s: &Subject) {
     s.advance(3);
     assert!(late.await.unwrap()[0].refuses());
     assert_eq!(s.remaining(&rate).await, 7);
+}
+
+pub async fn a_waiter_keeps_its_place_through_a_reset_and_before_a_newcomer(s: &Subject) {
+    let account =
+        s.open("p", Algorithm::Concurrency, |rule| rule.max_wait = Micros::from_seconds(3));
+    let slot = s.charge(&account, "k", "1", 1);
+    let held = s.admit(&slot).await;
+    let mut waiter = s.store.admit(together([&slot])).into_future();
+    assert!((&mut waiter).now_or_never().is_none());
+    s.store.reset(&slot).await.unwrap();
+    s.store.release(&held);
+    let mut newcomer = s.store.admit(together([&slot])).into_future();
+    assert!((&mut newcomer).now_or_never().is_none());
+    assert!(!waiter.await[0].refuses());
 }
 
 pub async fn a_month_is_the_calendar_month(s: &Subject) {

@@ -196,3 +196,20 @@ impl Record {
 }
 
 const _: () = assert!(size_of::<Entry>() == 32, "the heap per key depends on this");
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_keeps_its_standing_in_a_box_and_leaves_the_box_once_settled() {
+        let (mut entry, tally) = (Entry::new(7), Tally { spent: 1, ..Tally::default() });
+        entry.store(tally, 5);
+        entry.open_charge(1);
+        let Standing { share, born } = *entry.standing();
+        assert_eq!((share, born, entry.record().is_some()), (5, 7, true));
+        entry.close_charge(1, false);
+        entry.store(tally, 5);
+        assert!(entry.record().is_none());
+    }
+}

@@ -95,3 +95,18 @@ fn lowest(candidates: &mut [(u64, u64)], batch: usize) -> impl Iterator<Item = &
     let lightest = candidates[..batch].iter().map(|&(rank, _)| class(rank)).min();
     candidates[..batch].iter().filter(move |&&(rank, _)| Some(class(rank)) == lightest)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_entry_never_looks_new_however_often_the_count_wraps() {
+        let mut entry = Entry::new(7);
+        let mut age = |insertions: u64| rank(&mut entry, Micros::ZERO, insertions as u32) as u32;
+        assert_eq!([age(6), age(7), age(107)], [0, 0, 100]);
+        for step in 5..40 {
+            assert_eq!(age(step << 29), OLDEST, "{step}");
+        }
+    }
+}

@@ -87,3 +87,28 @@ fn sweep(table: &Table, index: usize, now: Micros) -> Option<usize> {
     }
     Some(seen + MAP_WEIGHT)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::entry::Entry;
+    use crate::rule::{Algorithm, Rule};
+
+    #[test]
+    fn a_round_takes_many_requests_and_gives_the_room_back() {
+        let table = Arc::new(Table::new(0, &Rule::new("p", Algorithm::TokenBucket)));
+        for key in (0..40_000u64).map(|key| key.wrapping_mul(0x9e37_79b9_7f4a_7c15)) {
+            table.map(key).insert(key, Entry::new(0));
+        }
+        table.len.store(40_000, Relaxed);
+        let sweeper = Sweeper::default();
+        sweeper.add(&table);
+        sweeper.tick(Micros::ZERO);
+        assert!((39_000..40_000).contains(&table.len.load(Relaxed)));
+
+        (0..100).for_each(|_| sweeper.tick(Micros::ZERO));
+        let maps = table.maps().iter().filter_map(|map| map.get());
+        assert_eq!(maps.map(|map| map.capacity()).sum::<usize>(), 0);
+        assert_eq!(sweeper.due.load(Relaxed), INTERVAL.0);
+    }
+}
