@@ -34,4 +34,12 @@ fn metrics_count_decisions_queue_time_keys_and_evictions_by_policy_alone() {
         assert!(page.lines().any(|shown| shown == line), "{line} is not in\n{page}");
     }
     assert!(!page.contains("198.51"));
+
+    let keys =
+        |count| recorder.handle().render().contains(&format!("keys{{policy=\"p\"}} {count}\n"));
+    api.advance(120.0);
+    metrics::with_local_recorder(&recorder, || api.send(&get("/")));
+    assert!(keys(1), "after a sweep");
+    drop(api);
+    assert!(keys(0), "without the policy");
 }

@@ -28,6 +28,8 @@ macro_rules! conformance_suite {
             a_shortfall_becomes_debt
             only_the_last_place_in_a_leaky_queue_returns
             only_settled_spending_starts_a_block
+            a_block_that_a_reload_adds_holds_for_known_keys
+            a_free_request_changes_nothing_that_follows
             a_block_on_request_only_ever_lengthens
             a_shadow_rule_stops_nothing
             slots_are_held_until_released
@@ -188,13 +190,16 @@ pub async fn a_new_count_applies_to_kept_spending(s: &Subject) {
 
 pub async fn a_cost_above_the_capacity_is_too_large(s: &Subject) {
     for algorithm in RATE_ALGORITHMS {
-        for cost in [11, u64::MAX] {
-            assert_eq!(
-                s.admit(&s.plain(algorithm, "10/60s", cost)).await.outcome.verdict,
-                Verdict::TooLarge
-            );
+        // For a new key, and then for a known one.
+        let fitting = s.plain(algorithm, "10/60s", 5);
+        for _ in 0..2 {
+            for cost in [11, u64::MAX] {
+                let verdict = s.admit(&s.plain(algorithm, "10/60s", cost)).await.outcome.verdict;
+                assert_eq!(verdict, Verdict::TooLarge);
+            }
+            assert_eq!(s.admitted(&fitting, 1).await, 1, "{algorithm}");
         }
-        assert_eq!(s.admitted(&s.plain(algorithm, "10/60s", 5), 3).await, 2, "{algorithm}");
+        assert_eq!(s.admitted(&fitting, 1).await, 0, "{algorithm}");
     }
 }
 
@@ -346,6 +351,27 @@ pub async fn only_settled_spending_starts_a_block(s: &Subject) {
         assert_eq!((verdict, remaining), (refused(1), 0), "{algorithm}");
         s.advance(1);
         assert_eq!(s.admitted(&charge, 3).await, 2, "{algorithm}");
+    }
+}
+
+pub async fn a_block_that_a_reload_adds_holds_for_known_keys(s: &Subject) {
+    let before = s.plain(Algorithm::TokenBucket, "2/10s", 1);
+    s.admit(&before).await;
+    s.advance(10);
+    let account =
+        s.open("p", Algorithm::TokenBucket, |rule| rule.block_for = Micros::from_seconds(99));
+    let after = s.charge(&account, "k", "2/10s", 1);
+    assert_eq!(s.admitted(&after, 2).await, 2);
+    assert_eq!(s.admit(&after).await.outcome.verdict, refused(99));
+}
+
+pub async fn a_free_request_changes_nothing_that_follows(s: &Subject) {
+    // Past the first sweep, which would drop what a free request leaves.
+    s.admit(&s.plain(Algorithm::TokenBucket, "1/1s", 0)).await;
+    for algorithm in RATE_ALGORITHMS {
+        let free = s.plain(algorithm, "5/60s", 0);
+        assert_eq!(s.admitted(&free, 9).await, 9);
+        assert_eq!(s.admitted(&s.plain(algorithm, "5/60s", 1), 9).await, 5, "{algorithm}");
     }
 }
 

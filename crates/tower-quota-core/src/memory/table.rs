@@ -159,3 +159,20 @@ impl Hasher for Fingerprint {
         self.0 = key;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::hash::BuildHasher;
+
+    use super::*;
+
+    #[test]
+    fn no_bit_of_a_fingerprint_is_lost_on_the_way_into_a_map() {
+        let hashes = (0..64).map(|bit| {
+            let key = Table::key(Partition([1 << bit, 0]), Period::Seconds(60));
+            BuildHasherDefault::<Fingerprint>::new().hash_one(key)
+        });
+        assert_eq!(hashes.collect::<HashSet<_>>().len(), 64);
+    }
+}
