@@ -9,7 +9,7 @@ use crate::Error;
 use crate::contenders::{Contender, Setup};
 use crate::report::{Report, median};
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 31;
 
 pub(crate) fn throughput(report: &mut Report) -> Result<(), Error> {
     let mut rows = Vec::new();
