@@ -110,12 +110,12 @@ fn blocked_callers_go_last_and_requests_in_flight_never() {
 #[test]
 fn shares_of_a_large_limit_are_told_apart() {
     let capped = Capped::new(Algorithm::TokenBucket, 2, "1000000/hour");
-    for (key, cost) in [("light", 1000), ("heavy", 2000), ("newcomer", 1)] {
+    for (key, cost) in [("light", 60_000), ("heavy", 70_000), ("newcomer", 1)] {
         let mut charge = capped.charge(key);
         charge.cost = cost;
         now(capped.subject.admit(&charge));
     }
-    assert_eq!([capped.remaining("light"), capped.remaining("heavy")], [1_000_000, 998_000]);
+    assert_eq!([capped.remaining("light"), capped.remaining("heavy")], [1_000_000, 930_000]);
 }
 
 #[test]
