@@ -63,3 +63,17 @@ impl fmt::Debug for KeyPart<'_> {
 /// nothing to another store.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct KeyHash(pub [u64; 2]);
+
+impl KeyHash {
+    /// Its bytes, as they stand in the ids of [records](crate::Record).
+    #[inline]
+    pub fn to_bytes(self) -> [u8; 16] {
+        (u128::from(self.0[0]) << 64 | u128::from(self.0[1])).to_be_bytes()
+    }
+
+    /// The reverse of [`to_bytes`](Self::to_bytes).
+    pub fn from_bytes(bytes: [u8; 16]) -> Self {
+        let bits = u128::from_be_bytes(bytes);
+        Self([(bits >> 64) as u64, bits as u64])
+    }
+}

@@ -106,6 +106,11 @@ impl Orders {
         self.state.load(Relaxed) == EMPTY
     }
 
+    /// Whether the id of some record starts with `prefix`.
+    pub fn has(&self, prefix: &[u8]) -> bool {
+        self.list.read().unwrap_or_else(PoisonError::into_inner).read(prefix).next().is_some()
+    }
+
     /// The records whose ids start with `prefix`.
     pub fn read(&self, prefix: &[u8]) -> Vec<Record> {
         self.list.read().unwrap_or_else(PoisonError::into_inner).read(prefix).cloned().collect()

@@ -115,8 +115,8 @@ pub(crate) fn hash_slot_of(tag: &[u8]) -> u16 {
 }
 
 /// All 128 bits in 22 characters. The server hashes and compares a name several times a write.
-fn tag(KeyHash([high, low]): KeyHash) -> [u8; 22] {
+fn tag(key: KeyHash) -> [u8; 22] {
     const DIGITS: &[u8; 64] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz-_";
-    let bits = u128::from(high) << 64 | u128::from(low);
+    let bits = u128::from_be_bytes(key.to_bytes());
     std::array::from_fn(|place| DIGITS[(bits >> (6 * place)) as usize & 63])
 }

@@ -45,7 +45,7 @@ fn open(terms: &Terms, stored: Tally, now: Now) -> Tally {
     let left = match terms.left {
         Micros::ZERO => ahead + until_boundary(now.utc + ahead, terms.period),
         left if ahead < left => left,
-        left => left + terms.next_period,
+        left => left + Micros::from_seconds(terms.next_seconds.into()),
     };
     // A month that ended on another billing day, within the last one, is the previous one too.
     let gap = Micros(terms.period.0 / 4).max(if terms.period > MONTH_GAP {

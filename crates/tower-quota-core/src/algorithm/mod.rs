@@ -53,9 +53,10 @@ pub struct Terms {
     count: u64,
     /// Zero for concurrency.
     period: Micros,
-    /// Under a calendar: what is left of the window, and the length of the next. Otherwise zero.
+    /// Under a calendar: what is left of the window. Otherwise zero.
     left: Micros,
-    next_period: Micros,
+    /// The length of the calendar's next window. Seconds keep a `Step` small enough to copy quickly.
+    next_seconds: u32,
     realign: Realign,
     pub(crate) keeps_previous: bool,
 }
@@ -71,7 +72,7 @@ impl Terms {
             count: limit.count(),
             period: limit.period().length(),
             left: Micros::ZERO,
-            next_period: Micros::ZERO,
+            next_seconds: 0,
             realign: Realign::Never,
             keeps_previous: rule.keeps_previous && algorithm == FixedWindow,
         };
@@ -88,7 +89,7 @@ impl Terms {
         Self {
             period,
             left: end - now.utc,
-            next_period: next - end,
+            next_seconds: (next - end).ceil_seconds() as u32,
             realign: rule.realign(charge),
             ..self
         }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use http::HeaderValue;
-use tower_quota_core::{Cost, Counters, Orders, Rule};
+use tower_quota_core::{Cost, Counters, Micros, Orders, Rule};
 use tower_quota_wire::Dialects;
 
 use super::Lasting;
@@ -34,6 +34,8 @@ pub(super) struct ActivePolicies {
     pub(super) recent: Recent,
     pub(super) reserved: super::reserved::Reserved,
     pub(super) has_shedders: bool,
+    /// Some policy can make a request wait.
+    pub(super) has_queues: bool,
     pub(super) by_path: Index,
     /// One for each exemption.
     pub(super) exempt_patterns: Vec<Patterns>,
@@ -59,6 +61,11 @@ impl ActivePolicies {
         for policy in &mut policies {
             policy.side_counts = SideCounts::add(policy, lasting.event_hook.is_some(), &mut rules);
         }
+        let counters = lasting.store.open(&rules);
+        for (policy, rule) in policies.iter_mut().zip(&rules) {
+            let name = policy.name().to_ascii_lowercase();
+            policy.id = counters.hash(&[(*name).into(), (*rule.key).into()]).0[0];
+        }
         Self {
             exempt_patterns: settings
                 .exemptions
@@ -66,7 +73,7 @@ impl ActivePolicies {
                 .map(|exemption| Patterns::new(&exemption.paths))
                 .collect(),
             finder: ClientFinder::new(&settings.client_ip),
-            counters: lasting.store.open(&rules),
+            counters,
             orders: lasting.records.orders(),
             has_asked_for_orders: false.into(),
             recent: Recent::default(),
@@ -75,6 +82,7 @@ impl ActivePolicies {
             usual_policy_header: usual_policy_header(&policies),
             warned: Mutex::default(),
             has_shedders: policies.iter().any(|policy| policy.shedder.is_some()),
+            has_queues: rules.iter().any(|rule| rule.max_wait > Micros::ZERO),
             policies,
             rules,
             by_path,

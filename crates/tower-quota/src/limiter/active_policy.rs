@@ -21,6 +21,8 @@ use crate::word;
 pub(super) struct ActivePolicy {
     /// Its place in the file, by which a charge names it.
     pub(super) index: usize,
+    /// Stands for it in the store's lists, and outlasts a change of limit or algorithm.
+    pub(super) id: u64,
     pub(super) definition: Policy,
     pub(super) limit: Limit,
     pub(super) patterns: Patterns,
@@ -120,6 +122,7 @@ impl ActivePolicy {
 
         let mut active = Self {
             index: earlier.len(),
+            id: 0,
             limit: policy.effective_limit(),
             patterns: Patterns::new(&policy.paths),
             costs: cases(&policy.costs, settings),

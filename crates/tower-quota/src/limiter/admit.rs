@@ -31,8 +31,7 @@ impl Limiter {
         let mut pass = Pass::new(self.active(), Some(request.extensions()), asker);
         let first_method = request.headers().get(FIRST_METHOD);
         pass.redirected = first_method.is_some_and(|first| first != request.method().as_str());
-        let mut selection =
-            Selection { charges: std::mem::take(&mut pass.charges), accounts: Vec::new() };
+        let mut selection = Selection { charges: Vec::with_capacity(4), accounts: Vec::new() };
         let wanted = |policy: &ActivePolicy| match asker {
             Asker::Only(names)
                 if !names.iter().any(|name| name.eq_ignore_ascii_case(policy.name())) =>
@@ -61,9 +60,12 @@ impl Limiter {
 }
 
 /// The answer is pending while a remote store decides or the request is in a queue.
-#[inline]
+#[inline(always)]
 pub(super) fn ask(pass: Pass, route: u64, unproven: Option<Box<Unproven>>) -> Answer<Decided> {
-    if pass.accounts.is_empty() && pass.active.orders.is_empty() {
+    let active = &pass.active;
+    if pass.accounts.is_empty()
+        && (active.orders.is_empty() || !active.may_have_orders(&pass.charges))
+    {
         return ask_store_and_gates(pass, route, unproven);
     }
     ask_under_orders(pass, route, unproven)
@@ -98,7 +100,7 @@ fn ask_under_orders(
 }
 
 /// Adaptive policies come last, so that a request which is refused anyway takes no seat.
-#[inline]
+#[inline(always)]
 fn ask_store_and_gates(
     mut pass: Pass,
     route: u64,

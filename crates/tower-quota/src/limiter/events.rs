@@ -14,7 +14,6 @@ use tower_quota_core::{Answer, Charge, KeyPart, Limit, Micros, Outcome, Verdict}
 use super::account::Account;
 use super::active::ActivePolicies;
 use super::label::Label;
-use super::roster::key_bytes;
 use crate::extension::Standing;
 
 /// The most events that wait for the hook.
@@ -140,11 +139,11 @@ impl ActivePolicies {
 
     /// A charge under `rule` that the fleet can make once in a period, for the charge's key and `name`.
     pub(super) fn claim(&self, rule: usize, charge: &Charge, name: &str) -> Option<Charge> {
-        let key = key_bytes(charge.key);
+        let key = charge.key.to_bytes();
         let once = charge.limit.with_count(1).and_then(|limit| limit.with_burst(1)).ok()?;
         let mut claim = Charge::new(
             rule,
-            self.counters.hash(&[KeyPart::Value((&key).into()), name.into()]),
+            self.counters.hash(&[KeyPart::Value(key[..].into()), name.into()]),
             once,
             1,
         );

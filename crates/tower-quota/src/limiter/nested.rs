@@ -31,7 +31,7 @@ pub(super) struct Pass {
     pub(super) charges: Vec<Charge>,
     pub(super) accounts: Vec<Account>,
     /// What it asks of adaptive policies, each with its index.
-    pub(super) arrivals: Vec<(usize, Arrival)>,
+    pub(super) arrivals: Box<[(usize, Arrival)]>,
     /// No handler has run for the request yet.
     pub(super) before_handler: bool,
     /// The client followed a redirect with another method, so an earlier request has already run.
@@ -66,9 +66,9 @@ impl Pass {
     ) -> Self {
         let mut pass = Self {
             active,
-            charges: Vec::with_capacity(4),
+            charges: Vec::new(),
             accounts: Vec::new(),
-            arrivals: Vec::new(),
+            arrivals: Box::default(),
             before_handler: extensions.is_some(),
             redirected: false,
             outer: extensions.and_then(|extensions| extensions.get().cloned()),

@@ -12,7 +12,6 @@ use super::active::ActivePolicies;
 use super::active_policy::ActivePolicy;
 use super::label::Label;
 use super::refusal::Forbidden;
-use super::roster::key_bytes;
 use super::skip::Skip;
 use crate::policy::Allowance;
 
@@ -99,16 +98,18 @@ pub(super) struct OrderEffect {
 }
 
 impl ActivePolicies {
-    /// Stands for the policy in the store's lists. It outlasts a change of limit or algorithm.
-    pub(super) fn policy_id(&self, policy: &ActivePolicy) -> u64 {
-        let name = policy.name().to_ascii_lowercase();
-        self.counters.hash(&[(*name).into(), (*self.rules[policy.index].key).into()]).0[0]
+    /// How the ids of a caller's orders begin.
+    pub(super) fn order_prefix(&self, charge: &Charge) -> [u8; 24] {
+        let mut prefix = [0; 24];
+        prefix[..8].copy_from_slice(&self.policies[charge.policy].id.to_be_bytes());
+        prefix[8..].copy_from_slice(&charge.key.to_bytes());
+        prefix
     }
 
-    /// How the ids of a caller's orders begin.
-    pub(super) fn order_prefix(&self, charge: &Charge) -> Vec<u8> {
-        let policy = self.policy_id(&self.policies[charge.policy]).to_be_bytes();
-        [&policy[..], &key_bytes(charge.key)].concat()
+    /// Whether any of `charges` has an order, or may have one that is yet to be loaded.
+    pub(super) fn may_have_orders(&self, charges: &[Charge]) -> bool {
+        self.orders.is_unknown()
+            || charges.iter().any(|charge| self.orders.has(&self.order_prefix(charge)))
     }
 
     /// The caller's records in this process's copy, of orders that are over too.

@@ -13,22 +13,23 @@ use super::refusal::Refusal;
 use super::shedder::Seated;
 
 impl Pass {
-    /// Moves the charges under adaptive policies to `claims`, since no store is asked about them.
+    /// Moves the charges under adaptive policies to `arrivals`, since no store is asked about them.
     #[inline]
     pub(super) fn split_off_adaptive(&mut self, route: u64) {
         if !self.active.has_shedders {
             return;
         }
         let (mut charges, mut may_wait) = (std::mem::take(&mut self.charges), false);
+        let mut arrivals = Vec::new();
         charges.retain(|charge| {
             let Some(shedder) = &self.active.policies[charge.policy].shedder else { return true };
             // A request that a handler makes would otherwise wait for the seat that its handler has.
             let has_seat = |outer: &Pass| {
                 self.shares_limiter(outer)
-                    && outer.arrivals.iter().any(|claim| claim.0 == charge.policy)
+                    && outer.arrivals.iter().any(|&(policy, _)| policy == charge.policy)
             };
             if !self.outers().any(has_seat) {
-                self.arrivals.push((
+                arrivals.push((
                     charge.policy,
                     Arrival { key: charge.key.0[0], route, priority: charge.priority },
                 ));
@@ -38,7 +39,7 @@ impl Pass {
         });
         // The charges of a request that may yet be shed must not start a block.
         charges.iter_mut().for_each(|charge| charge.refundable |= may_wait);
-        self.charges = charges;
+        (self.charges, self.arrivals) = (charges, arrivals.into());
     }
 }
 
@@ -66,7 +67,7 @@ pub(super) fn route_of<B>(request: &Request<B>) -> u64 {
     hasher.finish()
 }
 
-/// Takes a seat under each of the request's claims from `first` on. Dropping the permit refunds its charges.
+/// Takes a seat under each of the request's adaptive policies, from `first` on. Dropping the permit refunds its charges.
 pub(super) fn pass_gates(mut permit: Permit, first: usize) -> Answer<Decided> {
     for index in first..permit.pass.arrivals.len() {
         let (policy, arrival) = permit.pass.arrivals[index];

@@ -63,7 +63,7 @@ impl Permit {
         if !permit.pass.accounts.is_empty() {
             permit.open_accounts();
         }
-        permit.is_queued = permit.delay() > Micros::ZERO;
+        permit.is_queued = permit.pass.active.has_queues && permit.delay() > Micros::ZERO;
         permit.note_reading();
         permit
     }
@@ -153,6 +153,9 @@ impl Permit {
 
     #[inline]
     pub(super) fn report_wait(&self, waited: Micros) {
+        if !self.pass.active.has_queues {
+            return;
+        }
         for (policy, ..) in self.decided() {
             if self.pass.active.rules[policy.index].max_wait > Micros::ZERO && !policy.is_shadow {
                 policy.instruments.queued(waited.into());
@@ -272,7 +275,7 @@ impl Permit {
     }
 
     /// Ends a charge unless it has ended. The store is asked only if that can change something.
-    #[inline]
+    #[inline(always)]
     fn end(&mut self, index: usize, end: End) -> Option<Reply<Outcome>> {
         let (charge, receipt) = (&self.pass.charges[index], self.outcomes[index].receipt.take()?);
         let (active, outcome) = (&self.pass.active, &self.outcomes[index]);

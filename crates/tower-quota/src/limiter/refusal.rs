@@ -91,6 +91,15 @@ impl Refusal {
     /// The refusal in a store's reply, if there is one. It also reports what shadow policies say.
     #[inline]
     pub(super) fn of(pass: &Pass, reply: &Result<Vec<Outcome>, StoreError>) -> Option<Self> {
+        let admits =
+            |outcome: &Outcome| outcome.standing.is_some() && !outcome.verdict.is_refusal();
+        if reply.as_ref().is_ok_and(|outcomes| outcomes.iter().all(admits)) {
+            return None;
+        }
+        Self::gravest(pass, reply)
+    }
+
+    fn gravest(pass: &Pass, reply: &Result<Vec<Outcome>, StoreError>) -> Option<Self> {
         let Pass { active, charges, .. } = pass;
         let count =
             |charge: &Charge| active.policies[charge.policy].instruments.count(Counted::Refused);

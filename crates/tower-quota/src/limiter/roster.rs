@@ -34,11 +34,11 @@ pub(super) struct Listed {
     pub(super) seen: Micros,
 }
 
-impl ActivePolicies {
-    fn roster(&self, policy: &ActivePolicy) -> String {
-        format!("callers:{:016x}", self.policy_id(policy))
-    }
+fn roster(policy: &ActivePolicy) -> String {
+    format!("callers:{:016x}", policy.id)
+}
 
+impl ActivePolicies {
     /// Puts the caller on its policy's list, if there is one. `charged` is its limit under orders.
     pub(super) fn note_caller(&self, Account { charge, allowance, key }: &Account, charged: Limit) {
         let (policy, now) = (&self.policies[charge.policy], self.lasting.clock.now());
@@ -70,9 +70,9 @@ impl ActivePolicies {
         let expires = if is_aligned && !policy.definition.is_metered() { end } else { next };
         let seconds = if let Period::Seconds(seconds) = charged.period() { seconds } else { 0 };
         let id =
-            [&key_bytes(charge.key)[..], &seconds.to_be_bytes(), &[charge.billing_day]].concat();
+            [&charge.key.to_bytes()[..], &seconds.to_be_bytes(), &[charge.billing_day]].concat();
         let record = Record { id, value: value.to_string().into(), expires };
-        if let Some(Err(error)) = self.lasting.records.put(&self.roster(policy), record).ready()
+        if let Some(Err(error)) = self.lasting.records.put(&roster(policy), record).ready()
             && self.first_warning("roster", policy.name())
         {
             tracing::error!(target: "tower_quota", policy = policy.name(), cause = %error, "a caller cannot be listed, so `top` and `export` will miss it");
@@ -109,14 +109,14 @@ impl ActivePolicies {
         let records = self
             .lasting
             .records
-            .read(&self.roster(policy), &key.map(key_bytes).unwrap_or_default())
+            .read(&roster(policy), &key.map_or(Vec::new(), |key| key.to_bytes().into()))
             .await?;
         let now = self.lasting.clock.now().utc;
         let read = |record: &Record| {
             let value: Value = serde_json::from_slice(&record.value).ok()?;
-            let key = u128::from_be_bytes(record.id.get(..16)?.try_into().ok()?);
+            let key = *record.id.first_chunk()?;
             let listed = Listed {
-                key: KeyHash([(key >> 64) as u64, key as u64]),
+                key: KeyHash::from_bytes(key),
                 label: Label::from_json(&value["caller"])?,
                 allowance: allowance_from_json(&value["allowance"]),
                 billing_day: *record.id.last()?,
@@ -130,9 +130,4 @@ impl ActivePolicies {
         all.sort_by_key(|(place, _)| *place);
         Ok(all.into_iter().map(|(_, listed)| listed).collect())
     }
-}
-
-/// A key as it stands in the ids of records.
-pub(super) fn key_bytes(key: KeyHash) -> Vec<u8> {
-    key.0.map(u64::to_be_bytes).concat()
 }

@@ -74,34 +74,36 @@ impl ActivePolicies {
         facts: &impl Facts,
         policies: impl Iterator<Item = &'a ActivePolicy>,
         mut refundable: bool,
-        Selection { charges, accounts }: &mut Selection,
+        selection: &mut Selection,
     ) -> Result<(), (&'a ActivePolicy, Fault)> {
         for policy in policies {
-            let needs_account = match self.charge(facts, policy, charges) {
+            let needs_account = match self.charge(facts, policy, &selection.charges) {
                 Ok(charge) => {
-                    charges.push(charge);
-                    Ok(policy.side_counts.any())
+                    selection.charges.push(charge);
+                    policy.side_counts.any()
                 }
                 // A ban or an override may yet apply to it.
-                Err(Skip::Unlimited) if policy.side_counts.any() || !self.orders.is_empty() => {
-                    Ok(true)
+                Err(Skip::Unlimited) if policy.side_counts.any() || !self.orders.is_empty() => true,
+                Err(Skip::Blocked) => true,
+                Err(Skip::Fault(fault)) => {
+                    unless_shadow(policy, fault)?;
+                    continue;
                 }
-                Err(Skip::Blocked) => Ok(true),
-                Err(Skip::Fault(fault)) => Err(fault),
                 Err(_) => continue,
             };
             // A caller who leaves a leaky bucket's queue is refunded under every policy.
             refundable |= policy.delays;
-            match needs_account
-                .and_then(|needs| needs.then(|| self.account(facts, policy)).transpose())
-            {
-                Ok(account) => accounts.extend(account),
-                Err(fault) if policy.is_shadow => report_shadow_fault(policy, &fault),
-                Err(fault) => return Err((policy, fault)),
+            if needs_account {
+                match self.account(facts, policy) {
+                    Ok(account) => selection.accounts.push(account),
+                    Err(fault) => unless_shadow(policy, fault)?,
+                }
             }
         }
-        let all = charges.iter_mut().chain(accounts.iter_mut().map(|account| &mut account.charge));
-        all.for_each(|charge| charge.refundable |= refundable);
+        if refundable {
+            selection.charges.iter_mut().for_each(|charge| charge.refundable = true);
+            selection.accounts.iter_mut().for_each(|account| account.charge.refundable = true);
+        }
         Ok(())
     }
 
@@ -142,6 +144,16 @@ impl ActivePolicies {
         let charge = priced(facts, policy, self.counters.hash(&key), limit)?;
         Ok(Account { charge, allowance, key: key.into_iter().map(KeyPart::into_owned).collect() })
     }
+}
+
+/// A fault stops the request, but that of a shadow policy is only reported.
+#[cold]
+fn unless_shadow(policy: &ActivePolicy, fault: Fault) -> Result<(), (&ActivePolicy, Fault)> {
+    if !policy.is_shadow {
+        return Err((policy, fault));
+    }
+    report_shadow_fault(policy, &fault);
+    Ok(())
 }
 
 /// What the app, the file's overrides or the plan give this caller, in that order.

@@ -143,7 +143,7 @@ impl Limiter {
         let (records, mut all) = (active.lasting.records.read(ORDERS, &[]).await?, Vec::new());
         let now = active.lasting.clock.now().utc;
         for policy in &active.policies {
-            let (id, first) = (active.policy_id(policy).to_be_bytes(), all.len());
+            let (id, first) = (policy.id.to_be_bytes(), all.len());
             let orders = records
                 .iter()
                 .filter(|record| record.id.starts_with(&id))
@@ -164,7 +164,7 @@ impl Limiter {
         let active = self.active();
         let KnownCaller { charge, .. } = active.look_up(policy, &caller).await?;
         let (prefix, mut had_one) =
-            ([active.order_prefix(&charge), vec![like.tag()]].concat(), false);
+            ([&active.order_prefix(&charge)[..], &[like.tag()]].concat(), false);
         for record in active.lasting.records.read(ORDERS, &prefix).await? {
             let order = Order::from_record(&active.policies[charge.policy], &record);
             if order.is_some_and(|order| !order.is_over(active.lasting.clock.now().utc)) {
