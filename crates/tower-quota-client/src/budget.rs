@@ -1,12 +1,9 @@
 use std::sync::Arc;
 
-use tower_quota_core::{
-    Algorithm, Charge, Clock, Cost, Counters, End, KeyPart, Limit, MemoryStore, OnFailure, Period,
-    Receipt, Rule, Store, Tiered,
-};
+use tower_quota_core::{Algorithm, Clock, Limit, MemoryStore, OnFailure, Rule, Store, Tiered};
 use tower_quota_wire::REQUESTS;
 
-use crate::extension::Job;
+use crate::ledger::{Ledger, POLICIES};
 
 /// A limit of the caller's own, for each origin and credential. It holds whether or not the API
 /// sends headers.
@@ -52,13 +49,13 @@ impl Budget {
         Self { margin: percent, ..self }
     }
 
-    /// The percentage of the budget that any one [`Job`] may spend. A request with no job is
+    /// The percentage of the budget that any one [`Job`](crate::Job) may spend. A request with no job is
     /// bound by the budget alone.
     pub fn job_share(self, percent: u8) -> Self {
         Self { job_share: Some(percent), ..self }
     }
 
-    /// What is counted; `requests` by default. A request without a [`Cost`] in it costs 1.
+    /// What is counted; `requests` by default. A request without a [`Cost`](crate::Cost) in it costs 1.
     pub fn unit(self, unit: impl Into<String>) -> Self {
         Self { unit: unit.into(), ..self }
     }
@@ -110,55 +107,4 @@ fn percent_of(limit: Limit, percent: u8) -> Limit {
         .with_count(part(limit.count()))
         .and_then(|scaled| scaled.with_burst(part(limit.burst())))
         .unwrap_or(limit)
-}
-
-/// The policies of a budget, in the order of their indexes.
-pub(crate) const POLICIES: [&str; 4] = ["budget", "object-pause", "endpoint-pause", "job-share"];
-pub(crate) const WHOLE: usize = 0;
-pub(crate) const OBJECT: usize = 1;
-pub(crate) const ENDPOINT: usize = 2;
-const JOB: usize = 3;
-
-/// A budget opened in its store.
-pub(crate) struct Ledger {
-    pub(crate) counters: Arc<dyn Counters>,
-    pub(crate) fail_fast: bool,
-    pub(crate) limits: Vec<Limit>,
-    unit: String,
-}
-
-impl Ledger {
-    /// What one attempt is charged under each policy.
-    pub(crate) fn charges(
-        &self,
-        peer: &[KeyPart<'_>],
-        [object, endpoint]: [&str; 2],
-        job: Option<&Job>,
-        cost: Option<&Cost>,
-    ) -> Vec<Charge> {
-        let cost = cost
-            .and_then(|cost| cost.get(&self.unit))
-            .filter(|_| self.limits[WHOLE].period() != Period::AtOnce);
-        let charge = |policy, part: Option<&str>, cost| {
-            let key: Vec<_> = peer.iter().cloned().chain(part.map(KeyPart::from)).collect();
-            Some(Charge::new(policy, self.counters.hash(&key), *self.limits.get(policy)?, cost))
-        };
-        let share = job.and_then(|job| charge(JOB, Some(&job.0), cost.unwrap_or(1)));
-        [
-            charge(WHOLE, None, cost.unwrap_or(1)),
-            charge(OBJECT, Some(object), 0),
-            charge(ENDPOINT, Some(endpoint), 0),
-            share,
-        ]
-        .into_iter()
-        .flatten()
-        .collect()
-    }
-
-    /// Frees the slots.
-    pub(crate) fn release(&self, open: &mut Vec<(Charge, Receipt)>) {
-        open.drain(..).for_each(|(charge, receipt)| {
-            drop(self.counters.end(&charge, receipt, End::Price(charge.cost)))
-        });
-    }
 }

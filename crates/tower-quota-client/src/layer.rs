@@ -9,7 +9,7 @@ use tower_quota_core::BoxFuture;
 use tower_service::Service;
 
 use crate::body::{BoxError, PaceBody};
-use crate::call::{Call, Head, Next, Reply, origin};
+use crate::call::{Call, Next, RequestHead, ResponseHead, origin};
 use crate::pacer::Pacer;
 
 /// A [`Pacer`] as a Tower layer.
@@ -69,7 +69,7 @@ where
         Box::pin(async move {
             let mut body = PaceBody::new(body);
             body.buffer().await;
-            let about = Head {
+            let about = RequestHead {
                 method: &head.method,
                 origin: origin_of(&head.uri, &head.headers),
                 path: head.uri.path(),
@@ -93,7 +93,7 @@ where
                 let start = if refusal { response.body_mut().peek().await } else { Vec::new() };
                 let (mut answered, mut answer) = response.into_parts();
                 let last = last_uri(&answered.extensions).filter(|last| **last != head.uri);
-                let reply = Reply {
+                let reply = ResponseHead {
                     status: answered.status,
                     headers: &answered.headers,
                     body: &start,

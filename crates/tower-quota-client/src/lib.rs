@@ -37,6 +37,7 @@ mod extension;
 mod gave_up;
 mod held_slots;
 mod layer;
+mod ledger;
 #[cfg(feature = "reqwest")]
 mod middleware;
 mod pace;

@@ -3,7 +3,7 @@ use reqwest::{Body, Request, Response, ResponseBuilderExt, Url};
 use reqwest_middleware::{Error, Middleware, Next as Rest};
 
 use crate::body::PaceBody;
-use crate::call::{Call, Head, Next, Reply, origin};
+use crate::call::{Call, Next, RequestHead, ResponseHead, origin};
 use crate::pacer::Pacer;
 
 #[async_trait::async_trait]
@@ -16,7 +16,7 @@ impl Middleware for Pacer {
     ) -> Result<Response, Error> {
         let mut url = request.url().clone();
         url.set_fragment(None);
-        let head = Head {
+        let head = RequestHead {
             method: request.method(),
             origin: origin_of(&url),
             path: url.path(),
@@ -38,7 +38,7 @@ impl Middleware for Pacer {
                 false => (response, Vec::new()),
             };
             let last = response.url();
-            let reply = Reply {
+            let reply = ResponseHead {
                 status: response.status(),
                 headers: response.headers(),
                 body: &start,

@@ -7,7 +7,8 @@ use tower_quota_core::{Micros, SystemClock};
 use tower_quota_wire::{Reader, Vendor};
 
 use crate::bounds::{Bounds, RetryBudget};
-use crate::budget::{Budget, Ledger};
+use crate::budget::Budget;
+use crate::ledger::Ledger;
 use crate::peer::Peers;
 
 /// Paces, retries and stops the requests of one or many clients. Clones share all that it knows.

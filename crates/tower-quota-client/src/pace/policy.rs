@@ -1,4 +1,4 @@
-//! One of the server's policies: its terms, and a share for each partition that has been seen.
+//! One of the server's policies: its terms, and the state of each partition that has been seen.
 
 use std::collections::HashMap;
 
@@ -11,7 +11,7 @@ use super::quota::{Claim, Kind, Quota, Terms};
 use super::route::Route;
 use super::slots::Slots;
 
-const MAX_SHARES: usize = 1024;
+const MAX_PARTITIONS: usize = 1024;
 const LARGE_QUOTA: u64 = 1000;
 
 /// What has a partition of its own.
@@ -54,7 +54,7 @@ pub(super) struct Policy {
     /// By the shape of each route that has been answered.
     prices: HashMap<u64, Price>,
     last: Option<Last>,
-    shares: HashMap<u64, Share>,
+    partitions: HashMap<u64, PartitionState>,
     pub(super) heard: Micros,
 }
 
@@ -72,17 +72,17 @@ struct Last {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Share {
+pub(super) struct PartitionState {
     pub(super) quota: Quota,
     pub(super) slots: Slots,
     pause: Pause,
 }
 
-/// One request's claim on one share.
+/// One request's claim on one partition.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stake {
     pub(super) policy: u64,
-    pub(super) share: u64,
+    pub(super) partition: u64,
     pub(super) claim: Claim,
 }
 
@@ -95,7 +95,7 @@ impl Policy {
         !matches!(self.split, Split::Unknown | Split::No)
     }
 
-    pub(super) fn share_key(&self, route: &Route) -> u64 {
+    pub(super) fn partition_key(&self, route: &Route) -> u64 {
         self.split.key(route.object, route.pattern, route.shape)
     }
 
@@ -103,19 +103,21 @@ impl Policy {
     pub(super) fn covers(&self, route: &Route) -> Option<bool> {
         match self.model {
             Some(model) => Some(route.model == Some(model)),
-            None => (self.split == Split::Endpoints && self.shares.contains_key(&route.shape))
+            None => (self.split == Split::Endpoints && self.partitions.contains_key(&route.shape))
                 .then_some(true),
         }
     }
 
-    pub(super) fn share(&mut self, key: u64, now: Micros) -> &mut Share {
-        if self.shares.len() >= MAX_SHARES && !self.shares.contains_key(&key) {
-            self.shares.retain(|_, share| !share.quota.is_idle() || share.pause.gate(now).is_err());
-            if self.shares.len() >= MAX_SHARES / 2 {
-                self.shares.retain(|_, share| !share.quota.is_idle());
+    pub(super) fn partition(&mut self, key: u64, now: Micros) -> &mut PartitionState {
+        if self.partitions.len() >= MAX_PARTITIONS && !self.partitions.contains_key(&key) {
+            self.partitions.retain(|_, partition| {
+                !partition.quota.is_idle() || partition.pause.gate(now).is_err()
+            });
+            if self.partitions.len() >= MAX_PARTITIONS / 2 {
+                self.partitions.retain(|_, partition| !partition.quota.is_idle());
             }
         }
-        self.shares.entry(key).or_default()
+        self.partitions.entry(key).or_default()
     }
 
     pub(super) fn cost(&self, route: &Route, cost: Option<&Cost>) -> u64 {
@@ -129,9 +131,9 @@ impl Policy {
 
     /// Whether anything is known of the route's own partition.
     pub(super) fn knows(&self, route: &Route) -> bool {
-        self.shares
-            .get(&self.share_key(route))
-            .is_some_and(|share| share.quota.remaining().is_some())
+        self.partitions
+            .get(&self.partition_key(route))
+            .is_some_and(|partition| partition.quota.remaining().is_some())
     }
 
     pub(super) fn gate(
@@ -141,21 +143,21 @@ impl Policy {
         memory: Micros,
         now: Micros,
     ) -> Clearance {
-        let Some(share) =
-            self.shares.get(&self.share_key(route)).filter(|_| now < self.heard + memory)
+        let Some(partition) =
+            self.partitions.get(&self.partition_key(route)).filter(|_| now < self.heard + memory)
         else {
             return Ok(());
         };
-        let gate = share.pause.gate(now).and_then(|()| match self.concurrency {
-            true => share.slots.gate(self.terms.limit, now),
+        let gate = partition.pause.gate(now).and_then(|()| match self.concurrency {
+            true => partition.slots.gate(self.terms.limit, now),
             false if self.reported => {
-                share.quota.gate(&self.terms, self.cost(route, cost), memory, now)
+                partition.quota.gate(&self.terms, self.cost(route, cost), memory, now)
             }
-            false => share.slots.gate(None, now),
+            false => partition.slots.gate(None, now),
         });
         gate.map_err(|hold| Hold {
             policy: Some(self.name.clone()).filter(|name| self.reported && !name.is_empty()),
-            remaining: share.quota.remaining(),
+            remaining: partition.quota.remaining(),
             ..hold
         })
     }
@@ -167,24 +169,24 @@ impl Policy {
         cost: Option<&Cost>,
         now: Micros,
     ) -> Stake {
-        let (key, cost) = (self.share_key(route), self.cost(route, cost));
-        let share = self.share(key, now);
-        share.slots.take(now);
-        Stake { policy: id, share: key, claim: share.quota.claim(cost, now) }
+        let (key, cost) = (self.partition_key(route), self.cost(route, cost));
+        let partition = self.partition(key, now);
+        partition.slots.take(now);
+        Stake { policy: id, partition: key, claim: partition.quota.claim(cost, now) }
     }
 
     pub(super) fn release(&mut self, stake: &Stake, spent: bool) {
-        if let Some(share) = self.shares.get_mut(&stake.share) {
-            share.slots.free();
-            share.quota.release(stake.claim, spent);
+        if let Some(partition) = self.partitions.get_mut(&stake.partition) {
+            partition.slots.free();
+            partition.quota.release(stake.claim, spent);
         }
     }
 
     /// Whether an answer leaves far less than the earlier ones to such a request lead to expect.
     pub(super) fn is_odd(&self, report: &Reported, route: &Route, stake: Option<&Stake>) -> bool {
         let is_odd = |stake: &Stake| {
-            let left_before = report.remaining?.saturating_add(report.cost.unwrap_or(0));
-            Some(self.shares.get(&stake.share)?.quota.is_odd(stake.claim, left_before))
+            let remaining_before = report.remaining?.saturating_add(report.cost.unwrap_or(0));
+            Some(self.partitions.get(&stake.partition)?.quota.is_odd(stake.claim, remaining_before))
         };
         if !self.reported {
             return is_oddly_empty(report);
@@ -205,13 +207,13 @@ impl Policy {
             && report.limit.is_some_and(|limit| self.terms.limit != Some(limit))
     }
 
-    /// Takes in what a response says of the policy as a whole. `left` is when its request left.
+    /// Takes in what a response says of the policy as a whole. `departed` is when its request was sent.
     pub(super) fn update(
         &mut self,
         report: &Reported,
         route: &Route,
         cost: u64,
-        left: Micros,
+        departed: Micros,
         now: Micros,
     ) {
         self.model = route.model.filter(|_| report.per_model);
@@ -232,7 +234,7 @@ impl Policy {
             && report.remaining.map(|remaining| remaining.saturating_add(cost)) == report.limit;
         let contradicts = |last: Last| {
             last.object != route.object
-                && last.at <= left
+                && last.at <= departed
                 && (untouched && now < last.shows_until
                     || report.remaining > last.remaining && now < last.frozen_until)
         };
@@ -255,9 +257,9 @@ impl Policy {
             shape: route.shape,
             at: now,
             remaining: report.remaining,
-            shows_until: left + self.terms.time_for(cost).min(until_reset),
+            shows_until: departed + self.terms.time_for(cost).min(until_reset),
             frozen_until: if plain && report.remaining == Some(0) {
-                left + until_reset
+                departed + until_reset
             } else {
                 Micros::ZERO
             },
@@ -271,24 +273,25 @@ impl Policy {
         route: &Route,
         seen: Observation<'_>,
     ) -> bool {
-        let Observation { stake, priced, refused, is_odd, left, arrived, random } = seen;
-        let (terms, key, now) = (self.terms, self.share_key(route), arrived.1);
-        let claim = stake.filter(|stake| stake.share == key).map(|stake| stake.claim);
+        let Observation { stake, priced, refused, is_odd, departed, arrived, random } = seen;
+        let (terms, key, now) = (self.terms, self.partition_key(route), arrived.1);
+        let claim = stake.filter(|stake| stake.partition == key).map(|stake| stake.claim);
         let remaining = report.remaining.unwrap_or(u64::MAX);
         // Such a refusal may be for a higher price, or may have nothing to do with this quota.
         let is_unexplained =
             refused && remaining >= report.cost.or(priced).unwrap_or_else(|| self.price(route));
-        if self.prices.len() >= MAX_SHARES {
+        if self.prices.len() >= MAX_PARTITIONS {
             self.prices.clear();
         }
         let price = self.prices.entry(route.shape).or_default();
         if priced.is_none() && !self.concurrency {
-            let fall = claim
-                .and_then(|claim| self.shares.get(&key)?.quota.fall(&terms, claim, report, now));
+            let fall = claim.and_then(|claim| {
+                self.partitions.get(&key)?.quota.fall(&terms, claim, report, now)
+            });
             if is_odd { price.doubt(fall) } else { price.learn(report, fall, refused) }
         }
         let cost = priced.unwrap_or(price.units);
-        let quota = &mut self.share(key, now).quota;
+        let quota = &mut self.partition(key, now).quota;
         let swings = claim.is_some_and(|claim| quota.swings_back(&terms, claim, remaining, now));
         let is_short = claim.is_some_and(|claim| quota.is_short(claim, remaining));
         if !is_odd && (is_short || refused && !is_unexplained) {
@@ -299,25 +302,25 @@ impl Policy {
             true => Kind::Refusal,
             false => Kind::Plain,
         };
-        quota.observe(&terms, report, cost, kind, [left, arrived]);
+        quota.observe(&terms, report, cost, kind, [departed, arrived]);
         swings && !self.concurrency
     }
 
     pub(super) fn pause(&mut self, route: &Route, hold: Hold, memory: Micros, now: Micros) {
         self.heard = now;
-        let share = self.share(self.share_key(route), now);
-        share.pause.extend(hold, memory, now);
-        share.slots.restart();
+        let partition = self.partition(self.partition_key(route), now);
+        partition.pause.extend(hold, memory, now);
+        partition.slots.restart();
     }
 
-    /// Starts to keep partitions apart. What was known of the one share was known of the last route's.
+    /// Starts to keep partitions apart. What was known of the one partition was known of the last route's.
     pub(super) fn divide(&mut self, split: Split) {
-        if let (false, Some(Last { object, pattern, shape, .. }), Some(shared)) =
-            (self.is_split(), self.last, self.shares.get(&0))
+        if let (false, Some(Last { object, pattern, shape, .. }), Some(undivided)) =
+            (self.is_split(), self.last, self.partitions.get(&0))
         {
-            self.shares.insert(
+            self.partitions.insert(
                 split.key(object, pattern, shape),
-                Share { quota: shared.quota.settled(), ..Share::default() },
+                PartitionState { quota: undivided.quota.settled(), ..PartitionState::default() },
             );
         }
         self.split = split;
@@ -342,7 +345,7 @@ pub(super) struct Observation<'a> {
     pub(super) priced: Option<u64>,
     pub(super) refused: bool,
     pub(super) is_odd: bool,
-    pub(super) left: (u64, Micros),
+    pub(super) departed: (u64, Micros),
     pub(super) arrived: (u64, Micros),
     pub(super) random: f64,
 }

@@ -12,7 +12,7 @@ use tower_quota_wire::Reported;
 use super::gate::{Clearance, PROBE, not_before, rather_not_before};
 
 /// While others spend the same quota, at most this part of what is left is put in flight.
-const CONTENDED_SHARE: u64 = 8;
+const CONTENDED_FRACTION: u64 = 8;
 /// How many windows without a sign of others it takes to be alone again.
 const CONTENDED_WINDOWS: u64 = 10;
 /// Or how many answers in a row that leave plenty and show no sign of others.
@@ -24,7 +24,7 @@ const ODD_REQUESTS: u64 = 8;
 pub(super) struct Quota {
     /// The answers that may have been decided last, by rising `remaining` and order of arrival.
     seen: VecDeque<Seen>,
-    /// When the newest of the answered requests left, by the state's count of events and in time.
+    /// When the newest of the answered requests was sent, by the state's count of events and in time.
     newest: (u64, Micros),
     in_flight: u64,
     requests: u64,
@@ -142,7 +142,7 @@ impl Quota {
                 rather_not_before(self.last_sent + terms.window.max(PROBE), now)?;
             }
         } else if self.requests
-            >= if contended { (further / CONTENDED_SHARE).max(1) } else { self.ramp }
+            >= if contended { (further / CONTENDED_FRACTION).max(1) } else { self.ramp }
         {
             rather_not_before(self.last_sent + PROBE, now)?;
         }
@@ -163,7 +163,7 @@ impl Quota {
 
     /// With this many requests left, nobody has to slow down.
     fn comfortable(&self, cost: u64) -> u64 {
-        (self.highest / cost.max(1) / 2).max(CONTENDED_SHARE)
+        (self.highest / cost.max(1) / 2).max(CONTENDED_FRACTION)
     }
 
     pub(super) fn claim(&mut self, cost: u64, now: Micros) -> Claim {
@@ -186,21 +186,21 @@ impl Quota {
         }
     }
 
-    /// `left` is when the request left, and `arrived` when its answer came.
+    /// `departed` is when the request was sent, and `arrived` when its answer came.
     pub(super) fn observe(
         &mut self,
         terms: &Terms,
         report: &Reported,
         cost: u64,
         kind: Kind,
-        [left, arrived]: [(u64, Micros); 2],
+        [departed, arrived]: [(u64, Micros); 2],
     ) {
         // Some APIs say how much is left only when it is little.
         let remaining = report.remaining.unwrap_or(u64::MAX / 2);
-        if left.1 + terms.window + terms.window < self.newest.1 {
+        if departed.1 + terms.window + terms.window < self.newest.1 {
             return;
         }
-        self.newest = self.newest.max(left);
+        self.newest = self.newest.max(departed);
         self.seen.retain(|seen| seen.event > self.newest.0 && seen.remaining < remaining);
         self.seen.push_back(Seen {
             event: arrived.0,
@@ -216,12 +216,12 @@ impl Quota {
             self.contended_until = Micros::ZERO;
         }
         self.ramp =
-            self.ramp.saturating_add(3).max(4).max(remaining / cost.max(1) / CONTENDED_SHARE);
+            self.ramp.saturating_add(3).max(4).max(remaining / cost.max(1) / CONTENDED_FRACTION);
         self.highest =
             self.highest.max(remaining.min(terms.limit.unwrap_or(u64::MAX).saturating_mul(2)));
     }
 
-    /// How the quota has fallen since the last figure that was known when the request left.
+    /// How the quota has fallen since the last figure that was known when the request was sent.
     pub(super) fn fall(
         &self,
         terms: &Terms,

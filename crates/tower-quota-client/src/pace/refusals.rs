@@ -28,9 +28,9 @@ impl Streak {
     }
 
     /// Requests that were already on their way are refused for the same cause, not a new one.
-    pub(super) fn add(&mut self, left: (u64, Micros), event: u64) {
-        if left.0 > self.event {
-            self.was_too_short = self.length > 0 && left.1 >= self.until;
+    pub(super) fn add(&mut self, departed: (u64, Micros), event: u64) {
+        if departed.0 > self.event {
+            self.was_too_short = self.length > 0 && departed.1 >= self.until;
             (self.length, self.event) = (self.length.saturating_add(1), event);
         }
     }
@@ -108,7 +108,7 @@ impl State {
             let universal = self.admitted.is_universal(route, id);
             let policy = self.policy(id, "");
             if policy.concurrency {
-                policy.share(policy.share_key(route), now).slots.lower();
+                policy.partition(policy.partition_key(route), now).slots.lower();
             } else {
                 policy.pause(route, hold.clone(), memory, now);
                 everywhere |= universal && !policy.is_split() && policy.model.is_none();

@@ -43,12 +43,12 @@ pub(crate) struct State {
 /// A request on its way.
 #[derive(Debug)]
 pub(crate) struct Flight {
-    left: (u64, Micros),
+    departed: (u64, Micros),
     stakes: Vec<Stake>,
     probe: Option<u64>,
 }
 
-/// The policies and shares in which a streamed response has a slot.
+/// The policies and partitions in which a streamed response has a slot.
 pub(crate) struct Kept(Vec<(u64, u64)>);
 
 /// A response, read.
@@ -99,12 +99,12 @@ impl State {
 
     /// Equal for requests that wait for the same things, and so should take turns.
     pub(crate) fn lane(&self, route: &Route) -> u64 {
-        let shares = self
+        let partitions = self
             .covering(route)
             .0
             .into_iter()
-            .map(|id| (id, self.policies.get(&id).map(|policy| policy.share_key(route))));
-        self.hasher.hash_one(shares.collect::<Vec<_>>())
+            .map(|id| (id, self.policies.get(&id).map(|policy| policy.partition_key(route))));
+        self.hasher.hash_one(partitions.collect::<Vec<_>>())
     }
 
     /// Lets a request leave, or says what it has to wait for.
@@ -147,13 +147,13 @@ impl State {
                 .or_insert(now + PROBE);
         }
         let stakes = self.stake(covering, route, cost, now);
-        Ok(Flight { left: (self.events, now), stakes, probe })
+        Ok(Flight { departed: (self.events, now), stakes, probe })
     }
 
     /// The flight of the request to `route` that a redirect made of `first`, without asking.
     pub(crate) fn follow(&mut self, first: &Flight, route: &Route, now: Micros) -> Flight {
         let stakes = self.stake(self.covering(route).0, route, None, now);
-        Flight { left: (self.events, first.left.1), stakes, probe: None }
+        Flight { departed: (self.events, first.departed.1), stakes, probe: None }
     }
 
     fn stake(
@@ -241,7 +241,7 @@ impl State {
                 && policy.is_odd(report, route, stake);
             let changes_limit = policy.changes_limit(report);
             if !is_odd || !policy.is_reported() {
-                policy.update(report, route, price, flight.left.1, now);
+                policy.update(report, route, price, flight.departed.1, now);
             }
             if let Some(pushback) = pushback.filter(|_| refused) {
                 violated.push(id);
@@ -256,8 +256,15 @@ impl State {
             // `Retry-After` wins over the reset.
             let mut report = report.clone();
             report.reset = fields.retry_after.filter(|_| refused).or(report.reset);
-            let seen =
-                Observation { stake, priced, refused, is_odd, left: flight.left, arrived, random };
+            let seen = Observation {
+                stake,
+                priced,
+                refused,
+                is_odd,
+                departed: flight.departed,
+                arrived,
+                random,
+            };
             if policy.observe(&report, route, seen) || changes_limit {
                 self.mixing.contradicted();
             }
@@ -269,11 +276,11 @@ impl State {
             for stake in &flight.stakes {
                 self.policies
                     .entry(stake.policy)
-                    .and_modify(|policy| policy.share(stake.share, now).slots.succeed());
+                    .and_modify(|policy| policy.partition(stake.partition, now).slots.succeed());
             }
             return (Micros::ZERO, false);
         };
-        self.streak.add(flight.left, self.events);
+        self.streak.add(flight.departed, self.events);
         let wait = self.streak.wait(pushback, is_retry, bounds, random, now);
         let (policy, reason) = (pushback.policy.clone(), pushback.reason.clone());
         let hold = Hold { until: now + wait, certain: true, policy, reason, remaining: None };
@@ -283,24 +290,24 @@ impl State {
     /// Takes the slots that a server keeps while it streams a response on `route`, if any limit on
     /// requests in flight is known.
     pub(crate) fn keep_slots(&mut self, route: &Route, now: Micros) -> Option<Kept> {
-        let mut shares = Vec::new();
+        let mut partitions = Vec::new();
         for id in self.covering(route).0 {
             if let Some(policy) = self.policies.get_mut(&id).filter(|policy| policy.concurrency) {
-                let key = policy.share_key(route);
-                policy.share(key, now).slots.take(now);
-                shares.push((id, key));
+                let key = policy.partition_key(route);
+                policy.partition(key, now).slots.take(now);
+                partitions.push((id, key));
             }
         }
-        (!shares.is_empty() || self.slots.is_lowered()).then(|| {
+        (!partitions.is_empty() || self.slots.is_lowered()).then(|| {
             self.slots.take(now);
-            Kept(shares)
+            Kept(partitions)
         })
     }
 
-    pub(crate) fn free_slots(&mut self, Kept(shares): Kept, now: Micros) {
+    pub(crate) fn free_slots(&mut self, Kept(partitions): Kept, now: Micros) {
         self.slots.free();
-        for (id, key) in shares {
-            self.policies.entry(id).and_modify(|policy| policy.share(key, now).slots.free());
+        for (id, key) in partitions {
+            self.policies.entry(id).and_modify(|policy| policy.partition(key, now).slots.free());
         }
     }
 

@@ -1,0 +1,182 @@
+//! One request, from its first wait to its last answer.
+
+mod answer;
+mod turn;
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::header::AUTHORIZATION;
+use http::{Extensions, HeaderMap, HeaderValue, Method};
+use tower_quota_core::{Charge, Clock, Cost, KeyPart, Micros, Receipt};
+use tower_quota_wire::names::FIRST_METHOD;
+
+pub(crate) use self::answer::{Next, ResponseHead};
+use crate::extension::{Job, Partition, RetrySafe};
+use crate::gave_up::{GaveUp, Why};
+use crate::pace::{Flight, Hold, Route};
+use crate::pacer::{Pacer, Shared};
+use crate::peer::{Peer, lock};
+use crate::subject::Subject;
+
+/// The parts of a request that pacing goes by.
+pub(crate) struct RequestHead<'a> {
+    pub(crate) method: &'a Method,
+    pub(crate) origin: String,
+    pub(crate) path: &'a str,
+    pub(crate) headers: &'a HeaderMap,
+    pub(crate) extensions: &'a Extensions,
+    /// Empty unless all of it is in memory.
+    pub(crate) body: &'a [u8],
+    /// Tells apart the clients that share the pacer, where that is possible.
+    pub(crate) client: Option<usize>,
+}
+
+pub(crate) fn origin(scheme: &str, host: &str, port: Option<u16>) -> String {
+    let port = port.unwrap_or(if scheme == "https" { 443 } else { 80 });
+    format!("{scheme}://{}:{port}", host.to_ascii_lowercase())
+}
+
+pub(crate) struct Call {
+    shared: Arc<Shared>,
+    peer: Arc<Peer>,
+    origin: String,
+    method: Method,
+    /// A hash of the credential that a redirect to another origin still carries.
+    credential_elsewhere: u64,
+    route: Route,
+    is_graphql: bool,
+    /// The client that sent it, if it shows no credential: that client may add one later.
+    anonymous_client: Option<usize>,
+    cost: Option<Cost>,
+    job: u64,
+    /// The key of the pause on one object or endpoint that it waits for, or 0. Others do not wait behind it.
+    paused_object: u64,
+    repeatable: bool,
+    /// What each attempt costs the budget, and those of its charges that the one under way has yet to end.
+    charges: Vec<Charge>,
+    open: Vec<(Charge, Receipt)>,
+    deadline: Micros,
+    attempts: u32,
+    /// This request's own wait after a refusal.
+    retry: Option<Hold>,
+    flight: Option<Flight>,
+    sent: bool,
+}
+
+impl Call {
+    pub(crate) fn new(Pacer(shared): &Pacer, head: RequestHead<'_>) -> Self {
+        let RequestHead { method, origin, path, headers, extensions, body, client } = head;
+        let Subject { model, is_graphql } = Subject::of(path, headers, body);
+        let header = |name| {
+            KeyPart::Value(headers.get(name).map_or(&[][..], |value| value.as_bytes()).into())
+        };
+        let who = |authorization| match extensions.get::<Partition>() {
+            Some(named) => vec![origin.as_str().into(), KeyPart::from(&*named.0)],
+            None => vec![origin.as_str().into(), authorization, header("x-api-key")],
+        };
+        let (who, elsewhere) = (who(header(AUTHORIZATION.as_str())), who("".into()));
+        let credential = shared.hasher.hash_one(&who[1..]);
+        let (cost, job, now) =
+            (extensions.get::<Cost>(), extensions.get::<Job>(), shared.clock.now().monotonic);
+        Self {
+            peer: shared.peers.get(shared.hasher.hash_one((&origin, credential)), now),
+            method: method.clone(),
+            credential_elsewhere: shared.hasher.hash_one(&elsewhere[1..]),
+            charges: shared
+                .ledger
+                .as_ref()
+                .map(|ledger| {
+                    let [object, endpoint] = [Route::object_of(path), Route::pattern_of(path)].map(
+                        |path| match &model {
+                            Some(model) => format!("{method} {path} {model}"),
+                            None => format!("{method} {path}"),
+                        },
+                    );
+                    ledger.charges(&who, [&object, &endpoint], job, cost)
+                })
+                .unwrap_or_default(),
+            open: Vec::new(),
+            route: Route::new(method.as_str(), path, model.as_deref(), &shared.hasher),
+            is_graphql,
+            anonymous_client: client.filter(|_| who[1..].iter().all(|part| *part == "".into())),
+            cost: cost.cloned(),
+            job: job.map_or(0, |job| shared.hasher.hash_one(&job.0)),
+            paused_object: 0,
+            repeatable: method.is_idempotent()
+                || headers.contains_key("idempotency-key")
+                || extensions.get::<RetrySafe>().is_some(),
+            deadline: now + shared.bounds.elapsed,
+            attempts: 0,
+            retry: None,
+            flight: None,
+            sent: false,
+            shared: Arc::clone(shared),
+            origin,
+        }
+    }
+
+    /// Has a request that is not safe to repeat name its method. After a 303 to the same URL,
+    /// only the server can tell that what it refuses is no longer that request.
+    pub(crate) fn label(&self, headers: &mut HeaderMap) {
+        if let (false, Ok(method)) = (self.repeatable, HeaderValue::from_str(self.method.as_str()))
+        {
+            let _ = headers.try_insert(FIRST_METHOD, method);
+        }
+    }
+
+    fn now(&self) -> Micros {
+        self.shared.clock.now().monotonic
+    }
+
+    fn end_attempt(&mut self) {
+        self.sent = false;
+        self.shared.ledger.iter().for_each(|ledger| ledger.release(&mut self.open));
+        self.peer.changed.notify_waiters();
+    }
+
+    fn reset(&self, hold: &Hold) -> Option<Duration> {
+        hold.certain.then(|| (hold.until - self.now()).into())
+    }
+
+    fn warn_of_mixing(&self) {
+        if lock(&self.peer.state).mixing.take_warning() {
+            tracing::warn!(
+                target: "tower_quota_client",
+                origin = self.origin,
+                "requests that may have different quotas are paced as one, because nothing in them tells them apart; if \
+                 their credentials are in `default_headers`, or their models in a streamed body, give each a `Partition`, \
+                 as with `ClientBuilder::with_init(Extension(Partition::new(\"name\")))`",
+            );
+        }
+    }
+
+    fn log_wait(&self, hold: &Hold) {
+        tracing::debug!(
+            target: "tower_quota_client",
+            origin = self.origin, policy = hold.policy, reason = hold.reason, remaining = hold.remaining,
+            reset = self.reset(hold).map(|reset| reset.as_secs_f64()), attempts = self.attempts, "waiting",
+        );
+    }
+
+    fn give_up(&self, why: Why, hold: &Hold) -> GaveUp {
+        let (policy, reason, reset) = (hold.policy.clone(), hold.reason.clone(), self.reset(hold));
+        tracing::warn!(
+            target: "tower_quota_client",
+            origin = self.origin, policy, reason, remaining = hold.remaining,
+            reset = reset.map(|reset| reset.as_secs_f64()), attempts = self.attempts, "gave up: {why}",
+        );
+        GaveUp { why, policy, reason, remaining: hold.remaining, reset, attempts: self.attempts }
+    }
+}
+
+/// The caller has gone, or the request has failed without an answer.
+impl Drop for Call {
+    fn drop(&mut self) {
+        if let Some(flight) = self.flight.take() {
+            lock(&self.peer.state).abandon(&flight, self.sent);
+            self.end_attempt();
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Waiting until the server's quotas and the caller's own budget let a request go.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use tokio::time::timeout;
+use tower_quota_core::Clock;
+
+use super::Call;
+use crate::gave_up::{GaveUp, Why};
+use crate::pace::Hold;
+use crate::peer::lock;
+
+impl Call {
+    /// Waits until the request may be sent.
+    pub(crate) async fn turn(&mut self) -> Result<(), GaveUp> {
+        if let Some(hold) = self.retry.take() {
+            self.log_wait(&hold);
+            self.shared.clock.sleep_until(hold.until).await;
+        }
+        let peer = Arc::clone(&self.peer);
+        let mut logged = None;
+        'lane: loop {
+            let (key, paused_object) = (lock(&peer.state).lane(&self.route), self.paused_object);
+            let lane = peer.lane(key ^ self.job ^ self.paused_object);
+            let Ok(_first) = timeout((self.deadline - self.now()).into(), lane.lock()).await else {
+                return Err(self.give_up(Why::Elapsed, &Hold::default()));
+            };
+            loop {
+                let changed = pin!(peer.changed.notified());
+                let departure = {
+                    let mut state = lock(&peer.state);
+                    if state.lane(&self.route) != key {
+                        continue 'lane;
+                    }
+                    state.depart(&self.route, self.cost.as_ref(), &self.shared.bounds, self.now())
+                };
+                let hold = match departure {
+                    Err(hold) => {
+                        if hold.certain {
+                            lock(&peer.state).mixing.hold_up(self.anonymous_client);
+                            self.warn_of_mixing();
+                        }
+                        hold
+                    }
+                    Ok(flight) => {
+                        self.flight = Some(flight);
+                        let Some(hold) = self.spend_budget().await? else {
+                            (self.attempts, self.sent) = (self.attempts + 1, true);
+                            return Ok(());
+                        };
+                        // Nobody is woken, or two lanes that wait for the budget would wake each other.
+                        self.flight
+                            .take()
+                            .inspect(|flight| lock(&peer.state).abandon(flight, false));
+                        hold
+                    }
+                };
+                self.check_bounds(&hold)?;
+                if self.paused_object != paused_object {
+                    continue 'lane;
+                }
+                if logged.replace(hold.certain).is_none_or(|certain| hold.certain && !certain) {
+                    self.log_wait(&hold);
+                }
+                let _ = timeout((hold.until.min(self.deadline) - self.now()).into(), changed).await;
+            }
+        }
+    }
+
+    /// Gives up on a wait that is known to break a bound, without starting it.
+    pub(super) fn check_bounds(&self, hold: &Hold) -> Result<(), GaveUp> {
+        let now = self.now();
+        if hold.certain && hold.until - now > self.shared.bounds.wait {
+            Err(self.give_up(Why::WaitTooLong, hold))
+        } else if now >= self.deadline || hold.certain && hold.until > self.deadline {
+            Err(self.give_up(Why::Elapsed, hold))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Spends one attempt from the budget, or says what it has to wait for.
+    async fn spend_budget(&mut self) -> Result<Option<Hold>, GaveUp> {
+        let Some(ledger) = &self.shared.ledger else { return Ok(None) };
+        let obstacle = match ledger.spend(&self.charges).await {
+            Ok(open) => {
+                self.open = open;
+                return Ok(None);
+            }
+            Err(obstacle) => obstacle,
+        };
+        self.paused_object = obstacle.paused_object().unwrap_or(self.paused_object);
+        let hold = obstacle.hold(self.now());
+        match obstacle.why.or(ledger.fail_fast.then_some(Why::BudgetSpent)) {
+            Some(why) => Err(self.give_up(why, &hold)),
+            None => Ok(Some(hold)),
+        }
+    }
+}
