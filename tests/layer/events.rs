@@ -1,7 +1,7 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use tower_quota::{Event, EventKind, Limiter, ManualClock, MemoryStore};
+use tower_quota::{Event, EventKind, Limiter, LimiterError, ManualClock, MemoryStore};
 use tower_quota_tests::api::{Api, get, now, one, policies};
 use tower_quota_tests::logs::Logs;
 
@@ -53,4 +53,31 @@ fn with_no_hook_a_threshold_is_logged() {
     api.admitted(&get("/"), 9);
     assert_eq!(logs.with("Threshold(80)").len(), 1);
     assert_eq!(logs.with("192.0.2.1").len(), 0);
+}
+
+#[tokio::test]
+async fn a_flush_and_an_exit_wait_for_a_slow_hook() {
+    let (sender, events) = mpsc::channel();
+    let api = api("limit = '1/day'", move |event| {
+        // A hook has a real thread, which no manual clock slows.
+        std::thread::sleep(Duration::from_millis(20));
+        sender.send(event.kind).unwrap();
+    });
+    let exhaust = |peer: u8| api.admitted(&get("/").from(&format!("192.0.2.{peer}")), 1);
+    assert_eq!([1, 2, 3].map(exhaust), [1; 3]);
+    api.layer.limiter().flush().await.unwrap();
+    assert_eq!(events.try_iter().count(), 3);
+    assert_eq!([4, 5, 6].map(exhaust), [1; 3]);
+    drop(api);
+    assert_eq!(events.try_iter().count(), 3);
+}
+
+#[tokio::test]
+async fn a_flush_gives_up_on_a_hook_that_is_stuck() {
+    let (release, stuck) = mpsc::channel::<()>();
+    let api = api("limit = '1/day'", move |_| _ = stuck.recv());
+    api.admitted(&get("/"), 1);
+    let error = api.layer.limiter().flush().await.unwrap_err();
+    assert!(matches!(error, LimiterError::HookStuck(1)), "{error}");
+    drop(release);
 }

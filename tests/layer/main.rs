@@ -31,4 +31,5 @@ mod rates;
 mod reload;
 mod shadow;
 mod soak;
+mod state;
 mod telemetry;

@@ -1,18 +1,22 @@
 //! What is billed stays right when plans, billing days and prices change.
 
+use std::ops::Range;
 use std::sync::mpsc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use futures_util::future::join_all;
-use tower_quota::{Allowance, Caller, EventKind, Identity};
-use tower_quota_tests::api::{Call, get, one};
+use tower_quota::{Allowance, Caller, Clock, EventKind, Identity, Limiter};
+use tower_quota_tests::api::{Call, get, one, policies};
+use tower_quota_tests::redis::Redis;
 use tower_quota_tests::server::eventually;
 
-use crate::place::{App, Place, in_both_stores};
+use crate::place::{App, Place, RATES, in_both_stores};
+use crate::{Instance, PATIENT};
 
 in_both_stores! {
     a_move_to_a_shorter_period_hides_no_spending
     a_new_billing_day_keeps_the_last_total_its_start_and_a_grant
+    each_total_is_what_was_spent_between_its_dates_however_the_billing_day_changes
     an_unlimited_override_and_a_shadow_policy_count_everything
     estimates_in_flight_set_off_no_event
     an_ended_grant_is_written_off_once
@@ -98,6 +102,53 @@ async fn a_new_billing_day_keeps_the_last_total_its_start_and_a_grant(place: &Pl
     assert_eq!(app.send(&on("")).await.retry_after(), 17 * DAY);
 }
 
+async fn each_total_is_what_was_spent_between_its_dates_however_the_billing_day_changes(
+    place: &Place,
+) {
+    for seed in 0..40 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let zone = random.choice(["UTC", "Europe/Berlin", "America/Los_Angeles"]).unwrap();
+        let app =
+            place.app(&file(&format!("limit = '999/month'; meter = true; timezone = '{zone}'")));
+        let (mut day, mut requests) = (random.u8(1..=31), Vec::new());
+        for step in 0..40 {
+            app.advance(random.u64(1..random.clone().choice([3, 12, 45]).unwrap() * DAY)).await;
+            if random.u8(..5) == 0 {
+                day = random.choice([0, 1, 2, 10, 15, 28, 30, 31]).unwrap();
+            }
+            let mut caller = Caller::from("acme");
+            if random.bool() {
+                let identity = if day == 0 { acme() } else { acme().with_billing_day(day) };
+                assert_eq!(app.admitted(&get("/").with(identity), 1).await, 1);
+                requests.push(UNIX_EPOCH + Duration::from(app.clock.now().utc));
+            } else if day > 0 && random.bool() {
+                caller = caller.billing_day(day);
+            }
+            app.limiter.flush().await.unwrap();
+            let usage = app.limiter.usage("p", caller).await.unwrap();
+            let standing = usage.standing.unwrap();
+            let periods = [usage.period.unwrap(), usage.previous_period.unwrap()];
+            let spent = |period: &Range<_>| {
+                requests.iter().filter(|time| period.contains(*time)).count() as u64
+            };
+            let mut expected = periods.each_ref().map(spent);
+            // After a change of day, a month that ended this long ago is not the previous one.
+            let idle_since = periods[0].start - Duration::from_secs(26 * DAY);
+            if standing.previous == 0
+                && !requests.iter().any(|time| (idle_since..periods[0].start).contains(time))
+            {
+                expected[1] = 0;
+            }
+            let now = UNIX_EPOCH + Duration::from(app.clock.now().utc);
+            assert_eq!(
+                (expected, periods[0].end),
+                ([standing.used, standing.previous], now + standing.reset),
+                "seed {seed}, step {step}, day {day}: {periods:?}"
+            );
+        }
+    }
+}
+
 async fn an_unlimited_override_and_a_shadow_policy_count_everything(place: &Place) {
     let app = place.app(&file(PLANS));
     app.admitted(&on("pro"), 50).await;
@@ -169,4 +220,33 @@ async fn an_unlimited_caller_outlasts_a_flood_of_light_ones() {
         app.send(&get("/").tenant(&tenant.to_string())).await;
     }
     assert_eq!(app.limiter.status("p", "acme").await.unwrap().unwrap().used, 500);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn the_estimates_of_another_instance_set_off_no_event() {
+    for algorithm in RATES {
+        let server = Redis::start();
+        let settings =
+            "limit = '1000/day'; key = 'tenant'; unit = 'tokens'; cost = 300; thresholds = 50";
+        let file = Instance::file(
+            &format!("url = '{}'; {PATIENT}", server.url()),
+            &one(&format!("{settings}; algorithm = '{algorithm}'")),
+        );
+        let (sender, events) = mpsc::channel();
+        let [one, other] = [sender.clone(), sender].map(|sender| {
+            let builder = Limiter::builder(policies(&file));
+            builder.on_event(move |event| sender.send(event).unwrap()).build()
+        });
+        let streaming = [other.check("p", "acme").await, other.check("p", "acme").await];
+        one.check("p", "acme").await.unwrap().settle(100);
+        // Each answer comes after that to the question about the threshold.
+        for _ in 0..3 {
+            one.status("p", "acme").await.unwrap();
+        }
+        streaming.into_iter().for_each(|permit| permit.unwrap().settle(200));
+        let mut event = None;
+        eventually("an event", async || event.insert(events.try_recv()).is_ok()).await;
+        assert_eq!(event.unwrap().unwrap().standing.used, 500, "{algorithm}");
+    }
 }

@@ -6,12 +6,15 @@ use std::time::Duration;
 use fastrand::Rng;
 use tower_quota::{Algorithm, Limit, MemoryStore};
 use tower_quota_core::conformance::{Decided, Subject};
-use tower_quota_core::{Adjust, Charge, Micros, OnFailure, Rule, Tiered, Verdict};
+use tower_quota_core::{Adjust, Charge, Micros, OnFailure, Rule, Standing, Tiered, Verdict};
 use tower_quota_tests::redis::Redis;
 
+/// Makes a second last about three and a half days.
+const STRETCH: u64 = 300_000;
+
 /// A key's hash and a receipt's contents are each store's own affair.
-fn public(decided: Decided) -> (Verdict, u64, Micros, u32, bool) {
-    (decided.verdict, decided.remaining, decided.reset, decided.window, decided.receipt.is_some())
+fn public(decided: Decided) -> (Verdict, Standing, bool) {
+    (decided.verdict, decided.standing, decided.receipt.is_some())
 }
 
 /// Memory, and Redis as a limiter uses it.
@@ -29,6 +32,8 @@ fn limit(random: &mut Rng, algorithm: Algorithm, scale: u64, seconds: u64) -> Li
     match algorithm {
         Algorithm::Concurrency => Limit::at_once(random.u64(1..4)),
         Algorithm::FixedWindow if seconds == 7 => Limit::per_month(count),
+        Algorithm::FixedWindow if seconds == 10 * STRETCH => format!("{count}/week").parse(),
+        Algorithm::FixedWindow if seconds == 60 * STRETCH => format!("{count}/30d").parse(),
         Algorithm::TokenBucket => Limit::per(count, Duration::from_secs(seconds))
             .unwrap()
             .with_burst(random.u64(scale..=9 * scale)),
@@ -41,14 +46,16 @@ fn limit(random: &mut Rng, algorithm: Algorithm, scale: u64, seconds: u64) -> Li
 async fn run(subject: &Subject, seed: u64) -> Vec<String> {
     let (mut random, mut answers) = (Rng::with_seed(seed), Vec::new());
     // The large scale takes count times period far past 2^53.
-    let (scale, stretch) = if seed.is_multiple_of(3) { (111_111_111_111, 300_000) } else { (1, 1) };
+    let (scale, stretch) = if seed.is_multiple_of(3) { (111_111_111_111, STRETCH) } else { (1, 1) };
+    // Spending can be dated back, but not to before the clock began.
+    subject.advance(40 * 86_400);
     let (mut kinds, mut shadows) = (Vec::new(), Vec::new());
     for index in 0..3 {
         let algorithm = *random.choice(&Algorithm::ALL[..6]).unwrap();
         let seconds = random.choice([1, 7, 10, 60]).unwrap();
         let mut rule = Rule::new(format!("run-{seed}-{index}"), algorithm);
         rule.shadow = random.u8(..8) == 0;
-        shadows.push(rule.shadow);
+        shadows.extend([rule.shadow; 2]);
         if algorithm == Algorithm::LeakyBucket {
             rule.max_wait = Micros::from_seconds(seconds * stretch);
         }
@@ -60,23 +67,31 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
         });
         rule.expects_refunds = algorithm != Algorithm::Concurrency && random.bool();
         rule.on_failure = OnFailure::Closed;
-        kinds.push((subject.open("", algorithm, |opened| *opened = rule), limits));
+        (rule.keeps_previous, rule.reports_pending) = (seed % 5 < 3, seed % 7 < 3);
+        // Half way through, a reload moves the policy to another time zone.
+        let versions = [None, "Asia/Tokyo".parse().ok()].map(|timezone| {
+            rule.timezone = timezone;
+            subject.open("", algorithm, |opened| *opened = rule.clone())
+        });
+        kinds.push((versions, limits));
     }
 
     // Only Redis knows when a key was reset, and so that a refund is from before that.
     let (mut open, mut was_reset) = (Vec::<Decided>::new(), false);
-    for step in 0..150 {
+    for step in 0..150usize {
         let mut charges = Vec::new();
-        for (policy, limits) in &kinds {
+        for (versions, limits) in &kinds {
             let key = subject.counters().hash(&[random.choice(["a", "a", "b"]).unwrap().into()]);
             let mut charge = Charge::new(
-                *policy,
+                versions[step / 75],
                 key,
                 limits[usize::from(random.u8(..8) == 0)],
                 random.u64(0..=3 * scale),
             );
             charge.refundable = random.bool() && !charge.is_slot();
             charge.limits_vary = seed % 4 < 2;
+            charge.billing_day =
+                [0, 15, 31, 2][(seed as usize + step / 20 * (seed as usize % 2)) % 4];
             charges.push(charge);
         }
         let mut one = charges[random.usize(..3)];
@@ -117,13 +132,14 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
                 let (amount, age) =
                     (random.u64(..=3 * scale), Micros(random.u64(..9_000_000) * stretch));
                 // A charge is refunded by its receipt or without one, never both.
-                let has_receipt = open
-                    .iter()
-                    .any(|open| (open.charge.policy, open.charge.key) == (one.policy, one.key));
+                let has_receipt = open.iter().any(|open| {
+                    (open.charge.policy / 2, open.charge.key) == (one.policy / 2, one.key)
+                });
                 let change = if random.bool() && !was_reset && !has_receipt {
                     Adjust::Refund { amount, age }
                 } else {
-                    Adjust::spend(amount)
+                    let age = if random.bool() { age } else { Micros::ZERO };
+                    Adjust::Spend { amount, age, refill_delay: Micros(random.u64(..=age.0)) }
                 };
                 one.refundable = false;
                 subject.counters().adjust(&one, change).await.unwrap();
@@ -154,7 +170,7 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
 #[ignore = "needs Redis; run scripts/test"]
 async fn memory_and_redis_answer_alike() {
     let server = Redis::start();
-    for seed in 0..150 {
+    for seed in 0..300 {
         let [memory, redis] = both(&server);
         let (expected, actual) = (run(&memory, seed).await, run(&redis, seed).await);
         expected.iter().zip(&actual).for_each(|(memory, redis)| assert_eq!(memory, redis));

@@ -7,6 +7,7 @@ mod fleet;
 mod keys;
 mod leases;
 mod managed;
+mod mirror;
 mod orders;
 mod outages;
 mod place;

@@ -129,6 +129,8 @@ pub struct Rule {
     pub max_queue: u64,
     /// Charges in flight are expected to be refunded, so a refusal that only they cause is short.
     pub expects_refunds: bool,
+    /// A standing has to say how much of the spending is [pending](crate::Standing::pending).
+    pub reports_pending: bool,
     /// How long a key stays refused once its settled spending has caused a refusal.
     pub block_for: Micros,
     /// Counted as if enforced, but its refusal stops nothing and it delays nobody.
@@ -159,6 +161,7 @@ impl Rule {
             max_wait: Micros::ZERO,
             max_queue: 1000,
             expects_refunds: false,
+            reports_pending: false,
             block_for: Micros::ZERO,
             shadow: false,
             max_keys: DEFAULT_MAX_KEYS,

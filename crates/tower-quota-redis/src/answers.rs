@@ -7,7 +7,7 @@ use tower_quota_core::{
     Algorithm, End, Meter, Micros, Now, Outcome, Receipt, Seen, Standing, Tally, Terms, Verdict,
 };
 
-use crate::job::{Job, Operation, Reply};
+use crate::job::{Job, JobReply, Operation};
 use crate::keys::Target;
 
 const AGAIN: u8 = 0;
@@ -39,7 +39,7 @@ impl Queued {
 }
 
 pub(crate) enum Answered {
-    Ran(Reply),
+    Ran(JobReply),
     /// The job has not run: the call had no time left for it, or lacked its notes.
     Again,
 }
@@ -80,7 +80,7 @@ impl<'a> Answers<'a> {
                     .split_off(..if admitted > 0 { job.charges.len() * BUCKET } else { 0 })?,
             );
         }
-        let mut reply = Reply::default();
+        let mut reply = JobReply::default();
         if self.run.0 > 0 {
             let buckets = job.charges.iter().zip(self.run.1.chunks_exact(BUCKET));
             reply.outcomes = buckets
@@ -96,7 +96,7 @@ impl<'a> Answers<'a> {
         } else {
             for charge in &job.charges {
                 let seen =
-                    read(self.bytes.split_off(..1 + 13 * 8)?, job.operation, charge, &mut reply)?;
+                    read(self.bytes.split_off(..1 + 14 * 8)?, job.operation, charge, &mut reply)?;
                 report(charge, &seen);
             }
         }
@@ -139,7 +139,7 @@ fn read(
     mut answer: &[u8],
     operation: Operation,
     charge: &Target,
-    reply: &mut Reply,
+    reply: &mut JobReply,
 ) -> Option<Seen> {
     let code = answer.get_u8();
     let [
@@ -156,7 +156,8 @@ fn read(
         blocked_for,
         used,
         previous,
-    ] = [(); 13].map(|()| answer.get_f64_le() as u64);
+        last_expiry,
+    ] = [(); 14].map(|()| answer.get_f64_le() as u64);
     if charge.is_slot() {
         let full = code == REFUSED && reset >= charge.rule().max_queue;
         reply.queued = reply.queued.and(Queued {
@@ -188,9 +189,14 @@ fn read(
         standing: Some(Standing {
             remaining,
             used,
+            pending: if charge.rule().reports_pending { in_flight } else { 0 },
             previous,
             reset: Micros(reset),
             window: Micros(period).ceil_seconds() as u32,
+            last_window_ends: match charge.keeps_previous() {
+                true => Standing::seconds_until(Micros(last_expiry), Micros(at), previous),
+                false => 0,
+            },
         }),
         starts_block: code == STARTS_BLOCK,
         receipt,

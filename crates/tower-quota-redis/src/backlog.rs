@@ -28,11 +28,11 @@ struct Owed {
     /// That of its oldest job.
     serial: u64,
     /// Each is a `Spend` or a `Block`.
-    records: SmallVec<[Record; 1]>,
+    records: SmallVec<[Change; 1]>,
 }
 
 #[derive(Clone, Copy)]
-enum Record {
+enum Change {
     Spend { amount: u64, at: Micros },
     Block { until: Micros },
 }
@@ -58,9 +58,9 @@ impl Backlog {
     pub(crate) fn add(&mut self, mut job: Job, has_room: bool) -> bool {
         let (record, charge) = match (job.operation, job.charges.pop()) {
             (Operation::Spend { amount, at }, Some(charge)) => {
-                (Record::Spend { amount, at }, charge)
+                (Change::Spend { amount, at }, charge)
             }
-            (Operation::Block { until }, Some(charge)) => (Record::Block { until }, charge),
+            (Operation::Block { until }, Some(charge)) => (Change::Block { until }, charge),
             _ => return false,
         };
         if !has_room && !self.contains(&charge) {
@@ -75,7 +75,7 @@ impl Backlog {
             return true;
         }
         let (before, now) = (owed.records.len(), record.time());
-        if let Record::Spend { .. } = record {
+        if let Change::Spend { .. } = record {
             owed.records.retain(|earlier| earlier.counts_until(&charge) > now);
         }
         let fits = has_room || owed.records.len() < before;
@@ -89,7 +89,7 @@ impl Backlog {
         let records =
             self.by_state.get_mut(&charge.id()).map_or(&mut [][..], |owed| &mut owed.records);
         records.iter_mut().any(|record| match record {
-            Record::Spend { amount, at }
+            Change::Spend { amount, at }
                 if *amount >= refund && is_same_slice(charge, *at, time) =>
             {
                 *amount -= refund;
@@ -120,8 +120,8 @@ impl Backlog {
         self.records -= records.len();
         jobs.extend(records.into_iter().map(|record| {
             let operation = match record {
-                Record::Spend { amount, at } => Operation::Spend { amount, at },
-                Record::Block { until } => Operation::Block { until },
+                Change::Spend { amount, at } => Operation::Spend { amount, at },
+                Change::Block { until } => Operation::Block { until },
             };
             Job::new(operation, charge.clone(), serial)
         }));
@@ -141,7 +141,7 @@ impl Backlog {
     }
 }
 
-impl Record {
+impl Change {
     fn time(self) -> Micros {
         let (Self::Spend { at: time, .. } | Self::Block { until: time }) = self;
         time

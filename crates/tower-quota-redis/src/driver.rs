@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::backlog::MAX_BACKLOG;
 use crate::health::Loss;
-use crate::job::{Job, Reply};
+use crate::job::{Job, JobReply};
 use crate::lane::{Lane, Outgoing};
 use crate::link::{ANY_SLOT, Link};
 use crate::lock;
@@ -251,7 +251,7 @@ impl<'a> Driver<'a> {
     fn dispatch(&mut self, lanes: &mut Lanes, mut job: Job) {
         let slot = self.link.hash_slot(&job.charges[0]);
         if job.charges.iter().any(|charge| self.link.hash_slot(charge) != slot) {
-            job.reply.take().into_iter().for_each(|reply| drop(reply.send(Reply::default())));
+            job.reply.take().into_iter().for_each(|reply| drop(reply.send(JobReply::default())));
             return;
         }
         let has_room = lanes.records < MAX_BACKLOG.min(job.charges[0].rule().max_keys);

@@ -50,7 +50,7 @@ pub(crate) struct Job {
     /// Rises from job to job, so that a flush can tell what came before it.
     pub(crate) serial: u64,
     /// Dropped unanswered if Redis cannot be used.
-    pub(crate) reply: Option<oneshot::Sender<Reply>>,
+    pub(crate) reply: Option<oneshot::Sender<JobReply>>,
 }
 
 impl Job {
@@ -75,13 +75,13 @@ impl Job {
 }
 
 #[derive(Default)]
-pub(crate) struct Reply {
+pub(crate) struct JobReply {
     /// Empty if the charges turn out to be in several slots of a cluster, and have to be sent apart.
     pub(crate) outcomes: Vec<Outcome>,
     pub(crate) queued: Queued,
     /// The policies for whose keys a full Redis has no room.
     pub(crate) no_room: Vec<usize>,
-    /// The admission that this answers, until its caller [takes](Reply::take) the outcomes.
+    /// The admission that this answers, until its caller [takes](JobReply::take) the outcomes.
     pub(crate) admission: Option<Admission>,
 }
 
@@ -102,7 +102,7 @@ impl Admission {
     }
 }
 
-impl Reply {
+impl JobReply {
     pub(crate) fn take(&mut self) -> Vec<Outcome> {
         self.admission = None;
         std::mem::take(&mut self.outcomes)
@@ -133,7 +133,7 @@ impl Reply {
     }
 }
 
-impl Drop for Reply {
+impl Drop for JobReply {
     fn drop(&mut self) {
         if let Some(link) = self.admission.as_ref().map(|admission| Arc::clone(&admission.link)) {
             self.undo(false).into_iter().for_each(|job| link.submit(job));

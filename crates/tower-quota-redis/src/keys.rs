@@ -14,7 +14,7 @@ use tower_quota_core::{Algorithm, Charge, KeyHash, Period, Rule};
 pub(crate) type StateId = (u64, KeyHash, Period);
 
 /// A rule, with its part of the names.
-pub(crate) struct Policy {
+pub(crate) struct NamedRule {
     pub(crate) rule: Rule,
     /// Stands for the rule's identity.
     pub(crate) id: u64,
@@ -27,7 +27,7 @@ pub(crate) struct Policy {
 /// A charge together with its policy.
 #[derive(Clone)]
 pub(crate) struct Target {
-    pub(crate) policy: Arc<Policy>,
+    pub(crate) policy: Arc<NamedRule>,
     pub(crate) charge: Charge,
 }
 
@@ -39,7 +39,7 @@ impl Deref for Target {
     }
 }
 
-impl Policy {
+impl NamedRule {
     pub(crate) fn new(rule: &Rule) -> Self {
         let [id, _] = words(blake3::hash(rule.identity().as_bytes()));
         let name = rule
@@ -69,13 +69,22 @@ impl Target {
         self.rule().algorithm.for_limit(&self.limit)
     }
 
+    pub(crate) fn keeps_previous(&self) -> bool {
+        self.rule().keeps_previous && self.algorithm() == Algorithm::FixedWindow
+    }
+
     /// Whether Redis notes that this charge is in flight, and so needs to hear of its end.
     pub(crate) fn needs_renewal(&self) -> bool {
+        self.is_slot() || self.refundable && self.tracks_pending()
+    }
+
+    /// Whether it makes a difference to Redis that a refundable charge is in flight.
+    pub(crate) fn tracks_pending(&self) -> bool {
         let rule = self.rule();
-        let tracked = rule.block_for.0 > 0
+        rule.block_for.0 > 0
             || rule.expects_refunds
-            || self.algorithm() == Algorithm::TokenBucket;
-        self.is_slot() || self.refundable && tracked
+            || rule.reports_pending
+            || self.algorithm() == Algorithm::TokenBucket
     }
 
     pub(crate) fn write_name(&self, name: &mut Vec<u8>, prefix: &str, suffix: &str) {

@@ -16,11 +16,12 @@ use tower_quota_core::Seen;
 use crate::answers::{Answered, Answers};
 use crate::backlog::Backlog;
 use crate::health::Loss;
-use crate::job::{Admission, Job, Operation, Reply};
+use crate::job::{Admission, Job, JobReply, Operation};
 use crate::keys;
 use crate::link::Link;
+use crate::packing::Sent;
 use crate::routes::Unanswered;
-use crate::script::{Invocation, Sent};
+use crate::script::Invocation;
 
 /// Two, so that this process packs one call while the server runs the other.
 const CALLS_IN_FLIGHT: usize = 2;
@@ -317,7 +318,7 @@ impl Lane {
                 Some(Answered::Ran(mut reply)) => {
                     let sender = job.reply.take();
                     reply.admission = Admission::of(link, job);
-                    let unread: Option<Reply> = match sender {
+                    let unread: Option<JobReply> = match sender {
                         Some(sender) => sender.send(reply).err(),
                         None => Some(reply),
                     };

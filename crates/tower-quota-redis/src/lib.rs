@@ -29,6 +29,7 @@ mod keys;
 mod lane;
 mod link;
 mod node;
+mod packing;
 mod probe;
 mod records;
 mod routes;

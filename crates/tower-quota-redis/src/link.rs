@@ -15,7 +15,7 @@ use crate::driver::{Driver, Lanes};
 use crate::exit::{DriverGuard, Exit};
 use crate::health::Health;
 use crate::holds::Holds;
-use crate::job::{Job, Operation, Reply};
+use crate::job::{Job, JobReply, Operation};
 use crate::keys::{self, Target};
 use crate::lock;
 use crate::records::ListQueue;
@@ -114,7 +114,7 @@ impl Link {
         self: &Arc<Self>,
         operation: Operation,
         charges: Vec<Target>,
-    ) -> oneshot::Receiver<Reply> {
+    ) -> oneshot::Receiver<JobReply> {
         let (reply, receiver) = oneshot::channel();
         self.submit(Job { operation, charges, serial: 0, reply: Some(reply) });
         receiver

@@ -12,7 +12,7 @@ use crate::admit::Request;
 use crate::config::RedisConfig;
 use crate::exit::flushed;
 use crate::job::Operation;
-use crate::keys::{Policy, Target, words};
+use crate::keys::{NamedRule, Target, words};
 use crate::link::Link;
 use crate::lock;
 use crate::records::RedisRecords;
@@ -42,7 +42,7 @@ pub(crate) struct Opened {
     pub(crate) link: Arc<Link>,
     pub(crate) clock: Arc<dyn Clock>,
     pub(crate) rules: Vec<Rule>,
-    policies: Vec<Arc<Policy>>,
+    policies: Vec<Arc<NamedRule>>,
     hash_key: [u8; 32],
     _in_use: Arc<InUse>,
 }
@@ -77,7 +77,7 @@ impl Store for RedisStore {
             _in_use: Arc::clone(&self.in_use),
             clock: Arc::clone(&self.clock),
             rules: rules.to_vec(),
-            policies: rules.iter().map(Policy::new).map(Arc::new).collect(),
+            policies: rules.iter().map(NamedRule::new).map(Arc::new).collect(),
             hash_key: blake3::derive_key(
                 "tower-quota partition 1",
                 self.in_use.0.config.prefix.as_bytes(),

@@ -1,16 +1,12 @@
 //! Windows aligned to UTC or to a calendar. The tally expires when its window ends.
 
 use super::{MAX_SPENT, Tally, Terms, until_boundary};
-use crate::calendar::Realign;
+use crate::calendar::{MONTH_GAP, Realign, SHORTEST};
 use crate::charge::Receipt;
 use crate::time::{Micros, Now};
 
 /// An end that is this near the calendar's is the same end, read from another clock.
 const SLACK: Micros = Micros::from_seconds(600);
-/// A window that is cut short by a change of calendar lasts at least this long, or half its period.
-const SHORTEST: Micros = Micros::from_seconds(2 * 86_400);
-/// Less than any month, in any two time zones.
-const MONTH_GAP: Micros = Micros::from_seconds(26 * 86_400);
 
 #[inline]
 pub(super) fn advance(terms: &Terms, stored: Tally, now: Now) -> Tally {
@@ -48,11 +44,7 @@ fn open(terms: &Terms, stored: Tally, now: Now) -> Tally {
         left => left + Micros::from_seconds(terms.next_seconds.into()),
     };
     // A month that ended on another billing day, within the last one, is the previous one too.
-    let gap = Micros(terms.period.0 / 4).max(if terms.period > MONTH_GAP {
-        MONTH_GAP
-    } else {
-        Micros::ZERO
-    });
+    let gap = Micros(terms.period.0 / 4).max(month_gap(terms));
     let is_next = has_ended && stored.expires + terms.period + gap > at + left;
     let previous = if terms.keeps_previous && is_next { stored.units() } else { 0 };
     Tally { spent: 0, previous, at, expires: at + left }
@@ -87,11 +79,15 @@ pub(super) fn change_earlier(
 }
 
 /// Until when the state has to be kept for its total to be read as the previous one. The next month
-/// can be longer than this one.
+/// can be longer than this one, or begin on another billing day.
 pub(crate) fn kept_until(terms: &Terms, tally: &Tally) -> Micros {
     if tally.spent > 0 {
-        tally.expires + terms.period + Micros(terms.period.0 / 8)
+        tally.expires + terms.period + Micros(terms.period.0 / 8) + month_gap(terms)
     } else {
         tally.expires
     }
+}
+
+fn month_gap(terms: &Terms) -> Micros {
+    if terms.period > MONTH_GAP { MONTH_GAP } else { Micros::ZERO }
 }

@@ -190,7 +190,8 @@ impl<'a> Meter<'a> {
         } else {
             0
         };
-        Standing { remaining, used, previous, reset, window: terms.period.ceil_seconds() as u32 }
+        let window = terms.period.ceil_seconds() as u32;
+        Standing { remaining, used, previous, reset, window, ..Standing::default() }
     }
 
     /// Spends `cost`, whether or not it fits.

@@ -20,7 +20,7 @@ use crate::Algorithm::{self, FixedWindow, LeakyBucket, SlidingLog, SlidingWindow
 use crate::memory::Mutex;
 use crate::{
     Adjust, BoxFuture, Charge, Counters, End, Limit, ManualClock, Micros, Outcome, Receipt, Rule,
-    Store, Verdict, lock,
+    Standing, Store, Verdict, lock,
 };
 
 const RATES: [Algorithm; 5] = [TokenBucket, LeakyBucket, FixedWindow, SlidingWindow, SlidingLog];
@@ -95,13 +95,15 @@ pub struct Decided {
     pub remaining: u64,
     pub reset: Micros,
     pub window: u32,
+    pub standing: Standing,
     pub receipt: Option<Receipt>,
 }
 
 impl Decided {
     fn new(charge: Charge, Outcome { verdict, standing, receipt, .. }: Outcome) -> Self {
-        let crate::Standing { remaining, reset, window, .. } = standing.expect("a standing");
-        Self { charge, verdict, refuses: verdict.is_refusal(), remaining, reset, window, receipt }
+        let standing @ Standing { remaining, reset, window, .. } = standing.expect("a standing");
+        let refuses = verdict.is_refusal();
+        Self { charge, verdict, refuses, remaining, reset, window, standing, receipt }
     }
 }
 

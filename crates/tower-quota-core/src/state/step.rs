@@ -91,13 +91,9 @@ impl<'a> Step<'a> {
         let mut meter = self.meter();
         let receipt = Receipt { generation, ..meter.spend(cost) };
         let standing = meter.standing(cost);
+        let standing = self.shown(standing);
         self.keep(standing);
-        Outcome {
-            verdict,
-            standing: Some(self.shown(standing)),
-            receipt: Some(receipt),
-            starts_block: false,
-        }
+        Outcome { verdict, standing: Some(standing), receipt: Some(receipt), starts_block: false }
     }
 
     /// The outcome of a charge that is not committed. A refusal that settled spending alone would
@@ -318,14 +314,24 @@ impl<'a> Step<'a> {
         Outcome { verdict, standing: Some(self.shown(standing)), ..Outcome::default() }
     }
 
-    /// Leaves leased units out of `used`, so that they are not billed.
+    /// Adds what a meter does not know. Call it before `current` is kept.
     #[inline(always)]
-    fn shown(&self, standing: Standing) -> Standing {
+    fn shown(&self, mut standing: Standing) -> Standing {
+        // Leased units are not billed.
         if self.rule.leases {
-            Standing { used: standing.used.saturating_sub(self.pending()), ..standing }
-        } else {
-            standing
+            standing.used = standing.used.saturating_sub(self.pending());
         }
+        if self.rule.reports_pending {
+            standing.pending = self.pending();
+        }
+        if self.terms.keeps_previous {
+            standing.last_window_ends = Standing::seconds_until(
+                self.state.tally().expires,
+                self.current.at,
+                standing.previous,
+            );
+        }
+        standing
     }
 
     /// Brings `current` up to date. A request that is no `waiter` is behind all who wait for slots.

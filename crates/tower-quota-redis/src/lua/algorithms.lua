@@ -11,7 +11,7 @@
 ---@field capacity number
 ---@field period number
 ---@field cost number
----@field terms number[] As `script.rs` packs them
+---@field terms number[] As `packing.rs` packs them
 ---@field spent number
 ---@field part number
 ---@field at number
@@ -175,8 +175,15 @@ end
 -- if that is kept. Under a calendar, the terms have the bounds of three windows.
 
 local fixed = {}
-local LEASES, KEEPS_PREVIOUS, REALIGN, BOUNDS = 16, 17, 18, 19
+local LEASES, KEEPS_PREVIOUS, REALIGN, BOUNDS, TRACKS_PENDING = 16, 17, 18, 19, 23
 local TO_MONDAY, SLACK, SHORTEST, MONTH_GAP = 2, 600 * SECOND, 2 * 86400 * SECOND, 26 * 86400 * SECOND
+
+-- After a change of billing day, a month that ended this long before the next began is still its previous one.
+---@param period number
+---@return number
+local function month_gap(period)
+  return period > MONTH_GAP and MONTH_GAP or 0
+end
 
 ---@param m Meter
 ---@param at number
@@ -193,7 +200,7 @@ function fixed.advance(m, at)
   end
   local is_stale = realign > 0 and math.abs(m.expires - ends) > SLACK
   if at >= m.expires or is_stale and realign == TO_MONDAY and m.at + m.period < ends then
-    local gap = max(m.period / 4, m.period > MONTH_GAP and MONTH_GAP or 0)
+    local gap = max(m.period / 4, month_gap(m.period))
     local is_next = has_ended and m.expires + m.period + gap > ends
     m.spent, m.part, m.expires = 0, t[KEEPS_PREVIOUS] == 1 and is_next and m.spent or 0, ends
   elseif is_stale then

@@ -2,7 +2,7 @@
 -- many they are. It answers with how many, and with the states as it leaves them. Whatever is
 -- not that simple, a refusal included, is left to the general operation.
 --
--- A level is the spending in the coarsest parts that are exact for the limit. `script.rs` has
+-- A level is the spending in the coarsest parts that are exact for the limit. `packing.rs` has
 -- made sure that a full bucket of them stays below 2^51.
 local levels = {}
 ---@param first number

@@ -6,7 +6,7 @@ local ADMIT, SETTLE, CANCEL, SPEND, BLOCK, REFUND, RESET, RELEASE, RENEW = 1, 3,
 local ADMITTED, COMMITTED, REFUSED, TOO_LARGE, NO_ROOM, STARTS_BLOCK = 1, 2, 3, 4, 5, 6
 -- An operation has not run and should be sent again, perhaps with notes; or it has nothing to tell.
 local AGAIN, AGAIN_WITH_NOTES, DONE = '\0', '\8', '\7'
-local ANSWER = '<Bddddddddddddd'
+local ANSWER = '<Bdddddddddddddd'
 local ALGORITHMS = { bucket, leaky, fixed, sliding, log, slots }
 
 -- Sets what the charge's own policy says: `verdict`, and `time`, its wait or its delay.
@@ -46,7 +46,7 @@ local function commit(c, id)
     return
   end
   local p = states[c.key]
-  local tracked = c.refundable and c.cost > 0 and tracks_pending(c)
+  local tracked = c.refundable and c.cost > 0 and c.terms[TRACKS_PENDING] == 1
   if c.limits_vary then notes.set_aside(c, p) end
   if not c.refundable then
     if tracks_settled(c) then with_settled(c, function(m) m.algorithm.spend(m, c.cost) end) end
@@ -166,7 +166,7 @@ local function reset(c)
 end
 
 -- The verdict, its time, r, t, the period, a receipt, and the key's spending, units in flight,
--- time blocked, units used and previous total. A slot's t is its place in the queue.
+-- time blocked, units used, previous total and expiry before this operation. A slot's t is its place in the queue.
 ---@param c Charge
 ---@param arrival number
 ---@return string
@@ -176,7 +176,7 @@ local function answer(c, arrival)
   if algorithm == slots then
     local queued = c.queues and call('ZCARD', KEYS[c.aux + 1]) or 0
     local free = blocked_for > 0 and 0 or max(c.capacity - c.held - queued, 0)
-    return pack(ANSWER, c.verdict, c.time, free, c.ahead, 0, arrival, 0, 0, 0, 0, 0, 0, c.held + queued, 0)
+    return pack(ANSWER, c.verdict, c.time, free, c.ahead, 0, arrival, 0, 0, 0, 0, 0, 0, c.held + queued, 0, 0)
   end
   local used, held, held_before = algorithm.used(c), leased(c)
   local remaining, span = c.capacity - used, nil
@@ -191,7 +191,8 @@ local function answer(c, arrival)
     span = time_to_drain(c, remaining, 0)
   end
   return pack(ANSWER, c.verdict, c.time, remaining, span, c.period, c.at, c.expires, c.notes.reset,
-    c.spent, c.part, pending(c), blocked_for, max(used - held, 0), (kept[c.key] or algorithm == sliding) and max(c.part - held_before, 0) or 0)
+    c.spent, c.part, pending(c), blocked_for, max(used - held, 0), (kept[c.key] or algorithm == sliding) and max(c.part - held_before, 0) or 0,
+    c.last_expiry)
 end
 
 ---@param charges Charge[]
@@ -244,11 +245,11 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
     c.count, c.capacity, c.period, c.nominal_period, c.cost, c.block_for = t[5], t[6], t[7], t[7], t[8], t[9]
     c.expects_refunds, c.limits_vary, c.max_queue, c.notes = t[13] == 1, t[14] == 1, t[15], notes.of(input[cursor + 3])
     c.terms, c.longest_period = t, max(t[7], t[BOUNDS + 2] - t[BOUNDS + 1])
-    if t[KEEPS_PREVIOUS] == 1 then kept[c.key] = floor(1.125 * c.longest_period) end
+    if t[KEEPS_PREVIOUS] == 1 then kept[c.key] = floor(1.125 * c.longest_period) + month_gap(c.longest_period) end
     -- The client had this server's time wrong, which the answer corrects.
     if t[BOUNDS + 1] > 0 and (now < t[BOUNDS] or now >= t[BOUNDS + 3]) then result = AGAIN end
     if not states[c.key] then load(c.key) end
-    c.is_new = not (stored[c.key] or changed[c.key])
+    c.is_new, c.last_expiry = not (stored[c.key] or changed[c.key]), states[c.key][4]
     charges[index] = c
     c.limits_vary = c.limits_vary or states[c.key][BLOCKED] == SHARED
     if c.limits_vary and c.notes.key == 0 then result = AGAIN_WITH_NOTES end
@@ -282,7 +283,10 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
   elseif operation == RESET then
     reset(c)
   end
-  if operation ~= ADMIT then judge(c, id, now) end
+  if operation ~= ADMIT then
+    c.last_expiry = states[c.key][4]
+    judge(c, id, now)
+  end
   if no_room then c.verdict = NO_ROOM end
   for index = 1, count do answers[answered + index - 1] = answer(charges[index], arrival) end
   answered = answered + count - 1

@@ -1,5 +1,5 @@
--- One batch of operations, each as atomic as if it ran alone. `script.rs` joins these files and packs
--- the input; `answers.rs` reads the answers. Times are microseconds since the Unix epoch.
+-- One batch of operations, each as atomic as if it ran alone. `script.rs` joins these files, `packing.rs` packs
+-- the input and `answers.rs` reads the answers. Times are microseconds since the Unix epoch.
 --
 -- ARGV[1] holds the operations and ARGV[2] their terms. The first ARGV[3] keys hold states:
 -- each is read once, and written once if it has changed. The last of them is the journal, which

@@ -121,13 +121,6 @@ local function leased(c)
   return current, previous
 end
 
--- Whether it makes a difference that a charge is in flight.
----@param c Charge
----@return boolean
-local function tracks_pending(c)
-  return c.algorithm == bucket or c.expects_refunds or c.block_for > 0
-end
-
 ---@param c Charge
 ---@return boolean
 local function tracks_settled(c)

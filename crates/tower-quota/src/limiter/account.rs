@@ -73,6 +73,11 @@ impl Pass {
                 .iter()
                 .zip(outcomes)
                 .find(|(charge, _)| charge.policy == account.charge.policy);
+            if let (true, Some((charge, Outcome { standing: Some(standing), .. }))) =
+                (admitted, decided)
+            {
+                self.active.note_billing_day(account, charge, standing);
+            }
             match decided {
                 Some((charge, outcome)) if outcome.verdict.is_refusal() => {
                     self.active.note_refusal(account, charge.limit);

@@ -32,7 +32,6 @@ pub(super) struct ActivePolicies {
     pub(super) orders: Arc<Orders>,
     pub(super) has_asked_for_orders: AtomicBool,
     pub(super) recent: Recent,
-    pub(super) reserved: super::reserved::Reserved,
     pub(super) has_shedders: bool,
     /// Some policy can make a request wait.
     pub(super) has_queues: bool,
@@ -77,7 +76,6 @@ impl ActivePolicies {
             orders: lasting.records.orders(),
             has_asked_for_orders: false.into(),
             recent: Recent::default(),
-            reserved: <_>::default(),
             dialects: source.dialects(),
             usual_policy_header: usual_policy_header(&policies),
             warned: Mutex::default(),

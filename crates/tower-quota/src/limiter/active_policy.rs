@@ -86,10 +86,13 @@ impl SideCounts {
         };
         let has_events =
             has_hook && !policy.is_concurrency || !policy.definition.thresholds.is_empty();
-        Self {
-            refusals: policy.definition.lists_callers().then(|| add("refusals")),
-            events: has_events.then(|| add("events")),
-        }
+        let refusals = policy.definition.lists_callers().then(|| add("refusals"));
+        let events = has_events.then(|| add("events"));
+        // An estimate must set off no event. Under a lease, `used` already leaves estimates out.
+        let has_estimates = policy.refundable || policy.definition.key == [Key::Manual];
+        rules[policy.index].reports_pending =
+            has_events && has_estimates && !policy.definition.lease;
+        Self { refusals, events }
     }
 
     #[inline]

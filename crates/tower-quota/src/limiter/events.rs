@@ -3,9 +3,7 @@
 //! An event is looked for whenever a key's standing is known, and a counter in the store lets it fire
 //! once in each period. So one that a crash has missed fires with the caller's next request.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
@@ -13,11 +11,9 @@ use tower_quota_core::{Answer, Charge, KeyPart, Limit, Micros, Outcome, Verdict}
 
 use super::account::Account;
 use super::active::ActivePolicies;
+use super::event_hook::EventHook;
 use super::label::Label;
 use crate::extension::Standing;
-
-/// The most events that wait for the hook.
-const MAX_WAITING: usize = 10_000;
 
 /// Something that has happened to a caller's quota. See [`on_event`](crate::LimiterBuilder::on_event).
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,34 +44,6 @@ pub enum EventKind {
     Blocked(Duration),
 }
 
-/// The way to the thread that calls the app's hook. The thread ends after the last clone is dropped.
-#[derive(Clone, Debug)]
-pub(super) struct EventHook {
-    sender: mpsc::Sender<(Event, Option<Handle>)>,
-    waiting: Arc<AtomicUsize>,
-}
-
-impl EventHook {
-    pub(super) fn start(mut hook: impl FnMut(Event) + Send + 'static) -> Self {
-        let ((sender, events), waiting) =
-            (mpsc::channel::<(Event, Option<Handle>)>(), Arc::<AtomicUsize>::default());
-        let this = Self { sender, waiting: Arc::clone(&waiting) };
-        let thread =
-            std::thread::Builder::new().name("tower-quota-events".to_owned()).spawn(move || {
-                for (event, runtime) in events {
-                    let _entered = runtime.as_ref().map(Handle::enter);
-                    // A panic has been reported already, and the next event may go well.
-                    drop(catch_unwind(AssertUnwindSafe(|| hook(event))));
-                    waiting.fetch_sub(1, Relaxed);
-                }
-            });
-        if let Err(error) = thread {
-            tracing::error!(target: "tower_quota", cause = %error, "the thread for `on_event` cannot start, so events are only logged");
-        }
-        this
-    }
-}
-
 impl ActivePolicies {
     /// Fires the events that `outcome` calls for, unless they have fired.
     pub(super) fn raise_events(
@@ -94,7 +62,7 @@ impl ActivePolicies {
                 "blocked",
             );
         }
-        if !self.is_estimate(charge) {
+        if !self.rules[charge.policy].reports_pending {
             return self.due(charge, outcome).for_each(|(kind, name)| {
                 self.raise(account, (charge, outcome), rule, kind, &name)
             });
@@ -107,12 +75,11 @@ impl ActivePolicies {
             return;
         }
         // The standing counts estimates that may have been settled for less, or still may be.
-        let (this, account, charge, reserved) =
-            (Arc::clone(self), account.clone(), *charge, self.reserved(charge));
+        let (this, account, charge) = (Arc::clone(self), account.clone(), *charge);
         in_background(self.counters.peek(&charge).map(move |peeked| {
             let mut outcome = peeked.unwrap_or_default();
             if let Some(standing) = &mut outcome.standing {
-                standing.used = standing.used.saturating_sub(reserved.max(this.reserved(&charge)));
+                standing.used = standing.used.saturating_sub(standing.pending);
             }
             this.due(&charge, &outcome).for_each(|(kind, name)| {
                 this.raise(&account, (&charge, &outcome), rule, kind, &name)
@@ -168,7 +135,7 @@ impl ActivePolicies {
             self.lasting.clock.now(),
             self.lasting.event_hook.clone(),
         );
-        if hook.as_ref().is_some_and(|hook| hook.waiting.load(Relaxed) >= MAX_WAITING) {
+        if hook.as_ref().is_some_and(|hook| hook.is_full()) {
             if self.first_warning("hook", "") {
                 tracing::warn!(target: "tower_quota", "10,000 events are waiting for `on_event`, so further ones are put off or lost");
             }
@@ -209,13 +176,10 @@ fn in_background(work: Answer<()>) {
     }
 }
 
-fn fire(event: Event, hook: Option<EventHook>) {
+fn fire(event: Event, hook: Option<Arc<EventHook>>) {
     let Event { id, kind, caller, standing } = &event;
     tracing::info!(target: "tower_quota", policy = standing.policy, id, ?kind, %caller, used = standing.used, "quota event");
     if let Some(hook) = hook {
-        hook.waiting.fetch_add(1, Relaxed);
-        if hook.sender.send((event, Handle::try_current().ok())).is_err() {
-            hook.waiting.fetch_sub(1, Relaxed);
-        }
+        hook.send(event);
     }
 }

@@ -10,13 +10,16 @@ mod caller;
 mod checks;
 mod conditions;
 mod error;
+mod event_hook;
 mod events;
 mod explain;
 mod facts;
 mod grpc_methods;
 mod headers;
 mod key_locks;
+mod known_caller;
 mod label;
+mod months;
 mod nested;
 mod orders;
 mod overload;
@@ -24,10 +27,10 @@ mod permit;
 mod processor;
 mod recent;
 mod refusal;
-mod reserved;
 mod roster;
 mod running;
 mod select;
+mod shadow;
 mod shedder;
 mod skip;
 mod support;
@@ -49,7 +52,7 @@ use self::active::ActivePolicies;
 pub(crate) use self::admit::Decided;
 pub use self::caller::Caller;
 pub use self::error::{LimiterError, NoSuchPolicy};
-use self::events::EventHook;
+use self::event_hook::EventHook;
 pub use self::events::{Event, EventKind};
 pub use self::explain::Explanation;
 use self::grpc_methods::GrpcMethods;
@@ -88,7 +91,7 @@ struct Lasting {
     store: Arc<dyn Store>,
     records: Arc<dyn Records>,
     clock: Arc<dyn Clock>,
-    event_hook: Option<EventHook>,
+    event_hook: Option<Arc<EventHook>>,
     acquire_locks: KeyLocks,
     /// So that only one request writes off an ended grant.
     write_off_locks: KeyLocks,
@@ -119,7 +122,8 @@ impl LimiterBuilder {
     }
 
     /// Calls `hook` with each [`Event`], in order, on a thread of its own, so it may block. It can
-    /// also use `tokio::spawn`.
+    /// also use `tokio::spawn`. [`Limiter::flush`] and dropping the last handle to the limiter wait for
+    /// the events that are queued.
     pub fn on_event(self, hook: impl FnMut(Event) + Send + 'static) -> Self {
         Self { event_hook: Some(EventHook::start(hook)), ..self }
     }
@@ -137,7 +141,7 @@ impl LimiterBuilder {
                 .unwrap_or_else(|| Arc::new(MemoryRecords::new(Arc::clone(&clock)))),
             store,
             clock,
-            event_hook: self.event_hook,
+            event_hook: self.event_hook.map(Arc::new),
             acquire_locks: <_>::default(),
             write_off_locks: <_>::default(),
             grpc_methods: <_>::default(),
@@ -196,14 +200,20 @@ impl Limiter {
         Ok(())
     }
 
-    /// Completes once all that has been spent, refunded or blocked so far is in Redis or in the file.
+    /// Completes once all that has been spent, refunded or blocked so far is in Redis or in the file,
+    /// and the hook has had the events that were queued.
     ///
     /// A normal exit does this by itself. Call it before `std::process::exit`, or to know the
     /// result. It fails if the file cannot be written, or after two seconds in which Redis has taken
-    /// nothing; the changes are then still kept and tried again.
+    /// nothing or five in which the hook has not returned. The work is then still kept and tried again.
     pub async fn flush(&self) -> Result<(), LimiterError> {
-        let reply = self.active().lasting.store.flush();
-        Ok(reply.await?)
+        let lasting = Arc::clone(&self.active().lasting);
+        let saved = lasting.store.flush().await;
+        let delivered = match &lasting.event_hook {
+            Some(hook) => hook.flush().await,
+            None => Ok(()),
+        };
+        saved.map_err(LimiterError::from).and(delivered)
     }
 
     /// The response headers that a browser's script can read only if they are exposed, for

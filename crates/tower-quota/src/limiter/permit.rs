@@ -61,7 +61,7 @@ impl Permit {
             counted: false,
         };
         if !permit.pass.accounts.is_empty() {
-            permit.open_accounts();
+            permit.meter_shadow_refusals();
         }
         permit.is_queued = permit.pass.active.has_queues && permit.delay() > Micros::ZERO;
         permit.note_reading();
@@ -71,14 +71,12 @@ impl Permit {
     /// A metered shadow policy counts what it would have refused, since that is served too. Such a
     /// charge gets a blank receipt, and is spent when it ends.
     #[cold]
-    fn open_accounts(&mut self) {
+    fn meter_shadow_refusals(&mut self) {
         for (charge, outcome) in self.pass.charges.iter().zip(&mut self.outcomes) {
             if outcome.verdict.is_refusal()
                 && self.pass.active.policies[charge.policy].definition.is_metered()
             {
                 outcome.receipt = Some(Receipt::default());
-            } else if outcome.receipt.is_some() {
-                self.pass.active.reserve(charge);
             }
         }
     }
@@ -287,7 +285,6 @@ impl Permit {
         let reply = matters.then(|| active.counters.end(charge, receipt, end));
         if !self.pass.accounts.is_empty() {
             let paid = self.running.as_ref().map_or(0, |running| running.paid[index]);
-            active.release(charge);
             self.pass.note_price(charge, outcome, end.price().saturating_add(paid));
         }
         reply
@@ -313,7 +310,6 @@ impl Permit {
         };
         let mut open: Vec<_> =
             charges.iter().zip(self.outcomes.drain(..)).filter(is_open).collect();
-        open.iter().for_each(|(charge, _)| active.release(charge));
         let has_left = |(charge, outcome): &mut (&Charge, Outcome)| {
             self.is_queued && delay(&active.policies[charge.policy], outcome) > Micros::ZERO
         };

@@ -6,17 +6,19 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
-use tower_quota_core::{Charge, Micros, OnFailure, Outcome, StoreError, Verdict, refusing};
+use tower_quota_core::{Charge, Micros, Outcome, StoreError, Verdict, refusing};
 use tower_quota_wire::{Grpc, PROBLEM_JSON, Problem, REDUCED_CAPACITY};
 
 use super::active::ActivePolicies;
 use super::active_policy::ActivePolicy;
 use super::headers::write_retry_after;
 use super::nested::Pass;
+use super::shadow::{report_shadow_refusal, report_shadow_verdict};
 use super::skip::Fault;
 use super::telemetry::Counted;
 
-const UNAVAILABLE: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "limiter-unavailable");
+pub(super) const UNAVAILABLE: (StatusCode, &str) =
+    (StatusCode::SERVICE_UNAVAILABLE, "limiter-unavailable");
 
 /// Why a request was refused.
 ///
@@ -322,14 +324,14 @@ impl Refusal {
     }
 }
 
-fn verdict_terms(policy: &ActivePolicy, verdict: Verdict) -> (StatusCode, &str) {
+pub(super) fn verdict_terms(policy: &ActivePolicy, verdict: Verdict) -> (StatusCode, &str) {
     match verdict {
         Verdict::TooLarge => (StatusCode::BAD_REQUEST, "cost-exceeds-limit"),
         _ => (StatusCode::TOO_MANY_REQUESTS, &policy.reason),
     }
 }
 
-fn fault_terms(fault: &Fault) -> (StatusCode, &'static str) {
+pub(super) fn fault_terms(fault: &Fault) -> (StatusCode, &'static str) {
     match fault {
         Fault::IdentityMissing(_) => (StatusCode::BAD_REQUEST, "identity-missing"),
         Fault::IdentityAmbiguous(_) => (StatusCode::BAD_REQUEST, "identity-ambiguous"),
@@ -337,37 +339,12 @@ fn fault_terms(fault: &Fault) -> (StatusCode, &'static str) {
     }
 }
 
-fn wait(verdict: Verdict) -> Option<Micros> {
+pub(super) fn wait(verdict: Verdict) -> Option<Micros> {
     if let Verdict::Refused { wait } = verdict { Some(wait) } else { None }
 }
 
-fn seconds(wait: Micros) -> u64 {
+pub(super) fn seconds(wait: Micros) -> u64 {
     wait.ceil_seconds().max(1)
-}
-
-fn report_shadow_verdict(active: &ActivePolicies, charge: &Charge, outcome: &Outcome) {
-    let policy = &active.policies[charge.policy];
-    let (reason, retry_after) = match outcome.standing {
-        None if active.rules[charge.policy].on_failure == OnFailure::Closed => {
-            (UNAVAILABLE.1, Some(1))
-        }
-        _ if outcome.verdict.is_refusal() => {
-            (verdict_terms(policy, outcome.verdict).1, wait(outcome.verdict).map(seconds))
-        }
-        _ => return,
-    };
-    report_shadow_refusal(policy, reason, retry_after);
-}
-
-fn report_shadow_refusal(policy: &ActivePolicy, reason: &str, retry_after: Option<u64>) {
-    policy.instruments.count(Counted::ShadowRefused);
-    tracing::info!(target: "tower_quota", policy = policy.name(), reason, retry_after, shadow = true, "request would be refused");
-}
-
-pub(super) fn report_shadow_fault(policy: &ActivePolicy, fault: &Fault) {
-    policy.instruments.count(Counted::ShadowRefused);
-    let (policy, reason) = (policy.name(), fault_terms(fault).1);
-    tracing::info!(target: "tower_quota", policy, reason, shadow = true, "request would be refused: {fault}");
 }
 
 impl fmt::Debug for Refusal {

@@ -10,7 +10,7 @@ use super::active::ActivePolicies;
 use super::active_policy::ActivePolicy;
 use super::facts::RequestFacts;
 use super::grpc_methods::Unproven;
-use super::refusal::report_shadow_fault;
+use super::shadow::report_shadow_fault;
 use super::skip::{Fault, Skip};
 use crate::policy::{Allowance, Source};
 use crate::request::{Value, View};

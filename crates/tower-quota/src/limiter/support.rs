@@ -9,8 +9,8 @@ use super::Limiter;
 use super::active::ActivePolicies;
 use super::caller::Caller;
 use super::error::LimiterError;
+use super::known_caller::KnownCaller;
 use super::orders::{Order, OrderKind, system_time};
-use super::usage::KnownCaller;
 use crate::policy::Allowance;
 
 /// Each of these is in force on every instance within a second. It is kept in Redis or the store

@@ -2,18 +2,19 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use tower_quota_core::{Adjust, Answer, Charge, Limit, Micros, Outcome, Period, Reply, StoreError};
+use tower_quota_core::{Adjust, Answer, Charge, Limit, Outcome, Reply};
 
 use super::Limiter;
 use super::active::ActivePolicies;
-use super::active_policy::ActivePolicy;
 use super::caller::Caller;
 use super::error::LimiterError;
+use super::known_caller::KnownCaller;
 use super::label::Label;
+use super::months;
 use super::orders::{Order, OrderEffect, OrderKind, system_time};
-use super::roster::Listed;
 use crate::extension::Standing;
 use crate::policy::Allowance;
 
@@ -40,17 +41,6 @@ pub struct Usage {
     pub refusals: Option<u64>,
     /// Its grants, override and ban.
     pub orders: Vec<Order>,
-}
-
-/// A caller, with what the app gave and the store remembers put together.
-#[derive(Clone)]
-pub(super) struct KnownCaller {
-    pub(super) label: Label,
-    pub(super) charge: Charge,
-    pub(super) allowance: Allowance,
-    pub(super) is_plan_known: bool,
-    /// The billing day that it had before this one, and when it last had that.
-    moved: Option<(u8, Micros)>,
 }
 
 impl Limiter {
@@ -95,20 +85,7 @@ impl Limiter {
         {
             let mut asked = Vec::new();
             for records in callers {
-                let charge = Charge::new(
-                    policy.index,
-                    records[0].key,
-                    policy.limit,
-                    policy.definition.effective_cost(),
-                );
-                let mut found = KnownCaller {
-                    label: records[0].label.clone(),
-                    charge,
-                    allowance: policy.limit.into(),
-                    is_plan_known: true,
-                    moved: None,
-                };
-                found.recall(policy, records, &Caller::default());
+                let found = KnownCaller::from_list(policy, records);
                 let current =
                     active.under_orders(found.charge, found.allowance).charged.ok().flatten();
                 let mut periods = HashSet::from([current.unwrap_or(found.charge).limit.period()]);
@@ -149,74 +126,14 @@ impl Limiter {
     }
 }
 
-impl KnownCaller {
-    /// Takes from the list what `given` leaves out.
-    fn recall(&mut self, policy: &ActivePolicy, records: &[Listed], given: &Caller) {
-        let Some(listed) = records.first() else { return };
-        if !given.has_allowance() {
-            let fits = |allowance: &Allowance| {
-                allowance.limit().is_none_or(|limit| policy.own_limit(limit).is_ok())
-            };
-            (self.allowance, self.is_plan_known) =
-                (listed.allowance.filter(fits).unwrap_or(self.allowance), true);
-            self.charge.limit = policy.charged_limit(self.allowance).unwrap_or(policy.limit);
-        }
-        if self.charge.billing_day == 0 {
-            self.charge.billing_day = listed.billing_day;
-        }
-        let is_other_day = |record: &&Listed| {
-            record.charged.period() == Period::Month
-                && record.billing_day.max(1) != self.charge.billing_day.max(1)
-        };
-        self.moved =
-            records.iter().find(is_other_day).map(|record| (record.billing_day, record.seen));
-    }
-}
-
 impl ActivePolicies {
-    pub(super) async fn load_orders(&self) -> Result<(), StoreError> {
-        if self.orders.is_unknown() { self.lasting.records.load_orders().await } else { Ok(()) }
-    }
-
-    pub(super) async fn look_up(
-        &self,
-        policy: &str,
-        caller: &Caller,
-    ) -> Result<KnownCaller, LimiterError> {
-        let policy = self.find(policy)?;
-        let account = self.account(caller, policy).map_err(LimiterError::Caller)?;
-        let is_plan_known = caller.has_allowance()
-            || policy.definition.plans.is_empty()
-            || policy.overridden(&account.key).is_some();
-        let mut found = KnownCaller {
-            label: self.label(policy, &account.key),
-            charge: account.charge,
-            allowance: account.allowance,
-            is_plan_known,
-            moved: None,
-        };
-        self.load_orders().await?;
-        if policy.definition.lists_callers() {
-            found.recall(policy, &self.listed(policy, Some(found.charge.key)).await?, caller);
-        }
-        Ok(found)
-    }
-
-    /// Each period has spending of its own.
-    pub(super) fn one_limit_per_period(
-        &self,
-        policy: &ActivePolicy,
-        first: Option<Limit>,
-    ) -> Vec<Limit> {
-        let (limits, mut periods) =
-            (self.source.settings().policies[policy.index].limits(), HashSet::new());
-        first.into_iter().chain(limits).filter(|limit| periods.insert(limit.period())).collect()
-    }
-
     /// Asks the store at once. With an `earlier` limit, it reads that one's period in place of the current.
-    pub(super) fn usage(&self, found: KnownCaller, earlier: Option<Limit>) -> Reply<Usage> {
-        let (policy, rule) =
-            (&self.policies[found.charge.policy], &self.rules[found.charge.policy]);
+    pub(super) fn usage(
+        self: &Arc<Self>,
+        found: KnownCaller,
+        earlier: Option<Limit>,
+    ) -> Reply<Usage> {
+        let policy = &self.policies[found.charge.policy];
         let OrderEffect { allowance, charged, in_force } =
             self.under_orders(found.charge, found.allowance);
         let mut charge = charged.ok().flatten().unwrap_or(found.charge);
@@ -224,30 +141,15 @@ impl ActivePolicies {
             Ok(Some(_)) => earlier.unwrap_or(charge.limit),
             _ => earlier.or(policy.charged_limit(allowance).ok()).unwrap_or(charge.limit),
         };
-        let [mut before, mut start, end, _] = rule.windows(&charge, self.lasting.clock.now().utc);
-        // The month in which the billing day changed began on the old one.
-        if let Some((day, seen)) = found.moved.filter(|_| charge.limit.period() == Period::Month) {
-            let mut old = charge;
-            old.billing_day = day;
-            let [old_before, old_start, ..] = rule.windows(&old, seen);
-            (before, start) = if seen >= start {
-                (old_before, old_start)
-            } else if seen >= before {
-                (old_start, start)
-            } else {
-                (before, start)
-            };
-        }
-        let [before, start, end] = [before, start, end].map(system_time);
         let is_overridden =
             in_force.iter().any(|order| matches!(order.kind, OrderKind::Override(_)));
-        let usage = Usage {
+        let mut usage = Usage {
             caller: found.label,
             allowance: (found.is_plan_known || is_overridden)
                 .then(|| earlier.map_or(allowance, Allowance::from)),
             standing: None,
-            period: rule.keeps_previous.then_some(start..end),
-            previous_period: rule.keeps_previous.then_some(before..start),
+            period: None,
+            previous_period: None,
             refusals: None,
             orders: in_force,
         };
@@ -260,9 +162,16 @@ impl ActivePolicies {
             .refusal_count(&found.charge)
             .filter(|_| earlier.is_none())
             .map(|count| self.counters.peek(&count));
-        let name = policy.name().to_owned();
+        let (this, asked) = (Arc::clone(self), self.lasting.clock.now().utc);
         Answer::Pending(Box::pin(async move {
-            let mut standing = Standing::of(&name, &charge, &peek.await?);
+            let (rule, outcome) = (&this.rules[charge.policy], peek.await?);
+            if rule.keeps_previous {
+                let totals = outcome.standing.unwrap_or_default();
+                let [before, start, end] =
+                    months::periods(rule, &charge, &totals, &found.listed, asked).map(system_time);
+                (usage.previous_period, usage.period) = (Some(before..start), Some(start..end));
+            }
+            let mut standing = Standing::of(this.policies[charge.policy].name(), &charge, &outcome);
             if let Some(standing) = standing.as_mut().filter(|_| charged.is_err()) {
                 (standing.remaining, standing.retry_after) = (0, None);
             }

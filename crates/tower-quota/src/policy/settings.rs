@@ -177,6 +177,22 @@ impl ClientIp {
     pub fn is_private(address: IpAddr) -> bool {
         crate::address::is_private(address)
     }
+
+    /// Reads an address as proxies write it: bare or in brackets, with or without a port or a zone.
+    /// Without brackets, a short port looks like the last group of an IPv6 address, so say if the
+    /// source `always_has_port`.
+    pub fn parse_address(text: &str, always_has_port: bool) -> Option<IpAddr> {
+        let whole = |text: &str| {
+            text.parse().ok().or_else(|| text.split_once('%')?.0.parse().ok().map(IpAddr::V6))
+        };
+        let before_port = || whole(text.rsplit_once(':')?.0);
+        let address = match text.strip_prefix('[') {
+            Some(bracketed) => whole(bracketed.split_once(']')?.0),
+            None if always_has_port => before_port().or_else(|| whole(text)),
+            None => whole(text).or_else(before_port),
+        };
+        address.map(|address| address.to_canonical())
+    }
 }
 
 impl Default for ClientIp {

@@ -6,6 +6,8 @@ use std::net::IpAddr;
 use http::header::FORWARDED;
 use http::{HeaderMap, HeaderName};
 
+use crate::policy::ClientIp;
+
 /// Each hop's address, nearest first, or `None` for a hop that names none.
 pub(super) fn hops_from_the_right<'a>(
     headers: &'a HeaderMap,
@@ -16,7 +18,8 @@ pub(super) fn hops_from_the_right<'a>(
     let lines = headers.get_all(name).into_iter().rev();
     let hops = lines.flat_map(move |line| split_from_the_right(line.as_bytes(), b',', structured));
     hops.map(move |hop| {
-        address(if structured { for_parameter(hop)? } else { hop }, always_has_port)
+        let node = if structured { for_parameter(hop)? } else { hop };
+        ClientIp::parse_address(str::from_utf8(node).ok()?, always_has_port)
     })
 }
 
@@ -48,18 +51,4 @@ fn for_parameter(element: &[u8]) -> Option<&[u8]> {
     });
     let value = values.next().filter(|_| values.next().is_none())?;
     Some(value.strip_prefix(b"\"").and_then(|value| value.strip_suffix(b"\"")).unwrap_or(value))
-}
-
-/// An address, bare or in brackets, with or without a port.
-fn address(node: &[u8], always_has_port: bool) -> Option<IpAddr> {
-    let node = std::str::from_utf8(node).ok()?;
-    let whole = || node.parse::<IpAddr>().ok();
-    let before_port = || node.rsplit_once(':')?.0.parse().ok();
-    let address = match node.strip_prefix('[') {
-        Some(bracketed) => bracketed.split_once(']')?.0.parse().ok(),
-        // A port of up to four digits would pass for the last group of an IPv6 address.
-        None if always_has_port => before_port().or_else(whole),
-        None => whole().or_else(before_port),
-    };
-    address.map(|address| address.to_canonical())
 }

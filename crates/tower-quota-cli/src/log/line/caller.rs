@@ -49,7 +49,7 @@ pub(super) fn find<'a>(
         });
     let address = |value: Option<(&'a Use, &str)>| {
         let (field, text) = value.filter(|value| !is_list(value))?;
-        Some((field, values::address(text, field.role == Some(Role::PeerAndPort))?))
+        Some((field, ClientIp::parse_address(text, field.role == Some(Role::PeerAndPort))?))
     };
 
     let reads_other_header =

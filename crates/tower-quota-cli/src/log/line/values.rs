@@ -7,6 +7,7 @@ use jiff::civil::DateTime;
 use jiff::tz::Offset;
 use jiff::{SignedDuration, Timestamp};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+use tower_quota::ClientIp;
 use tower_quota::store::Micros;
 
 use super::table::{Escapes, Unit};
@@ -96,21 +97,9 @@ pub(super) fn duration(text: &str, unit: Unit) -> Option<Micros> {
     (0.0..LONGEST).contains(&micros).then(|| Micros(micros.round() as u64))
 }
 
-/// An address, bare or in brackets, with or without a port or a zone.
-pub(super) fn address(text: &str, always_has_port: bool) -> Option<IpAddr> {
-    let whole = |text: &str| text.split('%').next()?.parse::<IpAddr>().ok();
-    let before_port = || whole(text.rsplit_once(':')?.0);
-    let address = match text.strip_prefix('[') {
-        Some(bracketed) => whole(bracketed.split_once(']')?.0),
-        None if always_has_port => before_port().or_else(|| whole(text)),
-        None => text.parse().ok().or_else(|| whole(text)).or_else(before_port),
-    };
-    address.map(|address| address.to_canonical())
-}
-
 /// The last address in `X-Forwarded-For`.
 pub(super) fn nearest(list: &str) -> Option<IpAddr> {
-    list.rsplit(',').find_map(|entry| address(entry.trim(), false))
+    list.rsplit(',').find_map(|entry| ClientIp::parse_address(entry.trim(), false))
 }
 
 pub(super) fn method(text: &str) -> Option<Cow<'_, str>> {

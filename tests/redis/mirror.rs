@@ -1,0 +1,94 @@
+//! An instance that has a key to itself decides through outages as if there were none.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use fastrand::Rng;
+use tower_quota::{Algorithm, MemoryStore, RedisStore};
+use tower_quota_core::conformance::Subject;
+use tower_quota_core::{
+    Adjust, Answer, Charge, Counters, End, KeyHash, KeyPart, Micros, Outcome, Receipt, Reply, Rule,
+    Store, StoreError, Tiered,
+};
+use tower_quota_tests::redis::Redis;
+
+/// Decides nothing while the flag is set. Changes still arrive, as they do once an outage is over.
+#[derive(Debug)]
+struct Unreliable<T>(T, Arc<AtomicBool>);
+
+impl Store for Unreliable<RedisStore> {
+    fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
+        Arc::new(Unreliable(self.0.open(rules), Arc::clone(&self.1)))
+    }
+}
+
+impl Counters for Unreliable<Arc<dyn Counters>> {
+    fn hash(&self, key: &[KeyPart<'_>]) -> KeyHash {
+        self.0.hash(key)
+    }
+
+    fn admit(&self, charges: &[Charge]) -> Reply<Vec<Outcome>> {
+        match self.1.load(Relaxed) {
+            true => Answer::Ready(Err(StoreError::new("down"))),
+            false => self.0.admit(charges),
+        }
+    }
+
+    fn end(&self, charge: &Charge, receipt: Receipt, end: End) -> Reply<Outcome> {
+        self.0.end(charge, receipt, end)
+    }
+
+    fn peek(&self, charge: &Charge) -> Reply<Outcome> {
+        self.0.peek(charge)
+    }
+
+    fn adjust(&self, charge: &Charge, change: Adjust) -> Reply<()> {
+        self.0.adjust(charge, change)
+    }
+}
+
+async fn run(subject: &Subject, is_down: &AtomicBool, seed: u64) -> Vec<String> {
+    let (mut random, mut answers) = (Rng::with_seed(seed), Vec::new());
+    let algorithm = *random.choice(&Algorithm::ALL[..5]).unwrap();
+    let policy = subject.open(&format!("run-{seed}"), algorithm, |rule| {
+        rule.max_wait =
+            Micros::from_seconds(if algorithm == Algorithm::LeakyBucket { 50 } else { 0 });
+        rule.block_for = Micros::from_seconds(random.choice([0, 0, 25]).unwrap());
+        rule.keeps_previous = random.bool();
+    });
+    for step in 0..60 {
+        is_down.store(random.bool(), Relaxed);
+        let mut charge = subject.charge(policy, "k", "12/min", random.u64(1..5));
+        charge.refundable = random.bool();
+        let decided = subject.admit(charge).await;
+        answers
+            .push(format!("seed {seed}, step {step}: {:?} {}", decided.verdict, decided.remaining));
+        if decided.receipt.is_some() && charge.refundable {
+            subject.settle(&decided, random.u64(..7)).await;
+        }
+        // This is answered once Redis has every change.
+        subject.peek(subject.charge(policy, "other", "12/min", 1)).await;
+        // Of a log an instance knows only the total and the newest entry, so all of it has to end at once.
+        subject.advance(match algorithm {
+            Algorithm::SlidingLog => random.choice([0, 0, 0, 0, 0, 60]).unwrap(),
+            _ => random.u64(..40) >> random.u8(..4),
+        });
+    }
+    answers
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn outages_change_no_answer() {
+    let (server, is_down) = (Redis::start(), Arc::<AtomicBool>::default());
+    for seed in 0..100 {
+        let memory = Subject::new(|clock| MemoryStore::with_clock(Arc::new(clock)));
+        let redis = Subject::new(|clock| {
+            let store = Unreliable(crate::simulated(&server, clock.clone()), Arc::clone(&is_down));
+            Tiered::around(Arc::new(store), Arc::new(clock))
+        });
+        let (expected, actual) =
+            (run(&memory, &is_down, seed).await, run(&redis, &is_down, seed).await);
+        expected.iter().zip(&actual).for_each(|(memory, redis)| assert_eq!(memory, redis));
+    }
+}
