@@ -78,3 +78,16 @@ fn by_default_a_thousand_wait_or_ten_for_each_slot() {
         assert_eq!(api.send(&get("/")).why(), "429 ip-concurrency p");
     }
 }
+
+#[test]
+fn in_a_full_queue_a_higher_priority_takes_the_last_place() {
+    let api = Api::new(&one(
+        "limit = 1; algorithm = 'concurrency'; max_wait = '5s'; max_queue = 1; priorities = [{ paths = '/pay', priority = 'high' }]",
+    ));
+    let (held, mut normal) = (api.start(&get("/")), api.start(&get("/")));
+    assert_eq!((normal.reply(), api.status(&get("/"))), (None, 429));
+    let mut high = api.start(&get("/pay"));
+    assert_eq!((normal.reply().unwrap().status, high.reply()), (429, None));
+    drop(held);
+    assert_eq!(high.reply().unwrap().status, 200);
+}

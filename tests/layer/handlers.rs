@@ -6,10 +6,12 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::{Extension, Router, routing};
 use futures_util::future::join_all;
-use futures_util::stream;
+use futures_util::{FutureExt, stream};
+use http_body_util::BodyExt;
 use tokio::time::{Instant, sleep};
 use tower_quota::{Caller, Cost, Limiter, RateLimitLayer, RunningCost};
-use tower_quota_tests::api::{get, now, one, policies, policy, send};
+use tower_quota_tests::api::{Api, get, now, one, policies, policy, send};
+use tower_quota_tests::logs::Logs;
 
 #[test]
 fn check_all_charges_every_policy_or_none_each_under_its_own_caller() {
@@ -132,4 +134,28 @@ async fn a_stream_learns_that_its_quota_is_spent_by_itself_by_others_or_by_a_ban
         limiter.ban("p", "192.0.2.3", None).await.unwrap();
     };
     assert!((25..=35).contains(&tokio::join!(words("192.0.2.3"), ban).0));
+}
+
+#[tokio::test]
+async fn a_stream_goes_by_its_tightest_enforced_policy_and_sets_off_events_as_it_pays() {
+    let tokens =
+        |name, settings: &str| policy(name, &format!("unit = 'tokens'; cost = 10; {settings}"));
+    let file = tokens("wide", "limit = '900/day'; meter = true; thresholds = 5")
+        + &tokens("tight", "limit = '500/day'")
+        + &tokens("shadow", "limit = '20/day'; mode = 'shadow'");
+    let (logs, api, cost) =
+        (Logs::capture(), Api::new(&file), RunningCost::new(Cost::new("tokens", 0)));
+    let permit = now(api.layer.limiter().admit(&get("/").0)).unwrap();
+    let endless = Body::from_stream(stream::pending::<Result<&str, Infallible>>());
+    let response = http::Response::builder().extension(cost.clone()).body(endless).unwrap();
+    let mut body = now(permit.finish(response)).into_body();
+    assert_eq!(cost.remaining("tokens"), Some(500));
+
+    cost.add("tokens", 60);
+    for events in [0, 1] {
+        assert!(body.frame().now_or_never().is_none());
+        assert_eq!(logs.with("Threshold(5)").len(), events);
+        api.advance(1.0);
+    }
+    assert_eq!(cost.remaining("tokens"), Some(440));
 }

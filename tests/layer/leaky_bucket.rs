@@ -61,3 +61,12 @@ fn a_free_request_does_not_queue() {
     ));
     assert_eq!(["/", "/free", "/"].map(|uri| api.status(&get(uri))), [200, 200, 429]);
 }
+
+#[test]
+fn a_queued_permits_standing_is_as_of_its_release() {
+    let api = Api::new(&one("limit = '1/s'; algorithm = 'leaky-bucket'; max_wait = '3s'"));
+    let limiter = api.layer.limiter();
+    let [_first, _second, third] = [(); 3].map(|()| limiter.admit(&get("/").0));
+    api.advance(2.0);
+    assert_eq!(tower_quota_tests::api::now(third).unwrap().standing().unwrap().remaining, 3);
+}

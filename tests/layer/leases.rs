@@ -1,78 +1,15 @@
 //! A hundred instances that lease from one store, on simulated time.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
-use tower_quota::store::{
-    Adjust, Answer, Charge, Counters, End, KeyHash, KeyPart, Outcome, Receipt, Reply, Rule,
-    StoreError,
-};
-use tower_quota::{Caller, Clock, Limiter, MemoryStore, Store, SystemClock};
+use tower_quota::{Caller, Clock, Limiter, MemoryStore, SystemClock};
 use tower_quota_tests::api::{get, one, policies};
-
-/// One instance's way to the store, with a millisecond of delay.
-#[derive(Debug, Default)]
-struct Link {
-    is_down: AtomicBool,
-    has_crashed: AtomicBool,
-    calls: AtomicU64,
-    /// What an outage has held up.
-    owed: Mutex<Vec<(Charge, Receipt, End)>>,
-}
-
-#[derive(Debug)]
-struct Remote<T>(T, Arc<Link>);
-
-impl Store for Remote<MemoryStore> {
-    fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
-        Arc::new(Remote(self.0.open(rules), Arc::clone(&self.1)))
-    }
-}
-
-impl Counters for Remote<Arc<dyn Counters>> {
-    fn hash(&self, key: &[KeyPart<'_>]) -> KeyHash {
-        self.0.hash(key)
-    }
-
-    fn admit(&self, charges: &[Charge]) -> Reply<Vec<Outcome>> {
-        if self.1.is_down.load(Relaxed) {
-            return Answer::Ready(Err(StoreError::new("down")));
-        }
-        self.1
-            .owed
-            .lock()
-            .unwrap()
-            .drain(..)
-            .for_each(|(charge, receipt, end)| drop(self.0.end(&charge, receipt, end)));
-        self.1.calls.fetch_add(1, Relaxed);
-        let reply = self.0.admit(charges);
-        Answer::Pending(Box::pin(async {
-            sleep(Duration::from_millis(1)).await;
-            reply.await
-        }))
-    }
-
-    fn end(&self, charge: &Charge, receipt: Receipt, end: End) -> Reply<Outcome> {
-        if self.1.is_down.load(Relaxed) {
-            self.1.owed.lock().unwrap().push((*charge, receipt, end));
-            return Answer::Ready(Err(StoreError::new("down")));
-        }
-        self.1.calls.fetch_add(1, Relaxed);
-        self.0.end(charge, receipt, end)
-    }
-
-    fn peek(&self, charge: &Charge) -> Reply<Outcome> {
-        self.0.peek(charge)
-    }
-
-    fn adjust(&self, charge: &Charge, change: Adjust) -> Reply<()> {
-        self.0.adjust(charge, change)
-    }
-}
+use tower_quota_tests::remote::{Link, Remote};
 
 struct Run {
     /// The millisecond of each admission.

@@ -30,6 +30,7 @@ mod races;
 mod rates;
 mod reload;
 mod shadow;
+mod shares;
 mod soak;
 mod state;
 mod telemetry;

@@ -201,3 +201,43 @@ fn an_unknown_or_repeated_policy_is_an_error_and_no_deadlock() {
     }
     assert_eq!(capped.remaining("k"), 8);
 }
+
+#[test]
+fn making_room_under_one_policy_loses_nothing_under_another() {
+    let capped = Capped::new(Algorithm::TokenBucket, 10, "99/hour");
+    let small = capped.subject.open("small", Algorithm::TokenBucket, |rule| rule.max_keys = 2);
+    for key in 0..10 {
+        let newcomer = capped.subject.charge(small, &key.to_string(), "9/hour", 1);
+        now(capped.subject.admit_all(&[capped.charge("k"), newcomer]));
+    }
+    assert_eq!(capped.remaining("k"), 89);
+}
+
+#[test]
+fn no_blocked_caller_is_evicted_along_with_throttled_ones() {
+    let capped = Capped::new(Algorithm::TokenBucket, 64, "1/hour");
+    (0..62).for_each(|key| capped.subject.block(capped.charge(key), Micros::from_seconds(60)));
+    capped.flood(10);
+    assert_eq!((0..62).map(|key| capped.remaining(key)).sum::<u64>(), 0);
+}
+
+#[test]
+fn a_caller_with_too_little_left_for_its_price_is_kept_as_a_throttled_one() {
+    let capped = Capped::new(Algorithm::TokenBucket, 2, "10/hour");
+    let mut costly = capped.charge("costly");
+    costly.cost = 6;
+    now(capped.subject.admit(costly));
+    capped.admitted("heavier", 9);
+    capped.flood(1);
+    assert_eq!([capped.remaining("costly"), capped.remaining("heavier")], [4, 10]);
+}
+
+#[test]
+fn a_store_with_requests_in_flight_and_others_stays_under_its_cap() {
+    let capped = Capped::new(Algorithm::TokenBucket, 3, "2/hour");
+    let mut in_flight = capped.charge("in flight");
+    in_flight.refundable = true;
+    now(capped.subject.admit(in_flight));
+    capped.flood(50);
+    assert_eq!(capped.store.keys(), 3);
+}

@@ -123,3 +123,70 @@ fn a_refused_second_try_neither_refunds_the_first_nor_calls_a_retry_safe() {
         (429, None, 9)
     );
 }
+
+/// Sends its request to `inner` `times` over, and answers with the last response.
+fn repeating<S>(inner: S, times: usize) -> impl FnMut(Request<Body>) -> S::Future + Clone
+where
+    S: Service<Request<Body>> + Clone,
+{
+    move |request| {
+        let (mut inner, (head, _)) = (inner.clone(), request.into_parts());
+        let mut call = || inner.call(Request::from_parts(head.clone(), Body::empty()));
+        (1..times).for_each(|_| drop(now(call())));
+        call()
+    }
+}
+
+#[test]
+fn an_only_layer_pays_for_every_try_and_the_headers_show_the_last() {
+    let api = api("limit = '20/100s'");
+    let inner = stack!(tower::layer::util::Identity::new(), &api.layer);
+    let service = ServiceBuilder::new()
+        .layer(api.layer.only(["per-ip"]).unwrap())
+        .service_fn(repeating(inner, 3));
+    let reply = now(send(&service, &get("/")));
+    assert_eq!(reply.field("ratelimit"), r#""per-ip";r=9;t=90, "tenant";r=17;t=85"#);
+}
+
+#[test]
+fn a_full_layer_pays_for_the_first_sub_request_only_however_deep_the_others_are() {
+    let api = api("limit = '20/100s'");
+    let other = Api::new(&one("limit = '99/s'"));
+    let inner = stack!(&other.layer, &api.layer);
+    let service = ServiceBuilder::new().layer(&api.layer).service_fn(repeating(inner, 3));
+    now(send(&service, &get("/").tenant("acme")));
+    assert_eq!(left_for_the_address(&api), 7);
+}
+
+#[test]
+fn a_handler_that_answers_although_its_sub_request_was_refused_has_run() {
+    let (outer, inner) =
+        (Api::new(&policy("per-ip", "limit = '10/100s'")), Api::new(&one("limit = '1/100s'")));
+    inner.send(&get("/"));
+    for (status, left) in [(502, 10), (200, 9)] {
+        let sub_request = ServiceBuilder::new().layer(&inner.layer).service_fn(handler);
+        let answer = move |request| {
+            assert_eq!(now(sub_request.clone().call(request)).unwrap().status(), 429);
+            handler(get("/").answered(status).request())
+        };
+        now(send(&ServiceBuilder::new().layer(&outer.layer).service_fn(answer), &get("/")));
+        assert_eq!(left_for_the_address(&outer), left, "{status}");
+    }
+}
+
+#[test]
+fn a_reload_between_two_layers_does_not_reach_the_request() {
+    let api = api("limit = '20/100s'");
+    let limiter = api.layer.limiter();
+    let reload = move |request| {
+        limiter.reload(policies(&policy("per-ip", "limit = '5/100s'"))).unwrap();
+        authenticate(request)
+    };
+    let service = ServiceBuilder::new()
+        .layer(api.layer.only(["per-ip"]).unwrap())
+        .map_request(reload)
+        .layer(&api.layer)
+        .service_fn(handler);
+    let reply = now(send(&service, &get("/")));
+    assert_eq!(reply.field("ratelimit"), r#""per-ip";r=9;t=90, "tenant";r=19;t=95"#);
+}

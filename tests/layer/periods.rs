@@ -5,8 +5,9 @@ use std::time::{Duration, SystemTime};
 use jiff::civil::Weekday;
 use jiff::{Timestamp, ZonedDateTime};
 use proptest::prelude::*;
-use tower_quota::{Caller, Limiter, ManualClock};
-use tower_quota_tests::api::{now, one, policies};
+use tower_quota::store::Micros;
+use tower_quota::{Caller, Clock, Limiter, ManualClock};
+use tower_quota_tests::api::{Api, get, now, one, policies};
 use tower_quota_tests::seeded;
 
 /// Among them, clocks that change at midnight or by half an hour.
@@ -62,5 +63,33 @@ proptest! {
             clock.advance(Duration::from_micros(1));
             at = end;
         }
+    }
+}
+
+#[test]
+fn naming_utc_as_the_time_zone_moves_no_window() {
+    for period in ["3d", "10d", "2w"] {
+        let [plain, zoned] = ["", "timezone = 'UTC'"].map(|zone| {
+            let api = Api::new(&one(&format!(
+                "limit = '1/{period}'; algorithm = 'fixed-window'; {zone}"
+            )));
+            api.send(&get("/")).field("ratelimit")
+        });
+        assert_eq!(plain, zoned, "{period}");
+    }
+}
+
+#[test]
+fn a_step_back_of_the_wall_clock_across_the_end_of_a_month_grants_no_second_quota() {
+    for day in [None, Some(1)] {
+        let api = Api::new(&one("limit = '2/month'; key = 'manual'"));
+        let caller = day.map_or(Caller::from("acme"), |day| Caller::from("acme").billing_day(day));
+        let check = || now(api.layer.limiter().check("p", caller.clone())).unwrap().standing();
+        check();
+        api.advance(31.0 * 86_400.0);
+        let mut stepped = api.clock.now();
+        stepped.utc = stepped.utc - Micros::from_seconds(60);
+        api.clock.set(stepped);
+        assert_eq!(check().unwrap().reset.as_secs(), 28 * 86_400 + 60);
     }
 }

@@ -310,3 +310,41 @@ async fn a_restart_that_loses_the_data_is_logged() {
     eventually("the loss is logged", async || logs.with("Redis has dropped a key").len() == 1)
         .await;
 }
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn spending_in_an_outage_is_billed_to_its_own_day_week_or_month() {
+    let server = Redis::start();
+    // The clock starts on a Thursday, at midnight in UTC and at 05:45 in Kathmandu.
+    for (period, zone, first_end) in [
+        ("day", "timezone = 'Asia/Kathmandu'", 86_400 - 20_700),
+        ("week", "", 4 * 86_400),
+        ("month", "timezone = 'Asia/Kathmandu'", 31 * 86_400 - 20_700),
+        ("month", "", 31 * 86_400),
+    ] {
+        let file = one(&format!("limit = '100/{period}'; meter = true; {zone}"));
+        let pair = Pair::new(&server, &file).await;
+        pair.proxy.set(Fault::Refuse);
+        for (requests, pause) in [(1, first_end - 1), (2, 1), (4, 80_000), (8, 0)] {
+            pair.cut_off.admitted(&get("/"), requests).await;
+            pair.advance(pause);
+        }
+        pair.restore().await;
+        let standing = pair.other.0.limiter().status("p", CALLER).await.unwrap().unwrap();
+        assert_eq!((standing.previous, standing.used), (3, 12), "{period} {zone}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn of_two_lockouts_in_one_outage_the_later_reaches_the_fleet() {
+    let server = Redis::start();
+    let pair = Pair::new(&server, &one("limit = '1/min'; block_for = '1h'")).await;
+    pair.proxy.set(Fault::Refuse);
+    for pause in [3600, 600] {
+        assert_eq!(pair.cut_off.admitted(&get("/"), 2).await, 1);
+        pair.advance(pause);
+    }
+    pair.restore().await;
+    assert_eq!(pair.other.send(&get("/")).await.retry_after(), 3000);
+}

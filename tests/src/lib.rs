@@ -7,6 +7,7 @@ pub mod model;
 pub mod process;
 pub mod proxy;
 pub mod redis;
+pub mod remote;
 pub mod server;
 
 use proptest::test_runner::{Config, RngSeed};

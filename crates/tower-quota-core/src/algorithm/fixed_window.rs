@@ -41,7 +41,7 @@ fn open(terms: &Terms, stored: Tally, now: Now) -> Tally {
     let left = match terms.left {
         Micros::ZERO => ahead + until_boundary(now.utc + ahead, terms.period),
         left if ahead < left => left,
-        left => left + Micros::from_seconds(terms.next_seconds.into()),
+        left => left + terms.neighbours()[1],
     };
     // A month that ended on another billing day, within the last one, is the previous one too.
     let gap = Micros(terms.period.0 / 4).max(month_gap(terms));
@@ -71,10 +71,11 @@ pub(super) fn change_earlier(
     age: Micros,
     change: impl Fn(u64) -> u64,
 ) {
-    match (age + (tally.expires - tally.at)).0.div_ceil(terms.period.0) {
-        0 | 1 => tally.spent = change(tally.units()).min(MAX_SPENT).into(),
-        2 if terms.keeps_previous => tally.previous = change(tally.previous).min(MAX_SPENT),
-        _ => {}
+    let before_end = age + (tally.expires - tally.at);
+    if before_end <= terms.period {
+        tally.spent = change(tally.units()).min(MAX_SPENT).into();
+    } else if terms.keeps_previous && before_end <= terms.period + terms.neighbours()[0] {
+        tally.previous = change(tally.previous).min(MAX_SPENT);
     }
 }
 

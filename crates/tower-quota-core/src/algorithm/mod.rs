@@ -23,6 +23,7 @@ use crate::time::{Micros, Now};
 const MAX_SPENT: u64 = 1000 * MAX_COUNT;
 /// No spending is remembered for longer than a century, for the same reason.
 const HORIZON: Micros = Micros::from_seconds(36_525 * 86_400);
+const HALF_HOUR: Micros = Micros::from_seconds(1800);
 
 /// What a key has spent. It never holds the limit, so a new limit applies at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,8 +56,9 @@ pub struct Terms {
     period: Micros,
     /// Under a calendar: what is left of the window. Otherwise zero.
     left: Micros,
-    /// The length of the calendar's next window. Seconds keep a `Step` small enough to copy quickly.
-    next_seconds: u32,
+    /// The lengths of the calendar's previous and next windows, in half hours. That unit keeps a
+    /// `Step` small enough to copy quickly.
+    neighbours: [u16; 2],
     realign: Realign,
     pub(crate) keeps_previous: bool,
 }
@@ -72,7 +74,7 @@ impl Terms {
             count: limit.count(),
             period: limit.period().length(),
             left: Micros::ZERO,
-            next_seconds: 0,
+            neighbours: [0; 2],
             realign: Realign::Never,
             keeps_previous: rule.keeps_previous && algorithm == FixedWindow,
         };
@@ -84,15 +86,23 @@ impl Terms {
     }
 
     fn by_calendar(self, rule: &Rule, charge: &Charge, now: Now) -> Self {
-        let [_, start, end, next] = rule.windows(charge, now.utc);
+        let [before, start, end, next] = rule.windows(charge, now.utc);
         let period = (end - start).max(Micros::SECOND);
         Self {
             period,
             left: end - now.utc,
-            next_seconds: (next - end).ceil_seconds() as u32,
+            neighbours: [start - before, next - end].map(|span| (span.0 / HALF_HOUR.0) as u16),
             realign: rule.realign(charge),
             ..self
         }
+    }
+
+    /// The lengths of the previous and of the next fixed window.
+    fn neighbours(&self) -> [Micros; 2] {
+        self.neighbours.map(|length| match length {
+            0 => self.period,
+            _ => Micros(u64::from(length) * HALF_HOUR.0),
+        })
     }
 
     #[inline]

@@ -214,9 +214,11 @@ end
 ---@param by number
 ---@param time number
 local function change_window(m, by, time)
+  local t = m.terms
+  local previous_period = t[BOUNDS + 1] > 0 and t[BOUNDS + 1] - t[BOUNDS] or m.period
   if time >= m.expires - m.period then
     m.spent = max(min(m.spent + by, MAX_SPENT), 0)
-  elseif time >= m.expires - 2 * m.period and m.terms[KEEPS_PREVIOUS] == 1 then
+  elseif time >= m.expires - m.period - previous_period and t[KEEPS_PREVIOUS] == 1 then
     m.part = max(min(m.part + by, MAX_SPENT), 0)
   end
 end

@@ -1,0 +1,72 @@
+//! A memory store that acts as a remote one, for tests on paused time.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tower_quota::store::{
+    Adjust, Answer, Charge, Counters, End, KeyHash, KeyPart, Outcome, Receipt, Reply, Rule,
+    StoreError,
+};
+use tower_quota::{MemoryStore, Store};
+
+/// One instance's way to the store, with a millisecond of delay.
+#[derive(Debug, Default)]
+pub struct Link {
+    pub is_down: AtomicBool,
+    pub has_crashed: AtomicBool,
+    pub calls: AtomicU64,
+    /// What an outage has held up.
+    owed: Mutex<Vec<(Charge, Receipt, End)>>,
+}
+
+#[derive(Debug)]
+pub struct Remote<T>(pub T, pub Arc<Link>);
+
+impl Store for Remote<MemoryStore> {
+    fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
+        Arc::new(Remote(self.0.open(rules), Arc::clone(&self.1)))
+    }
+}
+
+impl Counters for Remote<Arc<dyn Counters>> {
+    fn hash(&self, key: &[KeyPart<'_>]) -> KeyHash {
+        self.0.hash(key)
+    }
+
+    fn admit(&self, charges: &[Charge]) -> Reply<Vec<Outcome>> {
+        if self.1.is_down.load(Relaxed) {
+            return Answer::Ready(Err(StoreError::new("down")));
+        }
+        self.1
+            .owed
+            .lock()
+            .unwrap()
+            .drain(..)
+            .for_each(|(charge, receipt, end)| drop(self.0.end(&charge, receipt, end)));
+        self.1.calls.fetch_add(1, Relaxed);
+        let reply = self.0.admit(charges);
+        Answer::Pending(Box::pin(async {
+            sleep(Duration::from_millis(1)).await;
+            reply.await
+        }))
+    }
+
+    fn end(&self, charge: &Charge, receipt: Receipt, end: End) -> Reply<Outcome> {
+        if self.1.is_down.load(Relaxed) {
+            self.1.owed.lock().unwrap().push((*charge, receipt, end));
+            return Answer::Ready(Err(StoreError::new("down")));
+        }
+        self.1.calls.fetch_add(1, Relaxed);
+        self.0.end(charge, receipt, end)
+    }
+
+    fn peek(&self, charge: &Charge) -> Reply<Outcome> {
+        self.0.peek(charge)
+    }
+
+    fn adjust(&self, charge: &Charge, change: Adjust) -> Reply<()> {
+        self.0.adjust(charge, change)
+    }
+}
