@@ -14,10 +14,6 @@ use crate::time::Micros;
 const DAY: u32 = 86_400;
 const FIRST_DAY: Date = date(1970, 1, 1);
 const FIRST_MONDAY: Date = date(1970, 1, 5);
-/// A window that is cut short by a change of calendar lasts more than this, or half its period.
-pub(crate) const SHORTEST: Micros = Micros::from_seconds(2 * 86_400);
-/// Less than any month, in any two time zones.
-pub(crate) const MONTH_GAP: Micros = Micros::from_seconds(26 * 86_400);
 
 /// An IANA time zone, such as `Europe/Berlin`.
 #[derive(Clone, PartialEq, Eq)]
@@ -84,17 +80,6 @@ impl Rule {
     pub fn has_calendar(&self, charge: &Charge) -> bool {
         let period = charge.limit.period();
         period == Period::Month || period.is_weeks() || self.timezone.is_some() && period.is_dated()
-    }
-
-    /// Whether a month that ended at `end` is the previous one of a month that begins at `start`.
-    /// The two differ after a change of billing day.
-    pub fn is_previous_month(end: Micros, start: Micros) -> bool {
-        end + MONTH_GAP > start
-    }
-
-    /// Whether so short a month is joined to the next, for a caller who has lost its billing day.
-    pub fn is_too_short_a_month(length: Micros) -> bool {
-        length <= SHORTEST
     }
 
     /// See [`Realign`].

@@ -6,7 +6,6 @@
 use std::collections::HashMap;
 
 use crate::charge::{Charge, Outcome, Verdict};
-use crate::key::KeyHash;
 use crate::lock;
 use crate::memory::Mutex;
 use crate::time::Micros;
@@ -20,9 +19,6 @@ pub(super) struct Refusals(Mutex<All>);
 #[derive(Default)]
 struct All {
     kept: HashMap<Vec<Charge>, Kept>,
-    /// By policy and key, the request whose refusal says that some units are left. Another request
-    /// may spend those.
-    with_units_left: HashMap<(usize, KeyHash), Vec<Charge>>,
     /// When the last of them ends.
     until: Micros,
     /// How often they have been cleared.
@@ -45,18 +41,11 @@ pub(super) struct Asked {
 impl Refusals {
     /// The outcomes of an equal request's refusal, or else the time of asking.
     pub(super) fn reuse(&self, charges: &[Charge], now: Micros) -> Result<Vec<Outcome>, Asked> {
-        let all = &mut *lock(&self.0);
-        let asked = Asked { at: now, generation: all.generation };
-        if now >= all.until {
-            return Err(asked);
-        }
-        let Some(kept) = all.kept.get(charges).filter(|kept| now < kept.until) else {
-            for charge in charges {
-                let outdated = all.with_units_left.remove(&(charge.policy, charge.key));
-                outdated.and_then(|request| all.kept.remove(&request));
-            }
-            return Err(asked);
-        };
+        let all = lock(&self.0);
+        let kept = (now < all.until).then(|| all.kept.get(charges)).flatten();
+        let kept = kept
+            .filter(|kept| now < kept.until)
+            .ok_or(Asked { at: now, generation: all.generation })?;
         let mut outcomes = kept.outcomes.clone();
         for outcome in &mut outcomes {
             outcome.starts_block = false;
@@ -86,18 +75,8 @@ impl Refusals {
         if now >= until || all.generation != asked.generation {
             return;
         }
-        if now >= all.until || all.kept.len().max(all.with_units_left.len()) >= MAX_KEPT {
+        if now >= all.until || all.kept.len() >= MAX_KEPT {
             all.kept.clear();
-            all.with_units_left.clear();
-        }
-        for (charge, outcome) in charges.iter().zip(outcomes) {
-            if outcome.verdict.is_refusal()
-                && outcome.standing.is_some_and(|left| left.remaining > 0)
-            {
-                let other =
-                    all.with_units_left.insert((charge.policy, charge.key), charges.to_vec());
-                other.and_then(|request| all.kept.remove(&request));
-            }
         }
         all.until = all.until.max(until);
         all.kept
