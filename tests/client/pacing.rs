@@ -240,6 +240,8 @@ async fn state_is_kept_for_each_origin_and_credential_or_named_partition() {
         (get("https://A.example:443/").header("authorization", "Bearer a"), false),
         (with("authorization", "Bearer b"), true),
         (with("x-api-key", "Bearer a"), true),
+        (with("api-key", "azure"), true),
+        (with("x-goog-api-key", "google"), true),
         (get("https://b.example/").header("authorization", "Bearer a"), true),
         (with("authorization", "Bearer c").with(Partition::new("acme")), true),
         (with("authorization", "Bearer d").with(Partition::new("acme")), false),

@@ -78,6 +78,6 @@ async fn a_flush_gives_up_on_a_hook_that_is_stuck() {
     let api = api("limit = '1/day'", move |_| _ = stuck.recv());
     api.admitted(&get("/"), 1);
     let error = api.layer.limiter().flush().await.unwrap_err();
-    assert!(matches!(error, LimiterError::HookStuck(1)), "{error}");
+    assert!(matches!(error, LimiterError::HookTooSlow(1)), "{error}");
     drop(release);
 }

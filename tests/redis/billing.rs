@@ -19,6 +19,7 @@ in_both_stores! {
     each_total_is_what_was_spent_between_its_dates_however_the_billing_day_changes
     an_unlimited_override_and_a_shadow_policy_count_everything
     estimates_in_flight_set_off_no_event
+    a_threshold_fires_when_the_last_estimate_is_settled_and_a_flush_waits_for_it
     an_ended_grant_is_written_off_once
     giving_up_on_a_wait_starts_no_block
 }
@@ -117,6 +118,12 @@ async fn each_total_is_what_was_spent_between_its_dates_however_the_billing_day_
                 day = random.choice([0, 1, 2, 10, 15, 28, 30, 31]).unwrap();
             }
             let mut caller = Caller::from("acme");
+            // Instances can disagree about the day for a while.
+            for _ in 0..random.u8(..12).saturating_sub(9) {
+                let other = caller.clone().billing_day(random.choice([1, 15]).unwrap());
+                app.limiter.check("p", other).await.unwrap();
+                requests.push(UNIX_EPOCH + Duration::from(app.clock.now().utc));
+            }
             if random.bool() {
                 let identity = if day == 0 { acme() } else { acme().with_billing_day(day) };
                 assert_eq!(app.admitted(&get("/").with(identity), 1).await, 1);
@@ -182,6 +189,27 @@ async fn estimates_in_flight_set_off_no_event(place: &Place) {
     assert_eq!((event.kind, event.standing.used), (EventKind::Threshold(50), 603));
 }
 
+async fn a_threshold_fires_when_the_last_estimate_is_settled_and_a_flush_waits_for_it(
+    place: &Place,
+) {
+    let (sender, events) = mpsc::channel();
+    let app = place.app_with(&file("limit = '1000/month'; thresholds = 50"), |builder| {
+        builder.on_event(move |event| sender.send(event.standing.used).unwrap())
+    });
+    let estimate =
+        async |cost| app.limiter.check("p", Caller::from("acme").cost(cost)).await.unwrap();
+    let fired = async || {
+        app.limiter.flush().await.unwrap();
+        events.try_iter().collect::<Vec<_>>()
+    };
+    [estimate(490).await, estimate(490).await].into_iter().for_each(|permit| permit.settle(10));
+    let (first, second) = (estimate(300).await, estimate(300).await);
+    second.settle(300);
+    assert_eq!(fired().await, [0; 0]);
+    first.settle(300);
+    assert_eq!(fired().await, [620]);
+}
+
 async fn an_ended_grant_is_written_off_once(place: &Place) {
     for (algorithm, admitted) in [("token-bucket", 5), ("sliding-window", 5)] {
         let app = place.app(&file(&format!("limit = '10/day'; algorithm = '{algorithm}'")));
@@ -240,10 +268,7 @@ async fn the_estimates_of_another_instance_set_off_no_event() {
         });
         let streaming = [other.check("p", "acme").await, other.check("p", "acme").await];
         one.check("p", "acme").await.unwrap().settle(100);
-        // Each answer comes after that to the question about the threshold.
-        for _ in 0..3 {
-            one.status("p", "acme").await.unwrap();
-        }
+        one.flush().await.unwrap();
         streaming.into_iter().for_each(|permit| permit.unwrap().settle(200));
         let mut event = None;
         eventually("an event", async || event.insert(events.try_recv()).is_ok()).await;

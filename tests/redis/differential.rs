@@ -126,7 +126,10 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
             }
             13 if random.u8(..4) == 0 => {
                 was_reset = true;
-                format!("{:?}", subject.reset(one).await)
+                subject.reset(one).await;
+                // Redis tells a charge from before a reset by its time.
+                subject.clock.advance(Duration::from_micros(1));
+                continue;
             }
             14 if !one.is_slot() => {
                 let (amount, age) =

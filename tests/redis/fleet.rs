@@ -233,3 +233,16 @@ async fn a_caller_over_its_own_limit_takes_no_place_in_a_queue_that_is_kept_else
         assert_eq!(instance.remaining("queue", Caller::default()).await, 24);
     }
 }
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_reused_refusal_shows_no_units_that_have_been_spent_since() {
+    let server = Redis::start();
+    let file = one("limit = '10/366d'; costs = [{ paths = '/bulk', cost = 9 }]");
+    let instance = Instance::on(&server, &file);
+    assert_eq!(
+        instance.admitted(&get("/bulk"), 2).await + instance.admitted(&get("/"), 1).await,
+        2
+    );
+    assert_eq!(instance.send(&get("/bulk")).await.items("ratelimit", ["r", "t"])[0].1, 0);
+}

@@ -61,8 +61,9 @@ async fn run(subject: &Subject, is_down: &AtomicBool, seed: u64) -> Vec<String> 
         let mut charge = subject.charge(policy, "k", "12/min", random.u64(1..5));
         charge.refundable = random.bool();
         let decided = subject.admit(charge).await;
-        answers
-            .push(format!("seed {seed}, step {step}: {:?} {}", decided.verdict, decided.remaining));
+        // A refusal that is reused says that nothing is left.
+        let remaining = (!decided.refuses).then_some(decided.remaining);
+        answers.push(format!("seed {seed}, step {step}: {:?} {remaining:?}", decided.verdict));
         if decided.receipt.is_some() && charge.refundable {
             subject.settle(&decided, random.u64(..7)).await;
         }

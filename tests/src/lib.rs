@@ -40,6 +40,7 @@ snippets! {
     limiter "docs/limiter.md"
     login "docs/login.md"
     quotas "docs/quotas.md"
+    stores "docs/stores.md"
     client "docs/client.md"
     testing "docs/testing.md"
 }

@@ -2,6 +2,7 @@
 
 use crate::key::KeyHash;
 use crate::limit::{Limit, Period};
+use crate::months::Months;
 use crate::priority::Priority;
 use crate::rule::Rule;
 use crate::time::Micros;
@@ -79,7 +80,8 @@ pub struct Standing {
     pub remaining: u64,
     /// Whole units that count now. They can be more than the limit, and leave out what is leased.
     pub used: u64,
-    /// How many of those are refundable charges in flight, under a rule that [asks](Rule::reports_pending).
+    /// The sum of the key's refundable charges in flight. It is given only for such a charge, under a
+    /// rule that [asks](Rule::reports_pending).
     pub pending: u64,
     /// The total of the window before, under a sliding window or a rule that [keeps it](Rule::keeps_previous).
     pub previous: u64,
@@ -88,23 +90,8 @@ pub struct Standing {
     pub reset: Micros,
     /// The length of the period in seconds, which varies for a month. Zero for concurrency.
     pub window: u32,
-    /// Under a rule that [keeps the previous total](Rule::keeps_previous): the seconds until the end of
-    /// the window in which the key last spent, before this charge. It is negative if that window has
-    /// ended, and zero if there is none or its total is gone. A change of billing day shows in it.
-    pub last_window_ends: i32,
-}
-
-impl Standing {
-    /// The value of [`last_window_ends`](Self::last_window_ends) for a tally that `expires`, in a
-    /// standing with this `previous` total.
-    pub fn seconds_until(expires: Micros, now: Micros, previous: u64) -> i32 {
-        let seconds = |span: Micros| span.ceil_seconds().clamp(1, i32::MAX as u64) as i32;
-        match previous {
-            _ if expires > now => seconds(expires - now),
-            0 => 0,
-            _ => -seconds(now - expires),
-        }
-    }
+    /// The dates of `used` and `previous`, for a month under a rule that [keeps both](Rule::keeps_previous).
+    pub months: Months,
 }
 
 /// What one policy says to one charge.

@@ -4,7 +4,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Buf;
 use tower_quota_core::{
-    Algorithm, End, Meter, Micros, Now, Outcome, Receipt, Seen, Standing, Tally, Terms, Verdict,
+    Algorithm, End, Meter, Micros, Months, Now, Outcome, Receipt, Seen, Standing, Tally, Terms,
+    Verdict,
 };
 
 use crate::job::{Job, JobReply, Operation};
@@ -96,7 +97,7 @@ impl<'a> Answers<'a> {
         } else {
             for charge in &job.charges {
                 let seen =
-                    read(self.bytes.split_off(..1 + 14 * 8)?, job.operation, charge, &mut reply)?;
+                    read(self.bytes.split_off(..1 + 16 * 8)?, job.operation, charge, &mut reply)?;
                 report(charge, &seen);
             }
         }
@@ -156,8 +157,10 @@ fn read(
         blocked_for,
         used,
         previous,
-        last_expiry,
-    ] = [(); 14].map(|()| answer.get_f64_le() as u64);
+        owned,
+        previous_start,
+        start,
+    ] = [(); 16].map(|()| answer.get_f64_le() as u64);
     if charge.is_slot() {
         let full = code == REFUSED && reset >= charge.rule().max_queue;
         reply.queued = reply.queued.and(Queued {
@@ -189,13 +192,13 @@ fn read(
         standing: Some(Standing {
             remaining,
             used,
-            pending: if charge.rule().reports_pending { in_flight } else { 0 },
+            pending: if charge.rule().reports_pending && charge.refundable { owned } else { 0 },
             previous,
             reset: Micros(reset),
             window: Micros(period).ceil_seconds() as u32,
-            last_window_ends: match charge.keeps_previous() {
-                true => Standing::seconds_until(Micros(last_expiry), Micros(at), previous),
-                false => 0,
+            months: match start {
+                0 => Months::default(),
+                _ => Months::new([previous_start, start, expires].map(Micros)),
             },
         }),
         starts_block: code == STARTS_BLOCK,

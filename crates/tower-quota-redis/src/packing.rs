@@ -184,7 +184,6 @@ impl<'a> Call<'a> {
                     || charge.limits_vary
                     || charge.policy.needs_notes.load(Relaxed)
                     || charge.rule().expects_refunds
-                    || charge.rule().reports_pending
                     || code > PEEK);
             let (value, notes) = (place(""), if has_notes { place(":notes") } else { 0 });
             for number in [self.terms_of(charge), value, self.sets.ends.len() as u64 + 1, notes] {

@@ -140,6 +140,8 @@ pub(crate) async fn serve(link: &Link, routes: &Routes) {
         }
         let owed: Vec<_> = lock(&lists.owed).iter().take(AT_ONCE).cloned().collect();
         let results = join_all(owed.iter().map(|(list, record)| server.put(list, record))).await;
+        link.health
+            .lost(Loss::ListFull, results.iter().filter(|put| matches!(put, Ok(false))).count());
         for (sent, _) in owed.iter().zip(&results).filter(|(_, result)| result.is_ok()) {
             let mut owed = lock(&lists.owed);
             owed.iter()

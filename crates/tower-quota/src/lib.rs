@@ -56,8 +56,8 @@ mod word;
 pub mod store {
     pub use tower_quota_core::{
         Adjust, Answer, BoxFuture, Charge, Counters, End, KeyHash, KeyPart, MemoryRecords, Micros,
-        Now, ORDERS, Orders, Outcome, Receipt, Record, Records, Reply, Rule, Seen, Standing, State,
-        Step, StoreError, Tally, Verdict, queue_time, refusing,
+        Months, Now, ORDERS, Orders, Outcome, Receipt, Record, Records, Reply, Rule, Seen,
+        Standing, State, Step, StoreError, Tally, Verdict, queue_time, refusing,
     };
 }
 

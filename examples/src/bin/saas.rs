@@ -48,7 +48,9 @@ async fn main() -> Result<(), examples::Error> {
         .route("/metrics", get(async move || prometheus.render()));
 
     let service = app.into_make_service_with_connect_info::<SocketAddr>();
-    Ok(axum::serve(examples::listen().await?, service).await?)
+    // Returning from `main` saves the last moment's spending, which being killed would lose.
+    let stop = async { drop(tokio::signal::ctrl_c().await) };
+    Ok(axum::serve(examples::listen().await?, service).with_graceful_shutdown(stop).await?)
 }
 
 /// A real service would look these up in its database.

@@ -20,6 +20,9 @@ use crate::pacer::{Pacer, Shared};
 use crate::peer::{Peer, lock};
 use crate::subject::Subject;
 
+/// The headers other than `Authorization` that hold a credential: the usual one, Azure's and Google's.
+const API_KEYS: [&str; 3] = ["x-api-key", "api-key", "x-goog-api-key"];
+
 /// The parts of a request that pacing goes by.
 pub(crate) struct RequestHead<'a> {
     pub(crate) method: &'a Method,
@@ -72,9 +75,11 @@ impl Call {
         let header = |name| {
             KeyPart::Value(headers.get(name).map_or(&[][..], |value| value.as_bytes()).into())
         };
+        let api_key =
+            API_KEYS.into_iter().find(|name| headers.contains_key(*name)).unwrap_or(API_KEYS[0]);
         let who = |authorization| match extensions.get::<Partition>() {
             Some(named) => vec![origin.as_str().into(), KeyPart::from(&*named.0)],
-            None => vec![origin.as_str().into(), authorization, header("x-api-key")],
+            None => vec![origin.as_str().into(), authorization, header(api_key)],
         };
         let (who, elsewhere) = (who(header(AUTHORIZATION.as_str())), who("".into()));
         let credential = shared.hasher.hash_one(&who[1..]);

@@ -1,12 +1,17 @@
 //! Windows aligned to UTC or to a calendar. The tally expires when its window ends.
 
 use super::{MAX_SPENT, Tally, Terms, until_boundary};
-use crate::calendar::{MONTH_GAP, Realign, SHORTEST};
+use crate::calendar::Realign;
 use crate::charge::Receipt;
+use crate::months::{Months, quarter_hours};
 use crate::time::{Micros, Now};
 
 /// An end that is this near the calendar's is the same end, read from another clock.
 const SLACK: Micros = Micros::from_seconds(600);
+/// A window that is cut short by a change of calendar lasts at least this long, or half its period.
+const SHORTEST: Micros = Micros::from_seconds(2 * 86_400);
+/// Less than any month, in any two time zones.
+const MONTH_GAP: Micros = Micros::from_seconds(26 * 86_400);
 
 #[inline]
 pub(super) fn advance(terms: &Terms, stored: Tally, now: Now) -> Tally {
@@ -87,6 +92,31 @@ pub(crate) fn kept_until(terms: &Terms, tally: &Tally) -> Micros {
     } else {
         tally.expires
     }
+}
+
+/// The dates of the `current` tally of a month. It has been advanced from `stored`, which had the
+/// dates `known`.
+pub(crate) fn months(
+    terms: &Terms,
+    stored: &Tally,
+    known: Months,
+    current: &Tally,
+    now: Now,
+) -> Months {
+    let utc = |time: Micros| now.utc + time - now.monotonic;
+    let (last_end, [previous_period, _]) = (utc(stored.expires), terms.neighbours());
+    // They are unknown, or out of date, if the key was last written without `keeps_previous`.
+    let known = known.bounds().filter(|[.., end]| quarter_hours(*end) == quarter_hours(last_end));
+    let usual_start = now.utc + terms.left - terms.period;
+    let [before, start] = if current.at < stored.expires {
+        let guess = last_end - terms.period;
+        known.map_or([guess - previous_period, guess], |[before, start, _]| [before, start])
+    } else if stored.spent > 0 && last_end + MONTH_GAP > usual_start {
+        [known.map_or(last_end - previous_period, |[_, start, _]| start), last_end]
+    } else {
+        [usual_start - previous_period, usual_start]
+    };
+    Months::new([before, start, utc(current.expires)])
 }
 
 fn month_gap(terms: &Terms) -> Micros {

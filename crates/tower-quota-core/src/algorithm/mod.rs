@@ -12,6 +12,7 @@ pub(crate) use sliding_log::Log;
 use crate::calendar::Realign;
 use crate::charge::{Charge, Receipt, Standing};
 use crate::limit::MAX_COUNT;
+use crate::months::{QUARTER_HOUR, quarter_hours};
 use crate::rule::Algorithm::{
     self, Adaptive, Concurrency, FixedWindow, LeakyBucket, SlidingLog, SlidingWindow, TokenBucket,
 };
@@ -23,7 +24,6 @@ use crate::time::{Micros, Now};
 const MAX_SPENT: u64 = 1000 * MAX_COUNT;
 /// No spending is remembered for longer than a century, for the same reason.
 const HORIZON: Micros = Micros::from_seconds(36_525 * 86_400);
-const HALF_HOUR: Micros = Micros::from_seconds(1800);
 
 /// What a key has spent. It never holds the limit, so a new limit applies at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -56,7 +56,7 @@ pub struct Terms {
     period: Micros,
     /// Under a calendar: what is left of the window. Otherwise zero.
     left: Micros,
-    /// The lengths of the calendar's previous and next windows, in half hours. That unit keeps a
+    /// The lengths of the calendar's previous and next windows, in quarters of an hour. That unit keeps a
     /// `Step` small enough to copy quickly.
     neighbours: [u16; 2],
     realign: Realign,
@@ -91,7 +91,7 @@ impl Terms {
         Self {
             period,
             left: end - now.utc,
-            neighbours: [start - before, next - end].map(|span| (span.0 / HALF_HOUR.0) as u16),
+            neighbours: [start - before, next - end].map(|span| quarter_hours(span) as u16),
             realign: rule.realign(charge),
             ..self
         }
@@ -101,7 +101,7 @@ impl Terms {
     fn neighbours(&self) -> [Micros; 2] {
         self.neighbours.map(|length| match length {
             0 => self.period,
-            _ => Micros(u64::from(length) * HALF_HOUR.0),
+            _ => Micros(u64::from(length) * QUARTER_HOUR.0),
         })
     }
 

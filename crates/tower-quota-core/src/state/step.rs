@@ -3,6 +3,8 @@
 use super::{Form, Full, Rank, State, Waiter};
 use crate::algorithm::{Meter, Tally, Terms, bucket, fixed_window};
 use crate::charge::{Charge, Outcome, Receipt, Standing, Verdict};
+use crate::limit::Period;
+use crate::months::Months;
 use crate::rule::{Algorithm, Rule};
 use crate::store::{Adjust, End};
 use crate::tiered::Seen;
@@ -166,6 +168,7 @@ impl<'a> Step<'a> {
 
     /// The step for [`Counters::adjust`](crate::Counters::adjust).
     pub fn adjust(&mut self, change: Adjust) {
+        let months = (change == Adjust::Reset && self.terms.keeps_previous).then(|| self.months());
         let record = self.state.full_mut();
         match change {
             Adjust::Block(span) => {
@@ -185,9 +188,10 @@ impl<'a> Step<'a> {
                     ..Full::default()
                 };
                 // A period that has ended may still have to be billed.
-                if self.terms.keeps_previous && self.current.previous > 0 {
+                if let Some(months) = months.filter(|_| self.current.previous > 0) {
                     self.current.spent = 0;
                     self.keep_current();
+                    self.state.full_mut().months = months;
                 }
             }
             Adjust::Hold(_) => record.in_flight += 1,
@@ -314,24 +318,28 @@ impl<'a> Step<'a> {
         Outcome { verdict, standing: Some(self.shown(standing)), ..Outcome::default() }
     }
 
-    /// Adds what a meter does not know. Call it before `current` is kept.
+    /// Adds what a meter does not know.
     #[inline(always)]
     fn shown(&self, mut standing: Standing) -> Standing {
         // Leased units are not billed.
         if self.rule.leases {
             standing.used = standing.used.saturating_sub(self.pending());
         }
-        if self.rule.reports_pending {
+        if self.rule.reports_pending && self.charge.refundable {
             standing.pending = self.pending();
         }
         if self.terms.keeps_previous {
-            standing.last_window_ends = Standing::seconds_until(
-                self.state.tally().expires,
-                self.current.at,
-                standing.previous,
-            );
+            standing.months = self.months();
         }
         standing
+    }
+
+    fn months(&self) -> Months {
+        if self.charge.limit.period() != Period::Month {
+            return Months::default();
+        }
+        let known = self.state.full().map_or(Months::default(), |record| record.months);
+        fixed_window::months(&self.terms, &self.state.tally(), known, &self.current, self.now)
     }
 
     /// Brings `current` up to date. A request that is no `waiter` is behind all who wait for slots.
@@ -386,7 +394,9 @@ impl<'a> Step<'a> {
             false => (used.saturating_mul(throttled) / capacity) as u16,
         };
         if self.terms.keeps_previous {
-            self.state.full_mut().kept_until = fixed_window::kept_until(&self.terms, &self.current);
+            let (months, record) = (self.months(), self.state.full_mut());
+            record.kept_until = fixed_window::kept_until(&self.terms, &self.current);
+            record.months = months;
         }
         self.state.set_tally(self.current);
     }

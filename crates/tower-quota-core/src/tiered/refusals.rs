@@ -53,7 +53,8 @@ impl Refusals {
                 (&mut outcome.verdict, &mut outcome.standing)
             {
                 *wait = *wait - (now - kept.answered);
-                standing.reset = *wait;
+                // A cheaper request may have spent what was left.
+                (standing.reset, standing.remaining) = (*wait, 0);
             }
         }
         Ok(outcomes)

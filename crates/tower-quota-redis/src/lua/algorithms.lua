@@ -16,6 +16,8 @@
 ---@field part number
 ---@field at number
 ---@field expires number
+---@field usual_start? number When the calendar has this fixed window begin
+---@field previous_period? number
 ---@field log? string
 ---@field pruned? boolean
 
@@ -191,10 +193,11 @@ function fixed.advance(m, at)
   local t, ends = m.terms, nil
   local realign, has_ended = t[REALIGN], m.expires > 0
   if t[BOUNDS + 1] == 0 then
-    ends = at - at % m.period + m.period
+    ends, m.previous_period = at - at % m.period + m.period, m.period
   else
     local place = at < t[BOUNDS + 1] and BOUNDS + 1 or at < t[BOUNDS + 2] and BOUNDS + 2 or BOUNDS + 3
     ends, m.period = t[place], t[place] - t[place - 1]
+    m.usual_start, m.previous_period = t[place - 1], place > BOUNDS + 1 and t[place - 1] - t[place - 2] or m.period
     -- A change of time zone must not leave a sliver of a window with a quota of its own.
     if has_ended and realign == 0 and ends <= m.expires + min(m.period / 2, SHORTEST) then ends = t[place + 1] or ends end
   end
@@ -214,11 +217,9 @@ end
 ---@param by number
 ---@param time number
 local function change_window(m, by, time)
-  local t = m.terms
-  local previous_period = t[BOUNDS + 1] > 0 and t[BOUNDS + 1] - t[BOUNDS] or m.period
   if time >= m.expires - m.period then
     m.spent = max(min(m.spent + by, MAX_SPENT), 0)
-  elseif time >= m.expires - m.period - previous_period and t[KEEPS_PREVIOUS] == 1 then
+  elseif time >= m.expires - m.period - m.previous_period and m.terms[KEEPS_PREVIOUS] == 1 then
     m.part = max(min(m.part + by, MAX_SPENT), 0)
   end
 end

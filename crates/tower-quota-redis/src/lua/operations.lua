@@ -6,7 +6,7 @@ local ADMIT, SETTLE, CANCEL, SPEND, BLOCK, REFUND, RESET, RELEASE, RENEW = 1, 3,
 local ADMITTED, COMMITTED, REFUSED, TOO_LARGE, NO_ROOM, STARTS_BLOCK = 1, 2, 3, 4, 5, 6
 -- An operation has not run and should be sent again, perhaps with notes; or it has nothing to tell.
 local AGAIN, AGAIN_WITH_NOTES, DONE = '\0', '\8', '\7'
-local ANSWER = '<Bdddddddddddddd'
+local ANSWER = '<Bdddddddddddddddd'
 local ALGORITHMS = { bucket, leaky, fixed, sliding, log, slots }
 
 -- Sets what the charge's own policy says: `verdict`, and `time`, its wait or its delay.
@@ -161,12 +161,18 @@ local function reset(c)
   notes.change(n)
   -- A period that has ended may still have to be billed.
   if kept[c.key] then open_key(c) end
-  states[c.key], changed[c.key] = kept[c.key] and c.part > 0 and { 0, c.part, c.at, c.expires, 0 } or { 0, 0, 0, 0, 0 }, true
+  local before, start = month_starts(c)
+  states[c.key], changed[c.key] = { 0, 0, 0, 0, 0 }, true
+  if kept[c.key] and c.part > 0 then
+    states[c.key] = { 0, c.part, c.at, c.expires, 0 }
+    keep_month_starts(c, before, start)
+  end
   if c.algorithm == log then call('DEL', KEYS[c.aux], KEYS[c.aux + (c.block_for > 0 and 1 or 0)]) end
 end
 
 -- The verdict, its time, r, t, the period, a receipt, and the key's spending, units in flight,
--- time blocked, units used, previous total and expiry before this operation. A slot's t is its place in the queue.
+-- time blocked, units used, previous total, owned sum and the starts of its months.
+-- A slot's t is its place in the queue.
 ---@param c Charge
 ---@param arrival number
 ---@return string
@@ -176,9 +182,10 @@ local function answer(c, arrival)
   if algorithm == slots then
     local queued = c.queues and call('ZCARD', KEYS[c.aux + 1]) or 0
     local free = blocked_for > 0 and 0 or max(c.capacity - c.held - queued, 0)
-    return pack(ANSWER, c.verdict, c.time, free, c.ahead, 0, arrival, 0, 0, 0, 0, 0, 0, c.held + queued, 0, 0)
+    return pack(ANSWER, c.verdict, c.time, free, c.ahead, 0, arrival, 0, 0, 0, 0, 0, 0, c.held + queued, 0, 0, 0, 0)
   end
   local used, held, held_before = algorithm.used(c), leased(c)
+  local before, start = month_starts(c)
   local remaining, span = c.capacity - used, nil
   if refused and blocked_for > 0 or remaining < 0 then remaining = 0 end
   if refused then
@@ -192,7 +199,7 @@ local function answer(c, arrival)
   end
   return pack(ANSWER, c.verdict, c.time, remaining, span, c.period, c.at, c.expires, c.notes.reset,
     c.spent, c.part, pending(c), blocked_for, max(used - held, 0), (kept[c.key] or algorithm == sliding) and max(c.part - held_before, 0) or 0,
-    c.last_expiry)
+    owned(c), before or 0, start or 0)
 end
 
 ---@param charges Charge[]
@@ -249,7 +256,7 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
     -- The client had this server's time wrong, which the answer corrects.
     if t[BOUNDS + 1] > 0 and (now < t[BOUNDS] or now >= t[BOUNDS + 3]) then result = AGAIN end
     if not states[c.key] then load(c.key) end
-    c.is_new, c.last_expiry = not (stored[c.key] or changed[c.key]), states[c.key][4]
+    c.is_new = not (stored[c.key] or changed[c.key])
     charges[index] = c
     c.limits_vary = c.limits_vary or states[c.key][BLOCKED] == SHARED
     if c.limits_vary and c.notes.key == 0 then result = AGAIN_WITH_NOTES end
@@ -283,10 +290,7 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
   elseif operation == RESET then
     reset(c)
   end
-  if operation ~= ADMIT then
-    c.last_expiry = states[c.key][4]
-    judge(c, id, now)
-  end
+  if operation ~= ADMIT then judge(c, id, now) end
   if no_room then c.verdict = NO_ROOM end
   for index = 1, count do answers[answered + index - 1] = answer(charges[index], arrival) end
   answered = answered + count - 1

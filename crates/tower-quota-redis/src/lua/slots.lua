@@ -16,7 +16,6 @@
 ---@field time number
 ---@field held number
 ---@field ahead number
----@field last_expiry number That of its tally before this operation
 ---@field is_new boolean Redis has no state for it
 
 local slots = {}

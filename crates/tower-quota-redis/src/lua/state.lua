@@ -19,10 +19,52 @@ local function load(key)
   end
 end
 
+-- A month that keeps the previous total has its dates in place of the pending sum, which only a bucket
+-- needs there. They are quarters of an hour: its end, and in 14 bits each, its length and the previous
+-- one's. The number is negative, so that older releases ignore it.
+local QUARTER_HOUR, SPAN = 900 * SECOND, 2 ^ 14
+
+---@param time number
+---@return number
+local function quarter_hours(time)
+  return floor(time / QUARTER_HOUR + 0.5)
+end
+
+-- When the previous month began and when that of `m` did, if the key has such dates.
+---@param m Meter
+---@return number?
+---@return number?
+local function month_starts(m)
+  if m.terms[KEEPS_PREVIOUS] == 0 or m.terms[7] > 0 then return nil end
+  local p = states[m.key]
+  local dates, last_end = -(p[PENDING] or 0), p[4]
+  local known = floor(dates / SPAN / SPAN) == quarter_hours(last_end)
+  local start = last_end - floor(dates / SPAN) % SPAN * QUARTER_HOUR
+  if m.at < last_end then
+    if known then return start - dates % SPAN * QUARTER_HOUR, start end
+    return last_end - m.period - m.previous_period, last_end - m.period
+  elseif p[1] > 0 and last_end + MONTH_GAP > m.usual_start then
+    return known and start or last_end - m.previous_period, last_end
+  end
+  return m.usual_start - m.previous_period, m.usual_start
+end
+
+---@param m Meter
+---@param before number?
+---@param start number?
+local function keep_month_starts(m, before, start)
+  if not start then return end
+  local p = states[m.key]
+  local length, previous = min(quarter_hours(m.expires - start), SPAN - 1), min(quarter_hours(start - before), SPAN - 1)
+  for index = SETTLED + 1, SETTLED + 4 do p[index] = p[index] or 0 end
+  p[PENDING] = -((quarter_hours(m.expires) * SPAN + length) * SPAN + previous)
+end
+
 ---@param m Meter
 ---@param base number
 local function keep(m, base)
   local p = states[m.key]
+  if base == 0 then keep_month_starts(m, month_starts(m)) end
   p[base + 1], p[base + 2], p[base + 3], p[base + 4] = m.spent, m.part, m.at, m.expires
   changed[m.key] = true
 end
@@ -90,17 +132,23 @@ local function strands(c)
   return c.terms[LEASES] == 1 and c.algorithm ~= bucket
 end
 
--- The sum of the key's refundable charges. A token bucket's is in its state, as older releases
--- expect.
+-- The sum of the refundable charges whose owners are noted.
 ---@param c Charge
 ---@return number
-local function pending(c)
-  if c.algorithm == bucket then return states[c.key][PENDING] or 0 end
+local function owned(c)
   local sum = 0
   for _, owner in ipairs(c.notes.owners) do
     if owner[HOLD_END] > real_now or not strands(c) then sum = sum + owner[SUM] end
   end
   return sum
+end
+
+-- The sum of the key's refundable charges. A token bucket's is in its state, as older releases
+-- expect.
+---@param c Charge
+---@return number
+local function pending(c)
+  return c.algorithm == bucket and (states[c.key][PENDING] or 0) or owned(c)
 end
 
 -- What of this window's and of the last one's spending is only held in shares, live or stranded.

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use tower_quota_core::{Charge, KeyPart, Outcome};
+use tower_quota_core::{Charge, KeyPart, Outcome, Reply, Standing};
 
 use super::nested::Pass;
 use super::refusal::{Forbidden, Refusal};
@@ -73,11 +73,6 @@ impl Pass {
                 .iter()
                 .zip(outcomes)
                 .find(|(charge, _)| charge.policy == account.charge.policy);
-            if let (true, Some((charge, Outcome { standing: Some(standing), .. }))) =
-                (admitted, decided)
-            {
-                self.active.note_billing_day(account, charge, standing);
-            }
             match decided {
                 Some((charge, outcome)) if outcome.verdict.is_refusal() => {
                     self.active.note_refusal(account, charge.limit);
@@ -93,18 +88,27 @@ impl Pass {
         }
     }
 
-    /// Raises the events of a charge whose request has come to cost `price`.
+    /// Raises the events of a charge whose request has come to cost `price`. `outcome` is that of its
+    /// admission. Estimates can have been settled since then, so a refundable charge goes by the
+    /// store's `newer` answer, which is passed on.
     #[cold]
-    pub(super) fn note_price(&self, charge: &Charge, outcome: &Outcome, price: u64) {
-        let (Some(account), Some(mut standing)) = (self.account(charge), outcome.standing) else {
-            return;
-        };
-        standing.used = standing.used.saturating_add(price).saturating_sub(charge.cost);
-        standing.remaining = standing.remaining.saturating_add(charge.cost).saturating_sub(price);
-        self.active.raise_events(
-            account,
-            charge,
-            &Outcome { standing: Some(standing), ..*outcome },
-        );
+    pub(super) fn note_price(
+        &self,
+        (charge, outcome): (&Charge, &Outcome),
+        price: u64,
+        newer: Option<Reply<Outcome>>,
+    ) -> Option<Reply<Outcome>> {
+        let Some(account) = self.account(charge) else { return newer };
+        if charge.refundable && self.active.rules[charge.policy].reports_pending {
+            let newer = newer.unwrap_or_else(|| self.active.counters.peek(charge));
+            return Some(self.active.raise_events_on(account, charge, newer));
+        }
+        let standing = outcome.standing.map(|standing| Standing {
+            used: standing.used.saturating_add(price).saturating_sub(charge.cost),
+            remaining: standing.remaining.saturating_add(charge.cost).saturating_sub(price),
+            ..standing
+        });
+        self.active.raise_events(account, charge, &Outcome { standing, ..*outcome });
+        newer
     }
 }

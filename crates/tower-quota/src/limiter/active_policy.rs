@@ -89,9 +89,7 @@ impl SideCounts {
         let refusals = policy.definition.lists_callers().then(|| add("refusals"));
         let events = has_events.then(|| add("events"));
         // An estimate must set off no event. Under a lease, `used` already leaves estimates out.
-        let has_estimates = policy.refundable || policy.definition.key == [Key::Manual];
-        rules[policy.index].reports_pending =
-            has_events && has_estimates && !policy.definition.lease;
+        rules[policy.index].reports_pending = has_events && !policy.definition.lease;
         Self { refusals, events }
     }
 

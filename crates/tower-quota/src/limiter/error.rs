@@ -34,9 +34,9 @@ pub enum LimiterError {
     /// The store keeps no list of this policy's callers.
     #[error("the callers of {0:?} are not listed; give the policy `label` or `meter`")]
     NotListed(String),
-    /// The hook for events has not returned for five seconds, and this many events are still waiting.
-    #[error("the `on_event` hook has not returned for five seconds, and {0} events are waiting")]
-    HookStuck(u64),
+    /// The hook for events has had five seconds, and this many are still waiting.
+    #[error("{0} events are still waiting for the `on_event` hook after five seconds")]
+    HookTooSlow(u64),
     /// The store could not be reached or written.
     #[error(transparent)]
     Store(#[from] StoreError),

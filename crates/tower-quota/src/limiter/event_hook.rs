@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, mpsc};
-use std::thread;
+use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
@@ -13,7 +13,7 @@ use super::events::Event;
 use crate::lock;
 
 const MAX_WAITING: u64 = 10_000;
-/// A flush or an exit stops waiting once a single call of the hook has taken this long.
+/// The longest that a flush or an exit waits.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// The way to that thread. Dropping it waits for the queued events, since the process may be about
@@ -22,6 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub(super) struct EventHook {
     sender: mpsc::Sender<(Event, Option<Handle>)>,
     progress: Arc<Progress>,
+    thread: Option<ThreadId>,
 }
 
 #[derive(Debug, Default)]
@@ -40,7 +41,7 @@ impl EventHook {
     pub(super) fn start(mut hook: impl FnMut(Event) + Send + 'static) -> Self {
         let (sender, events) = mpsc::channel::<(Event, Option<Handle>)>();
         let progress = Arc::<Progress>::default();
-        let this = Self { sender, progress: Arc::clone(&progress) };
+        let mut this = Self { sender, progress: Arc::clone(&progress), thread: None };
         let started =
             thread::Builder::new().name("tower-quota-events".to_owned()).spawn(move || {
                 for (event, runtime) in events {
@@ -51,8 +52,11 @@ impl EventHook {
                     progress.changed.notify_all();
                 }
             });
-        if let Err(error) = started {
-            tracing::error!(target: "tower_quota", cause = %error, "the thread for `on_event` cannot start, so events are only logged");
+        match started {
+            Ok(started) => this.thread = Some(started.thread().id()),
+            Err(error) => {
+                tracing::error!(target: "tower_quota", cause = %error, "the thread for `on_event` cannot start, so events are only logged")
+            }
         }
         this
     }
@@ -70,38 +74,35 @@ impl EventHook {
     /// Waits for the events that are queued now. It does so on a thread, because the hook takes
     /// real time whatever the limiter's clock is.
     pub(super) async fn flush(&self) -> Result<(), LimiterError> {
-        let Counts { sent, handled } = *lock(&self.progress.counts);
-        if sent == handled {
-            return Ok(());
-        }
+        let Some(sent) = self.awaited() else { return Ok(()) };
         let (progress, (sender, result)) = (Arc::clone(&self.progress), oneshot::channel());
         drop(thread::Builder::new().spawn(move || sender.send(progress.wait_for(sent))));
-        result.await.unwrap_or(Err(sent - handled)).map_err(LimiterError::HookStuck)
+        result.await.unwrap_or(Err(1)).map_err(LimiterError::HookTooSlow)
+    }
+
+    /// How many events have been sent, if some are still to be waited for. The hook cannot wait for itself.
+    fn awaited(&self) -> Option<u64> {
+        let Counts { sent, handled } = *lock(&self.progress.counts);
+        (handled < sent && self.thread != Some(thread::current().id())).then_some(sent)
     }
 }
 
 impl Progress {
     /// Blocks until the hook has handled `count` events. The error says how many it has not.
     fn wait_for(&self, count: u64) -> Result<(), u64> {
-        let mut counts = lock(&self.counts);
-        while counts.handled < count {
-            let before = counts.handled;
-            let waited =
-                self.changed.wait_timeout_while(counts, PATIENCE, |now| now.handled == before);
-            counts = waited.unwrap_or_else(PoisonError::into_inner).0;
-            if counts.handled == before {
-                return Err(count - before);
-            }
+        let is_behind = |counts: &mut Counts| counts.handled < count;
+        let waited = self.changed.wait_timeout_while(lock(&self.counts), PATIENCE, is_behind);
+        match count.saturating_sub(waited.unwrap_or_else(PoisonError::into_inner).0.handled) {
+            0 => Ok(()),
+            left => Err(left),
         }
-        Ok(())
     }
 }
 
 impl Drop for EventHook {
     fn drop(&mut self) {
-        let sent = lock(&self.progress.counts).sent;
-        if let Err(count) = self.progress.wait_for(sent) {
-            tracing::error!(target: "tower_quota", count, "the `on_event` hook is stuck, so its last events may be lost");
+        if let Some(Err(count)) = self.awaited().map(|sent| self.progress.wait_for(sent)) {
+            tracing::error!(target: "tower_quota", count, "the `on_event` hook is too slow, so its last events may be lost");
         }
     }
 }

@@ -6,8 +6,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::runtime::Handle;
-use tower_quota_core::{Answer, Charge, KeyPart, Limit, Micros, Outcome, Verdict};
+use tokio::sync::oneshot;
+use tower_quota_core::{
+    Answer, Charge, KeyPart, Limit, Micros, Outcome, Reply, StoreError, Verdict,
+};
 
 use super::account::Account;
 use super::active::ActivePolicies;
@@ -46,12 +48,7 @@ pub enum EventKind {
 
 impl ActivePolicies {
     /// Fires the events that `outcome` calls for, unless they have fired.
-    pub(super) fn raise_events(
-        self: &Arc<Self>,
-        account: &Account,
-        charge: &Charge,
-        outcome: &Outcome,
-    ) {
+    pub(super) fn raise_events(&self, account: &Account, charge: &Charge, outcome: &Outcome) {
         let Some(rule) = self.policies[charge.policy].side_counts.events else { return };
         if let (Verdict::Refused { wait }, true) = (outcome.verdict, outcome.starts_block) {
             self.raise(
@@ -62,29 +59,35 @@ impl ActivePolicies {
                 "blocked",
             );
         }
-        if !self.rules[charge.policy].reports_pending {
-            return self.due(charge, outcome).for_each(|(kind, name)| {
-                self.raise(account, (charge, outcome), rule, kind, &name)
-            });
-        }
-        let has_fired = |name: &str| {
-            self.claim(rule, charge, name)
-                .is_some_and(|claim| self.recent.is_known(rule, claim.key, self.period_of(&claim)))
+        // Estimates may yet be settled for less.
+        let settled = |standing: tower_quota_core::Standing| tower_quota_core::Standing {
+            used: standing.used.saturating_sub(standing.pending),
+            ..standing
         };
-        if self.due(charge, outcome).all(|(_, name)| has_fired(&name)) {
-            return;
+        let outcome = &Outcome { standing: outcome.standing.map(settled), ..*outcome };
+        for (kind, name) in self.due(charge, outcome) {
+            self.raise(account, (charge, outcome), rule, kind, &name);
         }
-        // The standing counts estimates that may have been settled for less, or still may be.
+    }
+
+    /// Fires the events that the store's `reply` calls for, whether or not the returned copy of it
+    /// is awaited.
+    pub(super) fn raise_events_on(
+        self: &Arc<Self>,
+        account: &Account,
+        charge: &Charge,
+        reply: Reply<Outcome>,
+    ) -> Reply<Outcome> {
         let (this, account, charge) = (Arc::clone(self), account.clone(), *charge);
-        in_background(self.counters.peek(&charge).map(move |peeked| {
-            let mut outcome = peeked.unwrap_or_default();
-            if let Some(standing) = &mut outcome.standing {
-                standing.used = standing.used.saturating_sub(standing.pending);
-            }
-            this.due(&charge, &outcome).for_each(|(kind, name)| {
-                this.raise(&account, (&charge, &outcome), rule, kind, &name)
-            });
-        }));
+        let raised = reply.map(move |reply| {
+            reply.inspect(|outcome| this.raise_events(&account, &charge, outcome))
+        });
+        let Answer::Pending(raised) = raised else { return raised };
+        let (sender, copy) = oneshot::channel();
+        self.lasting.background.run(Answer::Pending(raised).map(|reply| drop(sender.send(reply))));
+        Answer::Pending(Box::pin(async {
+            copy.await.unwrap_or_else(|_| Err(StoreError::new("the runtime has shut down")))
+        }))
     }
 
     /// The thresholds that a standing has reached and whether it is exhausted, each with a name.
@@ -135,15 +138,18 @@ impl ActivePolicies {
             self.lasting.clock.now(),
             self.lasting.event_hook.clone(),
         );
-        if hook.as_ref().is_some_and(|hook| hook.is_full()) {
-            if self.first_warning("hook", "") {
-                tracing::warn!(target: "tower_quota", "10,000 events are waiting for `on_event`, so further ones are put off or lost");
-            }
-            return;
-        }
-        let Some(claim) = self.claim(rule, charge, name) else { return };
         // Only one request can begin a block, so that needs no claim.
         let is_block = matches!(kind, EventKind::Blocked(_));
+        let is_full = hook.as_ref().is_some_and(|hook| hook.is_full());
+        if is_full {
+            if self.first_warning("hook", "") {
+                tracing::warn!(target: "tower_quota", "10,000 events are waiting for `on_event`, so thresholds wait for a later request, and blocks are only logged");
+            }
+            if !is_block {
+                return;
+            }
+        }
+        let Some(claim) = self.claim(rule, charge, name) else { return };
         let since = if is_block { now.utc } else { self.period_of(&claim).0 };
         if !is_block && !self.recent.is_news(rule, claim.key, (since, claim.limit), now.monotonic) {
             return;
@@ -157,7 +163,7 @@ impl ActivePolicies {
         );
         let event = Event { id, kind, caller: self.label(policy, &account.key), standing };
         if is_block {
-            return fire(event, hook);
+            return fire(event, hook.filter(|_| !is_full));
         }
         let claimed = self.counters.admit(&[claim]).map(move |claimed| {
             if claimed
@@ -166,13 +172,7 @@ impl ActivePolicies {
                 fire(event, hook);
             }
         });
-        in_background(claimed);
-    }
-}
-
-fn in_background(work: Answer<()>) {
-    if let (Answer::Pending(work), Ok(runtime)) = (work, Handle::try_current()) {
-        runtime.spawn(work);
+        self.lasting.background.run(claimed);
     }
 }
 

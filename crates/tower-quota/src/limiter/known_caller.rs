@@ -19,8 +19,6 @@ pub(super) struct KnownCaller {
     pub(super) charge: Charge,
     pub(super) allowance: Allowance,
     pub(super) is_plan_known: bool,
-    /// Its records in the policy's list of callers, the newest first.
-    pub(super) listed: Vec<Listed>,
 }
 
 impl KnownCaller {
@@ -32,7 +30,6 @@ impl KnownCaller {
             charge: Charge::new(policy.index, records[0].key, policy.limit, cost),
             allowance: policy.limit.into(),
             is_plan_known: true,
-            listed: Vec::new(),
         };
         found.recall(policy, records, &Caller::default());
         found
@@ -52,7 +49,6 @@ impl KnownCaller {
         if self.charge.billing_day == 0 {
             self.charge.billing_day = listed.billing_day;
         }
-        self.listed = records.to_vec();
     }
 }
 
@@ -76,7 +72,6 @@ impl ActivePolicies {
             charge: account.charge,
             allowance: account.allowance,
             is_plan_known,
-            listed: Vec::new(),
         };
         self.load_orders().await?;
         if policy.definition.lists_callers() {

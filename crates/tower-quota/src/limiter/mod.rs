@@ -6,6 +6,7 @@ mod account;
 mod active;
 mod active_policy;
 mod admit;
+mod background;
 mod caller;
 mod checks;
 mod conditions;
@@ -19,7 +20,6 @@ mod headers;
 mod key_locks;
 mod known_caller;
 mod label;
-mod months;
 mod nested;
 mod orders;
 mod overload;
@@ -50,6 +50,7 @@ use tower_quota_core::{Clock, MemoryRecords, Records, Store, SystemClock, Tiered
 
 use self::active::ActivePolicies;
 pub(crate) use self::admit::Decided;
+use self::background::Background;
 pub use self::caller::Caller;
 pub use self::error::{LimiterError, NoSuchPolicy};
 use self::event_hook::EventHook;
@@ -92,6 +93,7 @@ struct Lasting {
     records: Arc<dyn Records>,
     clock: Arc<dyn Clock>,
     event_hook: Option<Arc<EventHook>>,
+    background: Background,
     acquire_locks: KeyLocks,
     /// So that only one request writes off an ended grant.
     write_off_locks: KeyLocks,
@@ -122,8 +124,8 @@ impl LimiterBuilder {
     }
 
     /// Calls `hook` with each [`Event`], in order, on a thread of its own, so it may block. It can
-    /// also use `tokio::spawn`. [`Limiter::flush`] and dropping the last handle to the limiter wait for
-    /// the events that are queued.
+    /// also use `tokio::spawn`. [`Limiter::flush`] and dropping the last handle to the limiter wait up to
+    /// five seconds for the events that are queued.
     pub fn on_event(self, hook: impl FnMut(Event) + Send + 'static) -> Self {
         Self { event_hook: Some(EventHook::start(hook)), ..self }
     }
@@ -142,6 +144,7 @@ impl LimiterBuilder {
             store,
             clock,
             event_hook: self.event_hook.map(Arc::new),
+            background: <_>::default(),
             acquire_locks: <_>::default(),
             write_off_locks: <_>::default(),
             grpc_methods: <_>::default(),
@@ -205,10 +208,11 @@ impl Limiter {
     ///
     /// A normal exit does this by itself. Call it before `std::process::exit`, or to know the
     /// result. It fails if the file cannot be written, or after two seconds in which Redis has taken
-    /// nothing or five in which the hook has not returned. The work is then still kept and tried again.
+    /// nothing, or if the hook needs over five seconds. The work is then still kept and tried again.
     pub async fn flush(&self) -> Result<(), LimiterError> {
         let lasting = Arc::clone(&self.active().lasting);
         let saved = lasting.store.flush().await;
+        lasting.background.finish().await;
         let delivered = match &lasting.event_hook {
             Some(hook) => hook.flush().await,
             None => Ok(()),

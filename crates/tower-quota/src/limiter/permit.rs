@@ -285,7 +285,11 @@ impl Permit {
         let reply = matters.then(|| active.counters.end(charge, receipt, end));
         if !self.pass.accounts.is_empty() {
             let paid = self.running.as_ref().map_or(0, |running| running.paid[index]);
-            self.pass.note_price(charge, outcome, end.price().saturating_add(paid));
+            return self.pass.note_price(
+                (charge, outcome),
+                end.price().saturating_add(paid),
+                reply,
+            );
         }
         reply
     }

@@ -25,11 +25,6 @@ struct Told {
 }
 
 impl Recent {
-    /// Whether `value` is what was last said of `key` under `rule`.
-    pub(super) fn is_known(&self, rule: usize, key: KeyHash, value: impl Hash) -> bool {
-        lock(&self.told).values.get(&(rule, key)) == Some(&self.hasher.hash_one(value))
-    }
-
     /// Whether `value` differs from what was last said of `key` under `rule`. It now counts as said.
     pub(super) fn is_news(&self, rule: usize, key: KeyHash, value: impl Hash, now: Micros) -> bool {
         let (value, mut told) = (self.hasher.hash_one(value), lock(&self.told));

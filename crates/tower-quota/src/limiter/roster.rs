@@ -1,15 +1,14 @@
 //! The list of a policy's callers, which is what lets usage be listed although keys are hashed.
 //!
 //! A caller has a record for each period and billing day that it has been charged under, so that a
-//! change of plan hides no spending. Its id is the key (16 bytes), the period (4) and the day (1).
-//! Its value is JSON. The request that [changes the billing day](super::months) leaves one more.
+//! change of plan hides no spending. Its id is the key (16 bytes), the period (4) and the day (1). Its value is JSON.
 
 use std::cmp::Reverse;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde_json::{Value, json};
 use tower_quota_core::{
-    Adjust, Algorithm, Charge, KeyHash, Limit, Micros, Period, Record, Standing, StoreError,
+    Adjust, Algorithm, Charge, KeyHash, Limit, Micros, Period, Record, StoreError,
 };
 
 use super::account::Account;
@@ -17,26 +16,21 @@ use super::active::ActivePolicies;
 use super::active_policy::ActivePolicy;
 use super::label::Label;
 use super::orders::{allowance_from_json, allowance_to_json};
-use super::{months, recent};
+use super::recent;
 use crate::policy::Allowance;
 
 static WRITTEN: AtomicU64 = AtomicU64::new(0);
 const DAY: Micros = Micros::from_seconds(86_400);
-const CHANGE_MARGIN: Micros = Micros::from_seconds(100 * 86_400);
 
 /// A caller as it was last seen under one period and billing day.
-#[derive(Clone)]
 pub(super) struct Listed {
     pub(super) key: KeyHash,
     pub(super) label: Label,
     /// `None` if it had the policy's own limit, which may have changed since.
     pub(super) allowance: Option<Allowance>,
     pub(super) billing_day: u8,
-    /// The limit that it was charged under, and when, to the minute.
+    /// The limit that it was charged under.
     pub(super) charged: Limit,
-    pub(super) seen: Micros,
-    /// If this request changed the billing day: when its month would have ended otherwise.
-    pub(super) replaced_end: Option<Micros>,
 }
 
 fn roster(policy: &ActivePolicy) -> String {
@@ -45,37 +39,21 @@ fn roster(policy: &ActivePolicy) -> String {
 
 impl ActivePolicies {
     /// Puts the caller on its policy's list, if there is one. `charged` is its limit under orders.
-    pub(super) fn note_caller(&self, account: &Account, charged: Limit) {
-        let Account { charge, allowance, .. } = account;
-        let state = (allowance, charge.billing_day, charged);
-        if self.policies[charge.policy].side_counts.refusals.is_some()
-            && self.recent.is_news(
-                charge.policy,
-                charge.key,
-                state,
-                self.lasting.clock.now().monotonic,
-            )
-        {
-            self.list(account, charged, None);
-        }
-    }
-
-    /// Notes it if spending `charge` has changed the caller's billing day.
-    pub(super) fn note_billing_day(&self, account: &Account, charge: &Charge, standing: &Standing) {
-        let (rule, now) = (&self.rules[charge.policy], self.lasting.clock.now().utc);
-        if let Some(end) = months::end_before_change(rule, charge, standing, now) {
-            self.list(account, charge.limit, Some(end));
-        }
-    }
-
-    fn list(&self, account: &Account, charged: Limit, replaced_end: Option<Micros>) {
-        let Account { charge, allowance, key } = account;
+    pub(super) fn note_caller(&self, Account { charge, allowance, key }: &Account, charged: Limit) {
         let (policy, now) = (&self.policies[charge.policy], self.lasting.clock.now());
         let mut charge = *charge;
         charge.limit = charged;
         let Some(refusals) = self.refusal_count(&charge) else { return };
+        if !self.recent.is_news(
+            charge.policy,
+            charge.key,
+            (allowance, charge.billing_day, charged),
+            now.monotonic,
+        ) {
+            return;
+        }
         let allowance = Some(*allowance).filter(|allowance| *allowance != policy.limit.into());
-        let mut value = json!({
+        let value = json!({
             "caller": self.label(policy, key).to_json(),
             "allowance": allowance.map(allowance_to_json),
             "charged": allowance_to_json(charged.into()),
@@ -83,24 +61,15 @@ impl ActivePolicies {
             // Of two that are written in the same microsecond, this tells the later.
             "number": WRITTEN.fetch_add(1, Relaxed),
         });
-        // It lasts while a request in the next minute could still be read as usage. A change of billing
-        // day is needed for longer, since it and later ones can stretch a month.
-        let margin = if replaced_end.is_some() { CHANGE_MARGIN } else { recent::SPAN };
-        let [.., end, next] = self.rules[refusals.policy].windows(&refusals, now.utc + margin);
+        // It lasts while a request in the next minute could still be read as usage.
+        let [.., end, next] =
+            self.rules[refusals.policy].windows(&refusals, now.utc + recent::SPAN);
         let is_aligned =
             self.rules[charge.policy].algorithm.for_limit(&charged) == Algorithm::FixedWindow;
         let expires = if is_aligned && !policy.definition.is_metered() { end } else { next };
-        let period = match (replaced_end, charged.period()) {
-            (Some(end), _) => {
-                value["replaced_end"] = end.0.into();
-                // Its day, and whether it began a month. No period has as many seconds.
-                u32::MAX - 2 * (now.utc.0 / DAY.0) as u32 - u32::from(end <= now.utc)
-            }
-            (None, Period::Seconds(seconds)) => seconds,
-            (None, _) => 0,
-        };
+        let seconds = if let Period::Seconds(seconds) = charged.period() { seconds } else { 0 };
         let id =
-            [&charge.key.to_bytes()[..], &period.to_be_bytes(), &[charge.billing_day]].concat();
+            [&charge.key.to_bytes()[..], &seconds.to_be_bytes(), &[charge.billing_day]].concat();
         let record = Record { id, value: value.to_string().into(), expires };
         if let Some(Err(error)) = self.lasting.records.put(&roster(policy), record).ready()
             && self.first_warning("roster", policy.name())
@@ -151,10 +120,8 @@ impl ActivePolicies {
                 allowance: allowance_from_json(&value["allowance"]),
                 billing_day: *record.id.last()?,
                 charged: allowance_from_json(&value["charged"])?.limit()?,
-                seen: Micros(value["seen"].as_u64()?),
-                replaced_end: value["replaced_end"].as_u64().map(Micros),
             };
-            Some(((key, Reverse((listed.seen, value["number"].as_u64()))), listed))
+            Some(((key, Reverse((value["seen"].as_u64()?, value["number"].as_u64()))), listed))
         };
         let mut all: Vec<_> =
             records.iter().filter(|record| record.expires > now).filter_map(read).collect();

@@ -53,7 +53,7 @@ impl Running {
             if owed > 0 {
                 drop(active.counters.adjust(charge, Adjust::spend(owed)));
                 self.paid[index] += owed;
-                pass.note_price(charge, outcome, price);
+                drop(pass.note_price((charge, outcome), price, None));
             }
             peeks.extend(self.cost.is_watched().then(|| (index, active.counters.peek(charge))));
         }

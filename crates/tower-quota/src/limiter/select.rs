@@ -180,8 +180,9 @@ fn priced(
 ) -> Result<Charge, Fault> {
     let cost = if policy.is_concurrency { 1 } else { facts.cost(policy)? };
     let mut charge = Charge::new(policy.index, key, limit, cost);
-    (charge.refundable, charge.limits_vary) =
-        (policy.refundable, policy.has_plans || facts.own_limit(policy).is_some());
+    // Any price above one may be an estimate, which events have to leave out until it is settled.
+    charge.refundable = policy.refundable || cost > 1 && policy.side_counts.events.is_some();
+    charge.limits_vary = policy.has_plans || facts.own_limit(policy).is_some();
     if !policy.priorities.is_empty() {
         charge.priority = facts.priority(policy)?;
     }

@@ -13,7 +13,6 @@ use super::caller::Caller;
 use super::error::LimiterError;
 use super::known_caller::KnownCaller;
 use super::label::Label;
-use super::months;
 use super::orders::{Order, OrderEffect, OrderKind, system_time};
 use crate::extension::Standing;
 use crate::policy::Allowance;
@@ -166,9 +165,9 @@ impl ActivePolicies {
         Answer::Pending(Box::pin(async move {
             let (rule, outcome) = (&this.rules[charge.policy], peek.await?);
             if rule.keeps_previous {
-                let totals = outcome.standing.unwrap_or_default();
-                let [before, start, end] =
-                    months::periods(rule, &charge, &totals, &found.listed, asked).map(system_time);
+                let [before, start, end, _] = rule.windows(&charge, asked);
+                let stored = outcome.standing.and_then(|standing| standing.months.bounds());
+                let [before, start, end] = stored.unwrap_or([before, start, end]).map(system_time);
                 (usage.previous_period, usage.period) = (Some(before..start), Some(start..end));
             }
             let mut standing = Standing::of(this.policies[charge.policy].name(), &charge, &outcome);

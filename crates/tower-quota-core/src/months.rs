@@ -1,0 +1,28 @@
+//! The dates of a key's months. They are stored, because a change of billing day takes them off
+//! the calendar.
+
+use crate::time::Micros;
+
+/// Every time zone is whole quarters of an hour from UTC.
+pub(crate) const QUARTER_HOUR: Micros = Micros::from_seconds(900);
+
+/// When the previous month began, when this one began, and when it ends. The default is unknown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Months(pub(crate) [u32; 3]);
+
+impl Months {
+    /// Takes the three times in UTC, each to the nearest quarter of an hour.
+    pub fn new(bounds: [Micros; 3]) -> Self {
+        Self(bounds.map(|time| quarter_hours(time) as u32))
+    }
+
+    /// The three times in UTC, if they are known.
+    pub fn bounds(self) -> Option<[Micros; 3]> {
+        (self != Self::default())
+            .then(|| self.0.map(|time| Micros(u64::from(time) * QUARTER_HOUR.0)))
+    }
+}
+
+pub(crate) fn quarter_hours(time: Micros) -> u64 {
+    (time + Micros(QUARTER_HOUR.0 / 2)).0 / QUARTER_HOUR.0
+}
