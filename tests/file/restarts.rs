@@ -92,6 +92,7 @@ async fn the_file_stays_small_however_often_its_keys_change() {
     let (mut machine, file) = (Machine::new(), one("limit = '1000/month'; key = 'manual'"));
     let api = machine.start(&file);
     let limiter = api.layer.limiter();
+    drop(limiter.check("p", "idle").await.unwrap());
     // Without rewriting, this would be 13 MB.
     for _ in 0..60 {
         for key in 0..5000 {
@@ -103,6 +104,7 @@ async fn the_file_stays_small_however_often_its_keys_change() {
     assert!(machine.path("quota.db").metadata().unwrap().len() < 6_000_000);
     let api = machine.start(&file);
     assert!((0..5000).all(|key| remaining(&api, "p", &key.to_string()) == 940));
+    assert_eq!(remaining(&api, "p", "idle"), 999);
 }
 
 #[test]
@@ -177,4 +179,36 @@ async fn orders_callers_and_the_period_before_outlive_a_restart() {
     let usage = api.layer.limiter().all_usage("p").await.unwrap().remove(0);
     assert_eq!((usage.caller.get("ip"), usage.standing.unwrap().previous), (Some("192.0.2.1"), 2));
     assert_eq!((api.admitted(&get("/"), 9), api.status(&get("/").from("192.0.2.2"))), (5, 403));
+}
+
+#[test]
+fn an_order_is_saved_at_once_and_spending_when_the_runtime_ends_although_the_limiter_lives_on() {
+    let (mut machine, file) = (Machine::new(), one("limit = '5/month'"));
+    let api = machine.start(&file);
+    let copy = || {
+        let mut copy = Machine::new();
+        // A save that is under way holds the file's lock, which a backup waits for.
+        let database = rusqlite::Connection::open(machine.path("quota.db")).unwrap();
+        database.execute("VACUUM INTO ?", [copy.path("quota.db").to_str()]).unwrap();
+        copy.start(&file)
+    };
+    for left in [4, 3] {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async { api.send(&get("/")) });
+        drop(runtime);
+        assert_eq!(remaining(&copy(), "p", "192.0.2.1"), left);
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(api.layer.limiter().ban("p", "192.0.2.1", None)).unwrap();
+    assert_eq!(copy().status(&get("/")), 403);
+}
+
+#[test]
+fn a_metered_total_is_kept_through_a_restart_and_a_sweep_until_it_is_no_longer_the_previous_one() {
+    let (mut machine, file) = (Machine::new(), one("limit = '9/month'; meter = true"));
+    machine.start(&file).admitted(&get("/"), 3);
+    machine.clock.advance(Duration::from_secs(58 * 86_400));
+    let api = machine.start(&file);
+    api.admitted(&get("/").from("192.0.2.2"), 200);
+    assert_eq!(now(api.layer.limiter().status("p", "192.0.2.1")).unwrap().unwrap().previous, 3);
 }

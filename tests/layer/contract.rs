@@ -215,3 +215,17 @@ fn a_hook_replaces_the_body_and_nothing_else() {
         ("text/plain", r#""p";r=0;t=60"#)
     );
 }
+
+#[test]
+fn the_exact_wait_is_counted_from_the_response() {
+    let api = Api::new(&(one("limit = '2/s'; burst = 1") + &policy("roomy", "limit = '99/min'")));
+    let mut slow = api.start(&get("/"));
+    api.advance(0.2);
+    assert_eq!(slow.reply().unwrap().field("ratelimit-wait"), r#""p";ms=300.000"#);
+
+    // A final price gives a newer standing, from which nothing has to be taken off.
+    api.advance(1.0);
+    let mut repriced = api.start(&get("/").settled_at("requests", 2));
+    api.advance(0.2);
+    assert_eq!(repriced.reply().unwrap().field("ratelimit-wait"), r#""p";ms=800.000"#);
+}

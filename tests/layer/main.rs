@@ -34,3 +34,4 @@ mod shares;
 mod soak;
 mod state;
 mod telemetry;
+mod tiers;

@@ -241,3 +241,13 @@ fn a_store_with_requests_in_flight_and_others_stays_under_its_cap() {
     capped.flood(50);
     assert_eq!(capped.store.keys(), 3);
 }
+
+#[test]
+fn a_sweep_reaches_every_policy() {
+    let capped = Capped::new(Algorithm::TokenBucket, 1000, "1/day");
+    let later = capped.subject.open("later", Algorithm::TokenBucket, |_| {});
+    now(capped.subject.admit(capped.subject.charge(later, "k", "1/s", 1)));
+    capped.advance(60);
+    capped.admitted("k", 200);
+    assert_eq!(capped.store.keys(), 1);
+}

@@ -93,3 +93,17 @@ fn a_step_back_of_the_wall_clock_across_the_end_of_a_month_grants_no_second_quot
         assert_eq!(check().unwrap().reset.as_secs(), 28 * 86_400 + 60);
     }
 }
+
+#[test]
+fn a_small_step_of_the_wall_clock_loses_no_refund() {
+    let api = Api::new(&one("limit = '9/month'; key = 'manual'"));
+    let check =
+        || now(api.layer.limiter().check("p", Caller::from("acme").billing_day(15))).unwrap();
+    let refunded = check();
+    let mut stepped = api.clock.now();
+    stepped.utc = stepped.utc + Micros::SECOND;
+    api.clock.set(stepped);
+    check();
+    refunded.settle(0);
+    assert_eq!(check().standing().unwrap().used, 2);
+}

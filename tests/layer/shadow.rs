@@ -44,3 +44,11 @@ fn a_shadow_policy_never_changes_a_response() {
         );
     }
 }
+
+#[test]
+fn what_a_shadow_policy_would_have_refused_is_not_spent() {
+    let api = Api::new(&one("limit = '2/day'; mode = 'shadow'; label = 'ip'"));
+    api.admitted(&get("/"), 5);
+    let status = tower_quota_tests::api::now(api.layer.limiter().status("p", "192.0.2.1"));
+    assert_eq!(status.unwrap().unwrap().used, 2);
+}

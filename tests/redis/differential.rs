@@ -214,3 +214,49 @@ async fn a_burst_that_shares_a_call_is_answered_as_if_one_by_one() {
         subjects.iter().for_each(|subject| subject.clock.advance(pause));
     }
 }
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn unlike_requests_in_one_call_are_not_taken_for_a_run() {
+    let server = Redis::start();
+    let subjects = both(&server);
+    for subject in &subjects {
+        for name in ["a", "b", "shadow", "lockout"] {
+            subject.open(name, Algorithm::TokenBucket, |rule| {
+                rule.shadow = name == "shadow";
+                rule.block_for = Micros::from_seconds(if name == "lockout" { 5 } else { 0 });
+            });
+        }
+    }
+    for seed in 0..200 {
+        let mut answers = Vec::new();
+        for subject in &subjects {
+            let mut random = Rng::with_seed(seed);
+            // Each request is the last one with one thing changed.
+            let mut request =
+                vec![subject.charge(0, "x", "40/min", 1), subject.charge(1, "x", "40/min", 1)];
+            let mut replies = Vec::new();
+            for _ in 0..12 {
+                let last = request.len() - 1;
+                match random.u8(..7) {
+                    0 => {
+                        request[last].key =
+                            subject.counters().hash(&[random.choice(["x", "y"]).unwrap().into()])
+                    }
+                    1 => request[last].cost = random.u64(1..4),
+                    2 => request[last].policy = random.usize(1..4),
+                    3 if last == 1 => request.truncate(1),
+                    3 if request[0].policy == 0 => {
+                        request.push(subject.charge(1, "x", "40/min", 1))
+                    }
+                    _ => {}
+                }
+                replies.push(subject.admit_all(&request));
+            }
+            let decided = futures_util::future::join_all(replies).await.concat();
+            answers.push(decided.into_iter().map(public).collect::<Vec<_>>());
+            subject.advance(random.u64(1..30));
+        }
+        assert_eq!(answers[0], answers[1], "seed {seed}");
+    }
+}

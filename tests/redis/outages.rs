@@ -348,3 +348,42 @@ async fn of_two_lockouts_in_one_outage_the_later_reaches_the_fleet() {
     pair.restore().await;
     assert_eq!(pair.other.send(&get("/")).await.retry_after(), 3000);
 }
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_refund_in_an_outage_comes_off_its_own_days_spending() {
+    let server = Redis::start();
+    let pair = Pair::new(&server, &one("limit = '100/day'; meter = true")).await;
+    let limiter = pair.cut_off.0.limiter();
+    pair.proxy.set(Fault::Refuse);
+    pair.advance(86_399);
+    let yesterday = limiter.check("p", Caller::from(CALLER).cost(9)).await.unwrap();
+    pair.advance(2);
+    let today = limiter.check("p", Caller::from(CALLER).cost(7)).await.unwrap();
+    today.settle(5);
+    yesterday.settle(1);
+    pair.restore().await;
+    let standing = pair.other.0.limiter().status("p", CALLER).await.unwrap().unwrap();
+    assert_eq!((standing.previous, standing.used), (1, 5));
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn the_backlog_keeps_spending_for_as_long_as_it_counts() {
+    let server = Redis::start();
+    for (settings, pause) in [
+        ("limit = '100/month'", 30 * 86_400),
+        ("limit = '100/day'; algorithm = 'fixed-window'", 86_000),
+        ("limit = '100/day'; algorithm = 'sliding-window'", 86_400),
+        ("limit = '100/day'; algorithm = 'sliding-log'", 86_000),
+    ] {
+        let pair = Pair::new(&server, &one(settings)).await;
+        pair.proxy.set(Fault::Refuse);
+        for pause in [pause, 0] {
+            pair.cut_off.admitted(&get("/"), 10).await;
+            pair.advance(pause);
+        }
+        pair.restore().await;
+        assert_eq!(pair.other.remaining("p", CALLER).await, 80, "{settings}");
+    }
+}

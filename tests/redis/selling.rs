@@ -21,6 +21,7 @@ in_both_stores! {
     usage_is_listed_by_label_with_the_limit_that_each_caller_last_had
     a_flood_that_another_policy_refuses_is_not_listed
     each_event_fires_once_in_a_period
+    a_week_that_has_ended_in_a_new_time_zone_becomes_the_previous_one
 }
 
 const DAY: u64 = 86_400;
@@ -183,6 +184,18 @@ async fn a_flood_that_another_policy_refuses_is_not_listed(place: &Place) {
     }
     app.limiter.flush().await.unwrap();
     assert_eq!(app.limiter.all_usage("p").await.unwrap().len(), 3);
+}
+
+async fn a_week_that_has_ended_in_a_new_time_zone_becomes_the_previous_one(place: &Place) {
+    let file = |zone| one(&format!("limit = '9/week'; meter = true; timezone = '{zone}'"));
+    let app = place.app(&file("UTC"));
+    // Sunday morning, and then Sunday evening, when it is Monday in Tokyo.
+    app.advance(3 * DAY + 10 * 3600).await;
+    app.admitted(&get("/"), 4).await;
+    app.advance(10 * 3600).await;
+    app.limiter.reload(policies(&file("Asia/Tokyo"))).unwrap();
+    let standing = app.limiter.status("p", "192.0.2.1").await.unwrap().unwrap();
+    assert_eq!((standing.used, standing.previous), (0, 4));
 }
 
 async fn each_event_fires_once_in_a_period(place: &Place) {

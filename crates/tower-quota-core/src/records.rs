@@ -206,6 +206,7 @@ mod tests {
         let mut list = List::default();
         assert!((0..100).all(|id| list.put(record(id), 100, Micros::ZERO)));
         assert!(!list.put(record(200), 100, Micros::from_seconds(9)));
+        assert!(list.put(record(50), 100, Micros::from_seconds(9)), "a replacement needs no room");
         assert!(list.put(record(200), 100, Micros::from_seconds(10)));
     }
 }

@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 
 use super::{Decided, RATES, Subject, WITHOUT_QUEUES, refused};
 use crate::Algorithm::{Concurrency, FixedWindow, LeakyBucket, SlidingWindow, TokenBucket};
-use crate::{Charge, Micros, Verdict};
+use crate::{Adjust, Charge, Micros, Verdict};
 
 pub async fn a_refund_returns_only_what_still_counts(s: &Subject) {
     for algorithm in RATES {
@@ -127,6 +127,48 @@ pub async fn earlier_spending_counts_only_where_it_still_would(s: &Subject) {
     let behind_others = s.simple(TokenBucket, "120/120s", 1);
     s.spend_earlier(behind_others, 30, Micros::from_seconds(45), Micros::from_seconds(40));
     assert_eq!(s.remaining(behind_others).await, 95);
+}
+
+pub async fn a_refund_with_no_receipt_comes_off_the_spending_of_its_time(s: &Subject) {
+    s.advance(600);
+    for algorithm in WITHOUT_QUEUES {
+        let policy = s.open("p", algorithm, |rule| rule.block_for = Micros::from_seconds(3600));
+        let charge = s.charge(policy, "k", "12/hour", 3);
+        for _ in 0..4 {
+            s.admit(charge).await;
+            s.advance(1);
+        }
+        let refund = Adjust::Refund { amount: 4, age: Micros::from_seconds(3) };
+        s.counters().adjust(&charge, refund).await.unwrap();
+        assert_eq!(s.remaining(charge).await, 4, "{algorithm}");
+
+        // The refund is settled spending too, so it is only the charge in flight that refuses here.
+        let _in_flight = s.admit(Charge { refundable: true, ..charge }).await;
+        assert_ne!(s.admit(charge).await.verdict, refused(3600), "{algorithm}");
+        assert_eq!(s.remaining(charge).await, 1, "{algorithm}");
+    }
+}
+
+pub async fn spending_after_the_fact_counts_toward_a_block(s: &Subject) {
+    for algorithm in WITHOUT_QUEUES {
+        let policy = s.open("p", algorithm, |rule| rule.block_for = Micros::from_seconds(3600));
+        let charge = s.charge(policy, "k", "2/min", 1);
+        s.spend_earlier(charge, 2, Micros::ZERO, Micros::ZERO);
+        assert_eq!(s.admit(charge).await.verdict, refused(3600), "{algorithm}");
+    }
+}
+
+pub async fn each_slower_limit_keeps_its_spending_through_a_faster_ones_changes(s: &Subject) {
+    let policy = s.open("p", TokenBucket, |_| {});
+    for (key, change) in
+        [("a", Adjust::spend(1)), ("b", Adjust::Refund { amount: 1, age: Micros::ZERO })]
+    {
+        let under = |limit| Charge { limits_vary: true, ..s.charge(policy, key, limit, 1) };
+        assert_eq!(s.admitted(under("5/hour"), 9).await, 5);
+        s.counters().adjust(&under("36000/hour"), change).await.unwrap();
+        s.advance(5);
+        assert!(s.remaining(under("5/hour")).await <= 1, "{key}");
+    }
 }
 
 pub async fn only_the_last_place_in_a_leaky_queue_returns(s: &Subject) {

@@ -63,6 +63,9 @@ macro_rules! conformance_tests {
             a_refund_from_before_a_reset_mints_nothing
             a_faster_limit_on_a_marked_key_erases_nothing
             earlier_spending_counts_only_where_it_still_would
+            a_refund_with_no_receipt_comes_off_the_spending_of_its_time
+            spending_after_the_fact_counts_toward_a_block
+            each_slower_limit_keeps_its_spending_through_a_faster_ones_changes
             only_the_last_place_in_a_leaky_queue_returns
             only_settled_spending_starts_a_block
             a_block_that_a_reload_adds_holds_for_known_keys

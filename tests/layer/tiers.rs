@@ -1,0 +1,99 @@
+//! What a limiter keeps in memory beside a remote store, on paused time.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tower_quota::store::{Adjust, Micros, Verdict};
+use tower_quota::{Algorithm, MemoryStore};
+use tower_quota_core::conformance::Subject;
+use tower_quota_core::{OnFailure, Tiered};
+use tower_quota_tests::remote::{Link, Remote};
+
+fn tiered() -> (Subject, Arc<Link>) {
+    let link = Arc::<Link>::default();
+    let subject = Subject::new(|clock| {
+        let remote = Remote(MemoryStore::with_clock(Arc::new(clock.clone())), Arc::clone(&link));
+        Tiered::around(Arc::new(remote), Arc::new(clock))
+    });
+    (subject, link)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reused_refusal_counts_down_and_ends_with_a_refund() {
+    let (s, link) = tiered();
+    let charge = s.charge(s.open("p", Algorithm::FixedWindow, |_| {}), "k", "1/min", 1);
+    let first = s.admit(charge).await;
+    s.admit(charge).await;
+    s.clock.advance(Duration::from_millis(400));
+    assert_eq!(s.admit(charge).await.verdict, Verdict::Refused { wait: Micros(59_600_000) });
+    assert_eq!(link.calls.load(Relaxed), 2);
+    s.settle(&first, 0).await;
+    assert_eq!(s.admitted(charge, 1).await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_that_is_on_its_way_during_a_reset_is_not_reused() {
+    let (s, _) = tiered();
+    let charge = s.charge(s.open("p", Algorithm::FixedWindow, |_| {}), "k", "1/min", 1);
+    s.admit(charge).await;
+    let reset = async {
+        sleep(Duration::from_micros(1)).await;
+        s.reset(charge).await;
+    };
+    assert!(tokio::join!(s.admit(charge), reset).0.refuses);
+    assert_eq!(s.admitted(charge, 1).await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn slots_blocks_and_spending_from_before_an_outage_hold_in_it() {
+    let (s, link) = tiered();
+    let slot = s.charge(s.open("slots", Algorithm::Concurrency, |_| {}), "k", "2", 1);
+    let rate = s.open("rate", Algorithm::FixedWindow, |_| {});
+    let [blocked, spent] = ["blocked", "spent"].map(|key| s.charge(rate, key, "5/min", 1));
+    let before = s.admit(slot).await;
+    s.block(blocked, Micros::from_seconds(9));
+    s.counters().adjust(&spent, Adjust::spend(3)).await.unwrap();
+
+    link.is_down.store(true, Relaxed);
+    assert_eq!([s.admitted(blocked, 9).await, s.admitted(spent, 9).await], [0, 2]);
+    let during = s.admit(slot).await;
+    assert_eq!((during.refuses, s.admitted(slot, 1).await), (false, 0));
+    s.cancel(&before);
+    let last = s.admit(slot).await;
+    let ids = [during, last].map(|slot| slot.receipt.unwrap().id);
+    assert_ne!(ids[0], ids[1], "the remote store tells slots apart by these");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_policy_that_fails_closed_leaves_no_other_charged() {
+    let (s, link) = tiered();
+    let closed =
+        s.open("closed", Algorithm::FixedWindow, |rule| rule.on_failure = OnFailure::Closed);
+    let local = s.open("local", Algorithm::FixedWindow, |rule| rule.local = true);
+    let mirrored = s.open("mirrored", Algorithm::FixedWindow, |rule| {
+        rule.block_for = Micros::from_seconds(3600)
+    });
+    let charges = [closed, local, mirrored].map(|policy| s.charge(policy, "k", "1/min", 1));
+    link.is_down.store(true, Relaxed);
+    assert!(s.counters().admit(&charges).await.is_err());
+    assert_eq!(s.admit_all(&charges[1..]).await.iter().filter(|one| one.refuses).count(), 0);
+
+    let waits = s.admit_all(&[charges[2]]).await;
+    assert_eq!(waits[0].verdict, Verdict::Refused { wait: Micros::from_seconds(3600) });
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_waits_for_a_remote_slot_holds_no_local_one() {
+    let (s, _) = tiered();
+    let remote = s.open("remote", Algorithm::Concurrency, |rule| rule.max_wait = Micros::SECOND);
+    let local = s.open("local", Algorithm::Concurrency, |rule| rule.local = true);
+    let [remote, local] = [remote, local].map(|policy| s.charge(policy, "k", "1", 1));
+    let held = s.admit(remote).await;
+    let waiting = tokio::spawn(s.admit_all(&[remote, local]));
+    sleep(Duration::from_millis(5)).await;
+    assert_eq!(s.remaining(local).await, 1);
+    s.cancel(&held);
+    assert!(waiting.await.unwrap().iter().all(|decided| !decided.refuses));
+}
