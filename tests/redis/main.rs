@@ -13,6 +13,7 @@ mod outages;
 mod place;
 mod plans;
 mod processes;
+mod script;
 mod selling;
 mod settings;
 mod spending;

@@ -21,6 +21,7 @@ in_both_stores! {
     usage_is_listed_by_label_with_the_limit_that_each_caller_last_had
     a_flood_that_another_policy_refuses_is_not_listed
     each_event_fires_once_in_a_period
+    a_new_time_zone_leaves_no_short_day_with_a_quota_of_its_own
     a_week_that_has_ended_in_a_new_time_zone_becomes_the_previous_one
 }
 
@@ -196,6 +197,15 @@ async fn a_week_that_has_ended_in_a_new_time_zone_becomes_the_previous_one(place
     app.limiter.reload(policies(&file("Asia/Tokyo"))).unwrap();
     let standing = app.limiter.status("p", "192.0.2.1").await.unwrap().unwrap();
     assert_eq!((standing.used, standing.previous), (0, 4));
+}
+
+async fn a_new_time_zone_leaves_no_short_day_with_a_quota_of_its_own(place: &Place) {
+    let file = |zone| one(&format!("limit = '2/day'; timezone = '{zone}'"));
+    let app = place.app(&file("UTC"));
+    app.admitted(&get("/"), 2).await;
+    app.advance(DAY).await;
+    app.limiter.reload(policies(&file("America/New_York"))).unwrap();
+    assert_eq!(windows(&app, &get("/"), 2).await, [5 + 24, 24]);
 }
 
 async fn each_event_fires_once_in_a_period(place: &Place) {

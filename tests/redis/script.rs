@@ -1,0 +1,79 @@
+//! Parts of the script that the memory store has no twin of.
+
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tower_quota::Algorithm;
+use tower_quota_core::conformance::Subject;
+use tower_quota_core::{Micros, Verdict};
+use tower_quota_tests::redis::Redis;
+
+use crate::simulated;
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_share_is_billed_neither_in_its_own_window_nor_in_the_next() {
+    let server = Redis::start();
+    for (algorithm, later) in [
+        (Algorithm::FixedWindow, (2, 5)),
+        (Algorithm::SlidingWindow, (2 + 25, 5)),
+        (Algorithm::TokenBucket, (0, 0)),
+    ] {
+        let s = Subject::new(|clock| simulated(&server, clock));
+        let policy = s.open("p", algorithm, |rule| {
+            (rule.leases, rule.expects_refunds, rule.keeps_previous) = (true, true, true);
+        });
+        let charge = |cost| s.charge(policy, "k", "100/min", cost);
+        s.admit(charge(5)).await;
+        let mut share = charge(20);
+        share.refundable = true;
+        s.admit(share).await;
+        let standing = s.peek(charge(1)).await.standing;
+        assert_eq!((standing.used, standing.remaining), (5, 75), "{algorithm}");
+        s.advance(60);
+        let standing = s.admit(charge(2)).await.standing;
+        assert_eq!((standing.used, standing.previous), later, "{algorithm}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn the_wait_for_many_entries_of_a_log_is_exact() {
+    let server = Redis::start();
+    for (cost, limit) in [(1, "600/1h"), (2, "1200/1h")] {
+        let s = Subject::new(|clock| simulated(&server, clock));
+        let policy = s.open(&format!("p{cost}"), Algorithm::SlidingLog, |_| {});
+        for _ in 0..600 {
+            s.admit(s.charge(policy, "k", limit, cost)).await;
+            s.advance(1);
+        }
+        for entries in [1, 17, 300, 600] {
+            let wait = Micros::from_seconds(3000 + entries - 1);
+            let verdict = s.peek(s.charge(policy, "k", limit, entries * cost)).await.verdict;
+            assert_eq!(verdict, Verdict::Refused { wait }, "{entries} of {cost}");
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_queue_for_slots_is_bounded_and_forgets_a_waiter_that_has_stopped_asking() {
+    let server = Redis::start();
+    let s = Subject::new(|clock| simulated(&server, clock));
+    let policy = s.open("p", Algorithm::Concurrency, |rule| {
+        (rule.max_wait, rule.max_queue) = (Micros::from_seconds(3600), 2);
+    });
+    let slot = s.charge(policy, "k", "1", 1);
+    let (held, in_line) = (s.admit(slot).await, async || s.peek(slot).await.standing.used);
+    let mut silent = [s.admit_all(&[slot]), s.admit_all(&[slot])];
+    assert!(silent.iter_mut().all(|waiter| waiter.now_or_never().is_none()));
+    assert_eq!(in_line().await, 3);
+    let turned_away = tokio::time::timeout(Duration::from_secs(30), s.admit(slot)).await.unwrap();
+    assert_eq!((turned_away.refuses, in_line().await), (true, 3));
+
+    s.cancel(&held);
+    assert_eq!(in_line().await, 2);
+    s.advance(5);
+    assert_eq!(in_line().await, 0);
+    assert!(server.keys().iter().all(|key| !key.ends_with(":waiting")), "{:?}", server.keys());
+}
