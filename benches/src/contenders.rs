@@ -149,7 +149,7 @@ impl Contender {
     }
 }
 
-fn hello() -> Router {
+pub(crate) fn hello() -> Router {
     Router::new().route("/", get(async || "hello")).route("/v1/orders/{id}", get(async || "hello"))
 }
 

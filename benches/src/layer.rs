@@ -8,8 +8,9 @@ use axum::Router;
 use axum::body::Body;
 use http::Request;
 use tokio::runtime::Runtime;
+use tower_quota::RateLimitLayer;
 
-use crate::contenders::{Contender, Feature, Setup, respond, tower_quota};
+use crate::contenders::{Contender, Feature, Setup, hello, respond, tower_quota};
 use crate::report::{Report, median};
 use crate::{Error, allocator};
 
@@ -222,12 +223,14 @@ pub(crate) fn extras(report: &mut Report) -> Result<(), Error> {
     routers.extend(settings.map(|settings| {
         tower_quota(&format!("store.file = false\n[[policy]]\nname = 'p'\n{settings}"))
     }));
+    let with_bans = RateLimitLayer::new(Setup::ADMITTING.policy_file().parse()?);
+    for other in 0..100 {
+        runtime.block_on(with_bans.limiter().ban("policy-0", format!("10.0.0.{other}"), None))?;
+    }
+    routers.push(hello().layer(with_bans).with_state(()));
     let results = added(&routers, &|key| Setup::ADMITTING.request(key), USUAL);
-    let row = |(settings, (time, _)): (&&str, &(f64, u32))| {
-        format!("`{}` | {time:.0}", settings.replace('\n', ", "))
-    };
-    report.table(
-        "One policy | ns added",
-        &settings.iter().zip(&results[1..]).map(row).collect::<Vec<_>>(),
-    )
+    let names = settings.iter().map(|settings| format!("`{}`", settings.replace('\n', ", ")));
+    let names = names.chain(["The first, while 100 other callers are banned".to_owned()]);
+    let row = |(name, (time, _)): (String, &(f64, u32))| format!("{name} | {time:.0}");
+    report.table("One policy | ns added", &names.zip(&results[1..]).map(row).collect::<Vec<_>>())
 }

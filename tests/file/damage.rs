@@ -56,6 +56,7 @@ fn a_damaged_newer_or_foreign_file_is_an_error_and_stays_as_it_is() {
         ([&whole[..4096], &vec![0xaa; whole.len() - 4096]].concat(), "it is damaged"),
         (edited("UPDATE secret SET low = 1"), "it is damaged"),
         (edited("PRAGMA user_version = 2"), "format 2, from a newer tower-quota"),
+        (edited("PRAGMA user_version = 0"), "not a tower-quota store"),
         (edited("PRAGMA application_id = 0"), "not a tower-quota store"),
         (b"name,calls\nacme,5\n".to_vec(), "not a tower-quota store"),
         (b"\n".to_vec(), "not a tower-quota store"),

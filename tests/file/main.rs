@@ -3,6 +3,7 @@
 mod damage;
 mod processes;
 mod restarts;
+mod visits;
 
 use std::path::PathBuf;
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tower_quota::store::Micros;
-use tower_quota::{Clock, Identity, LimiterError, Policies, Policy};
+use tower_quota::{Caller, Clock, Identity, Limiter, LimiterError, Policies, Policy};
 use tower_quota_tests::api::{Api, get, now, one, policy};
 
 use crate::Machine;
@@ -211,4 +211,15 @@ fn a_metered_total_is_kept_through_a_restart_and_a_sweep_until_it_is_no_longer_t
     let api = machine.start(&file);
     api.admitted(&get("/").from("192.0.2.2"), 200);
     assert_eq!(now(api.layer.limiter().status("p", "192.0.2.1")).unwrap().unwrap().previous, 3);
+}
+
+#[test]
+fn a_limiter_that_starts_on_a_clock_that_has_been_running_loses_no_time() {
+    let (mut machine, file) = (Machine::new(), one("limit = '24/day'"));
+    let policies = machine.load(&format!("store.file = 'quota.db'\n{file}")).unwrap();
+    machine.clock.advance(Duration::from_secs(5 * 3600));
+    let limiter = Limiter::builder(policies).clock(machine.clock.clone()).build();
+    now(limiter.check("p", Caller::from("192.0.2.1").cost(24))).unwrap();
+    drop(limiter);
+    assert_eq!(remaining(&machine.start(&file), "p", "192.0.2.1"), 0);
 }

@@ -1,6 +1,7 @@
-use std::sync::mpsc;
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tower_quota::{Event, EventKind, Limiter, LimiterError, ManualClock, MemoryStore};
 use tower_quota_tests::api::{Api, get, now, one, policies};
 use tower_quota_tests::logs::Logs;
@@ -80,4 +81,17 @@ async fn a_flush_gives_up_on_a_hook_that_is_stuck() {
     let error = api.layer.limiter().flush().await.unwrap_err();
     assert!(matches!(error, LimiterError::HookTooSlow(1)), "{error}");
     drop(release);
+}
+
+#[test]
+fn a_hook_that_flushes_does_not_wait_for_itself() {
+    let (limiter, (sender, results)) = (Arc::new(OnceLock::<Limiter>::new()), mpsc::channel());
+    let own = Arc::downgrade(&limiter);
+    let api = api("limit = '1/day'", move |_| {
+        let flushed = own.upgrade().and_then(|own| own.get()?.flush().now_or_never());
+        sender.send(flushed.is_some_and(|flushed| flushed.is_ok())).unwrap();
+    });
+    limiter.set(api.layer.limiter()).unwrap();
+    api.send(&get("/"));
+    assert!(results.recv_timeout(PATIENCE).unwrap());
 }

@@ -190,3 +190,20 @@ fn a_reload_between_two_layers_does_not_reach_the_request() {
     let reply = now(send(&service, &get("/")));
     assert_eq!(reply.field("ratelimit"), r#""per-ip";r=9;t=90, "tenant";r=19;t=95"#);
 }
+
+#[test]
+fn a_handlers_own_permit_writes_its_own_headers_and_calls_no_retry_safe() {
+    let api = api("limit = '1/100s'");
+    let limiter = api.layer.limiter();
+    let answer = move |request: Request<Body>| {
+        let request = authenticate(request);
+        let permit = now(limiter.admit(&request)).unwrap();
+        let own = now(permit.finish(http::Response::new(())));
+        assert_eq!(own.headers()["ratelimit"], r#""tenant";r=0;t=100"#);
+        assert!(!now(limiter.admit(&request)).unwrap_err().problem().retry_safe);
+        handler(request)
+    };
+    let service =
+        ServiceBuilder::new().layer(api.layer.only(["per-ip"]).unwrap()).service_fn(answer);
+    assert_eq!(now(send(&service, &get("/"))).field("ratelimit"), r#""per-ip";r=9;t=90"#);
+}

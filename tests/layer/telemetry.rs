@@ -13,6 +13,7 @@ fn metrics_count_decisions_queue_time_keys_and_evictions_by_policy_alone() {
         one("limit = '2/min'"),
         policy("trial", "limit = '1/min'; mode = 'shadow'")
     ));
+    api.advance(7.0);
     // Installed after the layer is made, as in many apps.
     let recorder = PrometheusBuilder::new().build_recorder();
     metrics::with_local_recorder(&recorder, || {
@@ -34,7 +35,7 @@ fn metrics_count_decisions_queue_time_keys_and_evictions_by_policy_alone() {
     ] {
         assert!(page.lines().any(|shown| shown == line), "{line} is not in\n{page}");
     }
-    assert!(!page.contains("198.51"));
+    assert!(!page.contains("198.51") && !page.contains(r#"queue_seconds_count{policy="p"}"#));
 
     let keys =
         |count| recorder.handle().render().contains(&format!("keys{{policy=\"p\"}} {count}\n"));

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::sleep;
-use tower_quota::store::{Adjust, Micros, Verdict};
+use tower_quota::store::{Adjust, Micros, Rule, Verdict};
 use tower_quota::{Algorithm, MemoryStore};
 use tower_quota_core::conformance::Subject;
 use tower_quota_core::{OnFailure, Tiered};
@@ -96,4 +96,37 @@ async fn a_request_that_waits_for_a_remote_slot_holds_no_local_one() {
     assert_eq!(s.remaining(local).await, 1);
     s.cancel(&held);
     assert!(waiting.await.unwrap().iter().all(|decided| !decided.refuses));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failure_that_concerns_one_policy_leaves_the_others_where_they_are() {
+    let (s, link) = tiered();
+    let closed = |rule: &mut Rule| rule.on_failure = OnFailure::Closed;
+    let failing = s.open("failing", Algorithm::FixedWindow, |_| {});
+    let remote = s.open("remote", Algorithm::FixedWindow, closed);
+    let local = s.open("local", Algorithm::FixedWindow, |rule| {
+        (rule.local, rule.on_failure) = (true, OnFailure::Closed);
+    });
+    let charges = [failing, remote, local].map(|policy| s.charge(policy, "k", "5/min", 1));
+    *link.failing.lock().unwrap() = vec![failing, local];
+    let decided = s.admit_all(&charges).await;
+    assert_eq!(decided.iter().map(|one| one.remaining).collect::<Vec<_>>(), [4; 3]);
+    assert_eq!([s.remaining(charges[1]).await, s.remaining(charges[2]).await], [4; 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refund_counts_in_an_outage_only_in_the_window_that_was_charged() {
+    for (pause, admitted) in [(1, 4), (40, 2)] {
+        let (s, link) = tiered();
+        let charge = s.charge(s.open("p", Algorithm::FixedWindow, |_| {}), "k", "5/min", 2);
+        s.advance(630);
+        let refunded = s.admit(charge).await;
+        s.advance(pause);
+        // This store does not report its spending, so the mirror is told of some.
+        s.counters().adjust(&charge, Adjust::spend(3)).await.unwrap();
+        link.is_down.store(true, Relaxed);
+        s.cancel(&refunded);
+        let single = s.charge(charge.policy, "k", "5/min", 1);
+        assert_eq!(s.admitted(single, 9).await, admitted, "after {pause} s");
+    }
 }

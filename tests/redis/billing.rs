@@ -20,6 +20,7 @@ in_both_stores! {
     an_unlimited_override_and_a_shadow_policy_count_everything
     estimates_in_flight_set_off_no_event
     a_threshold_fires_when_the_last_estimate_is_settled_and_a_flush_waits_for_it
+    a_month_that_began_before_meter_was_set_has_its_calendar_dates
     an_ended_grant_is_written_off_once
     giving_up_on_a_wait_starts_no_block
 }
@@ -208,6 +209,17 @@ async fn a_threshold_fires_when_the_last_estimate_is_settled_and_a_flush_waits_f
     assert_eq!(fired().await, [0; 0]);
     first.settle(300);
     assert_eq!(fired().await, [620]);
+}
+
+async fn a_month_that_began_before_meter_was_set_has_its_calendar_dates(place: &Place) {
+    for (days, row) in [(10, (4, 0, -31)), (40, (1, 3, 0))] {
+        let app = place.app(&file("limit = '10/month'"));
+        app.admitted(&on(""), 3).await;
+        app.advance(days * DAY).await;
+        app.limiter.reload(policies(&file("limit = '10/month'; meter = true"))).unwrap();
+        app.admitted(&on(""), 1).await;
+        assert_eq!(rows(&app).await, [row]);
+    }
 }
 
 async fn an_ended_grant_is_written_off_once(place: &Place) {

@@ -8,7 +8,7 @@ use tower_quota::{Algorithm, MemoryStore, RedisStore};
 use tower_quota_core::conformance::Subject;
 use tower_quota_core::{
     Adjust, Answer, Charge, Counters, End, KeyHash, KeyPart, Micros, Outcome, Receipt, Reply, Rule,
-    Store, StoreError, Tiered,
+    Store, StoreError, Tiered, Verdict,
 };
 use tower_quota_tests::redis::Redis;
 
@@ -92,4 +92,54 @@ async fn outages_change_no_answer() {
             (run(&memory, &is_down, seed).await, run(&redis, &is_down, seed).await);
         expected.iter().zip(&actual).for_each(|(memory, redis)| assert_eq!(memory, redis));
     }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn an_outage_keeps_another_instances_block_and_starts_none_for_its_charges_in_flight() {
+    let (server, is_down) = (Redis::start(), Arc::<AtomicBool>::default());
+    for algorithm in [Algorithm::TokenBucket, Algorithm::FixedWindow, Algorithm::SlidingLog] {
+        let other = Subject::new(|clock| crate::simulated(&server, clock));
+        let this = Subject::new(|clock| {
+            let store = Unreliable(crate::simulated(&server, clock.clone()), Arc::clone(&is_down));
+            Tiered::around(Arc::new(store), Arc::new(clock))
+        });
+        let [[mut in_flight, blocked], _] = [&other, &this].map(|subject| {
+            let lockout =
+                subject.open("a", algorithm, |rule| rule.block_for = Micros::from_seconds(3600));
+            [lockout, subject.open("b", algorithm, |_| {})]
+                .map(|policy| subject.charge(policy, "k", "2/min", 1))
+        });
+        in_flight.refundable = true;
+        other.admitted(in_flight, 2).await;
+        other.block(blocked, Micros::from_seconds(77));
+        other.peek(blocked).await;
+        is_down.store(false, Relaxed);
+        this.peek(in_flight).await;
+        this.peek(blocked).await;
+
+        is_down.store(true, Relaxed);
+        let wait = async |charge| match this.admit(charge).await.verdict {
+            Verdict::Refused { wait } => wait.ceil_seconds(),
+            _ => 0,
+        };
+        assert!((30..=60).contains(&wait(in_flight).await), "{algorithm}");
+        assert_eq!(wait(blocked).await, 77, "{algorithm}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_report_erases_no_charge_that_an_outage_has_kept_from_redis() {
+    let (server, is_down) = (Redis::start(), Arc::new(AtomicBool::new(true)));
+    let s = Subject::new(|clock| {
+        let store = Unreliable(crate::simulated(&server, clock.clone()), Arc::clone(&is_down));
+        Tiered::around(Arc::new(store), Arc::new(clock))
+    });
+    let policy = s.open("p", Algorithm::FixedWindow, |rule| rule.block_for = Micros::SECOND);
+    let mut charge = s.charge(policy, "k", "5/min", 2);
+    charge.refundable = true;
+    s.admit(charge).await;
+    s.peek(charge).await;
+    assert_eq!(s.admit(charge).await.remaining, 1);
 }

@@ -17,6 +17,8 @@ pub struct Link {
     pub is_down: AtomicBool,
     pub has_crashed: AtomicBool,
     pub calls: AtomicU64,
+    /// The policies for which it fails, as one node of a cluster does.
+    pub failing: Mutex<Vec<usize>>,
     /// What an outage has held up.
     owed: Mutex<Vec<(Charge, Receipt, End)>>,
 }
@@ -38,6 +40,10 @@ impl Counters for Remote<Arc<dyn Counters>> {
     fn admit(&self, charges: &[Charge]) -> Reply<Vec<Outcome>> {
         if self.1.is_down.load(Relaxed) {
             return Answer::Ready(Err(StoreError::new("down")));
+        }
+        let failing = self.1.failing.lock().unwrap().clone();
+        if charges.iter().any(|charge| failing.contains(&charge.policy)) {
+            return Answer::Ready(Err(StoreError::new("down").only_for(failing)));
         }
         self.1
             .owed

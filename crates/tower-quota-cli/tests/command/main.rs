@@ -9,6 +9,7 @@ mod forwarded;
 mod logs;
 mod lookalikes;
 mod replaying;
+mod samples;
 mod settings;
 
 use std::io::Write;

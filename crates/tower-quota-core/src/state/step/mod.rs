@@ -1,4 +1,7 @@
-//! What each operation of a store does to one key's state.
+//! Judging and spending one charge on one key's state.
+
+mod change;
+mod observe;
 
 use super::{Form, Full, Rank, State, Waiter};
 use crate::algorithm::{Meter, Tally, Terms, bucket, fixed_window};
@@ -6,8 +9,6 @@ use crate::charge::{Charge, Outcome, Receipt, Standing, Verdict};
 use crate::limit::Period;
 use crate::months::Months;
 use crate::rule::{Algorithm, Rule};
-use crate::store::{Adjust, End};
-use crate::tiered::Seen;
 use crate::time::{Micros, Now};
 
 /// Buckets set aside for one key. More limits than this on one key share the last place.
@@ -122,142 +123,6 @@ impl<'a> Step<'a> {
         self.outcome(verdict)
     }
 
-    /// The step for [`Counters::end`](crate::Counters::end).
-    pub fn end(&mut self, receipt: Receipt, end: End) -> Outcome {
-        if self.charge.is_slot() {
-            self.adjust(Adjust::Release(receipt.id));
-            return self.peek();
-        }
-        if !self.charge.must_end() && end == End::Price(self.charge.cost) {
-            return self.peek();
-        }
-        let (mut cost, mut end, repriced) =
-            (self.charge.cost, end, end != End::Price(self.charge.cost));
-        if receipt.generation != u64::from(self.state.rank().generation) {
-            // A reset or an eviction has forgotten the charge, so only a shortfall is left to spend.
-            (cost, end) = (0, End::Price(end.price().saturating_sub(cost)));
-        }
-        let place_lost = end == End::NeverRan
-            && self.terms.algorithm == Algorithm::LeakyBucket
-            && self.state.tally().expires != Micros(receipt.mark);
-
-        let (refundable, capped) = (self.charge.refundable, self.is_capped());
-        let settled = self.tracks_settled().then(|| {
-            self.with_settled(|settled| {
-                match refundable {
-                    true => drop(settled.spend(end.price())),
-                    false => settled.end(receipt, cost, end),
-                }
-                *settled.tally
-            })
-        });
-        if refundable {
-            let record = self.state.full_mut();
-            record.in_flight = record.in_flight.saturating_sub(1);
-            record.pending = record.pending.saturating_sub(cost);
-            if record.pending == 0 && self.rule.block_for == Micros::ZERO {
-                record.settled = Tally::default();
-            }
-        }
-        match repriced {
-            true => self.reprice(receipt, cost, end, settled.filter(|_| capped)),
-            false => self.state.set_tally(self.state.tally()),
-        }
-        Outcome { receipt: place_lost.then_some(receipt), ..self.peek() }
-    }
-
-    /// The step for [`Counters::adjust`](crate::Counters::adjust).
-    pub fn adjust(&mut self, change: Adjust) {
-        let months = (change == Adjust::Reset && self.terms.keeps_previous).then(|| self.months());
-        let record = self.state.full_mut();
-        match change {
-            Adjust::Block(span) => {
-                record.blocked_until = record.blocked_until.max(self.now.monotonic + span)
-            }
-            Adjust::Reset => {
-                let generation = record.rank.generation.wrapping_add(1);
-                let (rank, queue) = (
-                    Rank { share: 0, generation, flags: record.rank.flags & Rank::CHANGED },
-                    std::mem::take(&mut record.queue),
-                );
-                *record = Full {
-                    rank,
-                    in_flight: record.in_flight,
-                    queue,
-                    lease: record.lease.take(),
-                    ..Full::default()
-                };
-                // A period that has ended may still have to be billed.
-                if let Some(months) = months.filter(|_| self.current.previous > 0) {
-                    self.current.spent = 0;
-                    self.keep_current();
-                    self.state.full_mut().months = months;
-                }
-            }
-            Adjust::Hold(_) => record.in_flight += 1,
-            Adjust::Release(_) => {
-                record.in_flight = record.in_flight.saturating_sub(1);
-                record.queue.wake(record.in_flight);
-            }
-            Adjust::Spend { amount, age, refill_delay } => {
-                self.set_aside();
-                if self.tracks_settled() {
-                    self.with_settled(|settled| settled.spend_earlier(amount, age, refill_delay));
-                }
-                self.meter().spend_earlier(amount, age, refill_delay);
-                self.keep_current();
-            }
-            Adjust::Refund { amount, age } => {
-                self.set_aside();
-                if self.tracks_settled() && !self.charge.refundable {
-                    self.with_settled(|settled| settled.refund_earlier(amount, age));
-                }
-                self.meter().refund_earlier(amount, age);
-                self.keep_current();
-            }
-        }
-    }
-
-    /// Replaces the spending and the block by what a remote store has.
-    pub(crate) fn observe(&mut self, seen: &Seen) {
-        // A charge in flight may have been made in an outage, and not have been sent yet.
-        let has_unsent =
-            seen.is_partial || self.state.full().is_some_and(|record| record.in_flight > 0);
-        let blocked_for =
-            if has_unsent { self.state.blocked_for(self.now.monotonic) } else { Micros::ZERO };
-        let seen = &Seen { blocked_for: seen.blocked_for.max(blocked_for), ..*seen };
-        if has_unsent && self.current.spent > seen.tally.spent {
-            return self.adjust(Adjust::Block(seen.blocked_for));
-        }
-        self.set_aside();
-        let (terms, now) = (self.terms, self.now.monotonic);
-        self.current =
-            Tally { at: now, expires: now + (seen.tally.expires - seen.tally.at), ..seen.tally };
-        let in_flight = if terms.is_bucket() {
-            bucket::scaled(&terms, seen.in_flight)
-        } else {
-            seen.in_flight.into()
-        };
-        let settled = Tally { spent: self.current.spent.saturating_sub(in_flight), ..self.current };
-        let (is_log, tracks_settled) =
-            (terms.algorithm == Algorithm::SlidingLog, self.tracks_settled());
-        if is_log
-            || tracks_settled
-            || seen.blocked_for > Micros::ZERO
-            || self.state.full().is_some()
-        {
-            let record = self.state.full_mut();
-            record.blocked_until =
-                if seen.blocked_for > Micros::ZERO { now + seen.blocked_for } else { Micros::ZERO };
-            record.settled = if tracks_settled { settled } else { Tally::default() };
-            if is_log {
-                record.log.summarize(&terms, &self.current);
-                record.settled_log.summarize(&terms, &record.settled);
-            }
-        }
-        self.keep_current();
-    }
-
     fn keep_current(&mut self) {
         let cost = self.charge.cost;
         let standing = self.meter().standing(cost);
@@ -282,28 +147,6 @@ impl<'a> Step<'a> {
         record.queue.leave(waiter, self.charge.priority);
         record.queue.wake(record.in_flight);
         true
-    }
-
-    /// Replaces the charge by its price. With `settled`, a token bucket then holds no more than that
-    /// and the charges still in flight.
-    fn reprice(&mut self, receipt: Receipt, cost: u64, end: End, settled: Option<Tally>) {
-        self.set_aside();
-        let (pending, asked) = (self.pending(), self.charge.cost);
-        let settled = settled.filter(|_| self.slower().is_empty());
-        let mut meter = self.meter();
-        meter.end(receipt, cost, end);
-        if let Some(settled) = settled {
-            meter.cap(&settled, pending);
-        }
-        let standing = meter.standing(asked);
-        self.keep(standing);
-        if let (Form::Full(record), true) = (&mut self.state.0, end.price() < cost) {
-            for slower in record.slower.iter_mut().filter(|slower| receipt.at <= slower.at) {
-                let mut refunded = *slower;
-                Meter::new(&self.terms, &mut refunded, Now::default()).end(receipt, cost, end);
-                slower.spent = refunded.spent;
-            }
-        }
     }
 
     fn outcome(&mut self, verdict: Verdict) -> Outcome {

@@ -1,0 +1,129 @@
+//! Changes after the decision: ending a charge, and adjusting a key.
+
+use super::Step;
+use crate::algorithm::{Meter, Tally};
+use crate::charge::{Outcome, Receipt};
+use crate::rule::Algorithm;
+use crate::state::{Form, Full, Rank};
+use crate::store::{Adjust, End};
+use crate::time::{Micros, Now};
+
+impl Step<'_> {
+    /// The step for [`Counters::end`](crate::Counters::end).
+    pub fn end(&mut self, receipt: Receipt, end: End) -> Outcome {
+        if self.charge.is_slot() {
+            self.adjust(Adjust::Release(receipt.id));
+            return self.peek();
+        }
+        if !self.charge.must_end() && end == End::Price(self.charge.cost) {
+            return self.peek();
+        }
+        let (mut cost, mut end, repriced) =
+            (self.charge.cost, end, end != End::Price(self.charge.cost));
+        if receipt.generation != u64::from(self.state.rank().generation) {
+            // A reset or an eviction has forgotten the charge, so only a shortfall is left to spend.
+            (cost, end) = (0, End::Price(end.price().saturating_sub(cost)));
+        }
+        let place_lost = end == End::NeverRan
+            && self.terms.algorithm == Algorithm::LeakyBucket
+            && self.state.tally().expires != Micros(receipt.mark);
+
+        let (refundable, capped) = (self.charge.refundable, self.is_capped());
+        let settled = self.tracks_settled().then(|| {
+            self.with_settled(|settled| {
+                match refundable {
+                    true => drop(settled.spend(end.price())),
+                    false => settled.end(receipt, cost, end),
+                }
+                *settled.tally
+            })
+        });
+        if refundable {
+            let record = self.state.full_mut();
+            record.in_flight = record.in_flight.saturating_sub(1);
+            record.pending = record.pending.saturating_sub(cost);
+            if record.pending == 0 && self.rule.block_for == Micros::ZERO {
+                record.settled = Tally::default();
+            }
+        }
+        match repriced {
+            true => self.reprice(receipt, cost, end, settled.filter(|_| capped)),
+            false => self.state.set_tally(self.state.tally()),
+        }
+        Outcome { receipt: place_lost.then_some(receipt), ..self.peek() }
+    }
+
+    /// The step for [`Counters::adjust`](crate::Counters::adjust).
+    pub fn adjust(&mut self, change: Adjust) {
+        let months = (change == Adjust::Reset && self.terms.keeps_previous).then(|| self.months());
+        let record = self.state.full_mut();
+        match change {
+            Adjust::Block(span) => {
+                record.blocked_until = record.blocked_until.max(self.now.monotonic + span)
+            }
+            Adjust::Reset => {
+                let generation = record.rank.generation.wrapping_add(1);
+                let (rank, queue) = (
+                    Rank { share: 0, generation, flags: record.rank.flags & Rank::CHANGED },
+                    std::mem::take(&mut record.queue),
+                );
+                *record = Full {
+                    rank,
+                    in_flight: record.in_flight,
+                    queue,
+                    lease: record.lease.take(),
+                    ..Full::default()
+                };
+                // A period that has ended may still have to be billed.
+                if let Some(months) = months.filter(|_| self.current.previous > 0) {
+                    self.current.spent = 0;
+                    self.keep_current();
+                    self.state.full_mut().months = months;
+                }
+            }
+            Adjust::Hold(_) => record.in_flight += 1,
+            Adjust::Release(_) => {
+                record.in_flight = record.in_flight.saturating_sub(1);
+                record.queue.wake(record.in_flight);
+            }
+            Adjust::Spend { amount, age, refill_delay } => {
+                self.set_aside();
+                if self.tracks_settled() {
+                    self.with_settled(|settled| settled.spend_earlier(amount, age, refill_delay));
+                }
+                self.meter().spend_earlier(amount, age, refill_delay);
+                self.keep_current();
+            }
+            Adjust::Refund { amount, age } => {
+                self.set_aside();
+                if self.tracks_settled() && !self.charge.refundable {
+                    self.with_settled(|settled| settled.refund_earlier(amount, age));
+                }
+                self.meter().refund_earlier(amount, age);
+                self.keep_current();
+            }
+        }
+    }
+
+    /// Replaces the charge by its price. With `settled`, a token bucket then holds no more than that
+    /// and the charges still in flight.
+    fn reprice(&mut self, receipt: Receipt, cost: u64, end: End, settled: Option<Tally>) {
+        self.set_aside();
+        let (pending, asked) = (self.pending(), self.charge.cost);
+        let settled = settled.filter(|_| self.slower().is_empty());
+        let mut meter = self.meter();
+        meter.end(receipt, cost, end);
+        if let Some(settled) = settled {
+            meter.cap(&settled, pending);
+        }
+        let standing = meter.standing(asked);
+        self.keep(standing);
+        if let (Form::Full(record), true) = (&mut self.state.0, end.price() < cost) {
+            for slower in record.slower.iter_mut().filter(|slower| receipt.at <= slower.at) {
+                let mut refunded = *slower;
+                Meter::new(&self.terms, &mut refunded, Now::default()).end(receipt, cost, end);
+                slower.spent = refunded.spent;
+            }
+        }
+    }
+}

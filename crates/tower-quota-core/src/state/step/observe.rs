@@ -1,0 +1,50 @@
+//! Bringing this process's mirror of a key into line with a remote store.
+
+use super::Step;
+use crate::algorithm::{Tally, bucket};
+use crate::rule::Algorithm;
+use crate::store::Adjust;
+use crate::tiered::Seen;
+use crate::time::Micros;
+
+impl Step<'_> {
+    /// Replaces the spending and the block by what a remote store has.
+    pub(crate) fn observe(&mut self, seen: &Seen) {
+        // A charge in flight may have been made in an outage, and not have been sent yet.
+        let has_unsent =
+            seen.is_partial || self.state.full().is_some_and(|record| record.in_flight > 0);
+        let blocked_for =
+            if has_unsent { self.state.blocked_for(self.now.monotonic) } else { Micros::ZERO };
+        let seen = &Seen { blocked_for: seen.blocked_for.max(blocked_for), ..*seen };
+        if has_unsent && self.current.spent > seen.tally.spent {
+            return self.adjust(Adjust::Block(seen.blocked_for));
+        }
+        self.set_aside();
+        let (terms, now) = (self.terms, self.now.monotonic);
+        self.current =
+            Tally { at: now, expires: now + (seen.tally.expires - seen.tally.at), ..seen.tally };
+        let in_flight = if terms.is_bucket() {
+            bucket::scaled(&terms, seen.in_flight)
+        } else {
+            seen.in_flight.into()
+        };
+        let settled = Tally { spent: self.current.spent.saturating_sub(in_flight), ..self.current };
+        let (is_log, tracks_settled) =
+            (terms.algorithm == Algorithm::SlidingLog, self.tracks_settled());
+        if is_log
+            || tracks_settled
+            || seen.blocked_for > Micros::ZERO
+            || self.state.full().is_some()
+        {
+            let record = self.state.full_mut();
+            record.blocked_until =
+                if seen.blocked_for > Micros::ZERO { now + seen.blocked_for } else { Micros::ZERO };
+            record.settled = if tracks_settled { settled } else { Tally::default() };
+            if is_log {
+                record.log.summarize(&terms, &self.current);
+                record.settled_log.summarize(&terms, &record.settled);
+            }
+        }
+        self.keep_current();
+    }
+}

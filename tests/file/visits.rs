@@ -1,0 +1,75 @@
+//! A tool that opens the file beside its server.
+
+use std::sync::Arc;
+
+use tower_quota::{Caller, FileStore, Limiter};
+use tower_quota_tests::api::{one, policies};
+
+use crate::Machine;
+
+fn visit(machine: &Machine, file: &str) -> Limiter {
+    let store = FileStore::visit(machine.path("quota.db")).unwrap();
+    let store = store.with_clock(Arc::new(machine.clock.clone()));
+    Limiter::builder(policies(file)).clock(machine.clock.clone()).store(store).build()
+}
+
+async fn used(limiter: &Limiter, caller: Caller) -> (u64, u64) {
+    limiter.flush().await.unwrap();
+    let standing = limiter.status("p", caller).await.unwrap().unwrap();
+    (standing.used, standing.previous)
+}
+
+#[tokio::test]
+async fn a_reset_is_carried_out_once_whether_or_not_the_server_is_running() {
+    let (mut machine, file) = (Machine::new(), one("limit = '9/month'; key = 'manual'"));
+    let server = machine.start(&file).layer.limiter();
+    server.check("p", "acme").await.unwrap();
+    drop(server);
+    let tool = visit(&machine, &file);
+    tool.reset("p", "acme").await.unwrap();
+    assert_eq!(used(&tool, "acme".into()).await, (0, 0));
+    assert_eq!(used(&visit(&machine, &file), "acme".into()).await, (0, 0));
+
+    let server = machine.start(&file).layer.limiter();
+    assert_eq!(used(&server, "acme".into()).await, (0, 0));
+    server.check("p", "acme").await.unwrap();
+    tool.ban("p", "other", None).await.unwrap();
+    assert_eq!(used(&server, "acme".into()).await, (1, 0));
+    drop(server);
+    assert_eq!(used(&machine.start(&file).layer.limiter(), "acme".into()).await, (1, 0));
+}
+
+#[tokio::test]
+async fn a_reset_keeps_the_callers_billing_day_and_its_previous_total() {
+    let (mut machine, file) =
+        (Machine::new(), one("limit = '9/month'; key = 'manual'; meter = true"));
+    let (api, acme) = (machine.start(&file), || Caller::from("acme").billing_day(15));
+    let server = api.layer.limiter();
+    server.check("p", acme()).await.unwrap();
+    api.advance(20.0 * 86_400.0);
+    server.flush().await.unwrap();
+    visit(&machine, &file).reset("p", acme()).await.unwrap();
+    assert_eq!(used(&server, acme()).await, (0, 1));
+    let period = server.usage("p", acme()).await.unwrap().period.unwrap();
+    assert_eq!(period.end.duration_since(period.start).unwrap().as_secs(), 31 * 86_400);
+}
+
+#[tokio::test]
+async fn the_server_does_not_bring_back_an_order_that_a_tool_has_lifted() {
+    let (mut machine, file) = (Machine::new(), one("limit = '9/month'; key = 'manual'"));
+    let server = machine.start(&file).layer.limiter();
+    server.ban("p", "acme", None).await.unwrap();
+    assert!(visit(&machine, &file).unban("p", "acme").await.unwrap());
+    server.flush().await.unwrap();
+    assert!(server.check("p", "acme").await.is_ok());
+}
+
+#[test]
+fn a_tool_creates_no_file_and_fills_no_empty_one() {
+    let machine = Machine::new();
+    let error = || FileStore::visit(machine.path("quota.db")).unwrap_err().to_string();
+    let absent = error();
+    assert!(!machine.path("quota.db").exists());
+    std::fs::write(machine.path("quota.db"), "").unwrap();
+    assert_eq!((error(), machine.path("quota.db").metadata().unwrap().len()), (absent, 0));
+}
