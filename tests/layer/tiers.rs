@@ -130,3 +130,24 @@ async fn a_refund_counts_in_an_outage_only_in_the_window_that_was_charged() {
         assert_eq!(s.admitted(single, 9).await, admitted, "after {pause} s");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_buckets_spending_in_an_outage_reaches_the_store_whole() {
+    let (s, link) = tiered();
+    let charge = s.charge(
+        s.open("p", Algorithm::TokenBucket, |rule| rule.block_for = Micros::SECOND),
+        "k",
+        "60/min",
+        10,
+    );
+    s.advance(600);
+    link.is_down.store(true, Relaxed);
+    // A lockout's charge is sent when it ends. It began to refill after the one before it had.
+    let mut slow = charge;
+    slow.refundable = true;
+    s.admit(charge).await;
+    let slow = s.admit(slow).await;
+    s.advance(15);
+    s.settle(&slow, 10).await;
+    assert_eq!(s.remaining(charge).await, 55);
+}

@@ -6,7 +6,8 @@ use futures_util::FutureExt;
 use tower_quota::Algorithm;
 use tower_quota_core::conformance::Subject;
 use tower_quota_core::{Micros, Verdict};
-use tower_quota_tests::redis::Redis;
+use tower_quota_tests::redis::{Redis, cluster};
+use tower_quota_tests::server::eventually;
 
 use crate::simulated;
 
@@ -76,4 +77,70 @@ async fn a_queue_for_slots_is_bounded_and_forgets_a_waiter_that_has_stopped_aski
     s.advance(5);
     assert_eq!(in_line().await, 0);
     assert!(server.keys().iter().all(|key| !key.ends_with(":waiting")), "{:?}", server.keys());
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_waiter_keeps_its_place_when_it_asks_again_and_gives_it_up_when_it_goes() {
+    let server = Redis::start();
+    let s = Subject::new(|clock| simulated(&server, clock));
+    let policy =
+        s.open("p", Algorithm::Concurrency, |rule| rule.max_wait = Micros::from_seconds(3600));
+    let slot = s.charge(policy, "k", "1", 1);
+    let (held, in_line) = (s.admit(slot).await, async || s.peek(slot).await.standing.used);
+    let asked_again = async || {
+        let before = server.script_calls();
+        eventually("it has asked again", async || server.script_calls() > before + 2).await;
+    };
+    let first = tokio::spawn(s.admit_all(&[slot]));
+    asked_again().await;
+    s.advance(1);
+    let mut silent = s.admit_all(&[slot]);
+    assert!((&mut silent).now_or_never().is_none());
+    assert_eq!(in_line().await, 3);
+    s.advance(1);
+    asked_again().await;
+    s.cancel(&held);
+    eventually("the first has the slot", async || first.is_finished()).await;
+
+    assert!((&mut silent).now_or_never().is_none());
+    assert_eq!(s.peek(slot).await.reset, Micros::ZERO);
+    drop(silent);
+    assert_eq!(in_line().await, 1);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_refusal_in_one_hash_slot_takes_back_the_charge_in_another() {
+    let nodes = cluster(0);
+    let s = Subject::new(|clock| simulated(&nodes[0], clock));
+    let [spent, other] = [("a", "1/day"), ("b", "9/day")].map(|(name, limit)| {
+        s.charge(s.open(name, Algorithm::FixedWindow, |_| {}), name, limit, 1)
+    });
+    for _ in 0..3 {
+        s.admit_all(&[spent, other]).await;
+    }
+    assert_eq!(s.remaining(other).await, 8);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_metered_total_and_its_notes_live_for_as_long_as_it_can_be_the_previous_one() {
+    for (limit, days) in [("9/day", 2..=2), ("9/month", 31 + 31 + 26..=93)] {
+        let server = Redis::start();
+        let s = Subject::new(|clock| simulated(&server, clock));
+        let policy = s.open("p", Algorithm::FixedWindow, |rule| {
+            (rule.keeps_previous, rule.reports_pending) = (true, true);
+        });
+        let mut charge = s.charge(policy, "k", limit, 1);
+        charge.refundable = true;
+        s.admit(charge).await;
+        let keys: Vec<_> = server.keys().into_iter().filter(|key| key.contains(":p:")).collect();
+        assert_eq!(keys.len(), 2);
+        for key in keys {
+            let seconds: u64 =
+                ::redis::cmd("TTL").arg(&key).query(&mut server.connection().unwrap()).unwrap();
+            assert!(days.contains(&(seconds / 86_400)), "{key}: {seconds}");
+        }
+    }
 }
