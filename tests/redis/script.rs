@@ -73,7 +73,7 @@ async fn a_queue_for_slots_is_bounded_and_forgets_a_waiter_that_has_stopped_aski
     assert_eq!((turned_away.refuses, in_line().await), (true, 3));
 
     s.cancel(&held);
-    assert_eq!(in_line().await, 2);
+    assert_eq!((in_line().await, s.remaining(slot).await), (2, 0));
     s.advance(5);
     assert_eq!(in_line().await, 0);
     assert!(server.keys().iter().all(|key| !key.ends_with(":waiting")), "{:?}", server.keys());
@@ -84,8 +84,9 @@ async fn a_queue_for_slots_is_bounded_and_forgets_a_waiter_that_has_stopped_aski
 async fn a_waiter_keeps_its_place_when_it_asks_again_and_gives_it_up_when_it_goes() {
     let server = Redis::start();
     let s = Subject::new(|clock| simulated(&server, clock));
-    let policy =
-        s.open("p", Algorithm::Concurrency, |rule| rule.max_wait = Micros::from_seconds(3600));
+    let policy = s.open("p", Algorithm::Concurrency, |rule| {
+        (rule.max_wait, rule.max_queue) = (Micros::from_seconds(3600), 2);
+    });
     let slot = s.charge(policy, "k", "1", 1);
     let (held, in_line) = (s.admit(slot).await, async || s.peek(slot).await.standing.used);
     let asked_again = async || {
