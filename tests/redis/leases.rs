@@ -5,7 +5,7 @@ use std::thread::scope;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tower_quota::{Caller, Cost};
 use tower_quota_tests::api::{Call, get, one, policy};
-use tower_quota_tests::process::Deployment;
+use tower_quota_tests::process::{Deployment, Process};
 use tower_quota_tests::redis::{Redis, cluster, cluster_setting};
 use tower_quota_tests::server::eventually;
 
@@ -33,8 +33,9 @@ async fn get_busy(instance: &Instance, call: &Call) -> u64 {
 
 #[test]
 #[ignore = "needs Redis; run scripts/test"]
-fn three_processes_with_uneven_load_admit_nearly_all_of_a_window_and_no_more() {
+fn three_processes_with_uneven_load_admit_all_of_a_window_and_no_more() {
     let (single, nodes) = (Redis::start(), cluster(0));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     // The day must not turn during the test.
     let zone = if (6..18).contains(&jiff::Timestamp::now().in_tz("UTC").unwrap().hour()) {
         "UTC"
@@ -48,7 +49,7 @@ fn three_processes_with_uneven_load_admit_nearly_all_of_a_window_and_no_more() {
         );
         let deployment = Deployment::new(env!("CARGO_BIN_EXE_server"), &file);
         let servers = [(); 3].map(|()| deployment.start());
-        let admitted: usize = scope(|scope| {
+        let mut admitted: usize = scope(|scope| {
             let clients =
                 [(0, 12_000), (0, 12_000), (1, 9000), (2, 1500)].map(|(server, times)| {
                     let server = &servers[server];
@@ -56,7 +57,14 @@ fn three_processes_with_uneven_load_admit_nearly_all_of_a_window_and_no_more() {
                 });
             clients.into_iter().map(|client| client.join().unwrap()).sum()
         });
-        assert!((29_700..=30_000).contains(&admitted), "{admitted}");
+        // The load can end while an instance that has gone idle still holds a share, which then goes back.
+        assert!((30_000 - 30_000 / 16..=30_000).contains(&admitted), "{admitted}");
+        let mut more = |server: &Process| {
+            admitted += server.admitted_over_one_connection("/", 100);
+            admitted
+        };
+        runtime.block_on(eventually("the rest is admitted", async || more(&servers[0]) >= 30_000));
+        assert_eq!(servers.each_ref().map(more), [30_000; 3]);
     }
     assert!(single.script_calls() < 15_000, "{}", single.script_calls());
 }
