@@ -21,6 +21,7 @@ in_both_stores! {
     estimates_in_flight_set_off_no_event
     a_threshold_fires_when_the_last_estimate_is_settled_and_a_flush_waits_for_it
     a_month_that_began_before_meter_was_set_has_its_calendar_dates
+    a_threshold_fires_once_in_a_month_that_a_new_billing_day_has_moved
     an_ended_grant_is_written_off_once
     giving_up_on_a_wait_starts_no_block
 }
@@ -139,17 +140,9 @@ async fn each_total_is_what_was_spent_between_its_dates_however_the_billing_day_
             let spent = |period: &Range<_>| {
                 requests.iter().filter(|time| period.contains(*time)).count() as u64
             };
-            let mut expected = periods.each_ref().map(spent);
-            // After a change of day, a month that ended this long ago is not the previous one.
-            let idle_since = periods[0].start - Duration::from_secs(26 * DAY);
-            if standing.previous == 0
-                && !requests.iter().any(|time| (idle_since..periods[0].start).contains(time))
-            {
-                expected[1] = 0;
-            }
             let now = UNIX_EPOCH + Duration::from(app.clock.now().utc);
             assert_eq!(
-                (expected, periods[0].end),
+                (periods.each_ref().map(spent), periods[0].end),
                 ([standing.used, standing.previous], now + standing.reset),
                 "seed {seed}, step {step}, day {day}: {periods:?}"
             );
@@ -200,7 +193,11 @@ async fn a_threshold_fires_when_the_last_estimate_is_settled_and_a_flush_waits_f
     let estimate =
         async |cost| app.limiter.check("p", Caller::from("acme").cost(cost)).await.unwrap();
     let fired = async || {
-        app.limiter.flush().await.unwrap();
+        // Whichever of two flushes ends first has waited for the events.
+        tokio::select! {
+            flushed = app.limiter.flush() => flushed.unwrap(),
+            flushed = app.limiter.flush() => flushed.unwrap(),
+        }
         events.try_iter().collect::<Vec<_>>()
     };
     [estimate(490).await, estimate(490).await].into_iter().for_each(|permit| permit.settle(10));
@@ -219,6 +216,24 @@ async fn a_month_that_began_before_meter_was_set_has_its_calendar_dates(place: &
         app.limiter.reload(policies(&file("limit = '10/month'; meter = true"))).unwrap();
         app.admitted(&on(""), 1).await;
         assert_eq!(rows(&app).await, [row]);
+    }
+}
+
+async fn a_threshold_fires_once_in_a_month_that_a_new_billing_day_has_moved(place: &Place) {
+    // Each step: days to wait, the billing day, requests, and the events that they fire.
+    let shortened = [(9, 1, 8, 1), (1, 25, 1, 0), (16, 25, 8, 1)];
+    let stretched = [(9, 15, 8, 1), (1, 5, 1, 0), (6, 5, 1, 0)];
+    for steps in [shortened, stretched] {
+        let (sender, events) = mpsc::channel();
+        let file = file("limit = '20/month'; meter = true; thresholds = 40");
+        let app = place
+            .app_with(&file, |builder| builder.on_event(move |event| sender.send(event).unwrap()));
+        for (days, day, requests, fired) in steps {
+            app.advance(days * DAY).await;
+            app.admitted(&get("/").with(acme().with_billing_day(day)), requests).await;
+            app.limiter.flush().await.unwrap();
+            assert_eq!(events.try_iter().count(), fired, "day {day}");
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::thread::scope;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tower_quota::{Caller, Cost};
 use tower_quota_tests::api::{Call, get, one, policy};
-use tower_quota_tests::process::{Deployment, Process};
+use tower_quota_tests::process::{Deployment, Server};
 use tower_quota_tests::redis::{Redis, cluster, cluster_setting};
 use tower_quota_tests::server::eventually;
 
@@ -59,7 +59,7 @@ fn three_processes_with_uneven_load_admit_all_of_a_window_and_no_more() {
         });
         // The load can end while an instance that has gone idle still holds a share, which then goes back.
         assert!((30_000 - 30_000 / 16..=30_000).contains(&admitted), "{admitted}");
-        let mut more = |server: &Process| {
+        let mut more = |server: &Server| {
             admitted += server.admitted_over_one_connection("/", 100);
             admitted
         };

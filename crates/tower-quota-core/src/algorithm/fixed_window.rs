@@ -114,7 +114,9 @@ pub(crate) fn months(
     } else if stored.spent > 0 && last_end + MONTH_GAP > usual_start {
         [known.map_or(last_end - previous_period, |[_, start, _]| start), last_end]
     } else {
-        [usual_start - previous_period, usual_start]
+        // The dates of an empty month leave out the last one that had spending.
+        let earliest = if stored.spent > 0 { last_end } else { Micros::ZERO };
+        [earliest.max(usual_start - previous_period), usual_start]
     };
     Months::new([before, start, utc(current.expires)])
 }

@@ -46,7 +46,7 @@ local function month_starts(m)
   elseif p[1] > 0 and last_end + MONTH_GAP > m.usual_start then
     return known and start or last_end - m.previous_period, last_end
   end
-  return m.usual_start - m.previous_period, m.usual_start
+  return max(p[1] > 0 and last_end or 0, m.usual_start - m.previous_period), m.usual_start
 end
 
 ---@param m Meter

@@ -8,14 +8,20 @@ use tower_quota_core::Answer;
 
 use crate::lock;
 
-/// Each task holds a receiver, so the sender can tell when all have ended.
+/// Each task holds a receiver of the newest sender. A flush adds a sender, and waits for the older ones.
 #[derive(Default)]
-pub(super) struct Background(Mutex<watch::Sender<()>>);
+pub(super) struct Background(Mutex<Vec<watch::Sender<()>>>);
 
 impl Background {
     pub(super) fn run(&self, work: Answer<()>) {
         if let (Answer::Pending(work), Ok(runtime)) = (work, Handle::try_current()) {
-            let running = lock(&self.0).subscribe();
+            let running = {
+                let mut senders = lock(&self.0);
+                if senders.is_empty() {
+                    senders.push(watch::Sender::default());
+                }
+                senders.last().map(watch::Sender::subscribe)
+            };
             runtime.spawn(async move {
                 work.await;
                 drop(running);
@@ -27,8 +33,16 @@ impl Background {
     /// step deep: the end of a charge can start the claim of an event.
     pub(super) async fn finish(&self) {
         for _ in 0..2 {
-            let begun = std::mem::take(&mut *lock(&self.0));
-            begun.closed().await;
+            let begun = {
+                let mut senders = lock(&self.0);
+                senders.retain(|sender| !sender.is_closed());
+                let begun = senders.clone();
+                senders.push(watch::Sender::default());
+                begun
+            };
+            for sender in begun {
+                sender.closed().await;
+            }
         }
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tower_quota_core::{
-    Answer, Charge, KeyPart, Limit, Micros, Outcome, Reply, StoreError, Verdict,
+    Answer, Charge, KeyPart, Limit, Micros, Outcome, Period, Reply, StoreError, Verdict,
 };
 
 use super::account::Account;
@@ -16,6 +16,9 @@ use super::active::ActivePolicies;
 use super::event_hook::EventHook;
 use super::label::Label;
 use crate::extension::Standing;
+
+/// A month that two changes of billing day have stretched is shorter than this.
+const LONGEST_MONTH: Micros = Micros::from_seconds(80 * 86_400);
 
 /// Something that has happened to a caller's quota. See [`on_event`](crate::LimiterBuilder::on_event).
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -121,8 +124,29 @@ impl ActivePolicies {
         Some(claim)
     }
 
-    fn period_of(&self, claim: &Charge) -> (Micros, Limit) {
-        (self.rules[claim.policy].windows(claim, self.lasting.clock.now().utc)[1], claim.limit)
+    /// The claim of the event `name` in the period of `outcome`, and when that period began.
+    fn event_claim(
+        &self,
+        rule: usize,
+        (charge, outcome): (&Charge, &Outcome),
+        name: &str,
+    ) -> Option<(Charge, Micros)> {
+        let stored = outcome.standing.and_then(|standing| standing.months.bounds());
+        let now = self.lasting.clock.now().utc;
+        let start =
+            stored.map_or_else(|| self.rules[rule].windows(charge, now)[1], |[_, start, _]| start);
+        if charge.limit.period() != Period::Month {
+            return Some((self.claim(rule, charge, name)?, start));
+        }
+        // A change of billing day moves the month's end but not the claim's. So the claim names its
+        // month and, where the true start is known, gets a window that outlasts a stretched month.
+        let claim = self.claim(rule, charge, &format!("{name}:{}", start.0))?;
+        let mut longer = (90..=180).filter(|_| stored.is_some()).filter_map(|days| {
+            let mut longer = claim;
+            longer.limit = Limit::per(1, Duration::from_secs(days * 86_400)).ok()?;
+            (self.rules[rule].windows(&longer, start)[2] >= start + LONGEST_MONTH).then_some(longer)
+        });
+        Some((longer.next().unwrap_or(claim), start))
     }
 
     fn raise(
@@ -149,8 +173,8 @@ impl ActivePolicies {
                 return;
             }
         }
-        let Some(claim) = self.claim(rule, charge, name) else { return };
-        let since = if is_block { now.utc } else { self.period_of(&claim).0 };
+        let Some((claim, start)) = self.event_claim(rule, (charge, outcome), name) else { return };
+        let since = if is_block { now.utc } else { start };
         if !is_block && !self.recent.is_news(rule, claim.key, (since, claim.limit), now.monotonic) {
             return;
         }
