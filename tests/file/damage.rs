@@ -54,6 +54,8 @@ fn a_damaged_newer_or_foreign_file_is_an_error_and_stays_as_it_is() {
         (flipped, "it is damaged"),
         (whole[..whole.len() - 4096].to_vec(), "it is damaged"),
         ([&whole[..4096], &vec![0xaa; whole.len() - 4096]].concat(), "it is damaged"),
+        // The header counts free pages that the file does not have.
+        ([&whole[..39], &[9], &whole[40..]].concat(), "it is damaged"),
         (edited("UPDATE secret SET low = 1"), "it is damaged"),
         (edited("PRAGMA user_version = 2"), "format 2, from a newer tower-quota"),
         (edited("PRAGMA user_version = 0"), "not a tower-quota store"),

@@ -136,3 +136,11 @@ fn a_price_can_depend_on_an_identity() {
         [20, 5, 5, 1]
     );
 }
+
+#[test]
+fn a_permit_that_is_settled_in_an_unknown_unit_draws_a_warning() {
+    let (logs, api) = (Logs::capture(), Api::new(&one(TOKENS)));
+    let permit = tower_quota_tests::api::now(api.layer.limiter().check("p", "192.0.2.1"));
+    permit.unwrap().settle_with(&Cost::new("tokns", 1));
+    assert_eq!(logs.with("\"tokns\"").len(), 1);
+}

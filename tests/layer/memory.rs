@@ -251,3 +251,25 @@ fn a_sweep_reaches_every_policy() {
     capped.admitted("k", 200);
     assert_eq!(capped.store.keys(), 1);
 }
+
+#[test]
+fn of_two_unlimited_callers_the_one_who_has_used_less_is_evicted() {
+    let capped = Capped::new(Algorithm::FixedWindow, 2, "1/hour");
+    let charge = |key, cost| {
+        let mut charge = capped.charge(key);
+        (charge.limit, charge.cost) = (charge.limit.unlimited(), cost);
+        charge
+    };
+    for (key, cost) in [("light", 2), ("heavy", 5000), ("newcomer", 1)] {
+        now(capped.subject.admit(charge(key, cost)));
+    }
+    let used = |key| now(capped.subject.peek(charge(key, 0))).standing.used;
+    assert_eq!([used("light"), used("heavy")], [0, 5000]);
+}
+
+#[test]
+fn a_log_that_has_been_refunded_in_full_is_dropped() {
+    let capped = Capped::new(Algorithm::SlidingLog, 10, "1/min");
+    capped.subject.cancel(&now(capped.subject.admit(capped.charge("k"))));
+    assert_eq!(capped.store.keys(), 0);
+}

@@ -207,3 +207,18 @@ fn a_handlers_own_permit_writes_its_own_headers_and_calls_no_retry_safe() {
         ServiceBuilder::new().layer(api.layer.only(["per-ip"]).unwrap()).service_fn(answer);
     assert_eq!(now(send(&service, &get("/"))).field("ratelimit"), r#""per-ip";r=9;t=90"#);
 }
+
+#[test]
+fn an_inner_refusal_that_is_rewritten_as_a_200_still_costs_nothing() {
+    let api = api("limit = '1/100s'");
+    let always_ok = |mut response: http::Response<_>| {
+        *response.status_mut() = http::StatusCode::OK;
+        response
+    };
+    let service = ServiceBuilder::new()
+        .layer(api.layer.only(["per-ip"]).unwrap())
+        .map_response(always_ok)
+        .service(stack!(tower::layer::util::Identity::new(), &api.layer));
+    (0..3).for_each(|_| _ = now(send(&service, &get("/"))));
+    assert_eq!(left_for_the_address(&api), 9);
+}

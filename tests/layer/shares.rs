@@ -145,3 +145,16 @@ async fn a_share_that_the_store_has_failed_to_give_is_asked_for_again() {
     instance.get_busy("p", "k").await;
     assert!(instance.accounts("p", "k").await.1 > 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_refund_after_its_share_has_gone_comes_off_its_own_window() {
+    let instance =
+        Instance::new(&one("key = 'manual'; lease = true; limit = '1M/min'; meter = true"));
+    let into_minute = instance.clock.now().utc.0 % 60_000_000;
+    sleep(Duration::from_micros(150_000_000 - into_minute)).await;
+    instance.get_busy("p", "k").await;
+    let refunded = instance.check(Caller::from("k").cost(5)).await;
+    sleep(Duration::from_secs(2)).await;
+    refunded.settle(0);
+    assert_eq!(instance.accounts("p", "k").await, (16, 0));
+}

@@ -145,3 +145,19 @@ async fn a_metered_total_and_its_notes_live_for_as_long_as_it_can_be_the_previou
         }
     }
 }
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn in_a_cluster_a_refused_request_takes_no_place_in_a_leaky_queue() {
+    let nodes = cluster(0);
+    let s = Subject::new(|clock| simulated(&nodes[0], clock));
+    let own = s.open("own", Algorithm::FixedWindow, |_| {});
+    let queue =
+        s.open("queue", Algorithm::LeakyBucket, |rule| rule.max_wait = Micros::from_seconds(99));
+    // Whichever way the two keys' hash slots are ordered.
+    for key in ["a", "b", "c", "d", "e", "f"] {
+        let charges = [s.charge(own, key, "1/day", 1), s.charge(queue, "all", "1/s", 1)];
+        s.admit_all(&charges).await;
+        assert!(s.counters().admit(&charges).await.unwrap()[1].standing.is_none(), "{key}");
+    }
+}

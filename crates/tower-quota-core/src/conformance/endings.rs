@@ -171,6 +171,26 @@ pub async fn each_slower_limit_keeps_its_spending_through_a_faster_ones_changes(
     }
 }
 
+pub async fn a_refusal_of_a_slot_starts_no_block(s: &Subject) {
+    let policy = s.open("p", Concurrency, |rule| rule.block_for = Micros::from_seconds(3600));
+    let slot = s.charge(policy, "k", "1", 1);
+    let held = s.admit(slot).await;
+    assert_eq!(s.admit(slot).await.verdict, refused(1));
+    s.cancel(&held);
+    assert_eq!(s.admitted(slot, 1).await, 1);
+}
+
+pub async fn spending_that_is_set_aside_lasts_as_long_as_the_slowest_limit_needs(s: &Subject) {
+    let policy = s.open("p", TokenBucket, |_| {});
+    let under = |limit| Charge { limits_vary: true, ..s.charge(policy, "k", limit, 1) };
+    assert_eq!(s.admitted(under("60/hour"), 5).await, 5);
+    assert_eq!(s.admitted(under("36000/hour"), 1).await, 1);
+    s.advance(5);
+    s.peek(under("5/hour")).await;
+    s.advance(600);
+    assert_eq!(s.remaining(under("5/hour")).await, 0);
+}
+
 pub async fn only_the_last_place_in_a_leaky_queue_returns(s: &Subject) {
     let charge = s.simple(LeakyBucket, "6/60s", 1);
     let delayed = |seconds| Verdict::Admitted { delay: Micros::from_seconds(seconds) };

@@ -66,6 +66,8 @@ macro_rules! conformance_tests {
             a_refund_with_no_receipt_comes_off_the_spending_of_its_time
             spending_after_the_fact_counts_toward_a_block
             each_slower_limit_keeps_its_spending_through_a_faster_ones_changes
+            a_refusal_of_a_slot_starts_no_block
+            spending_that_is_set_aside_lasts_as_long_as_the_slowest_limit_needs
             only_the_last_place_in_a_leaky_queue_returns
             only_settled_spending_starts_a_block
             a_block_that_a_reload_adds_holds_for_known_keys
