@@ -199,7 +199,9 @@ function fixed.advance(m, at)
     ends, m.period = t[place], t[place] - t[place - 1]
     m.usual_start, m.previous_period = t[place - 1], place > BOUNDS + 1 and t[place - 1] - t[place - 2] or m.period
     -- A change of time zone must not leave a sliver of a window with a quota of its own.
-    if has_ended and realign == 0 and ends <= m.expires + min(m.period / 2, SHORTEST) then ends = t[place + 1] or ends end
+    if has_ended and realign == 0 and ends <= m.expires + min(m.period / 2, SHORTEST) then
+      ends = t[min(place + 1, BOUNDS + 3)]
+    end
   end
   local is_stale = realign > 0 and math.abs(m.expires - ends) > SLACK
   if at >= m.expires or is_stale and realign == TO_MONDAY and m.at + m.period < ends then
