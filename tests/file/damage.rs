@@ -60,6 +60,8 @@ fn a_damaged_newer_or_foreign_file_is_an_error_and_stays_as_it_is() {
         (edited("PRAGMA user_version = 2"), "format 2, from a newer tower-quota"),
         (edited("PRAGMA user_version = 0"), "not a tower-quota store"),
         (edited("PRAGMA application_id = 0"), "not a tower-quota store"),
+        // This byte makes SQLite open a file for reading only, as root too.
+        ([&whole[..18], &[3], &whole[19..]].concat(), "may not write to it"),
         (b"name,calls\nacme,5\n".to_vec(), "not a tower-quota store"),
         (b"\n".to_vec(), "not a tower-quota store"),
     ] {
@@ -115,4 +117,30 @@ fn a_link_to_a_file_that_is_not_there_yet_has_that_files_lock() {
     std::os::unix::fs::symlink("real.db", machine.path("quota.db")).unwrap();
     let _api = machine.start(&file());
     assert!(machine.path("real.db.lock").exists() && !machine.path("quota.db.lock").exists());
+}
+
+#[test]
+fn a_creation_that_a_crash_cut_short_is_done_again() {
+    let mut machine = Machine::new();
+    let unfinished = rusqlite::Connection::open(machine.path("new.db")).unwrap();
+    let spill = "PRAGMA cache_size = 1; BEGIN; CREATE TABLE t AS SELECT zeroblob(1000000)";
+    unfinished.execute_batch(spill).unwrap();
+    for suffix in ["", "-journal"] {
+        let [from, to] = ["new", "quota"].map(|name| machine.path(&format!("{name}.db{suffix}")));
+        assert!(fs::copy(from, to).unwrap() > 0);
+    }
+    assert_eq!(machine.start(&file()).status(&caller()), 200);
+}
+
+#[test]
+fn a_metric_says_that_the_file_is_saved() {
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let mut machine = Machine::new();
+    let api = machine.start(&file());
+    // The save at a runtime's end is on this thread, where the recorder is.
+    metrics::with_local_recorder(&recorder, || {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        runtime.block_on(async { api.send(&caller()) });
+    });
+    assert!(recorder.handle().render().contains("tower_quota_file_saved 1\n"));
 }

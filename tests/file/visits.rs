@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tower_quota::{Caller, FileStore, Limiter};
-use tower_quota_tests::api::{one, policies};
+use tower_quota_tests::api::{one, policies, policy};
 
 use crate::Machine;
 
@@ -52,6 +52,8 @@ async fn a_reset_keeps_the_callers_billing_day_and_its_previous_total() {
     assert_eq!(used(&server, acme()).await, (0, 1));
     let period = server.usage("p", acme()).await.unwrap().period.unwrap();
     assert_eq!(period.end.duration_since(period.start).unwrap().as_secs(), 31 * 86_400);
+    api.advance(15.0 * 86_400.0);
+    assert_eq!(used(&server, acme()).await, (0, 1), "on 5 February");
 }
 
 #[tokio::test]
@@ -72,4 +74,42 @@ fn a_tool_creates_no_file_and_fills_no_empty_one() {
     assert!(!machine.path("quota.db").exists());
     std::fs::write(machine.path("quota.db"), "").unwrap();
     assert_eq!((error(), machine.path("quota.db").metadata().unwrap().len()), (absent, 0));
+}
+
+#[tokio::test]
+async fn a_reset_waits_for_a_reload_that_brings_its_policy_back() {
+    let (mut machine, file) = (Machine::new(), one("limit = '9/month'; key = 'manual'"));
+    machine.start(&file).layer.limiter().check("p", "acme").await.unwrap();
+    let server = machine.start(&policy("other", "limit = '9/s'")).layer.limiter();
+    visit(&machine, &file).reset("p", "acme").await.unwrap();
+    server.flush().await.unwrap();
+    server.reload(machine.load(&format!("store.file = 'quota.db'\n{file}")).unwrap()).unwrap();
+    assert_eq!(used(&server, "acme".into()).await, (0, 0));
+}
+
+#[tokio::test]
+async fn orders_that_a_tool_and_the_server_give_at_once_all_hold() {
+    let (mut machine, file) = (Machine::new(), one("limit = '9/month'; key = 'manual'"));
+    let (server, tool) = (machine.start(&file).layer.limiter(), visit(&machine, &file));
+    for callers in [["a", "b"], ["c", "d"], ["e", "f"]] {
+        tool.ban("p", callers[0], None).await.unwrap();
+        server.ban("p", callers[1], None).await.unwrap();
+        for caller in callers {
+            assert!(server.check("p", caller).await.is_err(), "{caller}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn what_a_tool_spends_changes_nothing_for_the_server() {
+    let (mut machine, file) = (Machine::new(), one("limit = '9/month'; key = 'manual'"));
+    let server = machine.start(&file).layer.limiter();
+    server.check("p", "acme").await.unwrap();
+    server.flush().await.unwrap();
+    // A shadow policy that meters spends by adjusting the key, as a reset does.
+    let tool =
+        visit(&machine, &one("limit = '1/month'; key = 'manual'; mode = 'shadow'; meter = true"));
+    tool.check("p", "acme").await.unwrap();
+    assert_eq!(used(&tool, "acme".into()).await, (2, 0));
+    assert_eq!(used(&server, "acme".into()).await, (1, 0));
 }

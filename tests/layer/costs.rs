@@ -1,11 +1,16 @@
 use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use axum::body::Body;
 use axum::{Extension, Router, routing};
 use futures_util::{StreamExt, stream};
-use tower_quota::{Cost, RunningCost};
-use tower_quota_tests::api::{Api, call, get, one, policy};
+use tokio::time::Instant;
+use tower::{Layer, service_fn};
+use tower_quota::{Cost, Limiter, MemoryStore, RateLimitLayer, RunningCost};
+use tower_quota_tests::api::{Api, call, get, handler, now, one, policies, policy, send};
 use tower_quota_tests::logs::Logs;
+use tower_quota_tests::remote::{Link, Remote};
 use tower_quota_tests::server::{client, eventually, serve};
 
 const TOKENS: &str = "limit = '1000/100s'; unit = 'tokens'; cost = 100";
@@ -140,7 +145,48 @@ fn a_price_can_depend_on_an_identity() {
 #[test]
 fn a_permit_that_is_settled_in_an_unknown_unit_draws_a_warning() {
     let (logs, api) = (Logs::capture(), Api::new(&one(TOKENS)));
-    let permit = tower_quota_tests::api::now(api.layer.limiter().check("p", "192.0.2.1"));
+    let permit = now(api.layer.limiter().check("p", "192.0.2.1"));
     permit.unwrap().settle_with(&Cost::new("tokns", 1));
     assert_eq!(logs.with("\"tokns\"").len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_response_waits_for_a_remote_store_only_if_its_headers_will_show_a_new_price() {
+    for (mode, price, milliseconds, header) in [
+        ("enforce", 30, 2, r#""p";r=970;t=97"#),
+        ("enforce", 100, 1, r#""p";r=900;t=90"#),
+        ("shadow", 30, 1, ""),
+    ] {
+        let link = Arc::<Link>::default();
+        link.is_slow.store(true, Relaxed);
+        let file = policies(&one(&format!("{TOKENS}; count_statuses = 200; mode = '{mode}'")));
+        let limiter = Limiter::builder(file).store(Remote(MemoryStore::new(), link)).build();
+        let (service, start) =
+            (RateLimitLayer::from(limiter).layer(service_fn(handler)), Instant::now());
+        let reply = send(&service, &get("/").settled_at("tokens", price)).await;
+        assert_eq!(
+            (start.elapsed().as_millis(), &*reply.field("ratelimit")),
+            (milliseconds, header)
+        );
+    }
+}
+
+#[test]
+fn a_stream_needs_no_runtime_and_has_no_ceiling_when_unlimited() {
+    for (limit, remaining) in [("1000/100s", Some(990)), ("unlimited", None)] {
+        let settings = format!(
+            "limit = '1/100s'; unit = 'tokens'; cost = 1; meter = true; overrides = {{ '192.0.2.1' = '{limit}' }}"
+        );
+        let (layer, total) = (
+            RateLimitLayer::new(policies(&one(&settings))),
+            RunningCost::new(Cost::new("tokens", 10)),
+        );
+        let answer = |_| {
+            let response =
+                http::Response::builder().extension(total.clone()).body(Body::from("words"));
+            std::future::ready(Ok(response.unwrap()))
+        };
+        assert_eq!(now(send(&layer.layer(service_fn(answer)), &get("/"))).body, "words");
+        assert_eq!(total.remaining("tokens"), remaining);
+    }
 }

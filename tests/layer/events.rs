@@ -95,3 +95,21 @@ fn a_hook_that_flushes_does_not_wait_for_itself() {
     api.send(&get("/"));
     assert!(results.recv_timeout(PATIENCE).unwrap());
 }
+
+#[tokio::test]
+async fn thresholds_wait_for_a_later_request_only_while_ten_thousand_events_are_queued() {
+    let ((release, stuck), (sender, events)) = (mpsc::channel::<()>(), mpsc::channel());
+    let api = api("limit = '9/day'; thresholds = [10]; key = 'manual'", move |event| {
+        let _ = stuck.recv();
+        sender.send(event.kind).unwrap();
+    });
+    let limiter = api.layer.limiter();
+    let request = |caller: u32| drop(now(limiter.check("p", &*caller.to_string())).unwrap());
+    (0..=10_000).for_each(request);
+    drop(release);
+    limiter.flush().await.unwrap();
+    assert_eq!(events.try_iter().count(), 10_000);
+    request(10_000);
+    limiter.flush().await.unwrap();
+    assert_eq!(events.try_iter().count(), 1);
+}

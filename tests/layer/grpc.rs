@@ -1,3 +1,6 @@
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
 use axum::Router;
 use axum::body::Body;
 use axum::response::IntoResponse;
@@ -8,7 +11,9 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 use tower::util::{BoxCloneSyncService, MapResponse};
 use tower::{Layer, ServiceExt};
-use tower_quota_tests::api::{Api, call, now, one};
+use tower_quota::{Limiter, MemoryStore, RateLimitLayer};
+use tower_quota_tests::api::{Api, Reply, call, now, one, policies};
+use tower_quota_tests::remote::{Link, Remote};
 use tower_quota_tests::server::listen;
 
 async fn health_client(api: &Api) -> HealthClient<Channel> {
@@ -123,4 +128,33 @@ async fn each_method_of_a_tonic_service_is_a_route_and_made_up_ones_share_one() 
         assert_eq!(codes, ["0", "0", "8", "8", "12", "8", "8"], "{position}");
         assert_eq!(api.store.keys(), 3);
     }
+}
+
+/// The replies to calls of these methods of the health service, through a remote store.
+async fn replies<const N: usize>(settings: &str, methods: [&str; N]) -> Vec<Reply> {
+    let link = Arc::<Link>::default();
+    link.is_slow.store(true, Relaxed);
+    let limiter = Limiter::builder(policies(&one(&format!("key = 'route'; {settings}"))));
+    let layer = RateLimitLayer::from(limiter.store(Remote(MemoryStore::new(), link)).build());
+    let (_reporter, service) = tonic_health::server::health_reporter();
+    let app = tonic::service::Routes::new(service).into_axum_router().layer(layer);
+    let mut replies = Vec::new();
+    for method in methods {
+        let uri = format!("/grpc.health.v1.Health/{method}");
+        let head = call("POST", &uri).header("content-type", "application/grpc").0;
+        let response = app.clone().oneshot(head.map(|()| Body::from(vec![0; 5]))).await.unwrap();
+        replies.push(Reply::read(response.map(|_| Body::empty())).await);
+    }
+    replies
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_call_of_a_method_shows_and_spends_that_methods_own_quota() {
+    let reply = replies("limit = '5/day'", ["A", "B", "Check"]).await.remove(2);
+    assert_eq!(reply.items("ratelimit", ["r", "t"])[0].1, 4);
+
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    replies("limit = '1/day'; mode = 'shadow'", ["A", "Check", "Check"]).await;
+    assert!(recorder.handle().render().contains("outcome=\"shadow-refused\"} 1\n"));
 }

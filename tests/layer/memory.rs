@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use tower_quota::{Algorithm, MemoryStore};
 use tower_quota_core::conformance::Subject;
-use tower_quota_core::{Charge, Micros};
+use tower_quota_core::{Charge, Micros, State};
 use tower_quota_tests::api::now;
 
 mod conformance {
@@ -272,4 +272,35 @@ fn a_log_that_has_been_refunded_in_full_is_dropped() {
     let capped = Capped::new(Algorithm::SlidingLog, 10, "1/min");
     capped.subject.cancel(&now(capped.subject.admit(capped.charge("k"))));
     assert_eq!(capped.store.keys(), 0);
+}
+
+/// A receipt refunds only under its own generation, so a key that comes back needs a new one.
+#[test]
+fn a_new_key_gets_no_generation_that_a_reset_or_a_restored_key_has() {
+    let store = MemoryStore::for_saving(Arc::new(tower_quota::ManualClock::new()), [1, 2]);
+    let s = Subject::new(|_| store.clone());
+    let policy = s.open("p", Algorithm::FixedWindow, |_| {});
+    let charge = |key| s.charge(policy, key, "9/min", 1);
+    let generation = |key| now(s.admit(charge(key))).receipt.unwrap().generation;
+    generation("a");
+    now(s.reset(charge("a")));
+    assert!(generation("a") < generation("b"));
+    store.saved()[0].restore(7, Some(State::new(1000)));
+    assert!(generation("c") > 1000);
+}
+
+#[test]
+fn the_full_queue_of_a_shadow_policy_turns_nobody_away() {
+    let s = Subject::new(|clock| MemoryStore::with_clock(Arc::new(clock)));
+    let slots = [false, true].map(|shadow| {
+        let policy = s.open(&format!("{shadow}"), Algorithm::Concurrency, |rule| {
+            (rule.shadow, rule.max_wait) = (shadow, Micros::SECOND);
+            rule.max_queue = u64::from(!shadow);
+        });
+        s.charge(policy, "k", "1", 1)
+    });
+    let (held, mut waiting) = (now(s.admit_all(&slots)), s.admit_all(&slots));
+    assert!(futures_util::FutureExt::now_or_never(&mut waiting).is_none());
+    s.cancel(&held[0]);
+    assert!(!now(waiting)[0].refuses);
 }

@@ -154,8 +154,9 @@ fn a_full_layer_pays_for_the_first_sub_request_only_however_deep_the_others_are(
     let other = Api::new(&one("limit = '99/s'"));
     let inner = stack!(&other.layer, &api.layer);
     let service = ServiceBuilder::new().layer(&api.layer).service_fn(repeating(inner, 3));
-    now(send(&service, &get("/").tenant("acme")));
+    let reply = now(send(&service, &get("/").tenant("acme")));
     assert_eq!(left_for_the_address(&api), 7);
+    assert!(reply.field("ratelimit").contains(r#""per-ip";r=7"#), "{reply:?}");
 }
 
 #[test]
@@ -221,4 +222,14 @@ fn an_inner_refusal_that_is_rewritten_as_a_200_still_costs_nothing() {
         .service(stack!(tower::layer::util::Identity::new(), &api.layer));
     (0..3).for_each(|_| _ = now(send(&service, &get("/"))));
     assert_eq!(left_for_the_address(&api), 9);
+}
+
+#[test]
+fn a_second_try_that_is_refused_two_layers_in_is_not_safe_to_retry() {
+    let (api, other) = (api("limit = '1/100s'"), Api::new(&one("limit = '99/s'")));
+    let service = ServiceBuilder::new()
+        .layer(api.layer.only(["per-ip"]).unwrap())
+        .service_fn(repeating(stack!(&other.layer, &api.layer), 2));
+    let reply = now(send(&service, &get("/")));
+    assert_eq!((reply.status, reply.json()["retry_safe"].as_bool()), (429, None));
 }

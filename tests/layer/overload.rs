@@ -288,3 +288,23 @@ async fn callers_who_each_wait_for_their_answer_can_overload_it_too() {
     join_all((0..100).map(caller)).await;
     assert!(slowest.get() <= Duration::from_millis(80), "{slowest:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_capacity_is_found_from_the_permits_of_handlers_too() {
+    let limiter = RateLimitLayer::new(policies(&one("algorithm = 'adaptive'"))).limiter();
+    let connections = Arc::new(Semaphore::new(4));
+    let service = Service::new(service_fn(move |request: Request<Body>| {
+        let (permit, connections) = (limiter.admit(&request), Arc::clone(&connections));
+        async move {
+            let Ok(_permit) = permit.await else {
+                return Ok(Response::builder().status(503).body(Body::empty()).unwrap());
+            };
+            let _connection = connections.acquire().await;
+            sleep(Duration::from_millis(20)).await;
+            Ok(Response::new(Body::empty()))
+        }
+    }));
+    offer(&service, get("/"), 100, 2).await;
+    let settled = &offer(&service, get("/"), 600, 6).await[1800..];
+    assert!(served(settled) > 3 * 180 && settled.iter().all(|(_, time)| *time <= 80));
+}

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::time::sleep;
 use tower_quota::{Caller, Clock, Limiter, MemoryStore, Permit, SystemClock};
 use tower_quota_tests::api::{one, policies, policy};
@@ -157,4 +158,43 @@ async fn a_refund_after_its_share_has_gone_comes_off_its_own_window() {
     sleep(Duration::from_secs(2)).await;
     refunded.settle(0);
     assert_eq!(instance.accounts("p", "k").await, (16, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_counts_as_used_once_whether_or_not_it_is_refundable_or_drawn() {
+    for refundable in ["", "count_statuses = 200"] {
+        let instance = Instance::new(&one(&format!("{LEASED}; {refundable}")));
+        for used in 1..=20 {
+            assert_eq!(instance.check("k").await.standing().unwrap().used, used, "{refundable}");
+            sleep(Duration::from_millis(2)).await;
+        }
+        assert!(instance.accounts("p", "k").await.1 > 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shortfall_whose_share_has_gone_back_counts_in_an_outage() {
+    let instance = Instance::new(&one(LEASED));
+    instance.get_busy("p", "k").await;
+    let drawn = instance.check("k").await;
+    instance.limiter.flush().await.unwrap();
+    instance.link.is_down.store(true, Relaxed);
+    drawn.settle(2_000_000);
+    assert!(instance.limiter.check("p", "k").await.is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_metric_of_returned_units_counts_what_was_not_drawn() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let instance = Instance::new(&one(LEASED));
+    instance.get_busy("p", "k").await;
+    let (_, share) = instance.accounts("p", "k").await;
+    instance.check(Caller::from("k").cost(5)).await;
+    instance.limiter.flush().await.unwrap();
+    let page = recorder.handle().render();
+    assert!(
+        page.contains(&format!("returned_units_total{{policy=\"p\"}} {}\n", share - 5)),
+        "{page}"
+    );
 }

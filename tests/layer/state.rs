@@ -67,7 +67,11 @@ fn a_state_is_the_same_after_it_has_been_bytes() {
 fn a_state_is_the_same_on_the_clock_of_another_process() {
     assert_changes_no_answer(|state, now| {
         let shift = if now.monotonic > now.utc { -7_000_001_000 } else { 5_000_000_001 };
+        let expires = state.expires();
         state.take_over(shift);
+        let moved =
+            if expires == Micros::ZERO { 0 } else { expires.0.saturating_add_signed(shift) };
+        assert_eq!(state.expires(), Micros(moved));
         now.monotonic = Micros(now.monotonic.0.saturating_add_signed(shift));
     });
 }

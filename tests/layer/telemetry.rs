@@ -64,3 +64,14 @@ fn a_request_that_an_inner_layer_refuses_is_not_counted_as_admitted() {
         );
     }
 }
+
+#[test]
+fn a_permit_counts_as_admitted_once_and_a_shadow_queue_reports_no_wait() {
+    let leaky = "limit = '9/s'; algorithm = 'leaky-bucket'";
+    let api = Api::new(&(one(leaky) + &policy("trial", &format!("{leaky}; mode = 'shadow'"))));
+    let recorder = PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&recorder, || drop(now(api.layer.limiter().admit(&get("/").0))));
+    let page = recorder.handle().render();
+    assert!(page.contains("{policy=\"p\",outcome=\"admitted\"} 1\n"), "{page}");
+    assert!(!page.contains(r#"queue_seconds_count{policy="trial"}"#), "{page}");
+}

@@ -1,13 +1,14 @@
 //! Seeded runs of every operation, which memory and Redis have to answer alike.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use tower_quota::{Algorithm, Limit, MemoryStore};
+use tower_quota::{Algorithm, Limit};
 use tower_quota_core::conformance::{Decided, Subject};
-use tower_quota_core::{Adjust, Charge, Micros, OnFailure, Rule, Standing, Tiered, Verdict};
+use tower_quota_core::{Adjust, Charge, Micros, OnFailure, Rule, Standing, Verdict};
 use tower_quota_tests::redis::Redis;
+
+use crate::both;
 
 /// Makes a second last about three and a half days.
 const STRETCH: u64 = 300_000;
@@ -15,16 +16,6 @@ const STRETCH: u64 = 300_000;
 /// A key's hash and a receipt's contents are each store's own affair.
 fn public(decided: Decided) -> (Verdict, Standing, bool) {
     (decided.verdict, decided.standing, decided.receipt.is_some())
-}
-
-/// Memory, and Redis as a limiter uses it.
-fn both(server: &Redis) -> [Subject; 2] {
-    [
-        Subject::new(|clock| MemoryStore::with_clock(Arc::new(clock))),
-        Subject::new(|clock| {
-            Tiered::around(Arc::new(crate::simulated(server, clock.clone())), Arc::new(clock))
-        }),
-    ]
 }
 
 fn limit(random: &mut Rng, algorithm: Algorithm, scale: u64, seconds: u64) -> Limit {
@@ -62,14 +53,16 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
         if algorithm != Algorithm::Concurrency && random.u8(..3) == 0 {
             rule.block_for = Micros::from_seconds(random.u64(1..20) * stretch);
         }
-        let limits = [(); 2].map(|()| {
+        let limits = [(); 7].map(|()| {
             limit(&mut random, algorithm, scale, if seconds == 7 { 7 } else { seconds * stretch })
         });
         rule.expects_refunds = algorithm != Algorithm::Concurrency && random.bool();
         rule.on_failure = OnFailure::Closed;
         (rule.keeps_previous, rule.reports_pending) = (seed % 5 < 3, seed % 7 < 3);
-        // Half way through, a reload moves the policy to another time zone.
-        let versions = [None, "Asia/Tokyo".parse().ok()].map(|timezone| {
+        // Half way through, a reload gives the policy a time zone or takes it away.
+        let mut zones = [None, "Asia/Tokyo".parse().ok()];
+        zones.rotate_left(usize::from(seed % 11 < 4));
+        let versions = zones.map(|timezone| {
             rule.timezone = timezone;
             subject.open("", algorithm, |opened| *opened = rule.clone())
         });
@@ -85,7 +78,11 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
             let mut charge = Charge::new(
                 versions[step / 75],
                 key,
-                limits[usize::from(random.u8(..8) == 0)],
+                limits[if seed % 8 == 1 {
+                    random.usize(..7)
+                } else {
+                    usize::from(random.u8(..8) == 0)
+                }],
                 random.u64(0..=3 * scale),
             );
             charge.refundable = random.bool() && !charge.is_slot();
@@ -115,7 +112,9 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
                 let charge = open.swap_remove(random.usize(..open.len()));
                 match random.u8(..4) {
                     choice if choice == 0 || charge.charge.is_slot() => {
-                        format!("{:?}", subject.cancel(&charge))
+                        // Without the peek, spending that comes next could overtake this.
+                        subject.cancel(&charge);
+                        format!("{:?}", public(subject.peek(charge.charge).await))
                     }
                     1 => format!("{:?}", public(subject.settle(&charge, charge.charge.cost).await)),
                     _ => format!(

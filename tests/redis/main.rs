@@ -2,6 +2,7 @@
 
 mod billing;
 mod differential;
+mod edges;
 mod failures;
 mod fleet;
 mod keys;
@@ -13,6 +14,7 @@ mod outages;
 mod place;
 mod plans;
 mod processes;
+mod queues;
 mod script;
 mod selling;
 mod settings;
@@ -23,7 +25,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tower::{Layer, service_fn};
-use tower_quota::{ManualClock, RateLimitLayer, RedisConfig, RedisStore};
+use tower_quota::{ManualClock, MemoryStore, RateLimitLayer, RedisConfig, RedisStore};
+use tower_quota_core::conformance::Subject;
 use tower_quota_core::{Counters, Rule, Store, Tiered};
 use tower_quota_tests::api::{Call, Reply, handler, policies, send};
 use tower_quota_tests::redis::Redis;
@@ -37,6 +40,16 @@ fn simulated(server: &Redis, clock: ManualClock) -> RedisStore {
     let config =
         RedisConfig::url(&server.url()).unwrap().with_timeout(Duration::from_secs(30)).unwrap();
     RedisStore::simulated(config, Arc::new(clock))
+}
+
+/// Memory, and Redis as a limiter uses it.
+fn both(server: &Redis) -> [Subject; 2] {
+    [
+        Subject::new(|clock| MemoryStore::with_clock(Arc::new(clock))),
+        Subject::new(|clock| {
+            Tiered::around(Arc::new(simulated(server, clock.clone())), Arc::new(clock))
+        }),
+    ]
 }
 
 /// A store with a server of its own.

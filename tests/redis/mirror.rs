@@ -47,6 +47,13 @@ impl Counters for Unreliable<Arc<dyn Counters>> {
     }
 }
 
+fn unreliable(server: &Redis, is_down: &Arc<AtomicBool>) -> Subject {
+    Subject::new(|clock| {
+        let store = Unreliable(crate::simulated(server, clock.clone()), Arc::clone(is_down));
+        Tiered::around(Arc::new(store), Arc::new(clock))
+    })
+}
+
 async fn run(subject: &Subject, is_down: &AtomicBool, seed: u64) -> Vec<String> {
     let (mut random, mut answers) = (Rng::with_seed(seed), Vec::new());
     let algorithm = *random.choice(&Algorithm::ALL[..5]).unwrap();
@@ -84,10 +91,7 @@ async fn outages_change_no_answer() {
     let (server, is_down) = (Redis::start(), Arc::<AtomicBool>::default());
     for seed in 0..100 {
         let memory = Subject::new(|clock| MemoryStore::with_clock(Arc::new(clock)));
-        let redis = Subject::new(|clock| {
-            let store = Unreliable(crate::simulated(&server, clock.clone()), Arc::clone(&is_down));
-            Tiered::around(Arc::new(store), Arc::new(clock))
-        });
+        let redis = unreliable(&server, &is_down);
         let (expected, actual) =
             (run(&memory, &is_down, seed).await, run(&redis, &is_down, seed).await);
         expected.iter().zip(&actual).for_each(|(memory, redis)| assert_eq!(memory, redis));
@@ -100,10 +104,7 @@ async fn an_outage_keeps_another_instances_block_and_starts_none_for_its_charges
     let (server, is_down) = (Redis::start(), Arc::<AtomicBool>::default());
     for algorithm in [Algorithm::TokenBucket, Algorithm::FixedWindow, Algorithm::SlidingLog] {
         let other = Subject::new(|clock| crate::simulated(&server, clock));
-        let this = Subject::new(|clock| {
-            let store = Unreliable(crate::simulated(&server, clock.clone()), Arc::clone(&is_down));
-            Tiered::around(Arc::new(store), Arc::new(clock))
-        });
+        let this = unreliable(&server, &is_down);
         let [[mut in_flight, blocked], _] = [&other, &this].map(|subject| {
             let lockout =
                 subject.open("a", algorithm, |rule| rule.block_for = Micros::from_seconds(3600));
@@ -132,10 +133,7 @@ async fn an_outage_keeps_another_instances_block_and_starts_none_for_its_charges
 #[ignore = "needs Redis; run scripts/test"]
 async fn a_report_erases_no_charge_that_an_outage_has_kept_from_redis() {
     let (server, is_down) = (Redis::start(), Arc::new(AtomicBool::new(true)));
-    let s = Subject::new(|clock| {
-        let store = Unreliable(crate::simulated(&server, clock.clone()), Arc::clone(&is_down));
-        Tiered::around(Arc::new(store), Arc::new(clock))
-    });
+    let s = unreliable(&server, &is_down);
     let policy = s.open("p", Algorithm::FixedWindow, |rule| rule.block_for = Micros::SECOND);
     let mut charge = s.charge(policy, "k", "5/min", 2);
     charge.refundable = true;

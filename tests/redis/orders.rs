@@ -208,3 +208,24 @@ async fn an_order_reaches_running_and_new_instances_and_outlasts_eviction_and_an
         [403, 200]
     );
 }
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_full_list_of_callers_is_logged_and_limits_still_hold() {
+    let (logs, server) = (tower_quota_tests::logs::Logs::capture(), Redis::start());
+    let instance = Instance::on(&server, &one("limit = '1/day'; label = 'ip'"));
+    instance.send(&get("/")).await;
+    instance.catch_up().await;
+    let is_list = |key: &String| {
+        server.run::<String>(&format!("TYPE {key}")) == "zset"
+            && server.run::<Option<u64>>(&format!("ZSCORE {key} version")).is_none()
+    };
+    let list = server.keys().into_iter().find(is_list).unwrap();
+    let fill = "local member = redis.call('ZRANGE', KEYS[1], 0, 0)[1]
+        for n = 1, 1e6 do redis.call('ZADD', KEYS[1], 0, struct.pack('>I4', n) .. member) end";
+    ::redis::cmd("EVAL").arg((fill, 1, &list)).exec(&mut server.connection().unwrap()).unwrap();
+
+    assert_eq!(instance.admitted(&get("/").from("192.0.2.2"), 2).await, 1);
+    instance.catch_up().await;
+    assert_eq!(logs.with("list of callers is full").len(), 1);
+}

@@ -228,6 +228,19 @@ async fn a_place_in_a_leaky_queue_counts_once_when_its_answer_is_lost() {
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
+async fn a_refundable_charge_whose_answer_is_lost_does_not_stay_in_flight() {
+    let server = Redis::start();
+    let file = one("limit = '1/min'; algorithm = 'fixed-window'; count_statuses = 401");
+    let pair = Pair::new(&server, &file).await;
+    pair.proxy.set(Fault::LoseAnswers);
+    assert_eq!(pair.cut_off.admitted(&get("/").answered(401), 1).await, 1);
+    pair.restore().await;
+    // A charge in flight might yet be refunded, so the wait would be a second.
+    assert_eq!(pair.other.send(&get("/")).await.retry_after(), 60);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
 async fn a_lockout_that_begins_in_an_outage_reaches_the_fleet() {
     let server = Redis::start();
     let pair =

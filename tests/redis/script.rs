@@ -1,15 +1,18 @@
 //! Parts of the script that the memory store has no twin of.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use tower_quota::Algorithm;
+use tower_quota::{Algorithm, Clock, RedisConfig, RedisStore};
 use tower_quota_core::conformance::Subject;
-use tower_quota_core::{Micros, Verdict};
+use tower_quota_core::{Adjust, Charge, Micros, Now, Verdict};
+use tower_quota_tests::proxy::Proxy;
 use tower_quota_tests::redis::{Redis, cluster};
 use tower_quota_tests::server::eventually;
 
 use crate::simulated;
+
+const DAY: u64 = 86_400;
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
@@ -54,60 +57,6 @@ async fn the_wait_for_many_entries_of_a_log_is_exact() {
             assert_eq!(verdict, Verdict::Refused { wait }, "{entries} of {cost}");
         }
     }
-}
-
-#[tokio::test]
-#[ignore = "needs Redis; run scripts/test"]
-async fn a_queue_for_slots_is_bounded_and_forgets_a_waiter_that_has_stopped_asking() {
-    let server = Redis::start();
-    let s = Subject::new(|clock| simulated(&server, clock));
-    let policy = s.open("p", Algorithm::Concurrency, |rule| {
-        (rule.max_wait, rule.max_queue) = (Micros::from_seconds(3600), 2);
-    });
-    let slot = s.charge(policy, "k", "1", 1);
-    let (held, in_line) = (s.admit(slot).await, async || s.peek(slot).await.standing.used);
-    let mut silent = [s.admit_all(&[slot]), s.admit_all(&[slot])];
-    assert!(silent.iter_mut().all(|waiter| waiter.now_or_never().is_none()));
-    assert_eq!(in_line().await, 3);
-    let turned_away = tokio::time::timeout(Duration::from_secs(30), s.admit(slot)).await.unwrap();
-    assert_eq!((turned_away.refuses, in_line().await), (true, 3));
-
-    s.cancel(&held);
-    assert_eq!((in_line().await, s.remaining(slot).await), (2, 0));
-    s.advance(5);
-    assert_eq!(in_line().await, 0);
-    assert!(server.keys().iter().all(|key| !key.ends_with(":waiting")), "{:?}", server.keys());
-}
-
-#[tokio::test]
-#[ignore = "needs Redis; run scripts/test"]
-async fn a_waiter_keeps_its_place_when_it_asks_again_and_gives_it_up_when_it_goes() {
-    let server = Redis::start();
-    let s = Subject::new(|clock| simulated(&server, clock));
-    let policy = s.open("p", Algorithm::Concurrency, |rule| {
-        (rule.max_wait, rule.max_queue) = (Micros::from_seconds(3600), 2);
-    });
-    let slot = s.charge(policy, "k", "1", 1);
-    let (held, in_line) = (s.admit(slot).await, async || s.peek(slot).await.standing.used);
-    let asked_again = async || {
-        let before = server.script_calls();
-        eventually("it has asked again", async || server.script_calls() > before + 2).await;
-    };
-    let first = tokio::spawn(s.admit_all(&[slot]));
-    asked_again().await;
-    s.advance(1);
-    let mut silent = s.admit_all(&[slot]);
-    assert!((&mut silent).now_or_never().is_none());
-    assert_eq!(in_line().await, 3);
-    s.advance(1);
-    asked_again().await;
-    s.cancel(&held);
-    eventually("the first has the slot", async || first.is_finished()).await;
-
-    assert!((&mut silent).now_or_never().is_none());
-    assert_eq!(s.peek(slot).await.reset, Micros::ZERO);
-    drop(silent);
-    assert_eq!(in_line().await, 1);
 }
 
 #[tokio::test]
@@ -160,4 +109,176 @@ async fn in_a_cluster_a_refused_request_takes_no_place_in_a_leaky_queue() {
         s.admit_all(&charges).await;
         assert!(s.counters().admit(&charges).await.unwrap()[1].standing.is_none(), "{key}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn the_servers_time_picks_the_month_however_wrong_the_instance_has_it() {
+    let server = Redis::start();
+    let proxy = Proxy::to(server.port);
+    let config = RedisConfig::url(&proxy.url()).unwrap().with_timeout(Duration::from_secs(30));
+    let s = Subject::new(|clock| RedisStore::simulated(config.unwrap(), Arc::new(clock)));
+    let [utc, tokyo] = [None, "Asia/Tokyo".parse().ok()].map(|timezone| {
+        s.open("p", Algorithm::FixedWindow, |rule| {
+            (rule.timezone, rule.keeps_previous) = (timezone, true);
+        })
+    });
+    let january = s.clock.now().utc;
+    let day = |days: u64| january + Micros::from_seconds(days * DAY);
+    // The instance believes that it is 15 February.
+    s.advance(45 * DAY);
+    s.peek(s.charge(utc, "k", "9/month", 1)).await;
+    let admit_at = async |time: Micros, policy, key: &str| {
+        proxy.replace_once(day(45).0.to_string(), time.0.to_string());
+        s.admit(s.charge(policy, key, "9/month", 1)).await
+    };
+    // Beyond the months before and after, the call is sent again with the time put right.
+    for (server_time, [start, end]) in [
+        (day(19), [0, 31]),
+        (day(68), [59, 90]),
+        (day(99), [31, 59]),
+        (january - Micros(1), [31, 59]),
+    ] {
+        let months = admit_at(server_time, utc, &server_time.0.to_string()).await.standing.months;
+        assert_eq!(months.bounds().unwrap()[1..], [day(start), day(end)]);
+    }
+    assert_eq!(admit_at(day(68), utc, "k").await.standing.months.bounds().unwrap()[0], day(31));
+
+    // Tokyo's March has ended, and the instance has sent no bound after that of UTC's.
+    admit_at(day(80), tokyo, "moved").await;
+    let hour = Micros::from_seconds(3600);
+    assert_eq!(admit_at(day(90) - hour, utc, "moved").await.reset, hour);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_server_clock_that_steps_back_into_the_last_month_grants_nothing() {
+    let server = Redis::start();
+    let s = Subject::new(|clock| simulated(&server, clock));
+    let mut charge = s.charge(s.open("p", Algorithm::FixedWindow, |_| {}), "k", "1/month", 1);
+    charge.billing_day = 1;
+    s.advance(31 * DAY);
+    s.admit(charge).await;
+    let now = s.clock.now();
+    s.clock.set(Now { utc: now.utc - Micros::SECOND, ..now });
+    let wait = Micros::from_seconds(28 * DAY);
+    assert_eq!(s.admit(charge).await.verdict, Verdict::Refused { wait });
+}
+
+/// Gives the charges in flight on the only key with notes to a process whose hold has run out.
+fn orphan(server: &Redis) {
+    let notes = server.keys().into_iter().find(|key| key.ends_with(":notes")).unwrap();
+    // The first owner's name, and the end of its hold.
+    for offset in [24, 56] {
+        let mut command = ::redis::cmd("SETRANGE");
+        command.arg((&notes, offset, &[0u8; 8])).exec(&mut server.connection().unwrap()).unwrap();
+    }
+}
+
+fn refundable(mut charge: Charge) -> Charge {
+    charge.refundable = true;
+    charge
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_share_of_a_dead_process_is_not_billed_and_promises_no_refund() {
+    let server = Redis::start();
+    let s = Subject::new(|clock| simulated(&server, clock));
+    let policy = s.open("p", Algorithm::FixedWindow, |rule| {
+        (rule.leases, rule.expects_refunds, rule.keeps_previous) = (true, true, true);
+    });
+    let charge = |cost| s.charge(policy, "k", "10/min", cost);
+    s.admit(charge(4)).await;
+    s.admit(refundable(charge(6))).await;
+    assert_eq!(s.peek(charge(1)).await.verdict, Verdict::Refused { wait: Micros::SECOND });
+    orphan(&server);
+    let stranded = s.peek(charge(1)).await;
+    assert_eq!((stranded.standing.used, stranded.reset), (4, Micros::from_seconds(60)));
+    s.advance(119);
+    assert_eq!(s.peek(charge(1)).await.standing.previous, 4);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn the_end_of_a_charge_whose_hold_had_run_out_leaves_later_ones_in_flight() {
+    let server = Redis::start();
+    let s = Subject::new(|clock| simulated(&server, clock));
+    let policy = s.open("p", Algorithm::FixedWindow, |rule| rule.reports_pending = true);
+    let charge = refundable(s.charge(policy, "k", "10/min", 3));
+    let earlier = s.admit(charge).await;
+    orphan(&server);
+    s.advance(1);
+    s.admit(charge).await;
+    let standing = s.settle(&earlier, 1).await.standing;
+    assert_eq!((standing.used, standing.pending), (4, 3));
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_full_server_admits_only_what_takes_no_more_memory() {
+    let mut server = Redis::start();
+    let s = Subject::new(|clock| simulated(&server, clock));
+    let [window, log] = [Algorithm::FixedWindow, Algorithm::SlidingLog]
+        .map(|algorithm| s.open("p", algorithm, |_| {}));
+    let error = async |policy, key, cost| {
+        let decided = s.counters().admit(&[s.charge(policy, key, "9/min", cost)]).await;
+        decided.err().map(|error| error.to_string())
+    };
+    assert_eq!([error(window, "known", 1).await, error(log, "known", 1).await], [None, None]);
+    server.run::<()>("CONFIG SET maxmemory 1");
+    assert_eq!([error(window, "known", 1).await, error(window, "free", 0).await], [None, None]);
+    for (policy, key) in [(window, "new"), (log, "known")] {
+        assert_eq!(error(policy, key, 1).await.unwrap(), "Redis is out of memory");
+    }
+    server.kill();
+    assert_eq!(error(window, "known", 1).await.unwrap(), "Redis cannot be reached");
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_reset_deletes_both_logs_and_a_log_that_is_lost_still_ends_on_time() {
+    let server = Redis::start();
+    let s = Subject::new(|clock| simulated(&server, clock));
+    let policy = s.open("p", Algorithm::SlidingLog, |rule| rule.block_for = Micros::SECOND);
+    let charge = s.charge(policy, "k", "1/min", 1);
+    let logs = || {
+        let is_log = |key: &String| key.ends_with(":log") || key.ends_with(":settled");
+        server.keys().into_iter().filter(is_log).collect::<Vec<_>>()
+    };
+    s.admit(charge).await;
+    assert_eq!(logs().len(), 2);
+    s.reset(charge).await;
+    assert_eq!(logs().len(), 0);
+
+    s.admit(charge).await;
+    server.run::<()>(&format!("DEL {}", logs().join(" ")));
+    s.advance(10);
+    assert_eq!(s.peek(charge).await.verdict, Verdict::Refused { wait: Micros::from_seconds(50) });
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn an_instance_can_read_a_key_that_another_has_marked_as_spent_under_several_limits() {
+    let server = Redis::start();
+    for limits_vary in [true, false] {
+        let s = Subject::new(|clock| simulated(&server, clock));
+        let mut charge = s.charge(s.open("p", Algorithm::TokenBucket, |_| {}), "k", "9/min", 1);
+        charge.limits_vary = limits_vary;
+        if limits_vary {
+            s.counters().adjust(&charge, Adjust::spend(2)).await.unwrap();
+        }
+        assert_eq!(s.remaining(charge).await, 7);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_store_that_is_dropped_leaves_no_connection_and_no_journal() {
+    let server = Redis::start();
+    let s = Subject::new(|clock| simulated(&server, clock));
+    s.admit(s.charge(s.open("p", Algorithm::FixedWindow, |_| {}), "k", "9/min", 1)).await;
+    drop(s);
+    eventually("it has gone", async || server.info("connected_clients") == 1).await;
+    assert!(server.keys().iter().all(|key| !key.ends_with(":journal")), "{:?}", server.keys());
 }

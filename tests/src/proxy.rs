@@ -27,6 +27,7 @@ struct Shared {
     fault: Fault,
     clients: Vec<TcpStream>,
     delayed: Vec<(TcpStream, Vec<u8>)>,
+    replacement: Option<[String; 2]>,
 }
 
 impl Proxy {
@@ -70,6 +71,11 @@ impl Proxy {
         }
     }
 
+    /// Replaces the next `old` that passes by `new`, which is as long.
+    pub fn replace_once(&self, old: String, new: String) {
+        self.shared.lock().unwrap().replacement = Some([old, new]);
+    }
+
     /// Returns how many pieces there were.
     pub fn deliver_late(&self) -> usize {
         let delayed = std::mem::take(&mut self.shared.lock().unwrap().delayed);
@@ -81,6 +87,12 @@ impl Proxy {
 fn forward(mut from: TcpStream, mut to: TcpStream, fault: Fault, shared: &Mutex<Shared>) {
     let (mut buffer, mut is_struck) = (vec![0; 1 << 16], false);
     while let Ok(length @ 1..) = from.read(&mut buffer) {
+        shared.lock().unwrap().replacement.take_if(|[old, new]| {
+            let place = buffer[..length].windows(old.len()).position(|text| text == old.as_bytes());
+            place
+                .map(|place| buffer[place..][..new.len()].copy_from_slice(new.as_bytes()))
+                .is_some()
+        });
         is_struck |= shared.lock().unwrap().fault == fault;
         if is_struck && fault == Fault::DelayCommands {
             shared

@@ -19,6 +19,10 @@ pub struct Link {
     pub calls: AtomicU64,
     /// The policies for which it fails, as one node of a cluster does.
     pub failing: Mutex<Vec<usize>>,
+    /// Its answers to `end` and `peek` take a millisecond too.
+    pub is_slow: AtomicBool,
+    /// The rules as the store was last given them, through which it [reports](Rule::report).
+    pub rules: Mutex<Vec<Rule>>,
     /// What an outage has held up.
     owed: Mutex<Vec<(Charge, Receipt, End)>>,
 }
@@ -26,8 +30,22 @@ pub struct Link {
 #[derive(Debug)]
 pub struct Remote<T>(pub T, pub Arc<Link>);
 
+impl<T> Remote<T> {
+    fn perhaps_late(&self, reply: Reply<Outcome>) -> Reply<Outcome> {
+        if self.1.is_slow.load(Relaxed) { late(reply) } else { reply }
+    }
+}
+
+fn late<T: Send + 'static>(reply: Reply<T>) -> Reply<T> {
+    Answer::Pending(Box::pin(async {
+        sleep(Duration::from_millis(1)).await;
+        reply.await
+    }))
+}
+
 impl Store for Remote<MemoryStore> {
     fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
+        *self.1.rules.lock().unwrap() = rules.to_vec();
         Arc::new(Remote(self.0.open(rules), Arc::clone(&self.1)))
     }
 }
@@ -52,11 +70,7 @@ impl Counters for Remote<Arc<dyn Counters>> {
             .drain(..)
             .for_each(|(charge, receipt, end)| drop(self.0.end(&charge, receipt, end)));
         self.1.calls.fetch_add(1, Relaxed);
-        let reply = self.0.admit(charges);
-        Answer::Pending(Box::pin(async {
-            sleep(Duration::from_millis(1)).await;
-            reply.await
-        }))
+        late(self.0.admit(charges))
     }
 
     fn end(&self, charge: &Charge, receipt: Receipt, end: End) -> Reply<Outcome> {
@@ -65,14 +79,17 @@ impl Counters for Remote<Arc<dyn Counters>> {
             return Answer::Ready(Err(StoreError::new("down")));
         }
         self.1.calls.fetch_add(1, Relaxed);
-        self.0.end(charge, receipt, end)
+        self.perhaps_late(self.0.end(charge, receipt, end))
     }
 
     fn peek(&self, charge: &Charge) -> Reply<Outcome> {
-        self.0.peek(charge)
+        self.perhaps_late(self.0.peek(charge))
     }
 
     fn adjust(&self, charge: &Charge, change: Adjust) -> Reply<()> {
+        if change == Adjust::Reset && self.1.is_down.load(Relaxed) {
+            return Answer::Ready(Err(StoreError::new("down")));
+        }
         self.0.adjust(charge, change)
     }
 }

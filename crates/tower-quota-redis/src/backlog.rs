@@ -14,6 +14,8 @@ pub(crate) const MAX_BACKLOG: usize = 250_000;
 /// A sliding log's spending is merged over this part of its period, and dated at the last of it.
 const LOG_SLICES: u64 = 256;
 const DAY: u64 = 86_400_000_000;
+/// Every time zone is whole quarters of an hour from UTC.
+const QUARTER_HOUR: u64 = 900_000_000;
 
 #[derive(Default)]
 pub(crate) struct Backlog {
@@ -205,8 +207,7 @@ impl Change {
 fn is_same_slice(charge: &Target, one: Micros, other: Micros) -> bool {
     let slice = match (charge.algorithm(), charge.limit.period()) {
         (Algorithm::TokenBucket | Algorithm::LeakyBucket, _) => return true,
-        // Every time zone is whole quarters of an hour from UTC.
-        _ if charge.rule().timezone.is_some() && charge.limit.period().is_dated() => DAY / 96,
+        _ if charge.rule().timezone.is_some() && charge.limit.period().is_dated() => QUARTER_HOUR,
         _ if charge.limit.period().is_dated() && charge.algorithm() == Algorithm::FixedWindow => {
             DAY
         }
@@ -269,6 +270,25 @@ mod tests {
             (Algorithm::SlidingLog, &[(1, 70), (2, 70), (4, 71)], &[(3, 70), (4, 71)]),
         ] {
             assert_eq!(sent(backlog(&target(algorithm), spending, true)), expected, "{algorithm}");
+        }
+    }
+
+    #[test]
+    fn a_time_zone_and_long_periods_lose_no_spending_and_misdate_none() {
+        const HOUR: u64 = 3600;
+        for (algorithm, limit, zone, later) in [
+            // A day can have 25 hours.
+            (Algorithm::FixedWindow, "9/day", "Europe/Berlin", 24 * HOUR + 1800),
+            (Algorithm::FixedWindow, "9/min", "Europe/Berlin", 59),
+            (Algorithm::SlidingWindow, "9/day", "", 40 * HOUR),
+            (Algorithm::SlidingLog, "9/day", "", HOUR),
+        ] {
+            let mut rule = Rule::new("p", algorithm);
+            rule.timezone = zone.parse().ok();
+            let charge = Charge::new(0, KeyHash::default(), limit.parse().unwrap(), 1);
+            let charge = Target { policy: Arc::new(NamedRule::new(&rule)), charge };
+            let kept = sent(backlog(&charge, &[(1, 10), (2, 10 + later)], true));
+            assert_eq!(kept, [(1, 10), (2, 10 + later)], "{algorithm} {limit}");
         }
     }
 

@@ -107,6 +107,8 @@ pub(crate) struct Call<'a> {
     /// Values come first in `KEYS`, then sorted sets.
     pub(crate) values: Names,
     pub(crate) sets: Names,
+    /// The whole call has one time, so only the notes tell the script that a charge came after a reset.
+    has_reset: bool,
     known: HashMap<(u64, [u64; 2], Period, &'static str), u64>,
 }
 
@@ -169,6 +171,7 @@ impl<'a> Call<'a> {
     }
 
     fn push_charges(&mut self, prefix: &str, code: u64, charges: &'a [Target]) {
+        self.has_reset |= code == RESET;
         self.operations.push(code);
         self.operations.push(charges.len() as u64);
         for charge in charges {
@@ -184,7 +187,8 @@ impl<'a> Call<'a> {
                     || charge.limits_vary
                     || charge.policy.needs_notes.load(Relaxed)
                     || charge.rule().expects_refunds
-                    || code > PEEK);
+                    || code > PEEK
+                    || self.has_reset);
             let (value, notes) = (place(""), if has_notes { place(":notes") } else { 0 });
             for number in [self.terms_of(charge), value, self.sets.ends.len() as u64 + 1, notes] {
                 self.operations.push(number);

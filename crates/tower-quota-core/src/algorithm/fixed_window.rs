@@ -8,8 +8,7 @@ use crate::time::{Micros, Now};
 
 /// An end that is this near the calendar's is the same end, read from another clock.
 const SLACK: Micros = Micros::from_seconds(600);
-/// A window that is cut short by a change of calendar lasts at least this long, or half its period.
-const SHORTEST: Micros = Micros::from_seconds(2 * 86_400);
+const TWO_DAYS: Micros = Micros::from_seconds(2 * 86_400);
 /// Less than any month, in any two time zones.
 const MONTH_GAP: Micros = Micros::from_seconds(26 * 86_400);
 
@@ -36,11 +35,7 @@ pub(super) fn advance(terms: &Terms, stored: Tally, now: Now) -> Tally {
 fn open(terms: &Terms, stored: Tally, now: Now) -> Tally {
     // After the wall clock steps back, the boundary just passed lies ahead again. Looking from
     // the middle of the next window keeps that sliver from granting a second quota.
-    let look = if terms.realign == Realign::Never {
-        Micros(terms.period.0 / 2).min(SHORTEST)
-    } else {
-        SLACK
-    };
+    let look = if terms.realign == Realign::Never { longest_sliver(terms) } else { SLACK };
     let (at, has_ended) = (now.monotonic, stored.expires > Micros::ZERO);
     let ahead = if has_ended { (stored.expires + look) - at } else { Micros::ZERO };
     let left = match terms.left {
@@ -49,7 +44,7 @@ fn open(terms: &Terms, stored: Tally, now: Now) -> Tally {
         left => left + terms.neighbours()[1],
     };
     // A month that ended on another billing day, within the last one, is the previous one too.
-    let gap = Micros(terms.period.0 / 4).max(month_gap(terms));
+    let gap = leeway(terms).max(month_gap(terms));
     let is_next = has_ended && stored.expires + terms.period + gap > at + left;
     let previous = if terms.keeps_previous && is_next { stored.units() } else { 0 };
     Tally { spent: 0, previous, at, expires: at + left }
@@ -63,8 +58,7 @@ pub(super) fn wait(terms: &Terms, tally: &Tally, cost: u64) -> Micros {
 pub(super) fn refund(terms: &Terms, tally: &mut Tally, receipt: Receipt, amount: u64) {
     if receipt.mark == tally.expires.0 {
         tally.spent = tally.spent.saturating_sub(amount.into());
-    } else if (Micros(receipt.mark) + terms.period).0.abs_diff(tally.expires.0) < terms.period.0 / 4
-    {
+    } else if (Micros(receipt.mark) + terms.period).0.abs_diff(tally.expires.0) < leeway(terms).0 {
         tally.previous = tally.previous.saturating_sub(amount);
     }
 }
@@ -76,8 +70,10 @@ pub(super) fn change_earlier(
     age: Micros,
     change: impl Fn(u64) -> u64,
 ) {
-    let before_end = age + (tally.expires - tally.at);
-    if before_end <= terms.period {
+    let left = tally.expires - tally.at;
+    let before_end = age + left;
+    // A window that has taken in a sliver began more than a period before its end.
+    if before_end <= terms.period || left > terms.period && age <= longest_sliver(terms) {
         tally.spent = change(tally.units()).min(MAX_SPENT).into();
     } else if terms.keeps_previous && before_end <= terms.period + terms.neighbours()[0] {
         tally.previous = change(tally.previous).min(MAX_SPENT);
@@ -88,7 +84,7 @@ pub(super) fn change_earlier(
 /// can be longer than this one, or begin on another billing day.
 pub(crate) fn kept_until(terms: &Terms, tally: &Tally) -> Micros {
     if tally.spent > 0 {
-        tally.expires + terms.period + Micros(terms.period.0 / 8) + month_gap(terms)
+        tally.expires + terms.period + leeway(terms) + month_gap(terms)
     } else {
         tally.expires
     }
@@ -119,6 +115,16 @@ pub(crate) fn months(
         [earliest.max(usual_start - previous_period), usual_start]
     };
     Months::new([before, start, utc(current.expires)])
+}
+
+/// A change of calendar can leave a sliver of a window. Up to this length, it is joined to the next one.
+fn longest_sliver(terms: &Terms) -> Micros {
+    Micros(terms.period.0 / 2).min(TWO_DAYS)
+}
+
+/// By how much the next window can be longer than this one, with such a sliver.
+fn leeway(terms: &Terms) -> Micros {
+    Micros(terms.period.0 / 8) + longest_sliver(terms)
 }
 
 fn month_gap(terms: &Terms) -> Micros {

@@ -240,4 +240,11 @@ mod tests {
             .end(outcome.receipt.unwrap(), End::Price(1));
         assert!(state.full().is_none());
     }
+
+    #[test]
+    fn a_lease_that_has_nothing_keeps_no_key() {
+        let mut state = State::new(7);
+        state.with_lease(true, |_| {});
+        assert!(state.is_empty(Micros::ZERO));
+    }
 }

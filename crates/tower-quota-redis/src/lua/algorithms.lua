@@ -178,7 +178,21 @@ end
 
 local fixed = {}
 local LEASES, KEEPS_PREVIOUS, REALIGN, BOUNDS, TRACKS_PENDING = 16, 17, 18, 19, 23
-local TO_MONDAY, SLACK, SHORTEST, MONTH_GAP = 2, 600 * SECOND, 2 * 86400 * SECOND, 26 * 86400 * SECOND
+local TO_MONDAY, SLACK, TWO_DAYS, MONTH_GAP = 2, 600 * SECOND, 2 * 86400 * SECOND, 26 * 86400 * SECOND
+
+-- A change of calendar can leave a sliver of a window. Up to this length, it is joined to the next one.
+---@param period number
+---@return number
+local function longest_sliver(period)
+  return min(floor(period / 2), TWO_DAYS)
+end
+
+-- By how much the next window can be longer than this one, with such a sliver.
+---@param period number
+---@return number
+local function leeway(period)
+  return floor(period / 8) + longest_sliver(period)
+end
 
 -- After a change of billing day, a month that ended this long before the next began is still its previous one.
 ---@param period number
@@ -190,22 +204,20 @@ end
 ---@param m Meter
 ---@param at number
 function fixed.advance(m, at)
-  local t, ends = m.terms, nil
+  local t, ends, next_ends = m.terms, nil, nil
   local realign, has_ended = t[REALIGN], m.expires > 0
   if t[BOUNDS + 1] == 0 then
     ends, m.previous_period = at - at % m.period + m.period, m.period
+    next_ends = ends + m.period
   else
     local place = at < t[BOUNDS + 1] and BOUNDS + 1 or at < t[BOUNDS + 2] and BOUNDS + 2 or BOUNDS + 3
-    ends, m.period = t[place], t[place] - t[place - 1]
+    ends, next_ends, m.period = t[place], t[min(place + 1, BOUNDS + 3)], t[place] - t[place - 1]
     m.usual_start, m.previous_period = t[place - 1], place > BOUNDS + 1 and t[place - 1] - t[place - 2] or m.period
-    -- A change of time zone must not leave a sliver of a window with a quota of its own.
-    if has_ended and realign == 0 and ends <= m.expires + min(m.period / 2, SHORTEST) then
-      ends = t[min(place + 1, BOUNDS + 3)]
-    end
   end
+  if has_ended and realign == 0 and ends <= m.expires + longest_sliver(m.period) then ends = next_ends end
   local is_stale = realign > 0 and math.abs(m.expires - ends) > SLACK
   if at >= m.expires or is_stale and realign == TO_MONDAY and m.at + m.period < ends then
-    local gap = max(m.period / 4, month_gap(m.period))
+    local gap = max(leeway(m.period), month_gap(m.period))
     local is_next = has_ended and m.expires + m.period + gap > ends
     m.spent, m.part, m.expires = 0, t[KEEPS_PREVIOUS] == 1 and is_next and m.spent or 0, ends
   elseif is_stale then
@@ -219,9 +231,11 @@ end
 ---@param by number
 ---@param time number
 local function change_window(m, by, time)
-  if time >= m.expires - m.period then
+  local start = m.expires - m.period
+  -- A window that has taken in a sliver began more than a period before its end.
+  if time >= start or m.at < start and time >= m.at - longest_sliver(m.period) then
     m.spent = max(min(m.spent + by, MAX_SPENT), 0)
-  elseif time >= m.expires - m.period - m.previous_period and m.terms[KEEPS_PREVIOUS] == 1 then
+  elseif time >= start - m.previous_period and m.terms[KEEPS_PREVIOUS] == 1 then
     m.part = max(min(m.part + by, MAX_SPENT), 0)
   end
 end
@@ -258,7 +272,7 @@ end
 function fixed.refund(m, amount, receipt)
   if receipt.mark == m.expires then
     m.spent = max(m.spent - amount, 0)
-  elseif math.abs(receipt.mark + m.period - m.expires) < m.period / 4 then
+  elseif math.abs(receipt.mark + m.period - m.expires) < leeway(m.period) then
     m.part = max(m.part - amount, 0)
   end
 end

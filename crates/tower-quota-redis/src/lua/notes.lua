@@ -61,6 +61,7 @@ function notes.own(n)
 end
 
 -- Keeps the tally `p`, if a write under the limit of `c` would erase a slower limit's spending.
+-- Open the key first, since this can drop tallies that still count for `c`.
 ---@param c Charge
 ---@param p number[]
 function notes.set_aside(c, p)

@@ -102,8 +102,8 @@ local function settle(c, price, receipt, time)
   end
   if owner and c.refundable then add_pending(c, owner, -c.cost) end
   if repriced then
-    if c.limits_vary then notes.set_aside(c, p) end
     open_key(c)
+    if c.limits_vary then notes.set_aside(c, p) end
     reprice(c)
     if capped and #c.notes.slower == 0 then bucket.cap(c, p[SETTLED + 1] + p[PENDING], p[SETTLED + 2]) end
     keep(c, 0)
@@ -127,9 +127,9 @@ end
 local function change_earlier(c, step, amount, time)
   local function change(m) m.algorithm[step](m, min(amount, MAX_SPENT), time) end
   hold(c)
+  open_key(c)
   if c.limits_vary then notes.set_aside(c, states[c.key]) end
   if tracks_settled(c) then with_settled(c, change) end
-  open_key(c)
   change(c)
   keep(c, 0)
 end
@@ -252,7 +252,9 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
     c.count, c.capacity, c.period, c.nominal_period, c.cost, c.block_for = t[5], t[6], t[7], t[7], t[8], t[9]
     c.expects_refunds, c.limits_vary, c.max_queue, c.notes = t[13] == 1, t[14] == 1, t[15], notes.of(input[cursor + 3])
     c.terms, c.longest_period = t, max(t[7], t[BOUNDS + 2] - t[BOUNDS + 1])
-    if t[KEEPS_PREVIOUS] == 1 then kept[c.key] = floor(1.125 * c.longest_period) + month_gap(c.longest_period) end
+    if t[KEEPS_PREVIOUS] == 1 then
+      kept[c.key] = c.longest_period + leeway(c.longest_period) + month_gap(c.longest_period)
+    end
     -- The client had this server's time wrong, which the answer corrects.
     if t[BOUNDS + 1] > 0 and (now < t[BOUNDS] or now >= t[BOUNDS + 3]) then result = AGAIN end
     if not states[c.key] then load(c.key) end

@@ -77,7 +77,7 @@ impl Step<'_> {
                 // A period that has ended may still have to be billed.
                 if let Some(months) = months.filter(|_| self.current.previous > 0) {
                     self.current.spent = 0;
-                    self.keep_current();
+                    self.keep();
                     self.state.full_mut().months = months;
                 }
             }
@@ -92,7 +92,7 @@ impl Step<'_> {
                     self.with_settled(|settled| settled.spend_earlier(amount, age, refill_delay));
                 }
                 self.meter().spend_earlier(amount, age, refill_delay);
-                self.keep_current();
+                self.keep();
             }
             Adjust::Refund { amount, age } => {
                 self.set_aside();
@@ -100,7 +100,7 @@ impl Step<'_> {
                     self.with_settled(|settled| settled.refund_earlier(amount, age));
                 }
                 self.meter().refund_earlier(amount, age);
-                self.keep_current();
+                self.keep();
             }
         }
     }
@@ -109,15 +109,14 @@ impl Step<'_> {
     /// and the charges still in flight.
     fn reprice(&mut self, receipt: Receipt, cost: u64, end: End, settled: Option<Tally>) {
         self.set_aside();
-        let (pending, asked) = (self.pending(), self.charge.cost);
+        let pending = self.pending();
         let settled = settled.filter(|_| self.slower().is_empty());
         let mut meter = self.meter();
         meter.end(receipt, cost, end);
         if let Some(settled) = settled {
             meter.cap(&settled, pending);
         }
-        let standing = meter.standing(asked);
-        self.keep(standing);
+        self.keep();
         if let (Form::Full(record), true) = (&mut self.state.0, end.price() < cost) {
             for slower in record.slower.iter_mut().filter(|slower| receipt.at <= slower.at) {
                 let mut refunded = *slower;

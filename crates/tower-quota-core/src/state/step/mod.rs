@@ -91,11 +91,8 @@ impl<'a> Step<'a> {
             self.with_settled(|settled| settled.spend(cost));
         }
         let generation = self.state.rank().generation.into();
-        let mut meter = self.meter();
-        let receipt = Receipt { generation, ..meter.spend(cost) };
-        let standing = meter.standing(cost);
-        let standing = self.shown(standing);
-        self.keep(standing);
+        let receipt = Receipt { generation, ..self.meter().spend(cost) };
+        let standing = self.keep();
         Outcome { verdict, standing: Some(standing), receipt: Some(receipt), starts_block: false }
     }
 
@@ -123,12 +120,6 @@ impl<'a> Step<'a> {
         self.outcome(verdict)
     }
 
-    fn keep_current(&mut self) {
-        let cost = self.charge.cost;
-        let standing = self.meter().standing(cost);
-        self.keep(standing);
-    }
-
     /// Puts `waiter` into this key's queue for slots, or takes it out. Returns false if the
     /// queue is full.
     pub(crate) fn queue(&mut self, waiter: &Waiter, stay: bool) -> bool {
@@ -151,19 +142,20 @@ impl<'a> Step<'a> {
 
     fn outcome(&mut self, verdict: Verdict) -> Outcome {
         self.read(None);
-        let (cost, blocked) =
-            (self.charge.cost, self.state.blocked_for(self.now.monotonic) > Micros::ZERO);
-        let mut standing = self.meter().standing(cost);
+        let blocked = self.state.blocked_for(self.now.monotonic) > Micros::ZERO;
+        let mut standing = self.standing();
         if let Verdict::Refused { wait } = verdict {
             standing.remaining = if blocked { 0 } else { standing.remaining };
             standing.reset = if self.charge.is_slot() { Micros::ZERO } else { wait };
         }
-        Outcome { verdict, standing: Some(self.shown(standing)), ..Outcome::default() }
+        Outcome { verdict, standing: Some(standing), ..Outcome::default() }
     }
 
-    /// Adds what a meter does not know.
+    /// The meter's standing, with what only the state knows.
     #[inline(always)]
-    fn shown(&self, mut standing: Standing) -> Standing {
+    fn standing(&mut self) -> Standing {
+        let cost = self.charge.cost;
+        let mut standing = self.meter().standing(cost);
         // Leased units are not billed.
         if self.rule.leases {
             standing.used = standing.used.saturating_sub(self.pending());
@@ -223,8 +215,10 @@ impl<'a> Step<'a> {
         }
     }
 
+    /// Stores `current`, and returns where the key then stands.
     #[inline(always)]
-    fn keep(&mut self, standing: Standing) {
+    fn keep(&mut self) -> Standing {
+        let standing = self.standing();
         let (capacity, throttled) = (self.terms.capacity, u64::from(Rank::THROTTLED));
         let used = if standing.remaining < self.charge.cost.max(1) {
             capacity
@@ -237,11 +231,12 @@ impl<'a> Step<'a> {
             false => (used.saturating_mul(throttled) / capacity) as u16,
         };
         if self.terms.keeps_previous {
-            let (months, record) = (self.months(), self.state.full_mut());
+            let record = self.state.full_mut();
             record.kept_until = fixed_window::kept_until(&self.terms, &self.current);
-            record.months = months;
+            record.months = standing.months;
         }
         self.state.set_tally(self.current);
+        standing
     }
 
     /// Keeps a copy of the bucket, if a write under this limit would erase a slower limit's spending.

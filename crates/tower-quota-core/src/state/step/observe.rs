@@ -45,6 +45,6 @@ impl Step<'_> {
                 record.settled_log.summarize(&terms, &record.settled);
             }
         }
-        self.keep_current();
+        self.keep();
     }
 }
