@@ -21,7 +21,7 @@ fn metered(rule: &mut Rule) {
 /// The starts of the previous month and of this one, and its end.
 fn dates(decided: Decided) -> [String; 3] {
     let date = |time: Micros| jiff::Timestamp::from_microsecond(time.0 as i64).unwrap();
-    decided.standing.months.bounds().unwrap().map(|time| date(time).strftime("%b %-d").to_string())
+    decided.standing.dates.bounds().unwrap().map(|time| date(time).strftime("%b %-d").to_string())
 }
 
 fn monthly(s: &Subject, policy: usize, billing_day: u8, cost: u64) -> Charge {
@@ -201,7 +201,7 @@ async fn a_change_of_time_zone_joins_the_sliver_of_a_day_to_the_next_and_loses_n
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
-async fn an_empty_previous_month_starts_no_earlier_than_the_last_one_with_spending_ended() {
+async fn an_empty_previous_window_starts_no_earlier_than_the_last_one_with_spending_ended() {
     let server = Redis::start();
     for (cost, previous_start) in [(1, "Feb 1"), (0, "Jan 28")] {
         for s in both(&server) {

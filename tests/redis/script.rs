@@ -76,7 +76,7 @@ async fn a_refusal_in_one_hash_slot_takes_back_the_charge_in_another() {
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
 async fn a_metered_total_and_its_notes_live_for_as_long_as_it_can_be_the_previous_one() {
-    for (limit, days) in [("9/day", 2..=2), ("9/month", 31 + 31 + 26..=93)] {
+    for (limit, days) in [("9/day", 3..=3), ("9/month", 31 + 62..=31 + 70)] {
         let server = Redis::start();
         let s = Subject::new(|clock| simulated(&server, clock));
         let policy = s.open("p", Algorithm::FixedWindow, |rule| {
@@ -139,10 +139,10 @@ async fn the_servers_time_picks_the_month_however_wrong_the_instance_has_it() {
         (day(99), [31, 59]),
         (january - Micros(1), [31, 59]),
     ] {
-        let months = admit_at(server_time, utc, &server_time.0.to_string()).await.standing.months;
-        assert_eq!(months.bounds().unwrap()[1..], [day(start), day(end)]);
+        let dates = admit_at(server_time, utc, &server_time.0.to_string()).await.standing.dates;
+        assert_eq!(dates.bounds().unwrap()[1..], [day(start), day(end)]);
     }
-    assert_eq!(admit_at(day(68), utc, "k").await.standing.months.bounds().unwrap()[0], day(31));
+    assert_eq!(admit_at(day(68), utc, "k").await.standing.dates.bounds().unwrap()[0], day(31));
 
     // Tokyo's March has ended, and the instance has sent no bound after that of UTC's.
     admit_at(day(80), tokyo, "moved").await;

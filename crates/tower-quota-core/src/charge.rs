@@ -1,8 +1,8 @@
 //! What a request asks of a store, and what the store answers.
 
+use crate::dates::Dates;
 use crate::key::KeyHash;
 use crate::limit::{Limit, Period};
-use crate::months::Months;
 use crate::priority::Priority;
 use crate::rule::Rule;
 use crate::time::Micros;
@@ -90,8 +90,9 @@ pub struct Standing {
     pub reset: Micros,
     /// The length of the period in seconds, which varies for a month. Zero for concurrency.
     pub window: u32,
-    /// The dates of `used` and `previous`, for a month under a rule that [keeps both](Rule::keeps_previous).
-    pub months: Months,
+    /// The dates of `used` and `previous`, for days, weeks or a month under a rule that
+    /// [keeps both](Rule::keeps_previous).
+    pub dates: Dates,
 }
 
 /// What one policy says to one charge.

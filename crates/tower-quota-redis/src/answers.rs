@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Buf;
 use tower_quota_core::{
-    Algorithm, End, Meter, Micros, Months, Now, Outcome, Receipt, Seen, Standing, Tally, Terms,
+    Algorithm, Dates, End, Meter, Micros, Now, Outcome, Receipt, Seen, Standing, Tally, Terms,
     Verdict,
 };
 
@@ -196,9 +196,9 @@ fn read(
             previous,
             reset: Micros(reset),
             window: Micros(period).ceil_seconds() as u32,
-            months: match start {
-                0 => Months::default(),
-                _ => Months::new([previous_start, start, expires].map(Micros)),
+            dates: match start {
+                0 => Dates::default(),
+                _ => Dates::new([previous_start, start, expires].map(Micros)),
             },
         }),
         starts_block: code == STARTS_BLOCK,

@@ -3,7 +3,7 @@
 use super::{MAX_SPENT, Tally, Terms, until_boundary};
 use crate::calendar::Realign;
 use crate::charge::Receipt;
-use crate::months::{Months, quarter_hours};
+use crate::dates::{Dates, quarter_hours};
 use crate::time::{Micros, Now};
 
 /// An end that is this near the calendar's is the same end, read from another clock.
@@ -22,7 +22,7 @@ pub(super) fn advance(terms: &Terms, stored: Tally, now: Now) -> Tally {
     match terms.realign {
         Realign::Never => Tally { at, ..stored },
         _ if stored.expires.0.abs_diff(expires.0) <= SLACK.0 => Tally { at, ..stored },
-        Realign::ToMonday if stored.at + terms.period < expires => Tally {
+        _ if is_before_monday(terms, &stored, expires) => Tally {
             spent: 0,
             previous: if terms.keeps_previous { stored.units() } else { 0 },
             at,
@@ -43,9 +43,7 @@ fn open(terms: &Terms, stored: Tally, now: Now) -> Tally {
         left if ahead < left => left,
         left => left + terms.neighbours()[1],
     };
-    // A month that ended on another billing day, within the last one, is the previous one too.
-    let gap = leeway(terms).max(month_gap(terms));
-    let is_next = has_ended && stored.expires + terms.period + gap > at + left;
+    let is_next = has_ended && stored.expires + terms.period + longest_gap(terms) > at + left;
     let previous = if terms.keeps_previous && is_next { stored.units() } else { 0 };
     Tally { spent: 0, previous, at, expires: at + left }
 }
@@ -80,41 +78,49 @@ pub(super) fn change_earlier(
     }
 }
 
-/// Until when the state has to be kept for its total to be read as the previous one. The next month
-/// can be longer than this one, or begin on another billing day.
+/// Until when the state has to be kept: for as long as the previous window can overlap this one.
 pub(crate) fn kept_until(terms: &Terms, tally: &Tally) -> Micros {
-    if tally.spent > 0 {
-        tally.expires + terms.period + leeway(terms) + month_gap(terms)
-    } else {
-        tally.expires
-    }
+    let kept = if tally.spent > 0 { Micros(terms.period.0 * 9 / 4) } else { Micros::ZERO };
+    tally.expires + kept
 }
 
-/// The dates of the `current` tally of a month. It has been advanced from `stored`, which had the
-/// dates `known`.
-pub(crate) fn months(
+/// The dates of the `current` tally. It has been advanced from `stored`, which had the dates `known`.
+pub(crate) fn dates(
     terms: &Terms,
     stored: &Tally,
-    known: Months,
+    known: Dates,
     current: &Tally,
     now: Now,
-) -> Months {
+) -> Dates {
     let utc = |time: Micros| now.utc + time - now.monotonic;
     let (last_end, [previous_period, _]) = (utc(stored.expires), terms.neighbours());
     // They are unknown, or out of date, if the key was last written without `keeps_previous`.
     let known = known.bounds().filter(|[.., end]| quarter_hours(*end) == quarter_hours(last_end));
-    let usual_start = now.utc + terms.left - terms.period;
-    let [before, start] = if current.at < stored.expires {
+    let usual_start = match terms.left {
+        Micros::ZERO => now.utc - Micros(now.utc.0 % terms.period.0),
+        left => now.utc + left - terms.period,
+    };
+    let is_open = current.at < stored.expires;
+    let ends_early = is_open
+        && current.expires != stored.expires
+        && is_before_monday(terms, stored, current.expires);
+    let last_end = if ends_early { usual_start } else { last_end };
+    let [before, start] = if is_open && !ends_early {
         let guess = last_end - terms.period;
         known.map_or([guess - previous_period, guess], |[before, start, _]| [before, start])
-    } else if stored.spent > 0 && last_end + MONTH_GAP > usual_start {
+    } else if stored.spent > 0 && last_end + longest_gap(terms) > usual_start {
         [known.map_or(last_end - previous_period, |[_, start, _]| start), last_end]
     } else {
-        // The dates of an empty month leave out the last one that had spending.
+        // The dates of an empty window leave out the last one that had spending.
         let earliest = if stored.spent > 0 { last_end } else { Micros::ZERO };
         [earliest.max(usual_start - previous_period), usual_start]
     };
-    Months::new([before, start, utc(current.expires)])
+    Dates::new([before, start, utc(current.expires)])
+}
+
+/// Whether all of `stored` was spent before the weeks that end at `expires`.
+fn is_before_monday(terms: &Terms, stored: &Tally, expires: Micros) -> bool {
+    terms.realign == Realign::ToMonday && stored.at + terms.period < expires
 }
 
 /// A change of calendar can leave a sliver of a window. Up to this length, it is joined to the next one.
@@ -127,6 +133,8 @@ fn leeway(terms: &Terms) -> Micros {
     Micros(terms.period.0 / 8) + longest_sliver(terms)
 }
 
-fn month_gap(terms: &Terms) -> Micros {
-    if terms.period > MONTH_GAP { MONTH_GAP } else { Micros::ZERO }
+/// A window that ended less than this before the next began is still its previous one. A new billing
+/// day can leave most of a month between the two.
+fn longest_gap(terms: &Terms) -> Micros {
+    leeway(terms).max(if terms.period > MONTH_GAP { MONTH_GAP } else { Micros::ZERO })
 }

@@ -11,8 +11,8 @@ pub(crate) use sliding_log::Log;
 
 use crate::calendar::Realign;
 use crate::charge::{Charge, Receipt, Standing};
+use crate::dates::{QUARTER_HOUR, quarter_hours};
 use crate::limit::MAX_COUNT;
-use crate::months::{QUARTER_HOUR, quarter_hours};
 use crate::rule::Algorithm::{
     self, Adaptive, Concurrency, FixedWindow, LeakyBucket, SlidingLog, SlidingWindow, TokenBucket,
 };

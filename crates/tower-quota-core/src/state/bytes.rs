@@ -4,7 +4,7 @@
 
 use super::{Full, Rank, State};
 use crate::algorithm::{Log, Tally};
-use crate::months::Months;
+use crate::dates::Dates;
 use crate::time::Micros;
 
 impl State {
@@ -38,7 +38,7 @@ impl State {
             words.push(record.slower.len() as u64);
             words.extend(record.slower.iter().flat_map(words_of));
             words.push(record.kept_until.0);
-            words.extend(record.months.0.map(u64::from));
+            words.extend(record.dates.0.map(u64::from));
         }
         words.truncate(words.iter().rposition(|&word| word != 0).map_or(0, |last| last + 1));
         words.into_iter().flat_map(u64::to_le_bytes).collect()
@@ -64,7 +64,7 @@ impl State {
                 settled_log: words.log()?,
                 slower: (0..words.count()?).map(|_| words.tally()).collect::<Option<_>>()?,
                 kept_until: Micros(words.next()),
-                months: Months([(); 3].map(|()| words.next() as u32)),
+                dates: Dates([(); 3].map(|()| words.next() as u32)),
                 ..Full::default()
             };
         }

@@ -7,7 +7,7 @@ mod step;
 pub(crate) use self::queue::{Queue, Waiter};
 pub use self::step::Step;
 use crate::algorithm::{Log, Tally};
-use crate::months::Months;
+use crate::dates::Dates;
 use crate::tiered::Lease;
 use crate::time::Micros;
 
@@ -73,7 +73,7 @@ struct Full {
     queue: Queue,
     /// A fixed window's total is kept until then, to be read as the previous one.
     kept_until: Micros,
-    months: Months,
+    dates: Dates,
     /// What this process has taken ahead from a remote store.
     lease: Option<Box<Lease>>,
 }

@@ -194,11 +194,11 @@ local function leeway(period)
   return floor(period / 8) + longest_sliver(period)
 end
 
--- After a change of billing day, a month that ended this long before the next began is still its previous one.
+-- A window that ended less than this before the next began is still its previous one.
 ---@param period number
 ---@return number
-local function month_gap(period)
-  return period > MONTH_GAP and MONTH_GAP or 0
+local function longest_gap(period)
+  return max(leeway(period), period > MONTH_GAP and MONTH_GAP or 0)
 end
 
 ---@param m Meter
@@ -208,7 +208,7 @@ function fixed.advance(m, at)
   local realign, has_ended = t[REALIGN], m.expires > 0
   if t[BOUNDS + 1] == 0 then
     ends, m.previous_period = at - at % m.period + m.period, m.period
-    next_ends = ends + m.period
+    m.usual_start, next_ends = ends - m.period, ends + m.period
   else
     local place = at < t[BOUNDS + 1] and BOUNDS + 1 or at < t[BOUNDS + 2] and BOUNDS + 2 or BOUNDS + 3
     ends, next_ends, m.period = t[place], t[min(place + 1, BOUNDS + 3)], t[place] - t[place - 1]
@@ -217,8 +217,7 @@ function fixed.advance(m, at)
   if has_ended and realign == 0 and ends <= m.expires + longest_sliver(m.period) then ends = next_ends end
   local is_stale = realign > 0 and math.abs(m.expires - ends) > SLACK
   if at >= m.expires or is_stale and realign == TO_MONDAY and m.at + m.period < ends then
-    local gap = max(leeway(m.period), month_gap(m.period))
-    local is_next = has_ended and m.expires + m.period + gap > ends
+    local is_next = has_ended and m.expires + m.period + longest_gap(m.period) > ends
     m.spent, m.part, m.expires = 0, t[KEEPS_PREVIOUS] == 1 and is_next and m.spent or 0, ends
   elseif is_stale then
     m.expires = ends

@@ -161,17 +161,17 @@ local function reset(c)
   notes.change(n)
   -- A period that has ended may still have to be billed.
   if kept[c.key] then open_key(c) end
-  local before, start = month_starts(c)
+  local before, start = window_starts(c)
   states[c.key], changed[c.key] = { 0, 0, 0, 0, 0 }, true
   if kept[c.key] and c.part > 0 then
     states[c.key] = { 0, c.part, c.at, c.expires, 0 }
-    keep_month_starts(c, before, start)
+    keep_window_starts(c, before, start)
   end
   if c.algorithm == log then call('DEL', KEYS[c.aux], KEYS[c.aux + (c.block_for > 0 and 1 or 0)]) end
 end
 
 -- The verdict, its time, r, t, the period, a receipt, and the key's spending, units in flight,
--- time blocked, units used, previous total, owned sum and the starts of its months.
+-- time blocked, units used, previous total, owned sum and the starts of its last two windows.
 -- A slot's t is its place in the queue.
 ---@param c Charge
 ---@param arrival number
@@ -185,7 +185,7 @@ local function answer(c, arrival)
     return pack(ANSWER, c.verdict, c.time, free, c.ahead, 0, arrival, 0, 0, 0, 0, 0, 0, c.held + queued, 0, 0, 0, 0)
   end
   local used, held, held_before = algorithm.used(c), leased(c)
-  local before, start = month_starts(c)
+  local before, start = window_starts(c)
   local remaining, span = c.capacity - used, nil
   if refused and blocked_for > 0 or remaining < 0 then remaining = 0 end
   if refused then
@@ -252,9 +252,7 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
     c.count, c.capacity, c.period, c.nominal_period, c.cost, c.block_for = t[5], t[6], t[7], t[7], t[8], t[9]
     c.expects_refunds, c.limits_vary, c.max_queue, c.notes = t[13] == 1, t[14] == 1, t[15], notes.of(input[cursor + 3])
     c.terms, c.longest_period = t, max(t[7], t[BOUNDS + 2] - t[BOUNDS + 1])
-    if t[KEEPS_PREVIOUS] == 1 then
-      kept[c.key] = c.longest_period + leeway(c.longest_period) + month_gap(c.longest_period)
-    end
+    if t[KEEPS_PREVIOUS] == 1 then kept[c.key] = KEPT_PERIODS * c.longest_period end
     -- The client had this server's time wrong, which the answer corrects.
     if t[BOUNDS + 1] > 0 and (now < t[BOUNDS] or now >= t[BOUNDS + 3]) then result = AGAIN end
     if not states[c.key] then load(c.key) end

@@ -1,6 +1,8 @@
 -- Reading and changing the state of one key: its tallies, and its charges in flight.
 
 local PENDING_GRACE = 600 * SECOND
+-- For this many periods after its end, a window can overlap the previous one.
+local KEPT_PERIODS = 2.25
 -- BLOCKED and PENDING are indexes into a state. SETTLED is an offset: the settled tally is at 6 to 9.
 local BLOCKED, SETTLED, PENDING = 5, 5, 10
 -- By key: whether it has changed, and for how long its total is kept after its window.
@@ -19,9 +21,9 @@ local function load(key)
   end
 end
 
--- A month that keeps the previous total has its dates in place of the pending sum, which only a bucket
--- needs there. They are quarters of an hour: its end, and in 14 bits each, its length and the previous
--- one's. The number is negative, so that older releases ignore it.
+-- A day, week or month that keeps the previous total has its dates in place of the pending sum, which
+-- only a bucket needs there. They are quarters of an hour: its end, and in 14 bits each, its length and
+-- the previous one's, less `shortest`. The number is negative, so that older releases ignore it.
 local QUARTER_HOUR, SPAN = 900 * SECOND, 2 ^ 14
 
 ---@param time number
@@ -30,20 +32,29 @@ local function quarter_hours(time)
   return floor(time / QUARTER_HOUR + 0.5)
 end
 
--- When the previous month began and when that of `m` did, if the key has such dates.
+---@param m Meter
+---@return number
+local function shortest(m)
+  return max(quarter_hours(m.terms[7]) - SPAN / 2, 0)
+end
+
+-- When the previous window began and when that of `m` did, if the key has such dates.
 ---@param m Meter
 ---@return number?
 ---@return number?
-local function month_starts(m)
-  if m.terms[KEEPS_PREVIOUS] == 0 or m.terms[7] > 0 then return nil end
+local function window_starts(m)
+  if m.terms[KEEPS_PREVIOUS] == 0 or m.terms[7] % (86400 * SECOND) > 0 then return nil end
   local p = states[m.key]
   local dates, last_end = -(p[PENDING] or 0), p[4]
   local known = floor(dates / SPAN / SPAN) == quarter_hours(last_end)
-  local start = last_end - floor(dates / SPAN) % SPAN * QUARTER_HOUR
+  local start = last_end - (floor(dates / SPAN) % SPAN + shortest(m)) * QUARTER_HOUR
+  if m.at < last_end and m.expires ~= last_end and m.terms[REALIGN] == TO_MONDAY and p[3] < m.usual_start then
+    last_end = m.usual_start
+  end
   if m.at < last_end then
-    if known then return start - dates % SPAN * QUARTER_HOUR, start end
+    if known then return start - (dates % SPAN + shortest(m)) * QUARTER_HOUR, start end
     return last_end - m.period - m.previous_period, last_end - m.period
-  elseif p[1] > 0 and last_end + MONTH_GAP > m.usual_start then
+  elseif p[1] > 0 and last_end + longest_gap(m.period) > m.usual_start then
     return known and start or last_end - m.previous_period, last_end
   end
   return max(p[1] > 0 and last_end or 0, m.usual_start - m.previous_period), m.usual_start
@@ -52,19 +63,19 @@ end
 ---@param m Meter
 ---@param before number?
 ---@param start number?
-local function keep_month_starts(m, before, start)
+local function keep_window_starts(m, before, start)
   if not start then return end
   local p = states[m.key]
-  local length, previous = min(quarter_hours(m.expires - start), SPAN - 1), min(quarter_hours(start - before), SPAN - 1)
+  local function packed(span) return min(max(quarter_hours(span) - shortest(m), 0), SPAN - 1) end
   for index = SETTLED + 1, SETTLED + 4 do p[index] = p[index] or 0 end
-  p[PENDING] = -((quarter_hours(m.expires) * SPAN + length) * SPAN + previous)
+  p[PENDING] = -((quarter_hours(m.expires) * SPAN + packed(m.expires - start)) * SPAN + packed(start - before))
 end
 
 ---@param m Meter
 ---@param base number
 local function keep(m, base)
   local p = states[m.key]
-  if base == 0 then keep_month_starts(m, month_starts(m)) end
+  if base == 0 then keep_window_starts(m, window_starts(m)) end
   p[base + 1], p[base + 2], p[base + 3], p[base + 4] = m.spent, m.part, m.at, m.expires
   changed[m.key] = true
 end
@@ -200,7 +211,7 @@ end
 ---@param c Charge
 local function settle_for_the_dead(c)
   for _, owner in ipairs(c.notes.owners) do
-    local is_kept = strands(c) and owner[LAST] + 2.25 * c.longest_period > now
+    local is_kept = strands(c) and owner[LAST] + KEPT_PERIODS * c.longest_period > now
     if owner[SUM] > 0 and owner[HOLD_END] <= real_now and not is_kept then
       if tracks_settled(c) then
         with_settled(c, function(m) m.algorithm.spend_earlier(m, owner[SUM], owner[LAST]) end)

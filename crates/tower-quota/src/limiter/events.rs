@@ -131,7 +131,7 @@ impl ActivePolicies {
         (charge, outcome): (&Charge, &Outcome),
         name: &str,
     ) -> Option<(Charge, Micros)> {
-        let stored = outcome.standing.and_then(|standing| standing.months.bounds());
+        let stored = outcome.standing.and_then(|standing| standing.dates.bounds());
         let now = self.lasting.clock.now().utc;
         let start =
             stored.map_or_else(|| self.rules[rule].windows(charge, now)[1], |[_, start, _]| start);

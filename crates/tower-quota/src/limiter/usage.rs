@@ -166,7 +166,7 @@ impl ActivePolicies {
             let (rule, outcome) = (&this.rules[charge.policy], peek.await?);
             if rule.keeps_previous {
                 let [before, start, end, _] = rule.windows(&charge, asked);
-                let stored = outcome.standing.and_then(|standing| standing.months.bounds());
+                let stored = outcome.standing.and_then(|standing| standing.dates.bounds());
                 let [before, start, end] = stored.unwrap_or([before, start, end]).map(system_time);
                 (usage.previous_period, usage.period) = (Some(before..start), Some(start..end));
             }

@@ -55,7 +55,7 @@ impl Step<'_> {
 
     /// The step for [`Counters::adjust`](crate::Counters::adjust).
     pub fn adjust(&mut self, change: Adjust) {
-        let months = (change == Adjust::Reset && self.terms.keeps_previous).then(|| self.months());
+        let dates = (change == Adjust::Reset && self.terms.keeps_previous).then(|| self.dates());
         let record = self.state.full_mut();
         match change {
             Adjust::Block(span) => {
@@ -75,10 +75,10 @@ impl Step<'_> {
                     ..Full::default()
                 };
                 // A period that has ended may still have to be billed.
-                if let Some(months) = months.filter(|_| self.current.previous > 0) {
+                if let Some(dates) = dates.filter(|_| self.current.previous > 0) {
                     self.current.spent = 0;
                     self.keep();
-                    self.state.full_mut().months = months;
+                    self.state.full_mut().dates = dates;
                 }
             }
             Adjust::Hold(_) => record.in_flight += 1,

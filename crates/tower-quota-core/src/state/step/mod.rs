@@ -6,8 +6,7 @@ mod observe;
 use super::{Form, Full, Rank, State, Waiter};
 use crate::algorithm::{Meter, Tally, Terms, bucket, fixed_window};
 use crate::charge::{Charge, Outcome, Receipt, Standing, Verdict};
-use crate::limit::Period;
-use crate::months::Months;
+use crate::dates::Dates;
 use crate::rule::{Algorithm, Rule};
 use crate::time::{Micros, Now};
 
@@ -164,17 +163,17 @@ impl<'a> Step<'a> {
             standing.pending = self.pending();
         }
         if self.terms.keeps_previous {
-            standing.months = self.months();
+            standing.dates = self.dates();
         }
         standing
     }
 
-    fn months(&self) -> Months {
-        if self.charge.limit.period() != Period::Month {
-            return Months::default();
+    fn dates(&self) -> Dates {
+        if !self.charge.limit.period().is_dated() {
+            return Dates::default();
         }
-        let known = self.state.full().map_or(Months::default(), |record| record.months);
-        fixed_window::months(&self.terms, &self.state.tally(), known, &self.current, self.now)
+        let known = self.state.full().map_or(Dates::default(), |record| record.dates);
+        fixed_window::dates(&self.terms, &self.state.tally(), known, &self.current, self.now)
     }
 
     /// Brings `current` up to date. A request that is no `waiter` is behind all who wait for slots.
@@ -233,7 +232,7 @@ impl<'a> Step<'a> {
         if self.terms.keeps_previous {
             let record = self.state.full_mut();
             record.kept_until = fixed_window::kept_until(&self.terms, &self.current);
-            record.months = standing.months;
+            record.dates = standing.dates;
         }
         self.state.set_tally(self.current);
         standing

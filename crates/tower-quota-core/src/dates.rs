@@ -1,16 +1,16 @@
-//! The dates of a key's months. They are stored, because a change of billing day takes them off
-//! the calendar.
+//! The dates of a key's metered days, weeks or months. They are stored, because a change of billing
+//! day or time zone takes them off the calendar.
 
 use crate::time::Micros;
 
 /// Every time zone is whole quarters of an hour from UTC.
 pub(crate) const QUARTER_HOUR: Micros = Micros::from_seconds(900);
 
-/// When the previous month began, when this one began, and when it ends. The default is unknown.
+/// When the previous window began, when this one began, and when it ends. The default is unknown.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Months(pub(crate) [u32; 3]);
+pub struct Dates(pub(crate) [u32; 3]);
 
-impl Months {
+impl Dates {
     /// Takes the three times in UTC, each to the nearest quarter of an hour.
     pub fn new(bounds: [Micros; 3]) -> Self {
         Self(bounds.map(|time| quarter_hours(time) as u32))
