@@ -103,3 +103,39 @@ impl Fairness {
         self.callers.values().any(|share| share.waiting == 0)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether a new caller of high priority fits, after another has made these requests.
+    fn fits_after(priority: Priority, asked: u32, admitted: u32) -> bool {
+        let mut fairness = Fairness::default();
+        let other = Arrival { key: 1, priority, ..Arrival::default() };
+        let new = Arrival { key: 2, priority: Priority::High, ..other };
+        (0..asked).for_each(|_| fairness.arrive(other, 10.0));
+        (0..admitted).for_each(|_| fairness.admit(other, 10.0, 8));
+        fairness.arrive(new, 10.0);
+        fairness.fits(new)
+    }
+
+    #[test]
+    fn a_caller_fits_if_a_lower_priority_is_served_or_an_equal_gets_far_more() {
+        for (priority, asked, admitted, fits) in [
+            (Priority::Low, 100, 100, true),
+            (Priority::Critical, 100, 100, false),
+            (Priority::High, 100, 100, true),
+            (Priority::High, 3, 3, false),
+            // Before many have been admitted, what they ask for decides.
+            (Priority::Low, 1, 0, true),
+            (Priority::High, 10, 0, true),
+            (Priority::High, 9, 0, false),
+        ] {
+            assert_eq!(
+                fits_after(priority, asked, admitted),
+                fits,
+                "{priority:?} {asked} {admitted}"
+            );
+        }
+    }
+}

@@ -2,6 +2,7 @@
 //! of other load shedders have reported. `SEEDS=100` tries more.
 
 mod model;
+mod queue;
 
 use tower_quota_core::Priority;
 
@@ -345,6 +346,8 @@ fn requests_that_hang_do_not_close_the_gate_for_good() {
         model.run(5.0, &shape.load(0.5));
         let hanging = Flow { is_direct: true, ..flow(0.5 * shape.capacity(), 1e6) };
         model.run(5.0, &[hanging]);
+        let limit = model.gate.limit();
+        require(limit.is_some_and(|limit| (6..=10).contains(&limit)), format!("{limit:?}"))?;
         let stalled = Tally::all(&model.run(10.0, &[hanging]));
         require(
             stalled.served() < 0.2,
@@ -409,6 +412,39 @@ fn shadow_mode_reports_the_excess_and_only_that() {
         sheds_nothing(&model.run(30.0, &shape.load(0.7)))?;
         model.run(3.0, &shape.load(3.0));
         let served = Tally::all(&model.run(10.0, &shape.load(3.0))).served();
-        require((served - 1.0 / 3.0).abs() < 0.05, format!("{served} would be served"))
+        require((served - 1.0 / 3.0).abs() < 0.05, format!("{served} would be served"))?;
+        let limit = model.gate.limit();
+        require(limit.is_some_and(|limit| (8..=16).contains(&limit)), format!("{limit:?}"))?;
+        model.run(3.0, &shape.load(0.3));
+        sheds_nothing(&model.run(5.0, &shape.load(0.3)))?;
+        require(model.gate.limit().is_none(), "the limit has stayed".to_owned())
     });
+}
+
+#[test]
+fn the_limit_is_lifted_when_the_load_stops_at_a_stroke() {
+    for_each(&SHAPES[..2], |shape, model| {
+        model.run(5.0, &shape.load(0.5));
+        model.run(5.0, &shape.load(3.0));
+        model.run(60.0, &shape.load(1e-9));
+        model.run(0.1, &shape.load(0.3));
+        require(model.gate.limit().is_none(), format!("{:?}", model.gate.limit()))
+    });
+}
+
+#[test]
+fn a_queue_behind_a_ceiling_is_shed_before_its_requests_give_up() {
+    // Slight overload often looks like none, so its queue comes and goes. A request gives up after a second.
+    for (times, longest) in [(1.03, 0.7), (3.0, 0.3)] {
+        for_each(&SHAPES[..2], |shape, model| {
+            model.gate.ceiling = shape.0 as u64;
+            sheds_nothing(&model.run(20.0, &shape.load(0.8)))?;
+            model.run(10.0, &shape.load(times));
+            let all = Tally::all(&model.run(30.0, &shape.load(times)));
+            require(
+                all.served() * times > 0.9 && all.p99() < longest,
+                format!("{times}: {} served, p99 {}", all.served(), all.p99()),
+            )
+        });
+    }
 }
