@@ -17,7 +17,6 @@ in_both_stores! {
     a_move_to_a_shorter_period_hides_no_spending
     a_new_billing_day_keeps_the_last_total_its_start_and_a_grant
     each_total_is_what_was_spent_between_its_dates_however_the_billing_day_changes
-    each_total_is_what_was_spent_between_its_dates_however_the_time_zone_changes
     an_unlimited_override_and_a_shadow_policy_count_everything
     estimates_in_flight_set_off_no_event
     a_threshold_fires_when_the_last_estimate_is_settled_and_a_flush_waits_for_it
@@ -147,58 +146,6 @@ async fn each_total_is_what_was_spent_between_its_dates_however_the_billing_day_
                 ([standing.used, standing.previous], now + standing.reset),
                 "seed {seed}, step {step}, day {day}: {periods:?}"
             );
-        }
-    }
-}
-
-async fn each_total_is_what_was_spent_between_its_dates_however_the_time_zone_changes(
-    place: &Place,
-) {
-    let zones =
-        ["", "UTC", "Asia/Tokyo", "America/Los_Angeles", "Pacific/Kiritimati", "Asia/Kathmandu"];
-    for seed in 0..60 {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let (period, days) =
-            [("day", 1), ("day", 1), ("week", 7), ("month", 30), ("366d", 366)][seed as usize % 5];
-        let in_zone = |zone: &str| {
-            let zone = if zone.is_empty() { String::new() } else { format!("timezone = '{zone}'") };
-            file(&format!("limit = '999/{period}'; meter = true; {zone}"))
-        };
-        let (app, mut requests) = (place.app(&in_zone("")), Vec::new());
-        let now = || UNIX_EPOCH + Duration::from(app.clock.now().utc);
-        for step in 0..40 {
-            let usage = app.limiter.usage("p", "acme").await.unwrap();
-            let standing = usage.standing.unwrap();
-            let periods = [usage.period.unwrap(), usage.previous_period.unwrap()];
-            let spent = |period: &Range<_>| {
-                requests.iter().filter(|time| period.contains(*time)).count() as u64
-            };
-            assert_eq!(
-                (periods.each_ref().map(spent), periods[0].end, periods[0].start <= now()),
-                ([standing.used, standing.previous], now() + standing.reset, true),
-                "seed {seed}, step {step}: {periods:?} at {:?}",
-                now()
-            );
-            // Half of the steps end within a day of the period's end, where a change of zone matters.
-            let near_the_end =
-                (standing.reset.as_secs() + DAY).saturating_sub(random.u64(..2 * DAY));
-            app.advance(if random.bool() {
-                near_the_end
-            } else {
-                random.u64(..2 * days * DAY) >> random.u8(..4)
-            })
-            .await;
-            if random.u8(..3) == 0 {
-                let file = format!(
-                    "identity.plan = 'extension'\n{}",
-                    in_zone(random.choice(zones).unwrap())
-                );
-                app.limiter.reload(policies(&file)).unwrap();
-            }
-            if random.bool() {
-                app.limiter.check("p", Caller::from("acme").cost(0)).await.unwrap().settle(1);
-                requests.push(now());
-            }
         }
     }
 }

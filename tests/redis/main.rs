@@ -20,6 +20,7 @@ mod selling;
 mod settings;
 mod spending;
 mod stress;
+mod time_zones;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -49,7 +49,8 @@ impl fmt::Debug for TimeZone {
     }
 }
 
-/// How a fixed window that is already open is brought into line with the calendar.
+/// How a fixed window that is already open is brought into line with the calendar. One that ends within
+/// two days of the calendar's always runs to its end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Realign {
     /// It runs to its end.

@@ -6,8 +6,8 @@ use crate::charge::Receipt;
 use crate::dates::{Dates, quarter_hours};
 use crate::time::{Micros, Now};
 
-/// An end that is this near the calendar's is the same end, read from another clock.
-const SLACK: Micros = Micros::from_seconds(600);
+/// How far the wall clock can drift from the monotonic one while a request is in flight.
+const DRIFT: Micros = Micros::from_seconds(600);
 const TWO_DAYS: Micros = Micros::from_seconds(2 * 86_400);
 /// Less than any month, in any two time zones.
 const MONTH_GAP: Micros = Micros::from_seconds(26 * 86_400);
@@ -21,7 +21,7 @@ pub(super) fn advance(terms: &Terms, stored: Tally, now: Now) -> Tally {
     let expires = at + terms.left;
     match terms.realign {
         Realign::Never => Tally { at, ..stored },
-        _ if stored.expires.0.abs_diff(expires.0) <= SLACK.0 => Tally { at, ..stored },
+        _ if is_near_a_boundary(terms, stored.expires - at) => Tally { at, ..stored },
         _ if is_before_monday(terms, &stored, expires) => Tally {
             spent: 0,
             previous: if terms.keeps_previous { stored.units() } else { 0 },
@@ -33,11 +33,11 @@ pub(super) fn advance(terms: &Terms, stored: Tally, now: Now) -> Tally {
 }
 
 fn open(terms: &Terms, stored: Tally, now: Now) -> Tally {
-    // After the wall clock steps back, the boundary just passed lies ahead again. Looking from
-    // the middle of the next window keeps that sliver from granting a second quota.
-    let look = if terms.realign == Realign::Never { longest_sliver(terms) } else { SLACK };
+    // After a change of time zone, or a step back of the wall clock, a boundary can lie just after the
+    // last window's end. The sliver up to it joins the next window, and grants no quota of its own.
     let (at, has_ended) = (now.monotonic, stored.expires > Micros::ZERO);
-    let ahead = if has_ended { (stored.expires + look) - at } else { Micros::ZERO };
+    let ahead =
+        if has_ended { (stored.expires + longest_sliver(terms)) - at } else { Micros::ZERO };
     let left = match terms.left {
         Micros::ZERO => ahead + until_boundary(now.utc + ahead, terms.period),
         left if ahead < left => left,
@@ -53,11 +53,20 @@ pub(super) fn wait(terms: &Terms, tally: &Tally, cost: u64) -> Micros {
     if tally.units() + cost <= terms.count { Micros::ZERO } else { tally.expires - tally.at }
 }
 
-pub(super) fn refund(terms: &Terms, tally: &mut Tally, receipt: Receipt, amount: u64) {
-    if receipt.mark == tally.expires.0 {
+pub(super) fn refund(
+    terms: &Terms,
+    tally: &mut Tally,
+    dates: Dates,
+    receipt: Receipt,
+    amount: u64,
+) {
+    let end = Micros(receipt.mark);
+    let has_moved = terms.realign != Realign::Never && end > tally.at;
+    if end == tally.expires {
         tally.spent = tally.spent.saturating_sub(amount.into());
-    } else if (Micros(receipt.mark) + terms.period).0.abs_diff(tally.expires.0) < leeway(terms).0 {
-        tally.previous = tally.previous.saturating_sub(amount);
+    } else if terms.keeps_previous || has_moved {
+        let time = receipt.at.min(end - DRIFT.min(longest_sliver(terms)));
+        change_earlier(terms, tally, dates, tally.at - time, |units| units.saturating_sub(amount));
     }
 }
 
@@ -65,23 +74,28 @@ pub(super) fn refund(terms: &Terms, tally: &mut Tally, receipt: Receipt, amount:
 pub(super) fn change_earlier(
     terms: &Terms,
     tally: &mut Tally,
+    dates: Dates,
     age: Micros,
     change: impl Fn(u64) -> u64,
 ) {
     let left = tally.expires - tally.at;
-    let before_end = age + left;
-    // A window that has taken in a sliver began more than a period before its end.
-    if before_end <= terms.period || left > terms.period && age <= longest_sliver(terms) {
+    let [length, previous_length] = match dates.bounds() {
+        Some([before, start, end]) => [end - start, start - before],
+        // It is taking in a sliver.
+        None if left > terms.period => [left + longest_sliver(terms), Micros::ZERO],
+        None => [terms.period, terms.neighbours()[0]],
+    };
+    if age + left <= length {
         tally.spent = change(tally.units()).min(MAX_SPENT).into();
-    } else if terms.keeps_previous && before_end <= terms.period + terms.neighbours()[0] {
+    } else if terms.keeps_previous && age + left <= length + previous_length {
         tally.previous = change(tally.previous).min(MAX_SPENT);
     }
 }
 
-/// Until when the state has to be kept: for as long as the previous window can overlap this one.
+/// Until when a metered window has to be kept. For two more periods, and a quarter for long ones, it can
+/// be the previous window or overlap the one that the calendar gives as that.
 pub(crate) fn kept_until(terms: &Terms, tally: &Tally) -> Micros {
-    let kept = if tally.spent > 0 { Micros(terms.period.0 * 9 / 4) } else { Micros::ZERO };
-    tally.expires + kept
+    tally.expires + Micros(terms.period.0 * 9 / 4)
 }
 
 /// The dates of the `current` tally. It has been advanced from `stored`, which had the dates `known`.
@@ -100,7 +114,7 @@ pub(crate) fn dates(
         Micros::ZERO => now.utc - Micros(now.utc.0 % terms.period.0),
         left => now.utc + left - terms.period,
     };
-    let is_open = current.at < stored.expires;
+    let (is_open, has_ended) = (current.at < stored.expires, stored.expires > Micros::ZERO);
     let ends_early = is_open
         && current.expires != stored.expires
         && is_before_monday(terms, stored, current.expires);
@@ -108,14 +122,22 @@ pub(crate) fn dates(
     let [before, start] = if is_open && !ends_early {
         let guess = last_end - terms.period;
         known.map_or([guess - previous_period, guess], |[before, start, _]| [before, start])
-    } else if stored.spent > 0 && last_end + longest_gap(terms) > usual_start {
+    } else if has_ended && last_end + longest_gap(terms) > usual_start {
         [known.map_or(last_end - previous_period, |[_, start, _]| start), last_end]
     } else {
-        // The dates of an empty window leave out the last one that had spending.
-        let earliest = if stored.spent > 0 { last_end } else { Micros::ZERO };
+        // The dates of an idle window leave out the last one that was stored.
+        let earliest = if has_ended { last_end } else { Micros::ZERO };
         [earliest.max(usual_start - previous_period), usual_start]
     };
     Dates::new([before, start, utc(current.expires)])
+}
+
+/// Whether a window that has `left` to run ends within a sliver of one of the calendar's boundaries. It then
+/// runs to its end, so that instances which disagree about the time zone neither cut it short nor merge two.
+fn is_near_a_boundary(terms: &Terms, left: Micros) -> bool {
+    let since_start = terms.period + left - terms.left;
+    let boundaries = [Micros::ZERO, terms.period, terms.period + terms.neighbours()[1]];
+    boundaries.iter().any(|boundary| boundary.0.abs_diff(since_start.0) <= longest_sliver(terms).0)
 }
 
 /// Whether all of `stored` was spent before the weeks that end at `expires`.
@@ -128,13 +150,9 @@ fn longest_sliver(terms: &Terms) -> Micros {
     Micros(terms.period.0 / 2).min(TWO_DAYS)
 }
 
-/// By how much the next window can be longer than this one, with such a sliver.
-fn leeway(terms: &Terms) -> Micros {
-    Micros(terms.period.0 / 8) + longest_sliver(terms)
-}
-
-/// A window that ended less than this before the next began is still its previous one. A new billing
-/// day can leave most of a month between the two.
+/// A window that ended less than this before the next began is still its previous one. Between the two can lie
+/// a sliver and a difference in length or, after a new billing day, most of a month.
 fn longest_gap(terms: &Terms) -> Micros {
-    leeway(terms).max(if terms.period > MONTH_GAP { MONTH_GAP } else { Micros::ZERO })
+    let gap = Micros(terms.period.0 / 8) + longest_sliver(terms);
+    gap.max(if terms.period > MONTH_GAP { MONTH_GAP } else { Micros::ZERO })
 }

@@ -11,7 +11,7 @@ pub(crate) use sliding_log::Log;
 
 use crate::calendar::Realign;
 use crate::charge::{Charge, Receipt, Standing};
-use crate::dates::{QUARTER_HOUR, quarter_hours};
+use crate::dates::{Dates, QUARTER_HOUR, quarter_hours};
 use crate::limit::MAX_COUNT;
 use crate::rule::Algorithm::{
     self, Adaptive, Concurrency, FixedWindow, LeakyBucket, SlidingLog, SlidingWindow, TokenBucket,
@@ -221,8 +221,14 @@ impl<'a> Meter<'a> {
     }
 
     /// Spends what still counts of `amount`, which was admitted `age` ago. A bucket began to refill
-    /// it after `refill_delay`.
-    pub(crate) fn spend_earlier(&mut self, amount: u64, age: Micros, refill_delay: Micros) {
+    /// it after `refill_delay`. `dates` are a fixed window's, if it has any.
+    pub(crate) fn spend_earlier(
+        &mut self,
+        amount: u64,
+        age: Micros,
+        refill_delay: Micros,
+        dates: Dates,
+    ) {
         let Self { terms, tally, log } = self;
         let amount = amount.min(MAX_SPENT);
         let add = |units: u64| (units + amount).min(MAX_SPENT);
@@ -231,7 +237,7 @@ impl<'a> Meter<'a> {
                 bucket::spend_earlier(terms, tally, amount, age - refill_delay)
             }
             (FixedWindow, _) | (SlidingLog, None) => {
-                fixed_window::change_earlier(terms, tally, age, add)
+                fixed_window::change_earlier(terms, tally, dates, age, add)
             }
             (SlidingWindow, _) => sliding_window::change_earlier(terms, tally, age, add),
             (SlidingLog, Some(log)) if age < terms.period => {
@@ -242,14 +248,14 @@ impl<'a> Meter<'a> {
     }
 
     /// The step for [`Adjust::Refund`](crate::Adjust::Refund).
-    pub(crate) fn refund_earlier(&mut self, amount: u64, age: Micros) {
+    pub(crate) fn refund_earlier(&mut self, amount: u64, age: Micros, dates: Dates) {
         let Self { terms, tally, log } = self;
         match (terms.algorithm, log) {
             (TokenBucket | LeakyBucket, _) => {
                 bucket::set(terms, tally, tally.spent.saturating_sub(bucket::scaled(terms, amount)))
             }
             (FixedWindow, _) | (SlidingLog, None) => {
-                fixed_window::change_earlier(terms, tally, age, |units| {
+                fixed_window::change_earlier(terms, tally, dates, age, |units| {
                     units.saturating_sub(amount)
                 })
             }
@@ -274,7 +280,7 @@ impl<'a> Meter<'a> {
     }
 
     /// Replaces a charge of `cost` by its final price.
-    pub(crate) fn end(&mut self, receipt: Receipt, cost: u64, end: End) {
+    pub(crate) fn end(&mut self, receipt: Receipt, cost: u64, end: End, dates: Dates) {
         let amount = match end {
             End::Price(price) if price >= cost => {
                 self.spend(price - cost);
@@ -288,7 +294,7 @@ impl<'a> Meter<'a> {
             (TokenBucket, _) => bucket::refund(terms, tally, receipt, cost, amount, end),
             (LeakyBucket, _) => bucket::leave_queue(terms, tally, receipt, amount),
             (FixedWindow, _) | (SlidingLog, None) => {
-                fixed_window::refund(terms, tally, receipt, amount)
+                fixed_window::refund(terms, tally, dates, receipt, amount)
             }
             (SlidingWindow, _) => sliding_window::refund(terms, tally, receipt, amount),
             (SlidingLog, Some(log)) => **tally = log.refund(terms, tally.at, receipt, amount),

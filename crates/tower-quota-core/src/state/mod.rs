@@ -74,6 +74,8 @@ struct Full {
     /// A fixed window's total is kept until then, to be read as the previous one.
     kept_until: Micros,
     dates: Dates,
+    /// When a metered window was last reset.
+    reset_at: Micros,
     /// What this process has taken ahead from a remote store.
     lease: Option<Box<Lease>>,
 }
@@ -116,7 +118,8 @@ impl State {
                 (record.settled, record.settled_log) = (record.tally, record.log.clone());
             }
             (record.in_flight, record.blocked_until) = (0, moved(record.blocked_until));
-            record.kept_until = moved(record.kept_until);
+            (record.kept_until, record.reset_at) =
+                (moved(record.kept_until), moved(record.reset_at));
             let tallies = record.slower.iter_mut().chain([&mut record.settled]);
             tallies.for_each(|tally| *tally = moved_tally(*tally));
             let entries = record.log.entries.iter_mut().chain(&mut record.settled_log.entries);

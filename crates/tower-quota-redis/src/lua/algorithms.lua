@@ -18,6 +18,8 @@
 ---@field expires number
 ---@field usual_start? number When the calendar has this fixed window begin
 ---@field previous_period? number
+---@field start? number When it really began, if it has dates
+---@field before? number When the one before it did
 ---@field log? string
 ---@field pruned? boolean
 
@@ -178,7 +180,7 @@ end
 
 local fixed = {}
 local LEASES, KEEPS_PREVIOUS, REALIGN, BOUNDS, TRACKS_PENDING = 16, 17, 18, 19, 23
-local TO_MONDAY, SLACK, TWO_DAYS, MONTH_GAP = 2, 600 * SECOND, 2 * 86400 * SECOND, 26 * 86400 * SECOND
+local TO_MONDAY, DRIFT, TWO_DAYS, MONTH_GAP = 2, 600 * SECOND, 2 * 86400 * SECOND, 26 * 86400 * SECOND
 
 -- A change of calendar can leave a sliver of a window. Up to this length, it is joined to the next one.
 ---@param period number
@@ -187,18 +189,11 @@ local function longest_sliver(period)
   return min(floor(period / 2), TWO_DAYS)
 end
 
--- By how much the next window can be longer than this one, with such a sliver.
----@param period number
----@return number
-local function leeway(period)
-  return floor(period / 8) + longest_sliver(period)
-end
-
 -- A window that ended less than this before the next began is still its previous one.
 ---@param period number
 ---@return number
 local function longest_gap(period)
-  return max(leeway(period), period > MONTH_GAP and MONTH_GAP or 0)
+  return max(floor(period / 8) + longest_sliver(period), period > MONTH_GAP and MONTH_GAP or 0)
 end
 
 ---@param m Meter
@@ -214,8 +209,10 @@ function fixed.advance(m, at)
     ends, next_ends, m.period = t[place], t[min(place + 1, BOUNDS + 3)], t[place] - t[place - 1]
     m.usual_start, m.previous_period = t[place - 1], place > BOUNDS + 1 and t[place - 1] - t[place - 2] or m.period
   end
-  if has_ended and realign == 0 and ends <= m.expires + longest_sliver(m.period) then ends = next_ends end
-  local is_stale = realign > 0 and math.abs(m.expires - ends) > SLACK
+  local sliver, abs = longest_sliver(m.period), math.abs
+  local is_stale = realign > 0
+    and min(abs(m.expires - m.usual_start), abs(m.expires - ends), abs(m.expires - next_ends)) > sliver
+  if has_ended and at >= m.expires and ends <= m.expires + sliver then ends = next_ends end
   if at >= m.expires or is_stale and realign == TO_MONDAY and m.at + m.period < ends then
     local is_next = has_ended and m.expires + m.period + longest_gap(m.period) > ends
     m.spent, m.part, m.expires = 0, t[KEEPS_PREVIOUS] == 1 and is_next and m.spent or 0, ends
@@ -230,11 +227,15 @@ end
 ---@param by number
 ---@param time number
 local function change_window(m, by, time)
-  local start = m.expires - m.period
-  -- A window that has taken in a sliver began more than a period before its end.
-  if time >= start or m.at < start and time >= m.at - longest_sliver(m.period) then
+  local before, start = m.before, m.start
+  if not start then
+    before, start = m.expires - m.period - m.previous_period, m.expires - m.period
+    -- It is taking in a sliver.
+    if m.at < start then before, start = m.at, m.at - longest_sliver(m.period) end
+  end
+  if time >= start then
     m.spent = max(min(m.spent + by, MAX_SPENT), 0)
-  elseif time >= start - m.previous_period and m.terms[KEEPS_PREVIOUS] == 1 then
+  elseif time >= before and m.terms[KEEPS_PREVIOUS] == 1 then
     m.part = max(min(m.part + by, MAX_SPENT), 0)
   end
 end
@@ -271,8 +272,8 @@ end
 function fixed.refund(m, amount, receipt)
   if receipt.mark == m.expires then
     m.spent = max(m.spent - amount, 0)
-  elseif math.abs(receipt.mark + m.period - m.expires) < leeway(m.period) then
-    m.part = max(m.part - amount, 0)
+  elseif m.terms[KEEPS_PREVIOUS] == 1 or m.terms[REALIGN] > 0 and receipt.mark > m.at then
+    change_window(m, -amount, min(receipt.at, receipt.mark - min(DRIFT, longest_sliver(m.period))))
   end
 end
 
@@ -285,7 +286,7 @@ end
 
 -- Sliding windows: `part` is the window before. The tally expires a period after this one ends.
 
-local sliding = { spend = fixed.spend, refund = fixed.refund }
+local sliding = { spend = fixed.spend }
 
 ---@param m Meter
 ---@param at number
@@ -328,7 +329,18 @@ end
 
 ---@param m Meter
 ---@param amount number
+---@param receipt Receipt
+function sliding.refund(m, amount, receipt)
+  if receipt.mark == m.expires then
+    m.spent = max(m.spent - amount, 0)
+  elseif receipt.mark + m.period == m.expires then
+    m.part = max(m.part - amount, 0)
+  end
+end
+
+---@param m Meter
+---@param amount number
 ---@param time number
 function sliding.refund_earlier(m, amount, time)
-  fixed.refund(m, amount, { at = time, mark = time - time % m.period + 2 * m.period, generation = 0, ran = true })
+  sliding.refund(m, amount, { at = time, mark = time - time % m.period + 2 * m.period, generation = 0, ran = true })
 end

@@ -78,8 +78,16 @@ end
 ---@param time number? When the request ended, unless that is now
 local function settle(c, price, receipt, time)
   local cost, repriced = c.cost, price ~= c.cost or not receipt.ran
+  if kept[c.key] then open_key(c) end
   if receipt.generation ~= c.notes.reset and receipt.at <= c.notes.reset then
-    -- A reset has forgotten the charge, so only a shortfall is left to spend.
+    -- A reset keeps the total of a window that had ended.
+    if kept[c.key] and c.notes.reset >= receipt.mark and price < cost then
+      local spent = c.spent
+      fixed.refund(c, cost - price, receipt)
+      c.spent = spent
+      keep(c, 0)
+    end
+    -- Otherwise it has forgotten the charge, so only a shortfall is left to spend.
     price, receipt.ran, c.cost, c.refundable = max(price - cost, 0), true, 0, false
   end
   local owner = c.refundable and notes.own(c.notes)
@@ -159,13 +167,12 @@ local function reset(c)
   if refundable_until > now then n.reset, n.expires = max(now, n.reset + 1), max(n.expires, refundable_until) end
   n.owners, n.slower = {}, {}
   notes.change(n)
-  -- A period that has ended may still have to be billed.
+  -- The period keeps its dates, and the one that has ended may still have to be billed.
   if kept[c.key] then open_key(c) end
-  local before, start = window_starts(c)
   states[c.key], changed[c.key] = { 0, 0, 0, 0, 0 }, true
-  if kept[c.key] and c.part > 0 then
-    states[c.key] = { 0, c.part, c.at, c.expires, 0 }
-    keep_window_starts(c, before, start)
+  if kept[c.key] then
+    c.spent = 0
+    keep(c, 0)
   end
   if c.algorithm == log then call('DEL', KEYS[c.aux], KEYS[c.aux + (c.block_for > 0 and 1 or 0)]) end
 end
@@ -185,7 +192,6 @@ local function answer(c, arrival)
     return pack(ANSWER, c.verdict, c.time, free, c.ahead, 0, arrival, 0, 0, 0, 0, 0, 0, c.held + queued, 0, 0, 0, 0)
   end
   local used, held, held_before = algorithm.used(c), leased(c)
-  local before, start = window_starts(c)
   local remaining, span = c.capacity - used, nil
   if refused and blocked_for > 0 or remaining < 0 then remaining = 0 end
   if refused then
@@ -199,7 +205,7 @@ local function answer(c, arrival)
   end
   return pack(ANSWER, c.verdict, c.time, remaining, span, c.period, c.at, c.expires, c.notes.reset,
     c.spent, c.part, pending(c), blocked_for, max(used - held, 0), (kept[c.key] or algorithm == sliding) and max(c.part - held_before, 0) or 0,
-    owned(c), before or 0, start or 0)
+    owned(c), c.before or 0, c.start or 0)
 end
 
 ---@param charges Charge[]
@@ -257,7 +263,7 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
     if t[BOUNDS + 1] > 0 and (now < t[BOUNDS] or now >= t[BOUNDS + 3]) then result = AGAIN end
     if not states[c.key] then load(c.key) end
     c.is_new = not (stored[c.key] or changed[c.key])
-    charges[index] = c
+    charges[index], c.before, c.start = c, nil, nil
     c.limits_vary = c.limits_vary or states[c.key][BLOCKED] == SHARED
     if c.limits_vary and c.notes.key == 0 then result = AGAIN_WITH_NOTES end
     if operation < RESET and not is_ready(c) then result = AGAIN end
@@ -302,7 +308,7 @@ local function finish()
     local p = states[key]
     -- A charge that outlives its own spending still has to find that it is pending.
     local pending_until = (p[PENDING] or 0) > 0 and now + PENDING_GRACE or 0
-    expiries[key] = max(p[4], p[BLOCKED], p[SETTLED + 4] or 0, pending_until, p[1] > 0 and p[4] + (kept[key] or 0) or 0)
+    expiries[key] = max(p[4], p[BLOCKED], p[SETTLED + 4] or 0, pending_until, p[4] + (kept[key] or 0))
     stored[key] = pack(p[SETTLED + 1] and LONG or SHORT, unpack(p))
   end
 end

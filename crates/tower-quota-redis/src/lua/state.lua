@@ -1,7 +1,8 @@
 -- Reading and changing the state of one key: its tallies, and its charges in flight.
 
 local PENDING_GRACE = 600 * SECOND
--- For this many periods after its end, a window can overlap the previous one.
+-- For two periods after its end, and a quarter for long ones, a metered window can be the previous one or
+-- overlap the one that the calendar gives as that.
 local KEPT_PERIODS = 2.25
 -- BLOCKED and PENDING are indexes into a state. SETTLED is an offset: the settled tally is at 6 to 9.
 local BLOCKED, SETTLED, PENDING = 5, 5, 10
@@ -54,18 +55,16 @@ local function window_starts(m)
   if m.at < last_end then
     if known then return start - (dates % SPAN + shortest(m)) * QUARTER_HOUR, start end
     return last_end - m.period - m.previous_period, last_end - m.period
-  elseif p[1] > 0 and last_end + longest_gap(m.period) > m.usual_start then
+  elseif p[4] > 0 and last_end + longest_gap(m.period) > m.usual_start then
     return known and start or last_end - m.previous_period, last_end
   end
-  return max(p[1] > 0 and last_end or 0, m.usual_start - m.previous_period), m.usual_start
+  return max(last_end, m.usual_start - m.previous_period), m.usual_start
 end
 
 ---@param m Meter
----@param before number?
----@param start number?
-local function keep_window_starts(m, before, start)
+local function keep_window_starts(m)
+  local p, before, start = states[m.key], m.before, m.start
   if not start then return end
-  local p = states[m.key]
   local function packed(span) return min(max(quarter_hours(span) - shortest(m), 0), SPAN - 1) end
   for index = SETTLED + 1, SETTLED + 4 do p[index] = p[index] or 0 end
   p[PENDING] = -((quarter_hours(m.expires) * SPAN + packed(m.expires - start)) * SPAN + packed(start - before))
@@ -75,7 +74,7 @@ end
 ---@param base number
 local function keep(m, base)
   local p = states[m.key]
-  if base == 0 then keep_window_starts(m, window_starts(m)) end
+  if base == 0 then keep_window_starts(m) end
   p[base + 1], p[base + 2], p[base + 3], p[base + 4] = m.spent, m.part, m.at, m.expires
   changed[m.key] = true
 end
@@ -108,6 +107,7 @@ end
 local function with_settled(c, step)
   local m = meter_like(c, 0, 0, 0, 0)
   open(m, SETTLED)
+  m.before, m.start = c.before, c.start
   local result = step(m)
   keep(m, SETTLED)
   states[c.key][PENDING] = states[c.key][PENDING] or 0
@@ -119,6 +119,7 @@ end
 local function open_key(c)
   c.period = c.nominal_period
   open(c, 0)
+  c.before, c.start = window_starts(c)
   for _, tally in ipairs(c.notes.slower) do bucket.fill(c, tally) end
 end
 
@@ -169,11 +170,11 @@ end
 local function leased(c)
   if c.terms[LEASES] == 0 then return 0, 0 end
   if not strands(c) then return pending(c), 0 end
-  local start, current, previous = c.expires - c.period * (c.algorithm == sliding and 2 or 1), 0, 0
+  local start, current, previous = c.start or c.expires - c.period * (c.algorithm == sliding and 2 or 1), 0, 0
   for _, owner in ipairs(c.notes.owners) do
     if owner[LAST] >= start then
       current = current + owner[SUM]
-    elseif owner[LAST] >= start - c.period then
+    elseif owner[LAST] >= (c.before or start - c.period) then
       previous = previous + owner[SUM]
     end
   end

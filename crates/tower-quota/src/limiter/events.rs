@@ -135,16 +135,20 @@ impl ActivePolicies {
         let now = self.lasting.clock.now().utc;
         let start =
             stored.map_or_else(|| self.rules[rule].windows(charge, now)[1], |[_, start, _]| start);
-        if charge.limit.period() != Period::Month {
-            return Some((self.claim(rule, charge, name)?, start));
-        }
-        // A change of billing day moves the month's end but not the claim's. So the claim names its
-        // month and, where the true start is known, gets a window that outlasts a stretched month.
+        let longest = match charge.limit.period() {
+            Period::Month => LONGEST_MONTH,
+            period if stored.is_some() => period.length() + period.length(),
+            _ => return Some((self.claim(rule, charge, name)?, start)),
+        };
+        // A change of billing day or time zone moves the period's end but not the claim's. So the claim names
+        // its period and, where the true start is known, gets a window that outlasts a stretched period.
         let claim = self.claim(rule, charge, &format!("{name}:{}", start.0))?;
-        let mut longer = (90..=180).filter(|_| stored.is_some()).filter_map(|days| {
+        let mut longer = (90..=180).filter(|_| stored.is_some()).filter_map(|eightieths| {
+            // The odd second keeps it off the calendar, and so the same in every time zone.
+            let seconds = longest.ceil_seconds() * eightieths / 80 + 1;
             let mut longer = claim;
-            longer.limit = Limit::per(1, Duration::from_secs(days * 86_400)).ok()?;
-            (self.rules[rule].windows(&longer, start)[2] >= start + LONGEST_MONTH).then_some(longer)
+            longer.limit = Limit::per(1, Duration::from_secs(seconds)).ok()?;
+            (self.rules[rule].windows(&longer, start)[2] >= start + longest).then_some(longer)
         });
         Some((longer.next().unwrap_or(claim), start))
     }

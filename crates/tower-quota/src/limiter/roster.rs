@@ -31,6 +31,8 @@ pub(super) struct Listed {
     pub(super) billing_day: u8,
     /// The limit that it was charged under.
     pub(super) charged: Limit,
+    /// By the calendar, nothing of what it spent can be read any more.
+    pub(super) is_past: bool,
 }
 
 fn roster(policy: &ActivePolicy) -> String {
@@ -53,7 +55,14 @@ impl ActivePolicies {
             return;
         }
         let allowance = Some(*allowance).filter(|allowance| *allowance != policy.limit.into());
+        // It is listed while a request in the next minute could still be read as usage.
+        let [.., end, next] =
+            self.rules[refusals.policy].windows(&refusals, now.utc + recent::SPAN);
+        let is_aligned =
+            self.rules[charge.policy].algorithm.for_limit(&charged) == Algorithm::FixedWindow;
+        let until = if is_aligned && !policy.definition.is_metered() { end } else { next };
         let value = json!({
+            "until": until.0,
             "caller": self.label(policy, key).to_json(),
             "allowance": allowance.map(allowance_to_json),
             "charged": allowance_to_json(charged.into()),
@@ -61,12 +70,9 @@ impl ActivePolicies {
             // Of two that are written in the same microsecond, this tells the later.
             "number": WRITTEN.fetch_add(1, Relaxed),
         });
-        // It lasts while a request in the next minute could still be read as usage.
-        let [.., end, next] =
-            self.rules[refusals.policy].windows(&refusals, now.utc + recent::SPAN);
-        let is_aligned =
-            self.rules[charge.policy].algorithm.for_limit(&charged) == Algorithm::FixedWindow;
-        let expires = if is_aligned && !policy.definition.is_metered() { end } else { next };
+        // A change of time zone can make a period end that much later: by a whole one if it joins the next.
+        let is_dated = is_aligned && charged.period().is_dated();
+        let expires = if is_dated { until + (next - end) + DAY + DAY } else { until };
         let seconds = if let Period::Seconds(seconds) = charged.period() { seconds } else { 0 };
         let id =
             [&charge.key.to_bytes()[..], &seconds.to_be_bytes(), &[charge.billing_day]].concat();
@@ -120,6 +126,7 @@ impl ActivePolicies {
                 allowance: allowance_from_json(&value["allowance"]),
                 billing_day: *record.id.last()?,
                 charged: allowance_from_json(&value["charged"])?.limit()?,
+                is_past: value["until"].as_u64()? <= now.0,
             };
             Some(((key, Reverse((value["seen"].as_u64()?, value["number"].as_u64()))), listed))
         };

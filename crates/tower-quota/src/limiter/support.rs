@@ -204,8 +204,8 @@ impl ActivePolicies {
     }
 
     async fn window_end(&self, charge: &Charge) -> Result<Micros, LimiterError> {
-        // Without the caller's billing day, only its open window knows when its month ends.
-        if charge.limit.period() == Period::Month && charge.billing_day == 0 {
+        // The billing day may be unknown or have changed, so only the open window knows when the month ends.
+        if charge.limit.period() == Period::Month {
             let mut unlimited = *charge;
             unlimited.limit = charge.limit.unlimited();
             let outcome = self.counters.peek(&unlimited).await?;

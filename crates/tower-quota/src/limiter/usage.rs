@@ -88,7 +88,10 @@ impl Limiter {
                 let current =
                     active.under_orders(found.charge, found.allowance).charged.ok().flatten();
                 let mut periods = HashSet::from([current.unwrap_or(found.charge).limit.period()]);
-                asked.push((true, active.usage(found.clone(), None)));
+                asked.push((
+                    records.iter().any(|record| !record.is_past),
+                    active.usage(found.clone(), None),
+                ));
                 for record in
                     records.iter().filter(|record| periods.insert(record.charged.period()))
                 {
@@ -97,13 +100,13 @@ impl Limiter {
                     asked.push((false, active.usage(earlier, Some(record.charged))));
                 }
             }
-            for (is_current, usage) in asked {
+            for (is_recent, usage) in asked {
                 let usage = usage.await?;
                 let has_spent = usage
                     .standing
                     .as_ref()
                     .is_some_and(|standing| standing.used + standing.previous > 0);
-                all.extend((is_current || has_spent).then_some(usage));
+                all.extend((is_recent || has_spent).then_some(usage));
             }
         }
         Ok(all)

@@ -20,8 +20,17 @@ impl Step<'_> {
         }
         let (mut cost, mut end, repriced) =
             (self.charge.cost, end, end != End::Price(self.charge.cost));
+        let dates = self.dates();
         if receipt.generation != u64::from(self.state.rank().generation) {
-            // A reset or an eviction has forgotten the charge, so only a shortfall is left to spend.
+            // A reset keeps the total of a window that had ended.
+            if self.state.full().is_some_and(|record| record.reset_at.0 >= receipt.mark)
+                && self.terms.keeps_previous
+            {
+                let spent = self.current.spent;
+                self.meter().end(receipt, cost, end, dates);
+                self.current.spent = spent;
+            }
+            // Otherwise a reset or an eviction has forgotten the charge, so only a shortfall is left to spend.
             (cost, end) = (0, End::Price(end.price().saturating_sub(cost)));
         }
         let place_lost = end == End::NeverRan
@@ -33,7 +42,7 @@ impl Step<'_> {
             self.with_settled(|settled| {
                 match refundable {
                     true => drop(settled.spend(end.price())),
-                    false => settled.end(receipt, cost, end),
+                    false => settled.end(receipt, cost, end, dates),
                 }
                 *settled.tally
             })
@@ -55,7 +64,7 @@ impl Step<'_> {
 
     /// The step for [`Counters::adjust`](crate::Counters::adjust).
     pub fn adjust(&mut self, change: Adjust) {
-        let dates = (change == Adjust::Reset && self.terms.keeps_previous).then(|| self.dates());
+        let dates = self.dates();
         let record = self.state.full_mut();
         match change {
             Adjust::Block(span) => {
@@ -74,11 +83,12 @@ impl Step<'_> {
                     lease: record.lease.take(),
                     ..Full::default()
                 };
-                // A period that has ended may still have to be billed.
-                if let Some(dates) = dates.filter(|_| self.current.previous > 0) {
+                // The period keeps its dates, and the one that has ended may still have to be billed.
+                if self.terms.keeps_previous {
                     self.current.spent = 0;
                     self.keep();
-                    self.state.full_mut().dates = dates;
+                    let record = self.state.full_mut();
+                    (record.dates, record.reset_at) = (dates, self.current.at);
                 }
             }
             Adjust::Hold(_) => record.in_flight += 1,
@@ -89,17 +99,19 @@ impl Step<'_> {
             Adjust::Spend { amount, age, refill_delay } => {
                 self.set_aside();
                 if self.tracks_settled() {
-                    self.with_settled(|settled| settled.spend_earlier(amount, age, refill_delay));
+                    self.with_settled(|settled| {
+                        settled.spend_earlier(amount, age, refill_delay, dates)
+                    });
                 }
-                self.meter().spend_earlier(amount, age, refill_delay);
+                self.meter().spend_earlier(amount, age, refill_delay, dates);
                 self.keep();
             }
             Adjust::Refund { amount, age } => {
                 self.set_aside();
                 if self.tracks_settled() && !self.charge.refundable {
-                    self.with_settled(|settled| settled.refund_earlier(amount, age));
+                    self.with_settled(|settled| settled.refund_earlier(amount, age, dates));
                 }
-                self.meter().refund_earlier(amount, age);
+                self.meter().refund_earlier(amount, age, dates);
                 self.keep();
             }
         }
@@ -109,10 +121,10 @@ impl Step<'_> {
     /// and the charges still in flight.
     fn reprice(&mut self, receipt: Receipt, cost: u64, end: End, settled: Option<Tally>) {
         self.set_aside();
-        let pending = self.pending();
+        let (pending, dates) = (self.pending(), self.dates());
         let settled = settled.filter(|_| self.slower().is_empty());
         let mut meter = self.meter();
-        meter.end(receipt, cost, end);
+        meter.end(receipt, cost, end, dates);
         if let Some(settled) = settled {
             meter.cap(&settled, pending);
         }
@@ -120,7 +132,8 @@ impl Step<'_> {
         if let (Form::Full(record), true) = (&mut self.state.0, end.price() < cost) {
             for slower in record.slower.iter_mut().filter(|slower| receipt.at <= slower.at) {
                 let mut refunded = *slower;
-                Meter::new(&self.terms, &mut refunded, Now::default()).end(receipt, cost, end);
+                Meter::new(&self.terms, &mut refunded, Now::default())
+                    .end(receipt, cost, end, dates);
                 slower.spent = refunded.spent;
             }
         }

@@ -162,14 +162,13 @@ impl<'a> Step<'a> {
         if self.rule.reports_pending && self.charge.refundable {
             standing.pending = self.pending();
         }
-        if self.terms.keeps_previous {
-            standing.dates = self.dates();
-        }
-        standing
+        Standing { dates: self.dates(), ..standing }
     }
 
+    /// Those of `current`, if it is a metered day, week or month.
+    #[inline(always)]
     fn dates(&self) -> Dates {
-        if !self.charge.limit.period().is_dated() {
+        if !(self.terms.keeps_previous && self.charge.limit.period().is_dated()) {
             return Dates::default();
         }
         let known = self.state.full().map_or(Dates::default(), |record| record.dates);

@@ -1,0 +1,197 @@
+//! What is billed stays right when a reload changes the time zone.
+
+use std::ops::Range;
+use std::sync::mpsc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use tower_quota::{Caller, Clock, Usage};
+use tower_quota_core::conformance::Subject;
+use tower_quota_core::{Adjust, Algorithm, Charge, Micros};
+use tower_quota_tests::api::{one, policies};
+use tower_quota_tests::redis::Redis;
+
+use crate::place::{App, Place, in_both_stores};
+
+in_both_stores! {
+    each_total_is_what_was_spent_between_its_dates_and_no_period_is_cut_short_or_doubled
+    a_reset_keeps_the_refund_of_a_charge_from_the_period_before
+    a_new_billing_day_loses_no_refund
+    a_grant_ends_with_a_month_that_runs_past_the_new_billing_day
+}
+
+const HOUR: u64 = 3600;
+const DAY: u64 = 24 * HOUR;
+const ZONES: [&str; 6] =
+    ["", "UTC", "Asia/Tokyo", "Pacific/Pago_Pago", "Pacific/Kiritimati", "Asia/Kathmandu"];
+
+fn in_zone(zone: &str, period: &str) -> String {
+    let zone = if zone.is_empty() { String::new() } else { format!("timezone = '{zone}'") };
+    one(&format!("limit = '100/{period}'; key = 'manual'; meter = true; thresholds = 1; {zone}"))
+}
+
+fn totals(usage: &Usage) -> [u64; 2] {
+    usage.standing.as_ref().map_or([0; 2], |standing| [standing.used, standing.previous])
+}
+
+async fn each_total_is_what_was_spent_between_its_dates_and_no_period_is_cut_short_or_doubled(
+    place: &Place,
+) {
+    for seed in 0..36 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (period, days, billing_day) = [
+            ("day", 1, 0),
+            ("day", 1, 0),
+            ("week", 7, 0),
+            ("month", 30, 0),
+            ("month", 30, 15),
+            ("90d", 90, 0),
+        ][seed as usize % 6];
+        let caller = || match billing_day {
+            0 => Caller::from("acme"),
+            day => Caller::from("acme").billing_day(day),
+        };
+        let (sender, events) = mpsc::channel();
+        let app = place.app_with(&in_zone("", period), |builder| {
+            builder.on_event(move |event| sender.send(event.id).unwrap())
+        });
+        let now = || UNIX_EPOCH + Duration::from(app.clock.now().utc);
+        let (mut requests, mut held, mut fired) = (Vec::<SystemTime>::new(), None, Vec::new());
+        let mut open: Option<Range<SystemTime>> = None;
+        for step in 0..40 {
+            app.limiter.flush().await.unwrap();
+            let usage = app.limiter.usage("p", caller()).await.unwrap();
+            let periods = [usage.period.clone().unwrap(), usage.previous_period.clone().unwrap()];
+            let context = format!("seed {seed}, step {step}: {periods:?} at {:?}", now());
+            let spent = |period: &Range<_>| {
+                requests.iter().filter(|time| period.contains(*time)).count() as u64
+            };
+            let left = usage.standing.as_ref().unwrap().reset;
+            assert_eq!(periods.each_ref().map(spent), totals(&usage), "{context}");
+            assert!(periods[0].start <= now() && periods[0].end == now() + left, "{context}");
+            let length = periods[0].end.duration_since(periods[0].start).unwrap().as_secs();
+            let leeway = if days == 1 { 16 * HOUR } else { 4 * DAY };
+            assert!(length.abs_diff(days * DAY) <= leeway, "{context}");
+            if let Some(open) = open.as_ref().filter(|open| open.contains(&now())) {
+                assert_eq!(*open, periods[0], "{context}");
+            }
+            if totals(&usage) != [0, 0] {
+                let all = app.limiter.all_usage("p").await.unwrap();
+                assert_eq!(
+                    all.iter().map(totals).collect::<Vec<_>>(),
+                    [totals(&usage)],
+                    "{context}"
+                );
+            }
+            open = Some(periods[0].clone()).filter(|_| totals(&usage)[0] > 0);
+            for id in events.try_iter() {
+                assert!(!fired.contains(&id), "{context}");
+                fired.push(id);
+            }
+
+            // Half of the steps end within a day of the period's end, where a change of zone matters.
+            let near_the_end = (left.as_secs() + DAY).saturating_sub(random.u64(..2 * DAY));
+            let any = random.u64(..2 * days * DAY) >> random.u8(..4);
+            app.advance(1 + if random.bool() { near_the_end } else { any }).await;
+            if random.u8(..3) == 0 {
+                let file = in_zone(random.choice(ZONES).unwrap(), period);
+                app.limiter.reload(policies(&file)).unwrap();
+            }
+            // A permit ends under the time zone that it began with.
+            if let Some((time, permit)) = held.take() {
+                tower_quota::Permit::settle(permit, 0);
+                requests.retain(|&other| other != time);
+            }
+            match random.u8(..8) {
+                0..3 => app.limiter.check("p", caller().cost(0)).await.unwrap().settle(1),
+                3 | 4 => held = Some((now(), app.limiter.check("p", caller()).await.unwrap())),
+                5 => {
+                    app.limiter.reset("p", caller()).await.unwrap();
+                    let period = app.limiter.usage("p", caller()).await.unwrap().period.unwrap();
+                    requests.retain(|time| !period.contains(time));
+                    continue;
+                }
+                _ => continue,
+            }
+            requests.push(now());
+        }
+    }
+}
+
+async fn totals_of(app: &App, caller: Caller) -> [u64; 2] {
+    totals(&app.limiter.usage("p", caller).await.unwrap())
+}
+
+async fn a_reset_keeps_the_refund_of_a_charge_from_the_period_before(place: &Place) {
+    let cost = |cost| Caller::from("acme").cost(cost);
+    for (is_reset_in_time, price, expected) in
+        [(false, 1, [2, 4]), (false, 9, [6, 8]), (true, 1, [2, 3])]
+    {
+        let app = place.app(&in_zone("", "day"));
+        app.advance(DAY - 60).await;
+        let permit = app.limiter.check("p", cost(5)).await.unwrap();
+        app.advance(1).await;
+        if is_reset_in_time {
+            app.limiter.reset("p", "acme").await.unwrap();
+        }
+        app.limiter.check("p", cost(3)).await.unwrap().settle(3);
+        app.advance(120).await;
+        if !is_reset_in_time {
+            app.limiter.reset("p", "acme").await.unwrap();
+        }
+        app.limiter.check("p", cost(2)).await.unwrap().settle(2);
+        permit.settle(price);
+        assert_eq!(totals_of(&app, cost(1)).await, expected, "{is_reset_in_time} {price}");
+    }
+}
+
+async fn a_new_billing_day_loses_no_refund(place: &Place) {
+    let on = |day| Caller::from("acme").billing_day(day);
+    for (meter, day) in [(true, 10), (true, 20), (false, 10), (false, 20)] {
+        let app = place.app(&one(&format!("limit = '9/month'; key = 'manual'; meter = {meter}")));
+        app.advance(45 * DAY).await;
+        let permit = app.limiter.check("p", on(15).cost(4)).await.unwrap();
+        app.limiter.check("p", on(day)).await.unwrap().settle(1);
+        permit.settle(1);
+        assert_eq!(totals_of(&app, on(day)).await, [2, 0], "{meter} {day}");
+    }
+}
+
+async fn a_grant_ends_with_a_month_that_runs_past_the_new_billing_day(place: &Place) {
+    let (app, on) = (place.app(&in_zone("", "month")), |day| Caller::from("acme").billing_day(day));
+    app.limiter.check("p", on(15)).await.unwrap().settle(1);
+    app.limiter.grant("p", on(14), 5).await.unwrap();
+    for (days, remaining) in [(13, 104), (1, 100)] {
+        app.advance(days * DAY).await;
+        assert_eq!(app.remaining("p", on(14)).await, remaining);
+    }
+}
+
+/// As after an outage. The day that is open at the change ends at midnight in UTC.
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn spending_that_is_sent_late_goes_to_its_own_day() {
+    let server = Redis::start();
+    for (zone, spent, sent, expected) in [
+        ("America/New_York", 23, 25, [0, 9]),
+        ("America/New_York", 28, 30, [8, 1]),
+        ("Europe/Berlin", 23, 25, [0, 9]),
+        ("Europe/Berlin", 24, 25, [8, 1]),
+    ] {
+        for mut subject in crate::both(&server) {
+            let name = format!("{zone}-{spent}").replace('/', "-");
+            let [before, after] = [None, zone.parse().ok()].map(|zone| {
+                let policy = Subject::open(&mut subject, &name, Algorithm::FixedWindow, |rule| {
+                    (rule.keeps_previous, rule.timezone) = (true, zone)
+                });
+                Charge::new(policy, subject.counters().hash(&[]), "9/day".parse().unwrap(), 1)
+            });
+            subject.admit_all(&[before]).await;
+            subject.advance(sent * HOUR);
+            let age = Micros::from_seconds((sent - spent) * HOUR);
+            let late = Adjust::Spend { amount: 8, age, refill_delay: Micros::ZERO };
+            subject.counters().adjust(&after, late).await.unwrap();
+            let standing = subject.counters().peek(&after).await.unwrap().standing.unwrap();
+            assert_eq!([standing.used, standing.previous], expected, "{name}");
+        }
+    }
+}
