@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use http::{Request, Response};
 use metrics_exporter_prometheus::PrometheusBuilder;
@@ -307,4 +308,32 @@ async fn the_capacity_is_found_from_the_permits_of_handlers_too() {
     offer(&service, get("/"), 100, 2).await;
     let settled = &offer(&service, get("/"), 600, 6).await[1800..];
     assert!(served(settled) > 3 * 180 && settled.iter().all(|(_, time)| *time <= 80));
+}
+
+#[test]
+fn a_request_that_waits_for_a_seat_starts_no_block_for_others() {
+    let quota = policy("quota", "limit = '2/day'; block_for = '1h'");
+    let api = Api::new(&(one("algorithm = 'adaptive'; limit = 1") + &quota));
+    let (mut running, mut waiting) = (api.start(&get("/")), api.start(&get("/")));
+    assert_eq!(api.status(&get("/")), 429);
+    api.advance(1.0);
+    assert_eq!([waiting.reply().unwrap().status, running.reply().unwrap().status], [503, 200]);
+    assert_eq!(api.status(&get("/")), 200);
+}
+
+#[test]
+fn a_seat_under_one_adaptive_policy_is_none_under_another() {
+    let ceiling = |name| policy(name, "algorithm = 'adaptive'; limit = 1");
+    let api = Api::new(&(ceiling("outer") + &ceiling("inner")));
+    let [outer, inner] = ["outer", "inner"].map(|name| api.layer.only([name]).unwrap());
+    let service = outer.layer(inner.layer(service_fn(tower_quota_tests::api::handler)));
+    let taken =
+        inner.layer(service_fn(|_| std::future::pending::<Result<Response<Body>, Infallible>>()));
+    let call = get("/");
+    let mut holder = Box::pin(send(&taken, &call));
+    assert!(
+        (&mut holder).now_or_never().is_none() && send(&service, &call).now_or_never().is_none()
+    );
+    drop(holder);
+    assert_eq!(send(&service, &call).now_or_never().unwrap().status, 200);
 }

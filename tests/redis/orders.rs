@@ -14,6 +14,7 @@ in_both_stores! {
     a_grant_gives_exactly_its_units_under_every_algorithm
     a_grant_ends_with_its_period_and_leaves_no_debt
     a_grant_ends_on_the_callers_billing_date
+    a_new_grant_pays_for_none_of_what_was_spent_from_those_that_have_ended
     an_override_beats_every_other_limit_and_keeps_the_spending
     a_ban_stops_one_caller_on_any_plan_and_spends_nothing
     an_order_that_makes_no_sense_is_refused_with_its_cause
@@ -65,6 +66,19 @@ async fn a_grant_ends_with_its_period_and_leaves_no_debt(place: &Place) {
         assert_eq!(app.remaining("p", ME).await, next_day, "{algorithm}");
         assert_eq!(app.admitted(&get("/"), 120).await, next_day as usize, "{algorithm}");
     }
+}
+
+async fn a_new_grant_pays_for_none_of_what_was_spent_from_those_that_have_ended(place: &Place) {
+    let app = place.app(&one("limit = '10/day'"));
+    for _ in 0..2 {
+        app.limiter.grant("p", ME, 45).await.unwrap();
+        app.advance(21_600).await;
+    }
+    assert_eq!(app.admitted(&get("/"), 120).await, 100);
+    // The later grant ends with the bucket in debt, and then 2.5 units refill.
+    app.advance(86_400).await;
+    app.limiter.grant("p", ME, 20).await.unwrap();
+    assert_eq!(app.admitted(&get("/"), 120).await, 22);
 }
 
 async fn a_grant_ends_on_the_callers_billing_date(place: &Place) {

@@ -73,8 +73,8 @@ async fn a_long_log_takes_bounded_work_from_each_call() {
     assert_eq!(server.script_calls(), 2);
 }
 
-async fn flood(instance: &Instance, keys: u32) {
-    for first in (0..keys).step_by(200) {
+async fn flood(instance: &Instance, keys: std::ops::Range<u32>) {
+    for first in keys.step_by(200) {
         let calls: Vec<_> =
             (first..first + 200).map(|n| get("/").tenant(&format!("flood {n}"))).collect();
         assert!(
@@ -109,7 +109,7 @@ async fn a_flood_neither_overfills_redis_nor_resets_anyone() {
         (get("/").tenant("known"), get("/log").tenant("logged"), get("/").tenant("new"));
     assert_eq!([first.admitted(&known, 3).await, first.admitted(&logged, 3).await], [3, 3]);
 
-    flood(&first, 20_000).await;
+    flood(&first, 0..20_000).await;
     // One call may pass the limit, as one command may.
     assert!(server.info("used_memory") < server.info("maxmemory") + 300_000);
     assert_eq!(logs.with("Redis is out of memory").len().min(1), 1);
@@ -173,8 +173,11 @@ async fn is_noticed_with_or_without_the_right_to_ask(eviction: &str, period: &st
         &format!("url = 'redis://app:secret@127.0.0.1:{}'; {PATIENT}", server.port),
         &file,
     );
+    // New keys each time, since one that is never evicted would run out.
+    let mut keys = 0;
     eventually("an eviction is noticed", async || {
-        flood(&restricted, 6000).await;
+        keys += 6000;
+        flood(&restricted, keys - 6000..keys).await;
         !logs.with("set `maxmemory-policy noeviction`").is_empty()
     })
     .await;

@@ -58,7 +58,7 @@ local function window_starts(m)
   elseif p[4] > 0 and last_end + longest_gap(m.period) > m.usual_start then
     return known and start or last_end - m.previous_period, last_end
   end
-  return max(last_end, m.usual_start - m.previous_period), m.usual_start
+  return max(p[4], m.usual_start - m.previous_period), m.usual_start
 end
 
 ---@param m Meter

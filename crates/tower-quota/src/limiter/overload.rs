@@ -92,3 +92,43 @@ pub(super) fn pass_gates(mut permit: Permit, first: usize) -> Answer<Decided> {
     }
     Answer::Ready(Ok(permit))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn requests_are_of_one_kind_if_they_differ_only_in_ids() {
+        let kind = |line: &str| {
+            let (method, path) = line.split_once(' ').unwrap();
+            route_of(&Request::builder().method(method).uri(path).body(()).unwrap())
+        };
+        for (other, is_same) in [
+            ("GET /v1/orders/7", true),
+            ("GET /v1/orders/a1b2?page=2", true),
+            ("PUT /v1/orders/42", false),
+            ("GET /v2/orders/42", false),
+            ("GET /v1/reports/42", false),
+        ] {
+            assert_eq!(kind("GET /v1/orders/42") == kind(other), is_same, "{other}");
+        }
+    }
+
+    #[cfg(feature = "axum")]
+    #[tokio::test]
+    async fn a_route_is_one_kind_unless_it_catches_all() {
+        use tower::ServiceExt;
+
+        let name = async |request: axum::extract::Request| route_of(&request).to_string();
+        let router = ["/users/{name}", "/teams/{name}", "/files/{*rest}"]
+            .into_iter()
+            .fold(axum::Router::new(), |router, path| router.route(path, axum::routing::get(name)));
+        let kind = async |path| {
+            let response = router.clone().oneshot(Request::get(path).body(String::new()).unwrap());
+            axum::body::to_bytes(response.await.unwrap().into_body(), 99).await.unwrap()
+        };
+        assert_eq!(kind("/users/ann").await, kind("/users/bob").await);
+        assert_ne!(kind("/users/ann").await, kind("/teams/ann").await);
+        assert_ne!(kind("/files/small").await, kind("/files/large").await);
+    }
+}
