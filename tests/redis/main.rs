@@ -1,6 +1,7 @@
 //! The Redis store against real servers. `scripts/test` runs these; plain `cargo test` does not.
 
 mod billing;
+mod connections;
 mod differential;
 mod edges;
 mod failures;

@@ -243,3 +243,17 @@ async fn a_full_list_of_callers_is_logged_and_limits_still_hold() {
     instance.catch_up().await;
     assert_eq!(logs.with("list of callers is full").len(), 1);
 }
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_long_list_of_callers_is_read_whole_and_lasts_as_long_as_its_callers() {
+    let server = Redis::start();
+    let instance = Instance::on(&server, &one("limit = '9/366d'; label = 'ip'"));
+    let calls: Vec<_> =
+        (0..1100).map(|n| get("/").from(&format!("10.0.{}.{}", n / 256, n % 256))).collect();
+    futures_util::future::join_all(calls.iter().map(|call| instance.send(call))).await;
+    instance.catch_up().await;
+    assert_eq!(instance.0.limiter().all_usage("p").await.unwrap().len(), 1100);
+    let list = &server.run::<Vec<String>>("KEYS *callers*:list")[0];
+    assert!((366..=2 * 366).contains(&(server.run::<u64>(&format!("TTL {list}")) / 86_400)));
+}

@@ -315,6 +315,21 @@ async fn what_does_not_fit_the_backlog_is_logged_and_counted() {
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
+async fn the_backlog_is_shown_and_lets_go_of_what_has_refilled() {
+    let (recorder, server) = (PrometheusBuilder::new().build_recorder(), Redis::start());
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let pair = Pair::new(&server, &one("limit = '9/min'")).await;
+    pair.proxy.set(Fault::Refuse);
+    pair.cut_off.send(&get("/")).await;
+    for records in [1, 0] {
+        let line = format!("tower_quota_redis_backlog {records}");
+        eventually(&line, async || recorder.handle().render().contains(&line)).await;
+        pair.advance(60);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
 async fn a_restart_that_loses_the_data_is_logged() {
     let (logs, mut server) = (Logs::capture(), Redis::start());
     let instance = Instance::on(&server, &one("limit = '9/day'"));

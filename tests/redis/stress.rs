@@ -23,14 +23,6 @@ async fn fill(subject: &Subject, limit: &str, entries: u64) {
     }
 }
 
-fn calls_of(server: &Redis, command: &str) -> u64 {
-    let stats: String = server.run("INFO commandstats");
-    let calls = stats
-        .split_once(&format!("cmdstat_{command}:calls="))
-        .map(|(_, rest)| rest.split(',').next().unwrap());
-    calls.map_or(0, |calls| calls.parse().unwrap())
-}
-
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
 async fn a_long_log_takes_bounded_work_from_each_call() {
@@ -51,7 +43,7 @@ async fn a_long_log_takes_bounded_work_from_each_call() {
         );
     }
     // Each call reads at most 10,000 entries in pieces of 256, and then two pieces for each job.
-    assert!(calls_of(&server, "zrange") <= 40 * server.script_calls() + 2 * 400);
+    assert!(server.calls_of("zrange") <= 40 * server.script_calls() + 2 * 400);
     assert_eq!(answers[0][..200], answers[1][..200]);
     for (exact, told) in answers[0].iter().zip(&answers[1]) {
         let (Verdict::Refused { wait: exact }, Verdict::Refused { wait: told }) = (*exact, *told)

@@ -149,12 +149,18 @@ impl Redis {
     /// another script's call, and one `ZSCORE`.
     pub fn script_calls(&self) -> u64 {
         let stats: String = self.run("INFO commandstats");
-        let calls = |command: &str| -> u64 {
-            let figures = stats.split_once(&format!("cmdstat_{command}:calls="));
-            figures.map_or(0, |(_, rest)| rest.split(',').next().unwrap().parse().unwrap())
-        };
-        calls("evalsha").saturating_sub(calls("zscore"))
+        calls_in(&stats, "evalsha").saturating_sub(calls_in(&stats, "zscore"))
     }
+
+    /// How often the server has run `command`, in scripts too.
+    pub fn calls_of(&self, command: &str) -> u64 {
+        calls_in(&self.run::<String>("INFO commandstats"), command)
+    }
+}
+
+fn calls_in(stats: &str, command: &str) -> u64 {
+    let figures = stats.split_once(&format!("cmdstat_{command}:calls="));
+    figures.map_or(0, |(_, rest)| rest.split(',').next().unwrap().parse().unwrap())
 }
 
 impl Drop for Redis {

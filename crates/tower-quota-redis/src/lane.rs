@@ -331,3 +331,6 @@ impl Lane {
         self.put_back(again);
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -180,3 +180,20 @@ pub(crate) fn host_or<'a>(named: &'a str, address: &'a ConnectionAddr) -> &'a st
         _ => named,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn patience_lasts_for_as_long_as_there_is_progress() {
+        for (busy_seconds, result) in [(9, Some(())), (2, None)] {
+            let start = Instant::now();
+            let progress = || start.elapsed().as_secs().min(busy_seconds);
+            let work = sleep(Duration::from_secs(9));
+            assert_eq!(unless_stalled(Duration::from_secs(2), progress, work).await, result);
+        }
+    }
+}
