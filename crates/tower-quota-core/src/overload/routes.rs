@@ -172,3 +172,83 @@ impl Routes {
         self.moments = (self.moments.0 * factor, self.moments.1 * factor * factor);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// After these runs of equal answers of one route, which are a millisecond apart.
+    fn after(runs: &[(u32, f64)], is_calm: bool) -> Routes {
+        let (mut routes, mut now) = (Routes::default(), Micros::ZERO);
+        for &(count, time) in runs {
+            for _ in 0..count {
+                now = now + Micros(1000);
+                routes.observe(0, time, is_calm, now);
+            }
+        }
+        routes
+    }
+
+    #[test]
+    fn a_baseline_falls_with_the_mean_and_hardly_rises_with_a_queue() {
+        for (runs, is_calm, baseline) in [
+            (&[(2, 1000.0), (2, 3000.0)][..], true, 2000),
+            (&[(256, 1000.0), (177, 500.0)], true, 750),
+            (&[(256, 1000.0), (1000, 9000.0)], true, 1020),
+            // A young route's follows further, but not past six times what it first saw.
+            (&[(4, 1000.0), (96, 3000.0)], true, 1947),
+            (&[(4, 1000.0), (96, 90_000.0)], true, 6011),
+            // Under load, only a new route learns.
+            (&[(32, 1000.0), (99, 3000.0)], false, 2000),
+        ] {
+            assert_eq!(after(runs, is_calm).weight(0).round() as u32, baseline, "{runs:?}");
+        }
+    }
+
+    #[test]
+    fn slow_requests_among_quick_ones_are_no_queue_and_move_the_baseline() {
+        let runs = [vec![(256, 1000.0)], [(1, 99_000.0), (1, 1000.0)].repeat(100)].concat();
+        let routes = after(&runs, true);
+        assert!(!routes.look_queued(0) && routes.weight(0) > 25_000.0);
+    }
+
+    #[test]
+    fn a_run_of_late_answers_is_a_queue_and_sooner_for_a_route_that_is_well_known() {
+        for (known, late, is_queue) in
+            [(256, 7, false), (256, 8, true), (100, 19, false), (100, 20, true)]
+        {
+            // The far quicker answers say nothing.
+            let routes =
+                after(&[(known, 1000.0), (4, 1400.0), (3, 100.0), (late - 4, 1400.0)], true);
+            assert_eq!(routes.look_queued(0), is_queue, "{known} {late}");
+        }
+        let mut routes = after(&[(256, 1000.0), (12, 1400.0)], true);
+        assert!(routes.look_queued(1));
+        routes.scale(2.0);
+        assert!(!routes.look_queued(0));
+        assert!(
+            [routes.weight(0), routes.weight(1), routes.heavy()]
+                .iter()
+                .all(|time| (time - 2000.0).abs() < 2.0)
+        );
+    }
+
+    #[test]
+    fn a_route_is_quick_if_it_is_known_to_take_under_a_quarter_of_the_span() {
+        let routes = after(&[(256, 1000.0), (64, 2000.0)], true);
+        let cases = [(0, 4800), (0, 5000), (1, 5000)];
+        assert_eq!(
+            cases.map(|(place, span)| routes.is_quicker_than(place, Micros(span))),
+            [false, true, false]
+        );
+    }
+
+    #[test]
+    fn rejections_have_a_place_of_their_own() {
+        let places: std::collections::BTreeSet<_> = (0..PLACES).map(Routes::beside).collect();
+        assert!(
+            places.into_iter().eq(0..PLACES)
+                && (0..PLACES).all(|place| Routes::beside(place) != place)
+        );
+    }
+}

@@ -66,3 +66,30 @@ fn more_callers_can_wait_than_are_remembered() {
     (1..20_000).for_each(|key| line.join(key));
     assert_eq!(line.serve(&[20_000]), [1]);
 }
+
+/// Requests take a millisecond. Each millisecond one ends and one arrives, and `extra` more arrive
+/// at the start of each eighth of a second. Returns after how many eighths the first is shed.
+fn first_shed(extra: impl Fn(u64) -> u64) -> Option<u64> {
+    let mut line = Line::new();
+    line.now = Micros::from_seconds(10);
+    line.gate.finish(line.seat.take().unwrap(), Ending::Wasted, line.now);
+    line.seat = line.gate.arrive(Arrival::default(), line.now, || 0).ok();
+    let sheds = |&millisecond: &u64| {
+        let arrivals = 1 + if millisecond % 125 == 0 { extra(millisecond / 125) } else { 0 };
+        (0..arrivals).for_each(|_| line.join(0));
+        line.now = line.now + Micros(1000);
+        line.gate.finish(line.seat.take().unwrap(), Ending::Served(Micros::ZERO), line.now);
+        let turns: Vec<_> = std::iter::from_fn(|| line.gate.next_turn()).collect();
+        line.seat = turns.iter().find_map(|turn| turn.seat);
+        turns.iter().any(|turn| turn.seat.is_none())
+    };
+    (0..4000).find(sheds).map(|millisecond| (millisecond + 1) / 125)
+}
+
+#[test]
+fn the_longer_a_backlog_is_and_the_faster_it_grows_the_sooner_it_is_shed() {
+    let at_first = |length| first_shed(|eighth| if eighth == 0 { length } else { 0 });
+    let growing = |step| first_shed(|_| step);
+    assert_eq!([15, 30, 60].map(at_first), [None, Some(16), Some(6)]);
+    assert_eq!([5, 100, 500].map(growing), [Some(10), Some(6), Some(2)]);
+}

@@ -6,6 +6,8 @@
 //! neither can drift.
 
 mod search;
+#[cfg(test)]
+mod tests;
 
 use super::round::{Demand, Point, Round};
 use super::routes::Routes;
