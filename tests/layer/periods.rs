@@ -7,7 +7,7 @@ use jiff::{Timestamp, ZonedDateTime};
 use proptest::prelude::*;
 use tower_quota::store::{Charge, KeyHash, Micros, Rule};
 use tower_quota::{Algorithm, Caller, Clock, Limiter, ManualClock};
-use tower_quota_core::{Meter, Now, Tally, Terms};
+use tower_quota_core::{Meter, Now, State, Step, Tally, Terms};
 use tower_quota_tests::api::{Api, get, now, one, policies};
 use tower_quota_tests::seeded;
 
@@ -121,4 +121,21 @@ fn a_week_that_ran_from_thursday_keeps_its_spending_only_if_that_is_from_monday_
         assert_eq!(Meter::new(&terms, &mut tally, now).used(), used);
         assert_eq!(tally.expires, day(19));
     }
+}
+
+#[test]
+fn a_metered_week_that_ran_from_thursday_ends_on_the_monday_that_has_passed() {
+    let day = |number: u64| Micros::from_seconds((number - 1) * 86_400);
+    let at = |number| Now { monotonic: day(number), utc: day(number) };
+    let (mut rule, mut state) = (Rule::new("p", Algorithm::FixedWindow), State::new(0));
+    rule.keeps_previous = true;
+    let charge = |limit: &str| Charge::new(0, KeyHash::default(), limit.parse().unwrap(), 1);
+    // A window of 14 days and a second ends on Thursday, 15 January, as such a week did.
+    let (thursday, week) = (charge("9/1209601s"), charge("9/week"));
+    Step::new(&mut state, &rule, &thursday, at(9)).commit(<_>::default());
+    let standing = Step::new(&mut state, &rule, &week, at(13)).peek().standing.unwrap();
+    assert_eq!(
+        (standing.previous, &standing.dates.bounds().unwrap()[1..]),
+        (1, &[day(12), day(19)][..])
+    );
 }

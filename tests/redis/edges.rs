@@ -201,16 +201,16 @@ async fn a_change_of_time_zone_joins_the_sliver_of_a_day_to_the_next_and_loses_n
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
-async fn an_empty_previous_window_starts_no_earlier_than_the_last_one_with_spending_ended() {
+async fn an_empty_previous_window_starts_no_earlier_than_the_last_one_that_was_stored_ended() {
     let server = Redis::start();
-    for (cost, previous_start) in [(1, "Feb 1"), (0, "Jan 28")] {
+    for cost in [1, 0] {
         for s in both(&server) {
             let policy = s.open(&format!("p{cost}"), FixedWindow, metered);
             s.admit(monthly(&s, policy, 1, cost)).await;
             s.advance((31 + 28) * DAY);
             let decided = s.peek(monthly(&s, policy, 28, 1)).await;
             assert_eq!(decided.standing.previous, 0, "{s:?}");
-            assert_eq!(dates(decided), [previous_start, "Feb 28", "Mar 28"], "{s:?}");
+            assert_eq!(dates(decided), ["Feb 1", "Feb 28", "Mar 28"], "{s:?}");
         }
     }
 }

@@ -22,7 +22,7 @@ in_both_stores! {
     a_flood_that_another_policy_refuses_is_not_listed
     each_event_fires_once_in_a_period
     a_new_time_zone_leaves_no_short_day_with_a_quota_of_its_own
-    a_week_that_has_ended_in_a_new_time_zone_becomes_the_previous_one
+    a_week_that_has_ended_in_a_new_time_zone_runs_to_its_old_end
 }
 
 const DAY: u64 = 86_400;
@@ -187,7 +187,7 @@ async fn a_flood_that_another_policy_refuses_is_not_listed(place: &Place) {
     assert_eq!(app.limiter.all_usage("p").await.unwrap().len(), 3);
 }
 
-async fn a_week_that_has_ended_in_a_new_time_zone_becomes_the_previous_one(place: &Place) {
+async fn a_week_that_has_ended_in_a_new_time_zone_runs_to_its_old_end(place: &Place) {
     let file = |zone| one(&format!("limit = '9/week'; meter = true; timezone = '{zone}'"));
     let app = place.app(&file("UTC"));
     // Sunday morning, and then Sunday evening, when it is Monday in Tokyo.
@@ -195,8 +195,14 @@ async fn a_week_that_has_ended_in_a_new_time_zone_becomes_the_previous_one(place
     app.admitted(&get("/"), 4).await;
     app.advance(10 * 3600).await;
     app.limiter.reload(policies(&file("Asia/Tokyo"))).unwrap();
-    let standing = app.limiter.status("p", "192.0.2.1").await.unwrap().unwrap();
-    assert_eq!((standing.used, standing.previous), (0, 4));
+    for (totals, hours_left) in [((4, 0), 4), ((0, 4), 7 * 24 - 9)] {
+        let standing = app.limiter.status("p", "192.0.2.1").await.unwrap().unwrap();
+        assert_eq!(
+            ((standing.used, standing.previous), standing.reset.as_secs()),
+            (totals, hours_left * 3600)
+        );
+        app.advance(4 * 3600).await;
+    }
 }
 
 async fn a_new_time_zone_leaves_no_short_day_with_a_quota_of_its_own(place: &Place) {
@@ -277,12 +283,19 @@ async fn a_threshold_fires_once_across_a_fleet_and_with_the_same_id_in_another_s
 #[ignore = "needs Redis; run scripts/test"]
 async fn a_week_that_ran_from_thursday_carries_its_spending_over() {
     // Days since Thursday: of the last request, of the upgrade, and of the Monday that follows.
-    for (spent_on, today, remaining, monday) in [(1, 2, 3, 4), (5, 6, 3, 11), (1, 5, 10, 11)] {
+    let cases = [(1, 2, 3, 4), (5, 6, 3, 11), (1, 5, 10, 11)];
+    for (meter, (spent_on, today, remaining, monday)) in
+        [false, true].into_iter().flat_map(|meter| cases.map(|case| (meter, case)))
+    {
         let server = Redis::start();
         let subject = Subject::new(|clock| simulated(&server, clock));
         let thursday = subject.clock.now().utc.0 as f64;
-        let charge =
-            subject.charge(subject.open("p", Algorithm::FixedWindow, |_| {}), "k", "10/week", 1);
+        let charge = subject.charge(
+            subject.open("p", Algorithm::FixedWindow, |rule| rule.keeps_previous = meter),
+            "k",
+            "10/week",
+            1,
+        );
         subject.admit(charge).await;
         let day = |day: u64| thursday + (day * DAY) as f64 * 1e6;
         let released = [7.0, 0.0, day(spent_on), day(7), 0.0].map(f64::to_le_bytes).concat();
@@ -298,6 +311,10 @@ async fn a_week_that_ran_from_thursday_carries_its_spending_over() {
             (decided.remaining + 1, decided.reset.ceil_seconds()),
             (remaining, (monday - today) * DAY)
         );
+        if let Some([_, start, _]) = decided.standing.dates.bounds() {
+            let (previous, first_day) = if remaining == 10 { (7, monday - 7) } else { (0, 0) };
+            assert_eq!((decided.standing.previous, start.0 as f64), (previous, day(first_day)));
+        }
         subject.clock.advance(decided.reset.into());
         assert_eq!(subject.remaining(charge).await, 10);
     }

@@ -120,6 +120,34 @@ mod tests {
     }
 
     #[test]
+    fn what_was_asked_and_given_fades_more_slowly_in_a_larger_service() {
+        for (usual, halved) in [(8, 4.0), (100, 2.0)] {
+            let mut fairness = Fairness::default();
+            let [once, twice, busy] = [1, 2, 3].map(|key| Arrival { key, ..Arrival::default() });
+            fairness.admit(busy, 0.0, usual);
+            [once, twice, twice].into_iter().for_each(|arrival| fairness.arrive(arrival, 8.0));
+            fairness.admit(twice, 8.0, usual);
+            (0..600).for_each(|_| fairness.admit(busy, 0.0, usual));
+            let level = fairness.levels[Priority::Normal as usize];
+            assert_eq!([level.most_asked, level.most_given], [16.0 / halved, 8.0 / halved]);
+            assert_eq!(fairness.recent, SETTLED + 4 * usual);
+            // A caller is forgotten once it has asked for no more than a quarter of a request.
+            assert_eq!(fairness.callers.contains_key(&(Priority::Normal, 1)), halved < 4.0);
+            assert_eq!(fairness.join(twice, 8.0), (8.0 / halved) as u64);
+        }
+    }
+
+    #[test]
+    fn a_flood_of_callers_is_forgotten_but_not_one_who_waits() {
+        let (mut fairness, waiting) = (Fairness::default(), Arrival::default());
+        fairness.arrive(waiting, 8.0);
+        fairness.join(waiting, 8.0);
+        (1..20_000).for_each(|key| fairness.arrive(Arrival { key, ..waiting }, 8.0));
+        assert!(fairness.callers.len() < 4000);
+        assert_eq!(fairness.join(waiting, 8.0), 8);
+    }
+
+    #[test]
     fn a_caller_fits_if_a_lower_priority_is_served_or_an_equal_gets_far_more() {
         for (priority, asked, admitted, fits) in [
             (Priority::Low, 100, 100, true),

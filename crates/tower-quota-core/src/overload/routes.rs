@@ -234,6 +234,25 @@ mod tests {
     }
 
     #[test]
+    fn one_answer_on_time_outweighs_a_queue_and_a_quick_routes_lateness_counts_for_less() {
+        assert!(!after(&[(256, 1000.0), (16, 1400.0), (1, 1000.0)], true).look_queued(0));
+        // Route 1 takes half the time of a heavy request.
+        for (late, is_queue) in [(13, false), (17, true)] {
+            let mut routes = after(&[(1024, 1000.0)], true);
+            routes.routes[1] = Route { mean: 500.0, baseline: 500.0, ..routes.routes[0] };
+            (0..late).for_each(|_| _ = routes.observe(1, 700.0, true, Micros::ZERO));
+            assert_eq!(routes.look_queued(2), is_queue);
+        }
+    }
+
+    #[test]
+    fn a_baseline_that_has_caught_up_holds_against_a_queue_again() {
+        let routes =
+            after(&[(256, 1000.0), (1, 1e6), (1, 1000.0), (999, 1000.0), (99, 9000.0)], true);
+        assert!(routes.weight(0) < 1200.0);
+    }
+
+    #[test]
     fn a_route_is_quick_if_it_is_known_to_take_under_a_quarter_of_the_span() {
         let routes = after(&[(256, 1000.0), (64, 2000.0)], true);
         let cases = [(0, 4800), (0, 5000), (1, 5000)];

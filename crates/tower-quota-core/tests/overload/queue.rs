@@ -1,7 +1,7 @@
 //! The order of the gate's queue, under a ceiling of one request in flight.
 
 use tower_quota_core::Micros;
-use tower_quota_core::overload::{Arrival, Ending, Gate, Seat};
+use tower_quota_core::overload::{Arrival, Ending, Gate, Place, Seat};
 
 struct Line {
     gate: Gate<u64>,
@@ -92,4 +92,45 @@ fn the_longer_a_backlog_is_and_the_faster_it_grows_the_sooner_it_is_shed() {
     let growing = |step| first_shed(|_| step);
     assert_eq!([15, 30, 60].map(at_first), [None, Some(16), Some(6)]);
     assert_eq!([5, 100, 500].map(growing), [Some(10), Some(6), Some(2)]);
+}
+
+/// A ceiling of 30 is full, and 50 requests of caller 0 wait. A request takes `microseconds`.
+fn crowded(microseconds: u64) -> (Gate<u64>, Vec<Seat>, Vec<Place>) {
+    let mut gate = Gate::default();
+    let first = gate.arrive(Arrival::default(), Micros::ZERO, || 0).unwrap();
+    gate.finish(first, Ending::Served(Micros::ZERO), Micros(microseconds));
+    gate.ceiling = 30;
+    let mut arrive = |_| gate.arrive(Arrival::default(), Micros::SECOND, || 0);
+    let seats = (0..30).flat_map(&mut arrive).collect();
+    let places = (0..50).filter_map(|n| arrive(n).err()).collect();
+    (gate, seats, places)
+}
+
+fn turns(gate: &mut Gate<u64>) -> Vec<(u64, bool)> {
+    std::iter::from_fn(|| gate.next_turn()).map(|turn| (turn.waiter, turn.seat.is_some())).collect()
+}
+
+#[test]
+fn a_timeout_cuts_the_queue_to_a_third_of_the_limit_or_to_what_two_milliseconds_serve() {
+    for (microseconds, kept) in [(100_000, 10), (3000, 20)] {
+        let (mut gate, _, places) = crowded(microseconds);
+        gate.leave(places[0]);
+        gate.time_out(places[0], Micros::SECOND);
+        assert_eq!(turns(&mut gate), [], "that request has gone");
+        gate.time_out(places[49], Micros::SECOND);
+        assert_eq!(turns(&mut gate).len(), 49 - kept);
+    }
+}
+
+#[test]
+fn while_it_sheds_only_a_quiet_caller_is_served_after_a_long_wait_and_an_empty_queue_ends_that() {
+    let (mut gate, seats, places) = crowded(100_000);
+    gate.time_out(places[49], Micros::SECOND);
+    gate.arrive(Arrival { key: 1, ..Arrival::default() }, Micros::SECOND, || 1).unwrap_err();
+    turns(&mut gate);
+    let later = Micros(1_300_000);
+    seats[..2].iter().for_each(|&seat| gate.finish(seat, Ending::Wasted, later));
+    assert_eq!(turns(&mut gate), [vec![(0, false), (1, true)], vec![(0, false); 8]].concat());
+    (0..20).for_each(|_| _ = gate.arrive(Arrival::default(), later, || 0));
+    assert_eq!(turns(&mut gate), []);
 }

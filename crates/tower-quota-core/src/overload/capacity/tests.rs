@@ -362,3 +362,67 @@ fn a_queue_is_suspected_when_a_crowd_is_slow_and_looks_queued() {
         assert_eq!(if it.limit() == u64::MAX { open() } else { shown(&it) }, expected);
     }
 }
+
+#[test]
+fn a_probe_that_loses_work_ends_a_run_of_shallow_ones_and_each_round_starts_afresh() {
+    let mut capacity = cruising(&[PROBING, |it| it.shallow_probes = 2]);
+    capacity.end_round(point(84.0, 2.0), true, Micros::ZERO);
+    assert_eq!(capacity.shallow_probes, 0);
+    capacity.end_round(point(84.0, 2.0), true, Micros::SECOND);
+    assert_eq!(capacity.round.start, Micros::SECOND);
+}
+
+#[test]
+fn the_first_test_goes_by_the_answers_that_come_while_it_drains() {
+    // Each answer in the round of a tenth of a second is one unit of work.
+    for (entered_at, answers, in_flight, expected) in [
+        (500.0, 15, 200, ("Testing 135?, 50.0 x 2.00", 50.0)),
+        (500.0, 20, 200, ("Testing 27?, 20.0 x 2.00", 50.0)),
+        (500.0, 4, 100, ("Testing 135?, 4.0 x 2.00", 4.0)),
+        (500.0, 3, 100, ("Testing 135?, 50.0 x 2.00", 50.0)),
+        (0.0, 20, 100, ("Testing 135?, 50.0 x 2.00", 50.0)),
+    ] {
+        let mut it = cruising(&[KNOWN, TESTING, |it| it.step = Stage::Draining]);
+        (it.entered_at, it.flights.young) = (entered_at, in_flight);
+        (0..answers).for_each(|_| it.round.answer(1e5, 8e5));
+        it.round.pass_time(in_flight, Micros(100_000));
+        it.advance(false, Micros(100_000));
+        let Phase::Testing(before) = it.phase else { panic!("{:?}", it.phase) };
+        assert_eq!((&*shown(&it), before.work), expected);
+    }
+}
+
+#[test]
+fn a_service_has_stalled_if_it_answers_none_of_several_requests_that_are_known_to_be_quick() {
+    // With a baseline of a second, a generation lasts four, which is too short to tell.
+    for (baseline, quick, expected) in [
+        (4e5, 8, "Cruising(1) 4, 2.0 x 1.00"),
+        (4e5, 7, "Open 135?, 50.0 x 2.00"),
+        (1e6, 8, "Open 135?, 50.0 x 2.00"),
+    ] {
+        let mut it = cruising(&[UNPROVEN, |it| (it.phase, it.healthy_work) = (Phase::Open, 2.0)]);
+        let (start, span) = (Micros::from_seconds(10), STALL.max(Micros(4 * baseline as u64)));
+        it.routes.observe(0, baseline, true, Micros::ZERO);
+        it.arrive(start);
+        assert_eq!(it.flights.next_generation, start + span);
+        for n in 0..20 {
+            it.seat(
+                Arrival { route: (n >= quick).into(), priority: crate::Priority::Low, key: 0 },
+                start + Micros::SECOND,
+            );
+        }
+        it.arrive(start + span);
+        assert_eq!(shown(&it), expected);
+    }
+}
+
+#[test]
+fn in_shadow_mode_a_round_needs_enough_answers_and_time() {
+    for (answers, milliseconds, ends) in [(48, 200, true), (47, 200, false), (48, 199, false)] {
+        let mut capacity = cruising(&[KNOWN]);
+        capacity.round.answers = answers;
+        capacity.round.pass_time(0, Micros(1000 * milliseconds));
+        capacity.observe_in_shadow(Micros(1000 * milliseconds));
+        assert_eq!(capacity.limit() == u64::MAX, ends);
+    }
+}
