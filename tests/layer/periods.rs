@@ -139,3 +139,19 @@ fn a_metered_week_that_ran_from_thursday_ends_on_the_monday_that_has_passed() {
         (1, &[day(12), day(19)][..])
     );
 }
+
+#[test]
+fn a_refund_finds_the_last_period_although_the_wall_clock_has_stepped_across_its_end() {
+    let api = Api::new(&one("limit = '9/day'; key = 'manual'; meter = true"));
+    let check = || now(api.layer.limiter().check("p", "acme")).unwrap();
+    api.advance(86_399.0);
+    let refunded = check();
+    let mut stepped = api.clock.now();
+    stepped.utc = stepped.utc + Micros::from_seconds(5);
+    api.clock.set(stepped);
+    api.advance(2.0);
+    check();
+    refunded.settle(0);
+    let standing = check().standing().unwrap();
+    assert_eq!((standing.used, standing.previous), (2, 0));
+}

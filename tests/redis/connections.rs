@@ -153,3 +153,28 @@ async fn a_flush_waits_for_a_server_that_is_slow_for_a_moment() {
     };
     tokio::join!(limiter.flush(), resume).0.unwrap();
 }
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_request_follows_its_keys_to_the_node_that_is_taking_over_their_slot() {
+    let nodes = cluster_with(0, String::new);
+    let instance = Instance::new(&format!("{}; timeout = '10s'", cluster_setting(&nodes)), &file());
+    assert_eq!(instance.send(&get("/")).await.status, 200);
+    let from = nodes.iter().position(|node| !node.keys().is_empty()).unwrap();
+    let (from, to) = (&nodes[from], &nodes[(from + 1) % 3]);
+    let [from_id, to_id] = [from, to].map(|node| node.run::<String>("CLUSTER MYID"));
+    let slot: u16 = from.run(&format!("CLUSTER KEYSLOT {}", from.keys()[0]));
+    to.run::<()>(&format!("CLUSTER SETSLOT {slot} IMPORTING {from_id}"));
+    from.run::<()>(&format!("CLUSTER SETSLOT {slot} MIGRATING {to_id}"));
+    let keys: Vec<String> = from.run(&format!("CLUSTER GETKEYSINSLOT {slot} 99"));
+    // The request comes while the keys are on two nodes, and is answered once all have moved.
+    let migrate = async {
+        for key in keys {
+            from.run::<()>(&format!("MIGRATE 127.0.0.1 {} {key} 0 5000", to.port));
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    };
+    let call = get("/");
+    let ((), reply) = tokio::join!(biased; migrate, instance.send(&call));
+    assert_eq!((reply.status, instance.remaining("p", ME).await), (200, 98));
+}

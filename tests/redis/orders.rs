@@ -257,3 +257,19 @@ async fn a_long_list_of_callers_is_read_whole_and_lasts_as_long_as_its_callers()
     let list = &server.run::<Vec<String>>("KEYS *callers*:list")[0];
     assert!((366..=2 * 366).contains(&(server.run::<u64>(&format!("TTL {list}")) / 86_400)));
 }
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn ended_orders_are_dropped_by_later_ones_and_a_full_server_says_that_it_takes_none() {
+    let place = Place(Some(Redis::start()));
+    let (app, server) = (place.app(&one("limit = '9/day'")), place.0.as_ref().unwrap());
+    for n in 0..40 {
+        app.limiter.ban("p", format!("192.0.2.{n}"), HOUR).await.unwrap();
+        app.clock.advance(Duration::from_secs(400 * 86_400));
+    }
+    let list = &server.run::<Vec<String>>("KEYS *:list")[0];
+    assert!(server.run::<u64>(&format!("ZCARD {list}")) < 20);
+    server.run::<()>("CONFIG SET maxmemory 1");
+    let error = app.limiter.ban("p", ME, HOUR).await.unwrap_err();
+    assert!(format!("{error:?}").contains("out of memory"), "{error:?}");
+}

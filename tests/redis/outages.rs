@@ -315,6 +315,22 @@ async fn what_does_not_fit_the_backlog_is_logged_and_counted() {
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
+async fn a_call_that_arrives_after_it_was_given_up_does_not_run_even_on_a_full_server() {
+    let server = Redis::start();
+    let pair = Pair::new(&server, &one("limit = '9/day'")).await;
+    pair.cut_off.send(&get("/")).await;
+    server.run::<()>("CONFIG SET maxmemory 1");
+    pair.proxy.set(Fault::DelayCommands);
+    pair.cut_off.send(&get("/")).await;
+    pair.restore().await;
+    let before = server.script_calls();
+    assert!(pair.proxy.deliver_late() > 0);
+    eventually("the late call", async || server.script_calls() > before).await;
+    assert_eq!(pair.other.remaining("p", CALLER).await, 7);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
 async fn the_backlog_is_shown_and_lets_go_of_what_has_refilled() {
     let (recorder, server) = (PrometheusBuilder::new().build_recorder(), Redis::start());
     let _recording = metrics::set_default_local_recorder(&recorder);

@@ -231,6 +231,13 @@ async fn a_full_server_admits_only_what_takes_no_more_memory() {
     for (policy, key) in [(window, "new"), (log, "known")] {
         assert_eq!(error(policy, key, 1).await.unwrap(), "Redis is out of memory");
     }
+    let keys = server.keys();
+    for change in [Adjust::spend(1), Adjust::Block(Micros::from_seconds(60))] {
+        let charge = s.charge(window, "new", "9/min", 1);
+        s.counters().adjust(&charge, change).await.unwrap();
+        s.peek(charge).await;
+    }
+    assert_eq!(server.keys(), keys);
     server.kill();
     assert_eq!(error(window, "known", 1).await.unwrap(), "Redis cannot be reached");
 }

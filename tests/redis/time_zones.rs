@@ -5,7 +5,6 @@ use std::sync::mpsc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tower_quota::{Caller, Clock, Usage};
-use tower_quota_core::conformance::Subject;
 use tower_quota_core::{Adjust, Algorithm, Charge, Micros};
 use tower_quota_tests::api::{one, policies};
 use tower_quota_tests::redis::Redis;
@@ -16,6 +15,8 @@ in_both_stores! {
     each_total_is_what_was_spent_between_its_dates_and_no_period_is_cut_short_or_doubled
     a_reset_keeps_the_refund_of_a_charge_from_the_period_before
     a_new_billing_day_loses_no_refund
+    a_charge_that_a_reset_has_forgotten_refunds_nothing_in_a_stretched_month
+    a_refund_stays_out_of_a_short_period_that_follows_its_own
     a_grant_ends_with_a_month_that_runs_past_the_new_billing_day
 }
 
@@ -156,6 +157,33 @@ async fn a_new_billing_day_loses_no_refund(place: &Place) {
     }
 }
 
+async fn a_charge_that_a_reset_has_forgotten_refunds_nothing_in_a_stretched_month(place: &Place) {
+    let (app, on) = (place.app(&in_zone("", "month")), |day| Caller::from("acme").billing_day(day));
+    app.advance(14 * DAY - 60).await;
+    let permit = app.limiter.check("p", on(15)).await.unwrap();
+    app.limiter.check("p", on(25)).await.unwrap().settle(1);
+    app.advance(120).await;
+    app.limiter.reset("p", on(25)).await.unwrap();
+    app.limiter.check("p", on(25)).await.unwrap().settle(2);
+    permit.settle(0);
+    assert_eq!(totals_of(&app, on(25)).await, [2, 0]);
+}
+
+async fn a_refund_stays_out_of_a_short_period_that_follows_its_own(place: &Place) {
+    for (period, days) in [("day", 1), ("week", 4)] {
+        let file =
+            |zone| one(&format!("limit = '9/{period}'; key = 'manual'; timezone = '{zone}'"));
+        let app = place.app(&file("UTC"));
+        app.advance(days * DAY - 60).await;
+        let permit = app.limiter.check("p", "acme").await.unwrap();
+        app.limiter.reload(policies(&file("Europe/Berlin"))).unwrap();
+        app.advance(120).await;
+        app.limiter.check("p", "acme").await.unwrap().settle(2);
+        permit.settle(0);
+        assert_eq!(totals_of(&app, "acme".into()).await, [2, 0], "{period}");
+    }
+}
+
 async fn a_grant_ends_with_a_month_that_runs_past_the_new_billing_day(place: &Place) {
     let (app, on) = (place.app(&in_zone("", "month")), |day| Caller::from("acme").billing_day(day));
     app.limiter.check("p", on(15)).await.unwrap().settle(1);
@@ -171,17 +199,19 @@ async fn a_grant_ends_with_a_month_that_runs_past_the_new_billing_day(place: &Pl
 #[ignore = "needs Redis; run scripts/test"]
 async fn spending_that_is_sent_late_goes_to_its_own_day() {
     let server = Redis::start();
-    for (zone, spent, sent, expected) in [
-        ("America/New_York", 23, 25, [0, 9]),
-        ("America/New_York", 28, 30, [8, 1]),
-        ("Europe/Berlin", 23, 25, [0, 9]),
-        ("Europe/Berlin", 24, 25, [8, 1]),
+    for (zone, meter, spent, sent, expected) in [
+        ("America/New_York", true, 23, 25, [0, 9]),
+        ("America/New_York", true, 28, 30, [8, 1]),
+        ("America/New_York", false, 24, 25, [8, 0]),
+        ("America/New_York", false, 12, 25, [0, 0]),
+        ("Europe/Berlin", true, 23, 25, [0, 9]),
+        ("Europe/Berlin", true, 24, 25, [8, 1]),
     ] {
-        for mut subject in crate::both(&server) {
+        for subject in crate::both(&server) {
             let name = format!("{zone}-{spent}").replace('/', "-");
             let [before, after] = [None, zone.parse().ok()].map(|zone| {
-                let policy = Subject::open(&mut subject, &name, Algorithm::FixedWindow, |rule| {
-                    (rule.keeps_previous, rule.timezone) = (true, zone)
+                let policy = subject.open(&name, Algorithm::FixedWindow, |rule| {
+                    (rule.keeps_previous, rule.timezone) = (meter, zone)
                 });
                 Charge::new(policy, subject.counters().hash(&[]), "9/day".parse().unwrap(), 1)
             });

@@ -214,3 +214,47 @@ impl Link {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tower_quota_core::{Record, Records};
+
+    use super::*;
+    use crate::backlog::MAX_BACKLOG;
+    use crate::exit::flushed;
+    use crate::records::RedisRecords;
+
+    /// It believes that it has a driver, so it never connects.
+    fn link() -> Link {
+        let link = Link::new(RedisConfig::url("redis://127.0.0.1:1").unwrap(), None);
+        Link { has_driver: true.into(), origin: link.origin - Duration::from_secs(60), ..link }
+    }
+
+    #[test]
+    fn the_servers_clock_runs_on_from_its_last_answer() {
+        let (link, time) = (link(), Micros::from_seconds(1000));
+        link.set_server_now(time);
+        assert!((time..time + Micros::from_seconds(59)).contains(&link.server_now()));
+    }
+
+    #[test]
+    fn the_records_that_wait_for_redis_are_bounded() {
+        let records = RedisRecords(Arc::new(link()));
+        let record = Record { id: Vec::new(), value: Vec::new(), expires: Micros::ZERO };
+        let is_taken = |_: &usize| records.put("", record.clone()).ready().unwrap().is_ok();
+        assert_eq!((0..MAX_BACKLOG + 9).filter(is_taken).count(), MAX_BACKLOG);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_flush_waits_for_as_long_as_earlier_changes_are_being_confirmed() {
+        let link = Arc::new(link());
+        (0..6).for_each(|_| link.submit(crate::lane::tests::job(Operation::Release(1), 0, 0)));
+        let confirm = async {
+            for _ in 0..5 {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                lock(&link.inbox).jobs.remove(0);
+            }
+        };
+        tokio::join!(flushed(&link, 5), confirm).0.unwrap();
+    }
+}

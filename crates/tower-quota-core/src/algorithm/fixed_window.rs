@@ -65,6 +65,7 @@ pub(super) fn refund(
     if end == tally.expires {
         tally.spent = tally.spent.saturating_sub(amount.into());
     } else if terms.keeps_previous || has_moved {
+        // A charge from a window's last moments must not be taken for one from the next.
         let time = receipt.at.min(end - DRIFT.min(longest_sliver(terms)));
         change_earlier(terms, tally, dates, tally.at - time, |units| units.saturating_sub(amount));
     }

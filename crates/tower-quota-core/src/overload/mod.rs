@@ -344,3 +344,31 @@ impl<T> Gate<T> {
                 || has_stood && backlog.times_held >= 2);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_backlog_soon_after_an_overload_is_no_burst() {
+        // A hundred requests of 10 ms have just joined a backlog, and the service works them off in half a second.
+        for (seconds_later, arrivals, is_shed) in [(1, 100, true), (3, 100, false), (1, 400, false)]
+        {
+            let mut gate = Gate::<()> { ceiling: 2, is_shedding: true, ..Gate::default() };
+            let seat = gate.seat(Arrival::default(), Micros::ZERO);
+            gate.finish(seat, Ending::Served(Micros::ZERO), Micros(10_000));
+            gate.watch_backlog(Micros::SECOND);
+            let now = Micros::from_seconds(1 + seconds_later);
+            (gate.is_shedding, gate.in_flight, gate.tickets) = (false, 102, 1000 + arrivals);
+            gate.backlog = Backlog {
+                next_look: now,
+                times_held: 4,
+                growing_since: now,
+                tickets: 1000,
+                ..gate.backlog
+            };
+            gate.watch_backlog(now);
+            assert_eq!(gate.is_shedding, is_shed, "{seconds_later} {arrivals}");
+        }
+    }
+}

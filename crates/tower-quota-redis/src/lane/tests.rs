@@ -1,11 +1,15 @@
-//! What a lane sends, and when, after each way in which a call can end. Nothing here connects.
+//! What a lane sends, and when, after each way in which a call can end. No call is really sent.
 
 use tokio::sync::oneshot::{self, error::TryRecvError};
 use tokio::time::advance;
-use tower_quota_core::{Algorithm, Charge, KeyHash, Micros, Rule};
+use tower_quota_core::{
+    Algorithm, Charge, Counters, KeyHash, ManualClock, Micros, Rule, Store, Tiered,
+};
 
 use super::*;
+use crate::RedisStore;
 use crate::config::RedisConfig;
+use crate::job::Ticket;
 use crate::keys::{NamedRule, Target};
 
 const SPEND: Operation = Operation::Spend { amount: 1, at: Micros::SECOND };
@@ -16,7 +20,7 @@ struct Bench {
     lane: Lane,
 }
 
-fn job(operation: Operation, key: u64, serial: u64) -> Job {
+pub(crate) fn job(operation: Operation, key: u64, serial: u64) -> Job {
     let policy = Arc::new(NamedRule::new(&Rule::new("p", Algorithm::FixedWindow)));
     let charge = Charge::new(0, KeyHash([key, 0]), "9/min".parse().unwrap(), 1);
     Job::new(operation, Target { policy, charge }, serial)
@@ -127,4 +131,51 @@ async fn the_servers_time_is_taken_from_an_answer_unless_that_was_recalled() {
     bench.call(Ok(&answer(7, Micros::SECOND)));
     assert!((time..time + Micros::from_seconds(100)).contains(&bench.link.server_now()));
     assert!(bench.lane.is_idle());
+}
+
+#[tokio::test(start_paused = true)]
+async fn admissions_whose_callers_have_gone_are_taken_back_last_first() {
+    let mut bench = Bench::with(Operation::Peek);
+    let callers = [1, 2].map(|id| bench.ask(Operation::Admit(Ticket { id, ..Ticket::default() })));
+    bench.lane.jobs.iter_mut().zip(0..).for_each(|(job, serial)| job.serial = serial);
+    let call = bench.next().unwrap();
+    drop(callers);
+    let one = answer(2, Micros::SECOND);
+    bench.lane.finish(&bench.link, &call.journal, Ok(&[&one[..], &one[17..]].concat()));
+    assert!(bench.lane.jobs.iter().map(|job| job.serial).eq([2, 1]));
+}
+
+/// A store that cannot be reached, and shows the rule that it was opened with.
+#[derive(Debug, Default)]
+struct Unreachable(std::sync::OnceLock<Rule>);
+
+impl Store for Unreachable {
+    fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
+        self.0.get_or_init(|| rules[0].clone());
+        RedisStore::new(RedisConfig::url("redis://127.0.0.1:1").unwrap()).open(rules)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_that_is_old_or_comes_while_redis_is_full_erases_no_spending_in_memory() {
+    for (is_recalled, was_full, used) in [(false, false, 1), (true, false, 2), (false, true, 2)] {
+        let store = Arc::new(Unreachable::default());
+        let counters = Tiered::around(store.clone(), Arc::new(ManualClock::new()))
+            .open(&[Rule::new("p", Algorithm::FixedWindow)]);
+        let mut release = job(RELEASE, 2, 0);
+        release.charges[0].policy = Arc::new(NamedRule::new(store.0.get().unwrap()));
+        let charge = [release.charges[0].charge];
+        counters.admit(&charge).await.unwrap();
+
+        let mut bench = Bench::with(SPEND);
+        bench.call(Ok(&answer(if was_full { 5 } else { 7 }, Micros::SECOND)));
+        let (reply, _waiting) = oneshot::channel();
+        bench.lane.add(Job { reply: Some(reply), ..release }, true);
+        if is_recalled {
+            bench.call(Err(Unanswered::MayHaveRun));
+        }
+        // It says that the key has spent nothing.
+        bench.call(Ok(&answer(1, Micros::SECOND)));
+        assert_eq!(counters.admit(&charge).await.unwrap()[0].standing.unwrap().used, used);
+    }
 }

@@ -180,7 +180,7 @@ end
 
 local fixed = {}
 local LEASES, KEEPS_PREVIOUS, REALIGN, BOUNDS, TRACKS_PENDING = 16, 17, 18, 19, 23
-local TO_MONDAY, DRIFT, TWO_DAYS, MONTH_GAP = 2, 600 * SECOND, 2 * 86400 * SECOND, 26 * 86400 * SECOND
+local TO_MONDAY, TWO_DAYS, MONTH_GAP = 2, 2 * 86400 * SECOND, 26 * 86400 * SECOND
 
 -- A change of calendar can leave a sliver of a window. Up to this length, it is joined to the next one.
 ---@param period number
@@ -273,7 +273,7 @@ function fixed.refund(m, amount, receipt)
   if receipt.mark == m.expires then
     m.spent = max(m.spent - amount, 0)
   elseif m.terms[KEEPS_PREVIOUS] == 1 or m.terms[REALIGN] > 0 and receipt.mark > m.at then
-    change_window(m, -amount, min(receipt.at, receipt.mark - min(DRIFT, longest_sliver(m.period))))
+    change_window(m, -amount, receipt.at)
   end
 end
 

@@ -426,3 +426,13 @@ fn in_shadow_mode_a_round_needs_enough_answers_and_time() {
         assert_eq!(capacity.limit() == u64::MAX, ends);
     }
 }
+
+#[test]
+fn the_limit_goes_when_a_round_has_lasted_a_generation_with_nobody_queueing() {
+    for (queued, seconds, is_lifted) in [(0, 3, true), (0, 1, false), (1, 3, false)] {
+        let mut capacity = cruising(&[]);
+        capacity.round.queued = queued;
+        capacity.arrive(Micros::from_seconds(seconds));
+        assert_eq!(capacity.limit() == u64::MAX, is_lifted);
+    }
+}
