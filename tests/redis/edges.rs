@@ -242,3 +242,50 @@ async fn spending_means_nothing_to_slots() {
         assert_eq!(s.remaining(slot).await, 1, "{s:?}");
     }
 }
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_block_holds_under_a_policy_that_starts_none_itself() {
+    let server = Redis::start();
+    for s in both(&server) {
+        for (algorithm, limit) in [(TokenBucket, "9/min"), (Algorithm::Concurrency, "9")] {
+            let charge = s.charge(s.open("p", algorithm, |_| {}), "k", limit, 1);
+            s.counters().adjust(&charge, Adjust::Block(Micros::SECOND)).await.unwrap();
+            assert_eq!(s.remaining(charge).await, 0, "{algorithm} {s:?}");
+            assert!(s.admit(charge).await.refuses, "{algorithm} {s:?}");
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_buckets_debt_stops_growing_at_the_same_amount() {
+    let (server, mut debts) = (Redis::start(), Vec::new());
+    for s in both(&server) {
+        let charge = s.charge(s.open("p", TokenBucket, |_| {}), "k", "9/min", 1);
+        for _ in 0..3 {
+            s.counters().adjust(&charge, Adjust::spend(u64::MAX)).await.unwrap();
+            debts.push(s.peek(charge).await.standing.used);
+        }
+    }
+    assert_eq!(debts, [1_000_000_000_000_000; 6]);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn spending_that_was_refunded_without_a_receipt_starts_no_block() {
+    let server = Redis::start();
+    for s in both(&server) {
+        let policy = s.open("p", FixedWindow, |rule| rule.block_for = Micros::from_seconds(3600));
+        let mut charge = s.charge(policy, "k", "2/min", 2);
+        s.admit(charge).await;
+        s.counters()
+            .adjust(&charge, Adjust::Refund { amount: 2, age: Micros::ZERO })
+            .await
+            .unwrap();
+        charge.refundable = true;
+        s.admit(charge).await;
+        let wait = Micros::from_seconds(60);
+        assert_eq!(s.admit(charge).await.verdict, Verdict::Refused { wait }, "{s:?}");
+    }
+}

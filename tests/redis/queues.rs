@@ -98,6 +98,22 @@ async fn policies_that_admit_keep_no_request_from_waiting() {
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
+async fn a_waiter_leaves_the_queue_when_it_has_its_slot_or_a_rate_refuses_it() {
+    let (_server, s, slot) = one_slot_and_two_places();
+    let rate = s.charge(s.open("rate", Algorithm::FixedWindow, |_| {}), "k", "1/day", 1);
+    let (held, in_line) = (s.admit(slot).await, async || s.peek(slot).await.standing.used);
+    let waiting = tokio::spawn(s.admit_all(&[slot, rate]));
+    eventually("it waits", async || in_line().await == 2).await;
+    s.cancel(&held);
+    assert!(!waiting.await.unwrap()[0].refuses);
+    assert_eq!(in_line().await, 1);
+    let mut refused = s.admit_all(&[slot, rate]);
+    assert!((&mut refused).now_or_never().is_none());
+    assert_eq!(in_line().await, 1);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
 async fn a_request_is_turned_away_at_once_if_any_of_its_queues_is_full() {
     let server = Redis::start();
     for s in both(&server) {
@@ -144,4 +160,14 @@ async fn only_what_is_still_held_is_renewed() {
     tokio::time::sleep(Duration::from_millis(1100)).await;
     tokio::time::resume();
     assert_eq!((s.remaining(slot).await, server.script_calls() - before), (1, 1));
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_hold_that_has_run_out_is_dropped_beside_one_that_lives() {
+    let (server, s, slot) = one_slot_and_two_places();
+    let _held = s.admit(slot).await;
+    let holds = server.keys().into_iter().find(|key| key.ends_with(":slots")).unwrap();
+    server.run::<()>(&format!("ZADD {holds} 1 dead"));
+    assert_eq!(s.peek(slot).await.standing.used, 1);
 }

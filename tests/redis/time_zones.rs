@@ -146,11 +146,15 @@ async fn a_reset_keeps_the_refund_of_a_charge_from_the_period_before(place: &Pla
 }
 
 async fn a_new_billing_day_loses_no_refund(place: &Place) {
-    let on = |day| Caller::from("acme").billing_day(day);
-    for (meter, day) in [(true, 10), (true, 20), (false, 10), (false, 20)] {
+    let on = |day| match day {
+        0 => Caller::from("acme"),
+        day => Caller::from("acme").billing_day(day),
+    };
+    // A permit ends under the billing day that it began with, and 0 is none.
+    for (meter, first, day) in [(true, 0, 10), (true, 0, 20), (true, 15, 10), (false, 15, 20)] {
         let app = place.app(&one(&format!("limit = '9/month'; key = 'manual'; meter = {meter}")));
         app.advance(45 * DAY).await;
-        let permit = app.limiter.check("p", on(15).cost(4)).await.unwrap();
+        let permit = app.limiter.check("p", on(first).cost(4)).await.unwrap();
         app.limiter.check("p", on(day)).await.unwrap().settle(1);
         permit.settle(1);
         assert_eq!(totals_of(&app, on(day)).await, [2, 0], "{meter} {day}");
@@ -204,6 +208,7 @@ async fn spending_that_is_sent_late_goes_to_its_own_day() {
         ("America/New_York", true, 28, 30, [8, 1]),
         ("America/New_York", false, 24, 25, [8, 0]),
         ("America/New_York", false, 12, 25, [0, 0]),
+        ("America/New_York", true, 1, 60, [0, 0]),
         ("Europe/Berlin", true, 23, 25, [0, 9]),
         ("Europe/Berlin", true, 24, 25, [8, 1]),
     ] {

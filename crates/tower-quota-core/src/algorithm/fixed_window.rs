@@ -61,10 +61,9 @@ pub(super) fn refund(
     amount: u64,
 ) {
     let end = Micros(receipt.mark);
-    let has_moved = terms.realign != Realign::Never && end > tally.at;
     if end == tally.expires {
         tally.spent = tally.spent.saturating_sub(amount.into());
-    } else if terms.keeps_previous || has_moved {
+    } else if terms.keeps_previous {
         // A charge from a window's last moments must not be taken for one from the next.
         let time = receipt.at.min(end - DRIFT.min(longest_sliver(terms)));
         change_earlier(terms, tally, dates, tally.at - time, |units| units.saturating_sub(amount));

@@ -272,7 +272,7 @@ end
 function fixed.refund(m, amount, receipt)
   if receipt.mark == m.expires then
     m.spent = max(m.spent - amount, 0)
-  elseif m.terms[KEEPS_PREVIOUS] == 1 or m.terms[REALIGN] > 0 and receipt.mark > m.at then
+  elseif m.terms[KEEPS_PREVIOUS] == 1 then
     change_window(m, -amount, receipt.at)
   end
 end
