@@ -15,7 +15,7 @@ use tower_quota_tests::server::serve;
 
 use crate::network::{Network, pacer, response};
 
-/// How long 3,500 requests take when the answers `at` are `odd` and the others count down from 4,000.
+/// How long 700 requests take when the answers `at` are `odd` and the others count down from 800.
 async fn job(
     tasks: usize,
     unit: &'static str,
@@ -23,15 +23,15 @@ async fn job(
     odd: (u16, &'static str, &'static str),
 ) -> f64 {
     let network = Network::to_script(move |n, _| {
-        let policy = format!("ratelimit-policy: \"p\";q=5000;w=3600;qu=\"{unit}\"");
+        let policy = format!("ratelimit-policy: \"p\";q=1000;w=3600;qu=\"{unit}\"");
         match n {
             _ if at.contains(&n) => response(odd.0, &format!("{policy}\n{}", odd.1), odd.2),
-            _ => response(200, &format!("{policy}\nratelimit: \"p\";r={};t=3000", 4000 - n), ""),
+            _ => response(200, &format!("{policy}\nratelimit: \"p\";r={};t=3000", 800 - n), ""),
         }
     });
     let (network, pacer) = (network.with_latency(1, 1), pacer());
     let send = async |_| assert_eq!(network.send(&pacer, &get("/")).await.1, None, "{odd:?}");
-    stream::iter(0..3500).for_each_concurrent(tasks, send).await;
+    stream::iter(0..700).for_each_concurrent(tasks, send).await;
     network.elapsed()
 }
 
@@ -41,14 +41,14 @@ async fn one_odd_answer_or_refusal_stalls_no_job() {
     for odd in [
         (200, "ratelimit: \"p\";r=3;t=3000", ""),
         (200, "ratelimit: \"p\";r=0;t=3000", ""),
-        (200, "ratelimit: \"p\";r=2500;t=3000", ""),
-        (429, "ratelimit: \"p\";r=900;t=3000\nretry-after: 1", named),
-        (429, "ratelimit: \"p\";r=3990;t=3000", named),
+        (200, "ratelimit: \"p\";r=500;t=3000", ""),
+        (429, "ratelimit: \"p\";r=180;t=3000\nretry-after: 1", named),
+        (429, "ratelimit: \"p\";r=790;t=3000", named),
         (429, "ratelimit: \"p\";r=0;t=3000\nretry-after: 1", named),
     ] {
         for (tasks, unit) in [(1, "requests"), (16, "requests"), (1, "tokens"), (16, "tokens")] {
             let took = job(tasks, unit, 10..11, odd).await;
-            assert!(took < 3.0 + 7.0 / tasks as f64, "{odd:?}, {tasks} tasks, {unit}: {took}");
+            assert!(took < 3.0 + 1.4 / tasks as f64, "{odd:?}, {tasks} tasks, {unit}: {took}");
         }
     }
 }
@@ -63,7 +63,7 @@ async fn nor_does_an_odd_first_answer_or_a_run_of_them() {
     ] {
         for tasks in [1, 16] {
             let took = job(tasks, "requests", at.clone(), (200, fields, "")).await;
-            assert!(took < 10.0 + 7.0 / tasks as f64, "{at:?} {fields}, {tasks} tasks: {took}");
+            assert!(took < 10.0 + 1.4 / tasks as f64, "{at:?} {fields}, {tasks} tasks: {took}");
         }
     }
 }

@@ -201,7 +201,7 @@ async fn a_change_of_time_zone_joins_the_sliver_of_a_day_to_the_next_and_loses_n
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
-async fn an_empty_previous_window_starts_no_earlier_than_the_last_one_that_was_stored_ended() {
+async fn an_empty_previous_window_never_overlaps_the_last_stored_one() {
     let server = Redis::start();
     for cost in [1, 0] {
         for s in both(&server) {
@@ -288,4 +288,30 @@ async fn spending_that_was_refunded_without_a_receipt_starts_no_block() {
         let wait = Micros::from_seconds(60);
         assert_eq!(s.admit(charge).await.verdict, Verdict::Refused { wait }, "{s:?}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn four_slower_limits_on_one_key_are_kept_apart_and_further_ones_share_the_last_place() {
+    let server = Redis::start();
+    let mut answers = Vec::new();
+    for s in both(&server) {
+        let policy = s.open("p", TokenBucket, |_| {});
+        let under = |count: u64, cost| {
+            let mut charge = s.charge(policy, "k", &format!("{count}/hour"), cost);
+            (charge.limit, charge.limits_vary) = (charge.limit.with_burst(1000).unwrap(), true);
+            charge
+        };
+        // Each is faster than the one before, and spends more.
+        let counts = [1, 30, 900, 27_000, 810_000, 24_300_000, 729_000_000];
+        for (count, cost) in counts.into_iter().zip([1, 2, 4, 8, 16, 32, 64]) {
+            s.admit(under(count, cost)).await;
+        }
+        let keys = server.keys();
+        let notes = keys.iter().find(|key| key.ends_with(":notes"));
+        let length = notes.map(|key| server.run::<usize>(&format!("STRLEN {key}")));
+        answers.push((s.remaining(under(1, 1)).await, length));
+    }
+    // The notes have a head of 24 bytes, and 32 for each limit.
+    assert_eq!(answers, [(873, None), (873, Some(24 + 4 * 32))]);
 }

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use tower_quota::{Allowance, Caller, Identity, Limit, OrderKind};
-use tower_quota_tests::api::{Call, get, one, policy};
+use tower_quota::{Allowance, Caller, Identity, Limit, Limiter, ManualClock, OrderKind};
+use tower_quota_tests::api::{Call, get, one, policies, policy};
 use tower_quota_tests::redis::Redis;
 use tower_quota_tests::server::eventually;
 
-use crate::Instance;
 use crate::place::{App, Place, RATES, in_both_stores};
+use crate::{Instance, simulated};
 
 in_both_stores! {
     a_grant_gives_exactly_its_units_under_every_algorithm
@@ -272,4 +272,19 @@ async fn ended_orders_are_dropped_by_later_ones_and_a_full_server_says_that_it_t
     server.run::<()>("CONFIG SET maxmemory 1");
     let error = app.limiter.ban("p", ME, HOUR).await.unwrap_err();
     assert!(format!("{error:?}").contains("out of memory"), "{error:?}");
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn of_two_instances_that_know_of_an_ended_grant_only_one_writes_it_off() {
+    let (server, clock) = (Redis::start(), ManualClock::new());
+    let [first, second] = [(); 2].map(|()| {
+        let builder = Limiter::builder(policies(&one("limit = '10/day'"))).clock(clock.clone());
+        Instance(builder.store(simulated(&server, clock.clone())).build().into())
+    });
+    first.0.limiter().grant("p", ME, 90).await.unwrap();
+    clock.advance(Duration::from_secs(43_200));
+    assert_eq!(second.admitted(&get("/"), 120).await, 100);
+    clock.advance(Duration::from_secs(86_400));
+    assert_eq!([first.admitted(&get("/"), 9).await, second.admitted(&get("/"), 9).await], [5, 0]);
 }

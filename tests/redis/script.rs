@@ -244,6 +244,20 @@ async fn a_full_server_admits_only_what_takes_no_more_memory() {
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
+async fn a_full_server_keeps_the_answer_to_a_call_only_if_that_changed_something() {
+    let server = Redis::start();
+    server.run::<()>("CONFIG SET maxmemory 1");
+    let s = Subject::new(|clock| simulated(&server, clock));
+    let slot = s.charge(s.open("p", Algorithm::Concurrency, |_| {}), "k", "1", 1);
+    let has_journal = || !server.run::<Vec<String>>("KEYS *:journal").is_empty();
+    s.peek(slot).await;
+    assert!(!has_journal());
+    assert!(!s.admit(slot).await.verdict.is_refusal());
+    assert!(has_journal());
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
 async fn a_reset_deletes_both_logs_and_a_log_that_is_lost_still_ends_on_time() {
     let server = Redis::start();
     let s = Subject::new(|clock| simulated(&server, clock));

@@ -18,6 +18,7 @@ in_both_stores! {
     a_charge_that_a_reset_has_forgotten_refunds_nothing_in_a_stretched_month
     a_refund_stays_out_of_a_short_period_that_follows_its_own
     a_grant_ends_with_a_month_that_runs_past_the_new_billing_day
+    a_grant_ends_with_the_period_that_is_open_when_the_zone_changes
 }
 
 const HOUR: u64 = 3600;
@@ -195,6 +196,24 @@ async fn a_grant_ends_with_a_month_that_runs_past_the_new_billing_day(place: &Pl
     for (days, remaining) in [(13, 104), (1, 100)] {
         app.advance(days * DAY).await;
         assert_eq!(app.remaining("p", on(14)).await, remaining);
+    }
+}
+
+async fn a_grant_ends_with_the_period_that_is_open_when_the_zone_changes(place: &Place) {
+    // The clock starts on a Thursday.
+    for (period, days) in [("day", 1), ("week", 4), ("month", 31)] {
+        for zone in ["Europe/Berlin", "America/New_York"] {
+            let app = place.app(&in_zone("", period));
+            app.advance(days * DAY - 12 * HOUR).await;
+            app.limiter.check("p", "acme").await.unwrap().settle(1);
+            app.limiter.grant("p", "acme", 5).await.unwrap();
+            app.limiter.reload(policies(&in_zone(zone, period))).unwrap();
+            app.limiter.grant("p", "acme", 20).await.unwrap();
+            for (seconds, remaining) in [(12 * HOUR - 1, 124), (1, 100)] {
+                app.advance(seconds).await;
+                assert_eq!(app.remaining("p", "acme").await, remaining, "{period} {zone}");
+            }
+        }
     }
 }
 

@@ -3,8 +3,8 @@
 
 use crate::time::Micros;
 
-/// Every time zone is whole quarters of an hour from UTC.
-pub(crate) const QUARTER_HOUR: Micros = Micros::from_seconds(900);
+/// The step in which dates are kept. Every time zone is whole quarters of an hour from UTC.
+pub const QUARTER_HOUR: Micros = Micros::from_seconds(900);
 
 /// When the previous window began, when this one began, and when it ends. The default is unknown.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -42,7 +42,7 @@ pub use calendar::{Realign, TimeZone, UnknownTimeZone};
 pub use charge::{Charge, Outcome, Receipt, Standing, Verdict, queue_time, refusing};
 pub use clock::{Clock, ManualClock, SystemClock};
 pub use cost::Cost;
-pub use dates::Dates;
+pub use dates::{Dates, QUARTER_HOUR};
 pub use key::{KeyHash, KeyPart};
 pub use limit::{Limit, LimitError, MAX_COUNT, Period, parse_count, parse_duration};
 pub use memory::{MemoryStore, Saved};

@@ -4,7 +4,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use smallvec::SmallVec;
-use tower_quota_core::{Algorithm, Micros, Period};
+use tower_quota_core::{Algorithm, Micros, Period, QUARTER_HOUR};
 
 use crate::job::{Job, Operation};
 use crate::keys::{StateId, Target};
@@ -14,8 +14,6 @@ pub(crate) const MAX_BACKLOG: usize = 250_000;
 /// A sliding log's spending is merged over this part of its period, and dated at the last of it.
 const LOG_SLICES: u64 = 256;
 const DAY: u64 = 86_400_000_000;
-/// Every time zone is whole quarters of an hour from UTC.
-const QUARTER_HOUR: u64 = 900_000_000;
 
 #[derive(Default)]
 pub(crate) struct Backlog {
@@ -178,11 +176,11 @@ impl Change {
     fn counts_until(self, charge: &Target) -> Micros {
         let Self::Spend { amount, at } = self else { return self.time() };
         let period = charge.limit.period().length();
-        // A day can have 25 hours.
-        let longest = if charge.limit.period() == Period::Month {
-            Micros(32 * DAY)
-        } else {
-            period + Micros(period.0 / 16)
+        // A change of time zone or billing day can stretch a day, a week or a month to twice its length.
+        let longest = match charge.limit.period() {
+            Period::Month => Micros(64 * DAY),
+            dated if dated.is_dated() => period + period,
+            _ => period,
         };
         match charge.algorithm() {
             Algorithm::TokenBucket | Algorithm::LeakyBucket => {
@@ -207,7 +205,7 @@ impl Change {
 fn is_same_slice(charge: &Target, one: Micros, other: Micros) -> bool {
     let slice = match (charge.algorithm(), charge.limit.period()) {
         (Algorithm::TokenBucket | Algorithm::LeakyBucket, _) => return true,
-        _ if charge.rule().timezone.is_some() && charge.limit.period().is_dated() => QUARTER_HOUR,
+        _ if charge.rule().timezone.is_some() && charge.limit.period().is_dated() => QUARTER_HOUR.0,
         _ if charge.limit.period().is_dated() && charge.algorithm() == Algorithm::FixedWindow => {
             DAY
         }
@@ -277,8 +275,9 @@ mod tests {
     fn a_time_zone_and_long_periods_lose_no_spending_and_misdate_none() {
         const HOUR: u64 = 3600;
         for (algorithm, limit, zone, later) in [
-            // A day can have 25 hours.
-            (Algorithm::FixedWindow, "9/day", "Europe/Berlin", 24 * HOUR + 1800),
+            // After a change of time zone, a day can have 36 hours.
+            (Algorithm::FixedWindow, "9/day", "Europe/Berlin", 35 * HOUR),
+            (Algorithm::FixedWindow, "9/month", "", 58 * 24 * HOUR),
             (Algorithm::FixedWindow, "9/min", "Europe/Berlin", 59),
             (Algorithm::SlidingWindow, "9/day", "", 40 * HOUR),
             (Algorithm::SlidingLog, "9/day", "", HOUR),

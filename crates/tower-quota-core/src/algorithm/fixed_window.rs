@@ -11,6 +11,9 @@ const DRIFT: Micros = Micros::from_seconds(600);
 const TWO_DAYS: Micros = Micros::from_seconds(2 * 86_400);
 /// Less than any month, in any two time zones.
 const MONTH_GAP: Micros = Micros::from_seconds(26 * 86_400);
+/// For this many quarters of a period after its end, a metered window can be the previous one, or overlap
+/// the one that the calendar gives as that. It is two periods, and a quarter more because they vary in length.
+const KEPT_QUARTERS: u64 = 9;
 
 #[inline]
 pub(super) fn advance(terms: &Terms, stored: Tally, now: Now) -> Tally {
@@ -92,10 +95,9 @@ pub(super) fn change_earlier(
     }
 }
 
-/// Until when a metered window has to be kept. For two more periods, and a quarter for long ones, it can
-/// be the previous window or overlap the one that the calendar gives as that.
+/// Until when a metered window has to be kept.
 pub(crate) fn kept_until(terms: &Terms, tally: &Tally) -> Micros {
-    tally.expires + Micros(terms.period.0 * 9 / 4)
+    tally.expires + Micros(terms.period.0 * KEPT_QUARTERS / 4)
 }
 
 /// The dates of the `current` tally. It has been advanced from `stored`, which had the dates `known`.

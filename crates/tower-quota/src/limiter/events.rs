@@ -124,33 +124,22 @@ impl ActivePolicies {
         Some(claim)
     }
 
-    /// The claim of the event `name` in the period of `outcome`, and when that period began.
-    fn event_claim(
-        &self,
-        rule: usize,
-        (charge, outcome): (&Charge, &Outcome),
-        name: &str,
-    ) -> Option<(Charge, Micros)> {
-        let stored = outcome.standing.and_then(|standing| standing.dates.bounds());
-        let now = self.lasting.clock.now().utc;
-        let start =
-            stored.map_or_else(|| self.rules[rule].windows(charge, now)[1], |[_, start, _]| start);
-        let longest = match charge.limit.period() {
+    /// `claim` under a window that is still open when the period from `start` ends, however far a change of
+    /// billing day or time zone stretches that period.
+    fn outlasting(&self, claim: Charge, start: Micros) -> Charge {
+        let longest = match claim.limit.period() {
             Period::Month => LONGEST_MONTH,
-            period if stored.is_some() => period.length() + period.length(),
-            _ => return Some((self.claim(rule, charge, name)?, start)),
+            period => period.length() + period.length(),
         };
-        // A change of billing day or time zone moves the period's end but not the claim's. So the claim names
-        // its period and, where the true start is known, gets a window that outlasts a stretched period.
-        let claim = self.claim(rule, charge, &format!("{name}:{}", start.0))?;
-        let mut longer = (90..=180).filter(|_| stored.is_some()).filter_map(|eightieths| {
+        let mut longer = (90..=180).filter_map(|eightieths| {
             // The odd second keeps it off the calendar, and so the same in every time zone.
             let seconds = longest.ceil_seconds() * eightieths / 80 + 1;
             let mut longer = claim;
             longer.limit = Limit::per(1, Duration::from_secs(seconds)).ok()?;
-            (self.rules[rule].windows(&longer, start)[2] >= start + longest).then_some(longer)
+            (self.rules[claim.policy].windows(&longer, start)[2] >= start + longest)
+                .then_some(longer)
         });
-        Some((longer.next().unwrap_or(claim), start))
+        longer.next().unwrap_or(claim)
     }
 
     fn raise(
@@ -177,7 +166,15 @@ impl ActivePolicies {
                 return;
             }
         }
-        let Some((claim, start)) = self.event_claim(rule, (charge, outcome), name) else { return };
+        let stored = outcome.standing.and_then(|standing| standing.dates.bounds());
+        let start = stored
+            .map_or_else(|| self.rules[rule].windows(charge, now.utc)[1], |[_, start, _]| start);
+        // Where a period can move, its claim names it, so that the next period has a claim of its own.
+        let claim = match stored.is_some() || charge.limit.period() == Period::Month {
+            true => self.claim(rule, charge, &format!("{name}:{}", start.0)),
+            false => self.claim(rule, charge, name),
+        };
+        let Some(claim) = claim else { return };
         let since = if is_block { now.utc } else { start };
         if !is_block && !self.recent.is_news(rule, claim.key, (since, claim.limit), now.monotonic) {
             return;
@@ -193,6 +190,7 @@ impl ActivePolicies {
         if is_block {
             return fire(event, hook.filter(|_| !is_full));
         }
+        let claim = if stored.is_some() { self.outlasting(claim, start) } else { claim };
         let claimed = self.counters.admit(&[claim]).map(move |claimed| {
             if claimed
                 .is_ok_and(|outcomes| outcomes.iter().all(|outcome| !outcome.verdict.is_refusal()))

@@ -31,6 +31,8 @@ pub struct Order {
     pub since: SystemTime,
     /// When it ends, unless it lasts until it is lifted.
     pub until: Option<SystemTime>,
+    /// The length of the period that a grant was given for, or zero for a month or another kind of order.
+    pub(super) period: Micros,
 }
 
 /// What an [`Order`] does.
@@ -61,7 +63,9 @@ impl Order {
         let until = self.until.map(utc);
         let mut value = json!({ "caller": self.caller.to_json(), "since": utc(self.since).0, "until": until.map(|until| until.0) });
         match self.kind {
-            OrderKind::Grant(amount) => value["grant"] = amount.into(),
+            OrderKind::Grant(amount) => {
+                (value["grant"], value["period"]) = (amount.into(), self.period.0.into())
+            }
             OrderKind::Override(allowance) => value["override"] = allowance_to_json(allowance),
             OrderKind::Ban => value["ban"] = true.into(),
         }
@@ -80,7 +84,8 @@ impl Order {
             .or_else(|| allowance_from_json(&value["override"]).map(OrderKind::Override))
             .or_else(|| value.get("ban").map(|_| OrderKind::Ban))?;
         let (policy, caller) = (policy.name().to_owned(), Label::from_json(&value["caller"])?);
-        Some(Self { policy, caller, kind, since: time("since")?, until: time("until") })
+        let period = Micros(value["period"].as_u64().unwrap_or(0));
+        Some(Self { policy, caller, kind, since: time("since")?, until: time("until"), period })
     }
 
     pub(super) fn is_over(&self, now: Micros) -> bool {
@@ -159,6 +164,7 @@ impl ActivePolicies {
                 let has_lapsed = |order: &Order| {
                     algorithm == Algorithm::FixedWindow
                         && limit.period() != Period::Month
+                        && limit.period().length() != order.period
                         && utc(order.since) < rule.windows(&charge, now)[1]
                 };
                 in_force.retain(|order| {

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use tower_quota_core::{Algorithm, Charge, MAX_COUNT, Micros, ORDERS, Period, Verdict};
+use tower_quota_core::{Algorithm, Charge, MAX_COUNT, Micros, ORDERS, Verdict};
 
 use super::Limiter;
 use super::active::ActivePolicies;
@@ -56,7 +56,9 @@ impl Limiter {
             }
             _ => (now + limit.period().length(), Micros::ZERO),
         };
-        active.give(&found, OrderKind::Grant(amount), Some(until), lingers).await
+        active
+            .give(&KnownCaller { charge, ..found }, OrderKind::Grant(amount), Some(until), lingers)
+            .await
     }
 
     /// Takes back a caller's grants. What it has spent of them stays spent.
@@ -184,8 +186,12 @@ impl ActivePolicies {
         until: Option<Micros>,
         lingers: Micros,
     ) -> Result<(), LimiterError> {
-        let number =
-            if let OrderKind::Grant(_) = kind { RandomState::new().hash_one(0) } else { 0 };
+        let (number, period) = match kind {
+            OrderKind::Grant(_) => {
+                (RandomState::new().hash_one(0), found.charge.limit.period().length())
+            }
+            _ => (0, Micros::ZERO),
+        };
         let id =
             [&self.order_prefix(&found.charge)[..], &[kind.tag()], &number.to_be_bytes()].concat();
         let order = Order {
@@ -194,6 +200,7 @@ impl ActivePolicies {
             kind,
             since: system_time(self.lasting.clock.now().utc),
             until: until.map(system_time),
+            period,
         };
         Ok(self.lasting.records.put(ORDERS, order.to_record(id, lingers)).await?)
     }
@@ -204,15 +211,16 @@ impl ActivePolicies {
     }
 
     async fn window_end(&self, charge: &Charge) -> Result<Micros, LimiterError> {
-        // The billing day may be unknown or have changed, so only the open window knows when the month ends.
-        if charge.limit.period() == Period::Month {
+        // The billing day may be unknown, and it or the time zone may have changed, so only the open window
+        // knows when it ends.
+        if charge.limit.period().is_dated() {
             let mut unlimited = *charge;
             unlimited.limit = charge.limit.unlimited();
             let outcome = self.counters.peek(&unlimited).await?;
             if let (Verdict::Admitted { .. }, Some(standing)) = (outcome.verdict, outcome.standing)
             {
                 let end = self.lasting.clock.now().utc + standing.reset;
-                // Months end on whole minutes, and the two readings are a moment apart.
+                // It ends on a whole minute, and the two readings are a moment apart.
                 return Ok(Micros::from_seconds((end.ceil_seconds() + 30) / 60 * 60));
             }
         }

@@ -3,6 +3,7 @@
 use super::Step;
 use crate::algorithm::{Meter, Tally};
 use crate::charge::{Outcome, Receipt};
+use crate::dates::Dates;
 use crate::rule::Algorithm;
 use crate::state::{Form, Full, Rank};
 use crate::store::{Adjust, End};
@@ -20,6 +21,7 @@ impl Step<'_> {
         }
         let (mut cost, mut end, repriced) =
             (self.charge.cost, end, end != End::Price(self.charge.cost));
+        // Ending a charge moves no window, so these hold throughout.
         let dates = self.dates();
         if receipt.generation != u64::from(self.state.rank().generation) {
             // A reset keeps the total of a window that had ended.
@@ -56,7 +58,7 @@ impl Step<'_> {
             }
         }
         match repriced {
-            true => self.reprice(receipt, cost, end, settled.filter(|_| capped)),
+            true => self.reprice(receipt, cost, end, dates, settled.filter(|_| capped)),
             false => self.state.set_tally(self.state.tally()),
         }
         Outcome { receipt: place_lost.then_some(receipt), ..self.peek() }
@@ -119,9 +121,16 @@ impl Step<'_> {
 
     /// Replaces the charge by its price. With `settled`, a token bucket then holds no more than that
     /// and the charges still in flight.
-    fn reprice(&mut self, receipt: Receipt, cost: u64, end: End, settled: Option<Tally>) {
+    fn reprice(
+        &mut self,
+        receipt: Receipt,
+        cost: u64,
+        end: End,
+        dates: Dates,
+        settled: Option<Tally>,
+    ) {
         self.set_aside();
-        let (pending, dates) = (self.pending(), self.dates());
+        let pending = self.pending();
         let settled = settled.filter(|_| self.slower().is_empty());
         let mut meter = self.meter();
         meter.end(receipt, cost, end, dates);
