@@ -72,21 +72,20 @@ async fn entries_that_have_aged_out_start_no_block_however_many_they_are() {
     let s = Subject::new(|clock| simulated(&server, clock));
     let policy =
         s.open("p", Algorithm::SlidingLog, |rule| rule.block_for = Micros::from_seconds(7200));
-    let charge = |cost| s.charge(policy, "k", "6000/hour", cost);
+    let charge = |cost| s.charge(policy, "k", "24000/hour", cost);
     // Between them, the log and its settled twin have more entries than one call may drop.
     for _ in 0..5999 {
-        s.admit(charge(1)).await;
+        s.admit(charge(2)).await;
         s.clock.advance(Duration::from_millis(1));
     }
     s.advance(1800);
     s.admit(charge(1)).await;
+    let mut in_flight = charge(12_000);
+    in_flight.refundable = true;
+    assert!(!s.admit(in_flight).await.verdict.is_refusal());
     s.advance(1800);
-    let mut large = charge(5999);
-    large.refundable = true;
-    // In one call, before anything else has dropped an entry.
-    let [first, second] = join_all([s.admit(large), s.admit(large)]).await.try_into().unwrap();
-    assert!(!first.verdict.is_refusal());
-    assert_eq!(second.verdict, Verdict::Refused { wait: Micros::from_seconds(3600) });
+    let wait = Micros::from_seconds(1800);
+    assert_eq!(s.admit(charge(23_900)).await.verdict, Verdict::Refused { wait });
 }
 
 async fn flood(instance: &Instance, keys: std::ops::Range<u32>) {
