@@ -19,6 +19,11 @@ in_both_stores! {
     a_refund_stays_out_of_a_short_period_that_follows_its_own
     a_grant_ends_with_a_month_that_runs_past_the_new_billing_day
     a_grant_ends_with_the_period_that_is_open_when_the_zone_changes
+    a_grant_is_spent_in_one_period_only_although_the_zone_changes_before_its_first_use
+    a_grant_follows_a_month_that_a_new_billing_day_shortens_or_stretches
+    a_grant_for_another_period_is_cut_short_and_never_renewed
+    a_new_billing_day_holds_for_a_caller_who_is_only_refused
+    a_charge_is_forgotten_only_by_a_reset_in_its_own_period
 }
 
 const HOUR: u64 = 3600;
@@ -214,6 +219,109 @@ async fn a_grant_ends_with_the_period_that_is_open_when_the_zone_changes(place: 
                 assert_eq!(app.remaining("p", "acme").await, remaining, "{period} {zone}");
             }
         }
+    }
+}
+
+/// Spends all that is left, and says how much that was.
+async fn drain(app: &App, caller: Caller) -> u64 {
+    let left = app.remaining("p", caller.clone()).await;
+    drop(app.limiter.check("p", caller.cost(left.max(1))).await);
+    left
+}
+
+fn billed_on(day: u8) -> Caller {
+    Caller::from("acme").billing_day(day)
+}
+
+async fn a_grant_is_spent_in_one_period_only_although_the_zone_changes_before_its_first_use(
+    place: &Place,
+) {
+    // New York's days end at 05:00 in UTC.
+    for (first, second, expected) in [(1, 6, 100), (23, 2, 0), (23, 6, 100)] {
+        let app = place.app(&in_zone("", "day"));
+        app.advance(9 * DAY).await;
+        app.limiter.grant("p", "acme", 50).await.unwrap();
+        app.limiter.reload(policies(&in_zone("America/New_York", "day"))).unwrap();
+        app.advance(first * HOUR).await;
+        assert_eq!(drain(&app, "acme".into()).await, 150);
+        app.advance(second * HOUR).await;
+        let usage = app.limiter.usage("p", "acme").await.unwrap();
+        let found = (usage.standing.unwrap().remaining, usage.orders.len());
+        assert_eq!(found, (expected, usize::from(expected == 0)), "{first} {second}");
+    }
+}
+
+async fn a_grant_follows_a_month_that_a_new_billing_day_shortens_or_stretches(place: &Place) {
+    for meter in [true, false] {
+        // It is the 20th, so the month ends in 5 days or in 26.
+        for (day, days_left) in [(25, 5), (15, 26)] {
+            let app =
+                place.app(&one(&format!("limit = '100/month'; key = 'manual'; meter = {meter}")));
+            app.advance(19 * DAY).await;
+            app.limiter.check("p", billed_on(1).cost(90)).await.unwrap();
+            app.limiter.grant("p", billed_on(1), 50).await.unwrap();
+            app.limiter.check("p", billed_on(day).cost(30)).await.unwrap();
+            for (seconds, left) in [(days_left * DAY - 1, 30), (1, 100)] {
+                app.advance(seconds).await;
+                assert_eq!(drain(&app, billed_on(day)).await, left, "{meter} {day}");
+            }
+        }
+    }
+}
+
+async fn a_grant_for_another_period_is_cut_short_and_never_renewed(place: &Place) {
+    for (period, seconds) in [("day", DAY), ("hour", HOUR)] {
+        let app = place.app(&one(&format!(
+            "limit = '100/month'; key = 'manual'; algorithm = 'fixed-window'; plans.short = '10/{period}'"
+        )));
+        let on = |plan| Caller::from("acme").plan(plan);
+        app.limiter.grant("p", on("other"), 50).await.unwrap();
+        assert_eq!(drain(&app, on("short")).await, 60);
+        app.advance(seconds).await;
+        assert_eq!(drain(&app, on("short")).await, 10, "{period}");
+
+        app.limiter.revoke_grants("p", on("short")).await.unwrap();
+        app.limiter.grant("p", on("short"), 50).await.unwrap();
+        app.limiter.check("p", on("other")).await.unwrap();
+        app.advance(seconds).await;
+        assert_eq!(app.limiter.orders().await.unwrap(), [], "{period}");
+    }
+}
+
+async fn a_new_billing_day_holds_for_a_caller_who_is_only_refused(place: &Place) {
+    for settings in ["meter = true", "", "block_for = '1s'"] {
+        for (old, new, days_left) in [(15, 25, 5), (1, 15, 26)] {
+            let app = place.app(&one(&format!("limit = '100/month'; key = 'manual'; {settings}")));
+            app.advance(19 * DAY).await;
+            assert_eq!(drain(&app, billed_on(old)).await, 100);
+            assert_eq!(drain(&app, billed_on(new)).await, 0);
+            for (seconds, left) in [(days_left * DAY - 1, 0), (1, 100)] {
+                app.advance(seconds).await;
+                assert_eq!(app.remaining("p", billed_on(new)).await, left, "{settings} {new}");
+            }
+        }
+    }
+}
+
+async fn a_charge_is_forgotten_only_by_a_reset_in_its_own_period(place: &Place) {
+    // How many resets come before the charge, after it in its own period, and in the next.
+    for resets in (0..12).map(|n| [n % 2, n / 2 % 2, n / 4]) {
+        let app = place.app(&in_zone("", "day"));
+        let reset_and_spend = async |times, cost| {
+            for _ in 0..times {
+                app.limiter.check("p", "acme").await.unwrap();
+                app.limiter.reset("p", "acme").await.unwrap();
+                app.advance(1).await;
+            }
+            app.limiter.check("p", Caller::from("acme").cost(cost)).await.unwrap()
+        };
+        app.advance(DAY - 60).await;
+        let permit = reset_and_spend(resets[0], 40).await;
+        drop(reset_and_spend(resets[1], 50).await);
+        app.advance(120).await;
+        drop(reset_and_spend(resets[2], 7).await);
+        permit.settle(0);
+        assert_eq!(totals_of(&app, "acme".into()).await, [7, 50], "{resets:?}");
     }
 }
 

@@ -59,7 +59,7 @@ pub struct Terms {
     /// The lengths of the calendar's previous and next windows, in quarters of an hour. That unit keeps a
     /// `Step` small enough to copy quickly.
     neighbours: [u16; 2],
-    realign: Realign,
+    pub(crate) realign: Realign,
     pub(crate) keeps_previous: bool,
 }
 

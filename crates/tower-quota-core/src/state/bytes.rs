@@ -39,7 +39,7 @@ impl State {
             words.extend(record.slower.iter().flat_map(words_of));
             words.push(record.kept_until.0);
             words.extend(record.dates.0.map(u64::from));
-            words.push(record.reset_at.0);
+            words.extend([record.reset_at.0, record.opening_generation.into()]);
         }
         words.truncate(words.iter().rposition(|&word| word != 0).map_or(0, |last| last + 1));
         words.into_iter().flat_map(u64::to_le_bytes).collect()
@@ -67,6 +67,7 @@ impl State {
                 kept_until: Micros(words.next()),
                 dates: Dates([(); 3].map(|()| words.next() as u32)),
                 reset_at: Micros(words.next()),
+                opening_generation: words.next() as u32,
                 ..Full::default()
             };
         }

@@ -180,7 +180,8 @@ end
 
 local fixed = {}
 local LEASES, KEEPS_PREVIOUS, REALIGN, BOUNDS, TRACKS_PENDING = 16, 17, 18, 19, 23
-local TO_MONDAY, TWO_DAYS, MONTH_GAP = 2, 2 * 86400 * SECOND, 26 * 86400 * SECOND
+local TO_BILLING_DATE, TO_MONDAY = 1, 2
+local TWO_DAYS, MONTH_GAP = 2 * 86400 * SECOND, 26 * 86400 * SECOND
 
 -- A change of calendar can leave a sliver of a window. Up to this length, it is joined to the next one.
 ---@param period number

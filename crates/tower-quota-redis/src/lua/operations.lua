@@ -64,12 +64,24 @@ local function commit(c, id)
 end
 
 ---@param c Charge
-local function block_if_settled(c)
+local function decline(c)
   local p = states[c.key]
-  if p[BLOCKED] <= now and not fits_without_pending(c) then
+  -- The refusal reports the month's new end, so that has to hold although nothing is spent.
+  if c.terms[REALIGN] == TO_BILLING_DATE and c.at < p[4] and c.expires ~= p[4] then
+    if tracks_settled(c) then with_settled(c, function() end) end
+    keep(c, 0)
+  end
+  if c.verdict == REFUSED and c.block_for > 0 and p[BLOCKED] <= now and not fits_without_pending(c) then
     c.time = max(c.block_for, c.time)
     p[BLOCKED], changed[c.key], c.verdict = now + c.time, true, STARTS_BLOCK
   end
+end
+
+---@param receipt Receipt
+---@param reset number
+---@return boolean
+local function is_before(receipt, reset)
+  return receipt.generation ~= reset and receipt.at <= reset
 end
 
 ---@param c Charge
@@ -79,9 +91,10 @@ end
 local function settle(c, price, receipt, time)
   local cost, repriced = c.cost, price ~= c.cost or not receipt.ran
   if kept[c.key] then open_key(c) end
-  if receipt.generation ~= c.notes.reset and receipt.at <= c.notes.reset then
+  if is_before(receipt, c.notes.reset) then
     -- A reset keeps the total of a window that had ended.
-    if kept[c.key] and c.notes.reset >= receipt.mark and price < cost then
+    local is_kept = c.notes.reset >= receipt.mark and not is_before(receipt, c.notes.earlier_reset)
+    if kept[c.key] and is_kept and price < cost then
       local spent = c.spent
       fixed.refund(c, cost - price, receipt)
       c.spent = spent
@@ -163,12 +176,15 @@ end
 ---@param c Charge
 local function reset(c)
   local p, n = states[c.key], c.notes
-  local refundable_until = max(p[4], pending(c) > 0 and now + PENDING_GRACE or 0)
+  -- The period keeps its dates, and the one that has ended may still have to be billed.
+  if kept[c.key] then
+    open_key(c)
+    if n.reset < (c.start or c.expires - c.period) then n.earlier_reset = n.reset end
+  end
+  local refundable_until = max(p[4] + (kept[c.key] or 0), pending(c) > 0 and now + PENDING_GRACE or 0)
   if refundable_until > now then n.reset, n.expires = max(now, n.reset + 1), max(n.expires, refundable_until) end
   n.owners, n.slower = {}, {}
   notes.change(n)
-  -- The period keeps its dates, and the one that has ended may still have to be billed.
-  if kept[c.key] then open_key(c) end
   states[c.key], changed[c.key] = { 0, 0, 0, 0, 0 }, true
   if kept[c.key] then
     c.spent = 0
@@ -230,8 +246,8 @@ local function admit(charges, count, id, arrival)
     end
     if admitted and c.verdict == ADMITTED then
       commit(c, id)
-    elseif c.verdict == REFUSED and c.block_for > 0 and c.algorithm ~= slots then
-      block_if_settled(c)
+    elseif c.algorithm ~= slots then
+      decline(c)
     end
   end
 end

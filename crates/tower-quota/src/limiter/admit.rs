@@ -88,12 +88,20 @@ fn ask_under_orders(
     if let Err(refusal) = pass.follow_orders() {
         return Answer::Ready(Err(refusal));
     }
-    if pass.charges.iter().all(|charge| pass.active.ended_grants(charge).is_none()) {
+    let active = &pass.active;
+    if !pass
+        .charges
+        .iter()
+        .any(|charge| active.ended_grants(charge).is_some() || active.has_stray_grant(charge))
+    {
         return ask_store_and_gates(pass, route, unproven);
     }
     Answer::Pending(Box::pin(async move {
         for charge in &pass.charges {
-            drop(pass.active.close_grants(charge).await);
+            drop(match pass.active.has_stray_grant(charge) {
+                true => pass.active.move_grants(charge).await,
+                false => pass.active.close_grants(charge).await,
+            });
         }
         ask_store_and_gates(pass, route, unproven).await
     }))

@@ -15,6 +15,7 @@ mod event_hook;
 mod events;
 mod explain;
 mod facts;
+mod grant_window;
 mod grpc_methods;
 mod headers;
 mod key_locks;

@@ -6,7 +6,7 @@
 use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
-use tower_quota_core::{Algorithm, Charge, MAX_COUNT, Micros, ORDERS, Period, Record, StoreError};
+use tower_quota_core::{Algorithm, Charge, MAX_COUNT, Micros, ORDERS, Record, StoreError};
 
 use super::active::ActivePolicies;
 use super::active_policy::ActivePolicy;
@@ -161,10 +161,10 @@ impl ActivePolicies {
                 charge.limit = limit;
                 let algorithm = rule.algorithm.for_limit(&limit);
                 // After a move to a plan with a shorter period, a grant is not given anew in each.
+                // For whole days the calendar cannot tell, and `move_grants` sees to that.
                 let has_lapsed = |order: &Order| {
                     algorithm == Algorithm::FixedWindow
-                        && limit.period() != Period::Month
-                        && limit.period().length() != order.period
+                        && !limit.period().is_dated()
                         && utc(order.since) < rule.windows(&charge, now)[1]
                 };
                 in_force.retain(|order| {

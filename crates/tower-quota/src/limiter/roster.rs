@@ -126,7 +126,7 @@ impl ActivePolicies {
                 allowance: allowance_from_json(&value["allowance"]),
                 billing_day: *record.id.last()?,
                 charged: allowance_from_json(&value["charged"])?.limit()?,
-                is_past: value["until"].as_u64()? <= now.0,
+                is_past: value["until"].as_u64().is_some_and(|until| until <= now.0),
             };
             Some(((key, Reverse((value["seen"].as_u64()?, value["number"].as_u64()))), listed))
         };

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use tower_quota_core::{Algorithm, Charge, MAX_COUNT, Micros, ORDERS, Verdict};
+use tower_quota_core::{Algorithm, MAX_COUNT, Micros, ORDERS};
 
 use super::Limiter;
 use super::active::ActivePolicies;
@@ -45,7 +45,10 @@ impl Limiter {
 
         let now = active.lasting.clock.now().utc;
         let (until, lingers) = match rule.algorithm.for_limit(&limit) {
-            Algorithm::FixedWindow => (active.window_end(&charge).await?, Micros::ZERO),
+            Algorithm::FixedWindow => {
+                let end = active.stored_end(&charge).await?;
+                (end.unwrap_or_else(|| rule.windows(&charge, now)[2]), Micros::ZERO)
+            }
             // The record stays for as long as there could be anything to write off.
             Algorithm::TokenBucket => {
                 (now + limit.period().length(), limit.time_to_refill(limit.burst() + amount))
@@ -208,23 +211,6 @@ impl ActivePolicies {
     fn after(&self, span: Option<Duration>) -> Result<Option<Micros>, LimiterError> {
         require(span != Some(Duration::ZERO), "the duration has to be more than zero")?;
         Ok(span.map(|span| self.lasting.clock.now().utc + span.into()))
-    }
-
-    async fn window_end(&self, charge: &Charge) -> Result<Micros, LimiterError> {
-        // The billing day may be unknown, and it or the time zone may have changed, so only the open window
-        // knows when it ends.
-        if charge.limit.period().is_dated() {
-            let mut unlimited = *charge;
-            unlimited.limit = charge.limit.unlimited();
-            let outcome = self.counters.peek(&unlimited).await?;
-            if let (Verdict::Admitted { .. }, Some(standing)) = (outcome.verdict, outcome.standing)
-            {
-                let end = self.lasting.clock.now().utc + standing.reset;
-                // It ends on a whole minute, and the two readings are a moment apart.
-                return Ok(Micros::from_seconds((end.ceil_seconds() + 30) / 60 * 60));
-            }
-        }
-        Ok(self.rules[charge.policy].windows(charge, self.lasting.clock.now().utc)[2])
     }
 }
 

@@ -25,9 +25,11 @@ impl Step<'_> {
         let dates = self.dates();
         if receipt.generation != u64::from(self.state.rank().generation) {
             // A reset keeps the total of a window that had ended.
-            if self.state.full().is_some_and(|record| record.reset_at.0 >= receipt.mark)
-                && self.terms.keeps_previous
-            {
+            let is_kept = |record: &Full| {
+                record.reset_at.0 >= receipt.mark
+                    && receipt.generation == u64::from(record.opening_generation)
+            };
+            if self.terms.keeps_previous && self.state.full().is_some_and(is_kept) {
                 let spent = self.current.spent;
                 self.meter().end(receipt, cost, end, dates);
                 self.current.spent = spent;
@@ -72,27 +74,7 @@ impl Step<'_> {
             Adjust::Block(span) => {
                 record.blocked_until = record.blocked_until.max(self.now.monotonic + span)
             }
-            Adjust::Reset => {
-                let generation = record.rank.generation.wrapping_add(1);
-                let (rank, queue) = (
-                    Rank { share: 0, generation, flags: record.rank.flags & Rank::CHANGED },
-                    std::mem::take(&mut record.queue),
-                );
-                *record = Full {
-                    rank,
-                    in_flight: record.in_flight,
-                    queue,
-                    lease: record.lease.take(),
-                    ..Full::default()
-                };
-                // The period keeps its dates, and the one that has ended may still have to be billed.
-                if self.terms.keeps_previous {
-                    self.current.spent = 0;
-                    self.keep();
-                    let record = self.state.full_mut();
-                    (record.dates, record.reset_at) = (dates, self.current.at);
-                }
-            }
+            Adjust::Reset => self.reset(dates),
             Adjust::Hold(_) => record.in_flight += 1,
             Adjust::Release(_) => {
                 record.in_flight = record.in_flight.saturating_sub(1);
@@ -116,6 +98,36 @@ impl Step<'_> {
                 self.meter().refund_earlier(amount, age, dates);
                 self.keep();
             }
+        }
+    }
+
+    fn reset(&mut self, dates: Dates) {
+        let record = self.state.full_mut();
+        let old = std::mem::take(record);
+        let generation = old.rank.generation;
+        *record = Full {
+            rank: Rank {
+                share: 0,
+                generation: generation.wrapping_add(1),
+                flags: old.rank.flags & Rank::CHANGED,
+            },
+            in_flight: old.in_flight,
+            queue: old.queue,
+            lease: old.lease,
+            ..Full::default()
+        };
+        // The period keeps its dates, and the one that has ended may still have to be billed.
+        if self.terms.keeps_previous {
+            self.current.spent = 0;
+            self.keep();
+            let length = dates
+                .bounds()
+                .map_or(self.charge.limit.period().length(), |[_, start, end]| end - start);
+            let is_first =
+                old.reset_at == Micros::ZERO || old.reset_at + length < self.current.expires;
+            let record = self.state.full_mut();
+            record.opening_generation = if is_first { generation } else { old.opening_generation };
+            (record.dates, record.reset_at) = (dates, self.current.at);
         }
     }
 

@@ -5,6 +5,7 @@ mod observe;
 
 use super::{Form, Full, Rank, State, Waiter};
 use crate::algorithm::{Meter, Tally, Terms, bucket, fixed_window};
+use crate::calendar::Realign;
 use crate::charge::{Charge, Outcome, Receipt, Standing, Verdict};
 use crate::dates::Dates;
 use crate::rule::{Algorithm, Rule};
@@ -98,6 +99,13 @@ impl<'a> Step<'a> {
     /// The outcome of a charge that is not committed. A refusal that settled spending alone would
     /// have caused starts a block.
     pub fn decline(&mut self, mut verdict: Verdict) -> Outcome {
+        // The refusal reports the month's new end, so that has to hold although nothing is spent.
+        if self.terms.realign == Realign::ToBillingDate && self.moves_an_open_window() {
+            if self.tracks_settled() {
+                self.with_settled(|_| {});
+            }
+            self.keep();
+        }
         if let Verdict::Refused { wait } = &mut verdict
             && self.rule.block_for > Micros::ZERO
             && !self.charge.is_slot()
@@ -249,6 +257,11 @@ impl<'a> Step<'a> {
             slower.truncate(MAX_SLOWER - 1);
             slower.push(*tally);
         }
+    }
+
+    fn moves_an_open_window(&self) -> bool {
+        let end = self.state.tally().expires;
+        self.current.at < end && self.current.expires != end
     }
 
     fn slower(&self) -> &[Tally] {
