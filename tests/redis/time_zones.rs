@@ -21,7 +21,11 @@ in_both_stores! {
     a_grant_ends_with_the_period_that_is_open_when_the_zone_changes
     a_grant_is_spent_in_one_period_only_although_the_zone_changes_before_its_first_use
     a_grant_follows_a_month_that_a_new_billing_day_shortens_or_stretches
-    a_grant_for_another_period_is_cut_short_and_never_renewed
+    a_grant_for_a_month_outlasts_a_shorter_plan_and_counts_there_once
+    a_grant_that_names_a_new_billing_day_waits_for_the_month_to_move
+    a_grant_that_is_revoked_while_it_moves_stays_revoked
+    a_price_that_is_settled_under_the_old_billing_day_moves_no_month_back
+    refusals_are_counted_in_the_month_of_a_new_billing_day
     a_new_billing_day_holds_for_a_caller_who_is_only_refused
     a_charge_is_forgotten_only_by_a_reset_in_its_own_period
 }
@@ -157,7 +161,9 @@ async fn a_new_billing_day_loses_no_refund(place: &Place) {
         day => Caller::from("acme").billing_day(day),
     };
     // A permit ends under the billing day that it began with, and 0 is none.
-    for (meter, first, day) in [(true, 0, 10), (true, 0, 20), (true, 15, 10), (false, 15, 20)] {
+    for (meter, first, day) in
+        [(true, 0, 10), (true, 0, 20), (true, 15, 10), (false, 15, 20), (false, 0, 10)]
+    {
         let app = place.app(&one(&format!("limit = '9/month'; key = 'manual'; meter = {meter}")));
         app.advance(45 * DAY).await;
         let permit = app.limiter.check("p", on(first).cost(4)).await.unwrap();
@@ -269,23 +275,86 @@ async fn a_grant_follows_a_month_that_a_new_billing_day_shortens_or_stretches(pl
     }
 }
 
-async fn a_grant_for_another_period_is_cut_short_and_never_renewed(place: &Place) {
+async fn a_grant_for_a_month_outlasts_a_shorter_plan_and_counts_there_once(place: &Place) {
     for (period, seconds) in [("day", DAY), ("hour", HOUR)] {
         let app = place.app(&one(&format!(
             "limit = '100/month'; key = 'manual'; algorithm = 'fixed-window'; plans.short = '10/{period}'"
         )));
         let on = |plan| Caller::from("acme").plan(plan);
         app.limiter.grant("p", on("other"), 50).await.unwrap();
-        assert_eq!(drain(&app, on("short")).await, 60);
-        app.advance(seconds).await;
-        assert_eq!(drain(&app, on("short")).await, 10, "{period}");
-
-        app.limiter.revoke_grants("p", on("short")).await.unwrap();
-        app.limiter.grant("p", on("short"), 50).await.unwrap();
-        app.limiter.check("p", on("other")).await.unwrap();
-        app.advance(seconds).await;
-        assert_eq!(app.limiter.orders().await.unwrap(), [], "{period}");
+        for left in [60, 10, 10] {
+            assert_eq!(drain(&app, on("short")).await, left, "{period}");
+            app.limiter.check("p", on("other")).await.unwrap();
+            app.advance(seconds).await;
+        }
+        assert_eq!(app.remaining("p", on("other")).await, 147, "{period}");
     }
+}
+
+async fn a_grant_that_names_a_new_billing_day_waits_for_the_month_to_move(place: &Place) {
+    let app = place.app(&in_zone("", "month"));
+    app.advance(4 * DAY).await;
+    assert_eq!(drain(&app, billed_on(1)).await, 100);
+    app.limiter.grant("p", billed_on(10), 50).await.unwrap();
+    for (days, left) in [(7, 50), (28, 0), (1, 100)] {
+        app.advance(days * DAY).await;
+        assert_eq!(drain(&app, billed_on(10)).await, left, "{days}");
+    }
+}
+
+async fn a_grant_that_is_revoked_while_it_moves_stays_revoked(place: &Place) {
+    let app = place.app(&in_zone("", "month"));
+    app.limiter.check("p", billed_on(1)).await.unwrap();
+    app.limiter.grant("p", billed_on(1), 50).await.unwrap();
+    let (permit, revoked) = tokio::join!(
+        app.limiter.check("p", billed_on(15)),
+        app.limiter.revoke_grants("p", billed_on(15))
+    );
+    assert!(permit.is_ok() && revoked.unwrap());
+    assert_eq!(app.limiter.orders().await.unwrap(), []);
+}
+
+async fn a_price_that_is_settled_under_the_old_billing_day_moves_no_month_back(place: &Place) {
+    // The permit ends before or after the 25th has begun.
+    for (seconds, expected) in [(0, [0, 15]), (120, [5, 10])] {
+        let app = place.app(&in_zone("", "month"));
+        app.advance(24 * DAY - 60).await;
+        let permit = app.limiter.check("p", billed_on(15).cost(40)).await.unwrap();
+        app.limiter.check("p", billed_on(25).cost(10)).await.unwrap();
+        app.advance(seconds).await;
+        app.limiter.check("p", billed_on(25).cost(5)).await.unwrap();
+        permit.settle(0);
+        app.advance(DAY).await;
+        assert_eq!(totals_of(&app, billed_on(25)).await, expected, "{seconds}");
+    }
+}
+
+async fn refusals_are_counted_in_the_month_of_a_new_billing_day(place: &Place) {
+    let app = place.app(&in_zone("", "month"));
+    app.advance(19 * DAY).await;
+    for day in [15, 15, 25] {
+        drain(&app, billed_on(day)).await;
+        app.limiter.flush().await.unwrap();
+    }
+    for (days, refusals) in [(4, 2), (1, 0)] {
+        app.advance(days * DAY).await;
+        assert_eq!(app.limiter.usage("p", billed_on(25)).await.unwrap().refusals, Some(refusals));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_grant_that_is_off_the_calendar_costs_no_call_for_each_request() {
+    let place = Place(Some(Redis::start()));
+    let app = place.app(&one("limit = '100/month'; key = 'manual'"));
+    app.limiter.check("p", billed_on(15)).await.unwrap();
+    app.limiter.grant("p", billed_on(15), 50).await.unwrap();
+    let calls = || place.0.as_ref().unwrap().script_calls();
+    let before = calls();
+    for _ in 0..50 {
+        assert!(app.limiter.check("p", billed_on(16).cost(1000)).await.is_err());
+    }
+    assert!(calls() - before < 60, "{}", calls() - before);
 }
 
 async fn a_new_billing_day_holds_for_a_caller_who_is_only_refused(place: &Place) {

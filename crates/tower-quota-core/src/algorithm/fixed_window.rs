@@ -64,7 +64,8 @@ pub(super) fn refund(
     amount: u64,
 ) {
     let end = Micros(receipt.mark);
-    if end == tally.expires {
+    // With no dates to go by, a window that should still be open is taken to have moved to a new billing day.
+    if end == tally.expires || !terms.keeps_previous && end > tally.at {
         tally.spent = tally.spent.saturating_sub(amount.into());
     } else if terms.keeps_previous {
         // A charge from a window's last moments must not be taken for one from the next.

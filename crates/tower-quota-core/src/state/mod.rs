@@ -76,7 +76,8 @@ struct Full {
     dates: Dates,
     /// When a metered window was last reset.
     reset_at: Micros,
-    /// The generation with which that window began. Earlier charges of this generation keep their refunds.
+    /// The generation with which that window began. A charge of this generation from the window before
+    /// was not forgotten by any reset, so it can still be refunded.
     opening_generation: u32,
     /// What this process has taken ahead from a remote store.
     lease: Option<Box<Lease>>,

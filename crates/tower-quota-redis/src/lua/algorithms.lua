@@ -182,6 +182,8 @@ local fixed = {}
 local LEASES, KEEPS_PREVIOUS, REALIGN, BOUNDS, TRACKS_PENDING = 16, 17, 18, 19, 23
 local TO_BILLING_DATE, TO_MONDAY = 1, 2
 local TWO_DAYS, MONTH_GAP = 2 * 86400 * SECOND, 26 * 86400 * SECOND
+-- Only a new request moves an open month. A later change can still have the caller's old billing day.
+local keeps_billing_day = false
 
 -- A change of calendar can leave a sliver of a window. Up to this length, it is joined to the next one.
 ---@param period number
@@ -202,6 +204,7 @@ end
 function fixed.advance(m, at)
   local t, ends, next_ends = m.terms, nil, nil
   local realign, has_ended = t[REALIGN], m.expires > 0
+  if realign == TO_BILLING_DATE and keeps_billing_day then realign = 0 end
   if t[BOUNDS + 1] == 0 then
     ends, m.previous_period = at - at % m.period + m.period, m.period
     m.usual_start, next_ends = ends - m.period, ends + m.period
@@ -271,7 +274,8 @@ end
 ---@param amount number
 ---@param receipt Receipt
 function fixed.refund(m, amount, receipt)
-  if receipt.mark == m.expires then
+  -- With no dates to go by, a window that should still be open is taken to have moved to a new billing day.
+  if receipt.mark == m.expires or m.terms[KEEPS_PREVIOUS] == 0 and receipt.mark > m.at then
     m.spent = max(m.spent - amount, 0)
   elseif m.terms[KEEPS_PREVIOUS] == 1 then
     change_window(m, -amount, receipt.at)

@@ -1,8 +1,7 @@
 -- Every operation on any policy. This is the end of the function `general`, which starts with
 -- `numbers.lua` and which a batch of plain admissions never calls.
 
--- Operation 2 is a peek, which only answers.
-local ADMIT, SETTLE, CANCEL, SPEND, BLOCK, REFUND, RESET, RELEASE, RENEW = 1, 3, 4, 5, 6, 7, 8, 9, 10
+local ADMIT, PEEK, SETTLE, CANCEL, SPEND, BLOCK, REFUND, RESET, RELEASE, RENEW = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
 local ADMITTED, COMMITTED, REFUSED, TOO_LARGE, NO_ROOM, STARTS_BLOCK = 1, 2, 3, 4, 5, 6
 -- An operation has not run and should be sent again, perhaps with notes; or it has nothing to tell.
 local AGAIN, AGAIN_WITH_NOTES, DONE = '\0', '\8', '\7'
@@ -266,6 +265,7 @@ local charges = {}
 ---@param happened number When a change was made, or a block ends; 0 for now
 local function run(operation, first, count, id, time, mark, generation, amount, happened)
   local result = DONE
+  keeps_billing_day = operation > PEEK
   for index = 1, count do
     local c, cursor = charges[index] or {}, first + 4 * (index - 1)
     local t = terms[input[cursor]]
@@ -312,6 +312,7 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
   elseif operation == RESET then
     reset(c)
   end
+  keeps_billing_day = false
   if operation ~= ADMIT then judge(c, id, now) end
   if no_room then c.verdict = NO_ROOM end
   for index = 1, count do answers[answered + index - 1] = answer(charges[index], arrival) end

@@ -89,19 +89,17 @@ fn ask_under_orders(
         return Answer::Ready(Err(refusal));
     }
     let active = &pass.active;
-    if !pass
-        .charges
-        .iter()
-        .any(|charge| active.ended_grants(charge).is_some() || active.has_stray_grant(charge))
-    {
+    let stray: Vec<_> =
+        pass.charges.iter().filter(|charge| active.has_stray_grant(charge)).copied().collect();
+    if stray.is_empty() && pass.charges.iter().all(|charge| active.ended_grants(charge).is_none()) {
         return ask_store_and_gates(pass, route, unproven);
     }
     Answer::Pending(Box::pin(async move {
+        for charge in &stray {
+            drop(pass.active.move_grants(charge).await);
+        }
         for charge in &pass.charges {
-            drop(match pass.active.has_stray_grant(charge) {
-                true => pass.active.move_grants(charge).await,
-                false => pass.active.close_grants(charge).await,
-            });
+            drop(pass.active.close_grants(charge).await);
         }
         ask_store_and_gates(pass, route, unproven).await
     }))

@@ -6,7 +6,7 @@
 use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
-use tower_quota_core::{Algorithm, Charge, MAX_COUNT, Micros, ORDERS, Record, StoreError};
+use tower_quota_core::{Algorithm, Charge, MAX_COUNT, Micros, ORDERS, Period, Record, StoreError};
 
 use super::active::ActivePolicies;
 use super::active_policy::ActivePolicy;
@@ -16,6 +16,8 @@ use super::skip::Skip;
 use crate::policy::Allowance;
 
 const NEVER: Micros = Micros(1 << 62);
+/// Where an id has the order's kind, after the policy and the key.
+pub(super) const KIND: usize = 24;
 
 /// A grant, an override or a ban.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,7 +78,7 @@ impl Order {
         }
     }
 
-    /// `None` for a kind that a later release has written.
+    /// `None` for the note of a revocation, or a kind that a later release has written.
     pub(super) fn from_record(policy: &ActivePolicy, record: &Record) -> Option<Self> {
         let value: Value = serde_json::from_slice(&record.value).ok()?;
         let time = |name: &str| value[name].as_u64().map(|micros| system_time(Micros(micros)));
@@ -104,8 +106,8 @@ pub(super) struct OrderEffect {
 
 impl ActivePolicies {
     /// How the ids of a caller's orders begin.
-    pub(super) fn order_prefix(&self, charge: &Charge) -> [u8; 24] {
-        let mut prefix = [0; 24];
+    pub(super) fn order_prefix(&self, charge: &Charge) -> [u8; KIND] {
+        let mut prefix = [0; KIND];
         prefix[..8].copy_from_slice(&self.policies[charge.policy].id.to_be_bytes());
         prefix[8..].copy_from_slice(&charge.key.to_bytes());
         prefix
@@ -160,11 +162,12 @@ impl ActivePolicies {
                 };
                 charge.limit = limit;
                 let algorithm = rule.algorithm.for_limit(&limit);
-                // After a move to a plan with a shorter period, a grant is not given anew in each.
-                // For whole days the calendar cannot tell, and `move_grants` sees to that.
+                // After a move to a plan with a shorter period, a grant is not given anew in each. One for
+                // this very period ends by its own `until`, which follows the stored window.
                 let has_lapsed = |order: &Order| {
                     algorithm == Algorithm::FixedWindow
-                        && !limit.period().is_dated()
+                        && limit.period() != Period::Month
+                        && !(limit.period().is_dated() && limit.period().length() == order.period)
                         && utc(order.since) < rule.windows(&charge, now)[1]
                 };
                 in_force.retain(|order| {

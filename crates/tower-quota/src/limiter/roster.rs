@@ -86,8 +86,12 @@ impl ActivePolicies {
 
     pub(super) fn note_refusal(&self, account: &Account, charged: Limit) {
         self.note_caller(account, charged);
-        if let Some(count) = self.refusal_count(&account.charge) {
-            drop(self.counters.adjust(&count, Adjust::spend(1)));
+        let Some(count) = self.refusal_count(&account.charge) else { return };
+        drop(self.counters.adjust(&count, Adjust::spend(1)));
+        // Only a request moves the count's month to a new billing day, so one that costs nothing follows.
+        let (day, now) = (count.billing_day, self.lasting.clock.now().monotonic);
+        if day > 0 && self.recent.is_news(count.policy, count.key, day, now) {
+            self.lasting.background.run(self.counters.admit(&[count]).map(drop));
         }
     }
 

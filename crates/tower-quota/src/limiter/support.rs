@@ -45,10 +45,7 @@ impl Limiter {
 
         let now = active.lasting.clock.now().utc;
         let (until, lingers) = match rule.algorithm.for_limit(&limit) {
-            Algorithm::FixedWindow => {
-                let end = active.stored_end(&charge).await?;
-                (end.unwrap_or_else(|| rule.windows(&charge, now)[2]), Micros::ZERO)
-            }
+            Algorithm::FixedWindow => (active.grant_end(charge).await?, Micros::ZERO),
             // The record stays for as long as there could be anything to write off.
             Algorithm::TokenBucket => {
                 (now + limit.period().length(), limit.time_to_refill(limit.burst() + amount))
@@ -173,6 +170,9 @@ impl Limiter {
         for record in active.lasting.records.read(ORDERS, &prefix).await? {
             let order = Order::from_record(&active.policies[charge.policy], &record);
             if order.is_some_and(|order| !order.is_over(active.lasting.clock.now().utc)) {
+                if let OrderKind::Grant(_) = like {
+                    active.note_revocation(&record).await;
+                }
                 active.delete_order(record).await?;
                 had_one = true;
             }

@@ -2,6 +2,7 @@
 
 use super::Step;
 use crate::algorithm::{Meter, Tally};
+use crate::calendar::Realign;
 use crate::charge::{Outcome, Receipt};
 use crate::dates::Dates;
 use crate::rule::Algorithm;
@@ -19,6 +20,8 @@ impl Step<'_> {
         if !self.charge.must_end() && end == End::Price(self.charge.cost) {
             return self.peek();
         }
+        let terms = self.terms;
+        self.keep_billing_day();
         let (mut cost, mut end, repriced) =
             (self.charge.cost, end, end != End::Price(self.charge.cost));
         // Ending a charge moves no window, so these hold throughout.
@@ -63,11 +66,13 @@ impl Step<'_> {
             true => self.reprice(receipt, cost, end, dates, settled.filter(|_| capped)),
             false => self.state.set_tally(self.state.tally()),
         }
+        self.terms = terms;
         Outcome { receipt: place_lost.then_some(receipt), ..self.peek() }
     }
 
     /// The step for [`Counters::adjust`](crate::Counters::adjust).
     pub fn adjust(&mut self, change: Adjust) {
+        self.keep_billing_day();
         let dates = self.dates();
         let record = self.state.full_mut();
         match change {
@@ -101,6 +106,14 @@ impl Step<'_> {
         }
     }
 
+    /// Only a new request moves an open month. A later change can still have the caller's old billing day.
+    fn keep_billing_day(&mut self) {
+        if self.terms.realign == Realign::ToBillingDate {
+            self.terms.realign = Realign::Never;
+            self.read(None);
+        }
+    }
+
     fn reset(&mut self, dates: Dates) {
         let record = self.state.full_mut();
         let old = std::mem::take(record);
@@ -123,10 +136,11 @@ impl Step<'_> {
             let length = dates
                 .bounds()
                 .map_or(self.charge.limit.period().length(), |[_, start, end]| end - start);
-            let is_first =
+            let is_first_in_window =
                 old.reset_at == Micros::ZERO || old.reset_at + length < self.current.expires;
             let record = self.state.full_mut();
-            record.opening_generation = if is_first { generation } else { old.opening_generation };
+            record.opening_generation =
+                if is_first_in_window { generation } else { old.opening_generation };
             (record.dates, record.reset_at) = (dates, self.current.at);
         }
     }
