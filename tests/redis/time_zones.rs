@@ -316,13 +316,18 @@ async fn a_grant_that_is_revoked_while_it_moves_stays_revoked(place: &Place) {
 
 async fn a_price_that_is_settled_under_the_old_billing_day_moves_no_month_back(place: &Place) {
     // The permit ends before or after the 25th has begun.
-    for (seconds, expected) in [(0, [0, 15]), (120, [5, 10])] {
+    for (seconds, is_reset, expected) in
+        [(0, false, [0, 15]), (120, false, [5, 10]), (120, true, [0, 10])]
+    {
         let app = place.app(&in_zone("", "month"));
         app.advance(24 * DAY - 60).await;
         let permit = app.limiter.check("p", billed_on(15).cost(40)).await.unwrap();
         app.limiter.check("p", billed_on(25).cost(10)).await.unwrap();
         app.advance(seconds).await;
         app.limiter.check("p", billed_on(25).cost(5)).await.unwrap();
+        if is_reset {
+            app.limiter.reset("p", billed_on(25)).await.unwrap();
+        }
         permit.settle(0);
         app.advance(DAY).await;
         assert_eq!(totals_of(&app, billed_on(25)).await, expected, "{seconds}");

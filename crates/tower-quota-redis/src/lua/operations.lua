@@ -76,6 +76,13 @@ local function decline(c)
   end
 end
 
+-- Whether the key's last reset was in its current window. Open the key first.
+---@param c Charge
+---@return boolean
+local function was_reset(c)
+  return c.notes.reset >= (c.start or c.expires - c.period)
+end
+
 ---@param receipt Receipt
 ---@param reset number
 ---@return boolean
@@ -92,8 +99,7 @@ local function settle(c, price, receipt, time)
   if kept[c.key] then open_key(c) end
   if is_before(receipt, c.notes.reset) then
     -- A reset keeps the total of a window that had ended.
-    local is_kept = c.notes.reset >= receipt.mark and not is_before(receipt, c.notes.earlier_reset)
-    if kept[c.key] and is_kept and price < cost then
+    if kept[c.key] and was_reset(c) and not is_before(receipt, c.notes.earlier_reset) and price < cost then
       local spent = c.spent
       fixed.refund(c, cost - price, receipt)
       c.spent = spent
@@ -178,7 +184,7 @@ local function reset(c)
   -- The period keeps its dates, and the one that has ended may still have to be billed.
   if kept[c.key] then
     open_key(c)
-    if n.reset < (c.start or c.expires - c.period) then n.earlier_reset = n.reset end
+    if not was_reset(c) then n.earlier_reset = n.reset end
   end
   local refundable_until = max(p[4] + (kept[c.key] or 0), pending(c) > 0 and now + PENDING_GRACE or 0)
   if refundable_until > now then n.reset, n.expires = max(now, n.reset + 1), max(n.expires, refundable_until) end

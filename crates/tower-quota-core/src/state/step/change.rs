@@ -28,11 +28,7 @@ impl Step<'_> {
         let dates = self.dates();
         if receipt.generation != u64::from(self.state.rank().generation) {
             // A reset keeps the total of a window that had ended.
-            let is_kept = |record: &Full| {
-                record.reset_at.0 >= receipt.mark
-                    && receipt.generation == u64::from(record.opening_generation)
-            };
-            if self.terms.keeps_previous && self.state.full().is_some_and(is_kept) {
+            if self.generation_before_resets(dates).map(u64::from) == Some(receipt.generation) {
                 let spent = self.current.spent;
                 self.meter().end(receipt, cost, end, dates);
                 self.current.spent = spent;
@@ -114,7 +110,18 @@ impl Step<'_> {
         }
     }
 
+    /// The generation with which the current window began, if it is metered and has been reset.
+    fn generation_before_resets(&self, dates: Dates) -> Option<u32> {
+        let record = self.state.full().filter(|record| record.reset_at > Micros::ZERO)?;
+        let length = dates
+            .bounds()
+            .map_or(self.charge.limit.period().length(), |[_, start, end]| end - start);
+        let is_in_window = record.reset_at + length >= self.current.expires;
+        (self.terms.keeps_previous && is_in_window).then_some(record.opening_generation)
+    }
+
     fn reset(&mut self, dates: Dates) {
+        let opening = self.generation_before_resets(dates);
         let record = self.state.full_mut();
         let old = std::mem::take(record);
         let generation = old.rank.generation;
@@ -133,14 +140,8 @@ impl Step<'_> {
         if self.terms.keeps_previous {
             self.current.spent = 0;
             self.keep();
-            let length = dates
-                .bounds()
-                .map_or(self.charge.limit.period().length(), |[_, start, end]| end - start);
-            let is_first_in_window =
-                old.reset_at == Micros::ZERO || old.reset_at + length < self.current.expires;
             let record = self.state.full_mut();
-            record.opening_generation =
-                if is_first_in_window { generation } else { old.opening_generation };
+            record.opening_generation = opening.unwrap_or(generation);
             (record.dates, record.reset_at) = (dates, self.current.at);
         }
     }
