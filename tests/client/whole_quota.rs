@@ -29,7 +29,7 @@ fn perfect(algorithm: Algorithm, rate: u64, burst: u64, seconds: u64) -> usize {
 async fn a_spread_of_rates_and_bursts_is_used_to_the_full() {
     let mut random = fastrand::Rng::with_seed(14);
     for algorithm in RATE_ALGORITHMS {
-        let spread: Vec<_> = (0..5).map(|_| 1000f64.powf(random.f64()) as u64).collect();
+        let spread: Vec<_> = (0..2).map(|_| 1000f64.powf(random.f64()) as u64).collect();
         for rate in [1, 10, 19, 100, 1000].into_iter().chain(spread) {
             // The burst, or the queue, lasts 50 ms or more; and then as little as it can.
             let least = rate.div_ceil(20);

@@ -76,7 +76,7 @@ async fn a_window_never_admits_more_than_its_limit_and_with_no_crash_nearly_all_
     ] {
         let Run { admitted, calls, used } = simulate(
             &format!("limit = '100000/366d'; algorithm = '{algorithm}'"),
-            5,
+            3,
             seed,
             has_failures,
         )

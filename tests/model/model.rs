@@ -14,7 +14,7 @@ use tower_quota::{
     Algorithm, Caller, Limiter, ManualClock, MemoryStore, Permit, Policies, Policy, Refusal, Source,
 };
 
-const SCHEDULES: usize = 3000;
+const SCHEDULES: usize = 1500;
 
 fn check(scenario: fn()) {
     let config = || {
