@@ -178,7 +178,25 @@ async fn orders_callers_and_the_period_before_outlive_a_restart() {
     let api = machine.start(&file);
     let usage = api.layer.limiter().all_usage("p").await.unwrap().remove(0);
     assert_eq!((usage.caller.get("ip"), usage.standing.unwrap().previous), (Some("192.0.2.1"), 2));
-    assert_eq!((api.admitted(&get("/"), 9), api.status(&get("/").from("192.0.2.2"))), (5, 403));
+    api.layer.limiter().check("p", "192.0.2.1").await.unwrap();
+    assert_eq!((api.admitted(&get("/"), 9), api.status(&get("/").from("192.0.2.2"))), (4, 403));
+}
+
+#[tokio::test]
+async fn a_callers_last_plan_is_kept_through_restarts_for_as_long_as_an_earlier_one() {
+    let mut machine = Machine::new();
+    let file = "identity.plan = 'extension'\n".to_owned()
+        + &one(
+            "limit = '500/month'; key = 'manual'; meter = true; plans = { a = '1/day', b = '90/90d' }",
+        );
+    for plan in ["b", "a", "a"] {
+        let api = machine.start(&file);
+        api.layer.limiter().check("p", Caller::from("acme").plan(plan)).await.unwrap();
+        drop(api);
+        machine.clock.advance(Duration::from_secs(10 * 86_400));
+    }
+    let usage = machine.start(&file).layer.limiter().usage("p", "acme").await.unwrap();
+    assert_eq!(usage.allowance, "1/day".parse().ok());
 }
 
 #[test]

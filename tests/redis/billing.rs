@@ -15,6 +15,7 @@ use crate::{Instance, PATIENT};
 
 in_both_stores! {
     a_move_to_a_shorter_period_hides_no_spending
+    an_idle_caller_is_reported_on_its_last_plan_although_an_earlier_one_had_a_longer_period
     a_new_billing_day_keeps_the_last_total_its_start_and_a_grant
     each_total_is_what_was_spent_between_its_dates_however_the_billing_day_changes
     an_unlimited_override_and_a_shadow_policy_count_everything
@@ -68,6 +69,23 @@ async fn a_move_to_a_shorter_period_hides_no_spending(place: &Place) {
             rows(&app).await.iter().map(|(used, previous, _)| used + previous).sum::<u64>(),
             50
         );
+    }
+}
+
+async fn an_idle_caller_is_reported_on_its_last_plan_although_an_earlier_one_had_a_longer_period(
+    place: &Place,
+) {
+    for (plan, allowance) in [("free", "10/day"), ("unpaid", "blocked")] {
+        let app = place.app(&one(
+            "limit = '10/day'; key = 'manual'; meter = true; plans = { pro = '500/month', unpaid = 'blocked' }",
+        ));
+        for plan in ["pro", plan] {
+            drop(app.limiter.check("p", tower_quota::Caller::from("acme").plan(plan)).await);
+            app.limiter.flush().await.unwrap();
+            app.advance(10 * 86_400).await;
+        }
+        let usage = app.limiter.usage("p", "acme").await.unwrap();
+        assert_eq!(usage.allowance, allowance.parse().ok());
     }
 }
 

@@ -1,6 +1,7 @@
 //! The Redis store against real servers. `scripts/test` runs these; plain `cargo test` does not.
 
 mod billing;
+mod billing_days;
 mod connections;
 mod differential;
 mod edges;

@@ -18,8 +18,18 @@ impl Dates {
 
     /// The three times in UTC, if they are known.
     pub fn bounds(self) -> Option<[Micros; 3]> {
-        (self != Self::default())
-            .then(|| self.0.map(|time| Micros(u64::from(time) * QUARTER_HOUR.0)))
+        (self.0[0] != self.0[1]).then(|| self.times())
+    }
+
+    /// An unmetered month has no recorded start. Once it is moved, it has a time from before that move
+    /// in place of both starts. This returns that time and the month's end.
+    pub(crate) fn first_move(self) -> Option<[Micros; 2]> {
+        let [before, start, end] = self.times();
+        (before == start && self != Self::default()).then_some([start, end])
+    }
+
+    fn times(self) -> [Micros; 3] {
+        self.0.map(|time| Micros(u64::from(time) * QUARTER_HOUR.0))
     }
 }
 

@@ -47,7 +47,7 @@ pub use key::{KeyHash, KeyPart};
 pub use limit::{Limit, LimitError, MAX_COUNT, Period, parse_count, parse_duration};
 pub use memory::{MemoryStore, Saved};
 pub use priority::Priority;
-pub use records::{MAX_ORDERS, MemoryRecords, ORDERS, Orders, Record, Records};
+pub use records::{CALLERS, MAX_ORDERS, MemoryRecords, ORDERS, Orders, Record, Records};
 pub use rule::{Algorithm, DEFAULT_MAX_KEYS, OnFailure, Rule};
 pub use state::{State, Step};
 pub use store::{Adjust, Answer, BoxFuture, Counters, End, Reply, Store, StoreError};

@@ -15,6 +15,8 @@ use crate::time::Micros;
 pub const ORDERS: &str = "orders";
 /// The most records in that list.
 pub const MAX_ORDERS: usize = 50_000;
+/// How the name of a list of callers begins. There, the first 16 bytes of an id are the caller's key.
+pub const CALLERS: &str = "callers:";
 
 /// One entry of a list.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +33,9 @@ pub struct Record {
 pub trait Records: fmt::Debug + Send + Sync + 'static {
     /// Adds a record, or replaces the one with its id. For any list but [`ORDERS`], it takes effect
     /// whether or not the reply is awaited, and a store that is down keeps it until it can.
+    ///
+    /// In a list of [`CALLERS`], the record's expiry is raised to the latest among that caller's records. If an
+    /// older one outlasted it, the caller would seem to have gone back to an earlier plan.
     fn put(&self, list: &str, record: Record) -> Reply<()>;
 
     /// The records whose ids start with `prefix`. Some may have expired.
@@ -162,6 +167,16 @@ impl MemoryRecords {
         self.put_at(list, record, Micros::ZERO)
     }
 
+    /// `record` with the expiry that [`put`](Records::put) gives it.
+    pub fn as_kept(&self, list: &str, mut record: Record) -> Record {
+        if let (true, Some(key)) = (list.starts_with(CALLERS), record.id.first_chunk::<16>()) {
+            let lists = self.lists.lock().unwrap_or_else(PoisonError::into_inner);
+            let others = lists.get(list).into_iter().flat_map(|list| list.read(key));
+            record.expires = others.map(|other| other.expires).fold(record.expires, Micros::max);
+        }
+        record
+    }
+
     fn put_at(&self, list: &str, record: Record, now: Micros) -> Result<(), StoreError> {
         if list == ORDERS {
             return self.orders.put(record, now);
@@ -176,7 +191,7 @@ impl MemoryRecords {
 
 impl Records for MemoryRecords {
     fn put(&self, list: &str, record: Record) -> Reply<()> {
-        Answer::Ready(self.put_at(list, record, self.clock.now().utc))
+        Answer::Ready(self.put_at(list, self.as_kept(list, record), self.clock.now().utc))
     }
 
     fn read(&self, list: &str, prefix: &[u8]) -> Reply<Vec<Record>> {

@@ -211,6 +211,7 @@ impl Store for FileStore {
 impl Records for FileStore {
     fn put(&self, list: &str, record: Record) -> Reply<()> {
         let mut unsaved = lock(&self.0.lists.unsaved);
+        let record = self.0.lists.memory.as_kept(list, record);
         if let Some(Err(error)) = self.0.lists.memory.put(list, record.clone()).ready() {
             return Answer::Ready(Err(error));
         }

@@ -55,9 +55,9 @@ mod word;
 /// What it takes to write a [`Store`] or a [`Clock`] of your own.
 pub mod store {
     pub use tower_quota_core::{
-        Adjust, Answer, BoxFuture, Charge, Counters, Dates, End, KeyHash, KeyPart, MemoryRecords,
-        Micros, Now, ORDERS, Orders, Outcome, Receipt, Record, Records, Reply, Rule, Seen,
-        Standing, State, Step, StoreError, Tally, Verdict, queue_time, refusing,
+        Adjust, Answer, BoxFuture, CALLERS, Charge, Counters, Dates, End, KeyHash, KeyPart,
+        MemoryRecords, Micros, Now, ORDERS, Orders, Outcome, Receipt, Record, Records, Reply, Rule,
+        Seen, Standing, State, Step, StoreError, Tally, Verdict, queue_time, refusing,
     };
 }
 

@@ -3,7 +3,7 @@
 use super::{MAX_SPENT, Tally, Terms, until_boundary};
 use crate::calendar::Realign;
 use crate::charge::Receipt;
-use crate::dates::{Dates, quarter_hours};
+use crate::dates::{Dates, QUARTER_HOUR, quarter_hours};
 use crate::time::{Micros, Now};
 
 /// How far the wall clock can drift from the monotonic one while a request is in flight.
@@ -63,13 +63,19 @@ pub(super) fn refund(
     receipt: Receipt,
     amount: u64,
 ) {
-    let end = Micros(receipt.mark);
-    // With no dates to go by, a window that should still be open is taken to have moved to a new billing day.
-    if end == tally.expires || !terms.keeps_previous && end > tally.at {
+    let (end, sliver) = (Micros(receipt.mark), longest_sliver(terms));
+    let is_current = match (dates.first_move(), dates.bounds()) {
+        // The window before had ended by then.
+        (Some([moved, last_end]), _) => end + (last_end - moved) > tally.expires + DRIFT,
+        // The window after a shortened month can end just when that month was first going to.
+        (_, Some([_, start, last_end])) if last_end - start + sliver < terms.period => false,
+        _ => end == tally.expires,
+    };
+    if is_current {
         tally.spent = tally.spent.saturating_sub(amount.into());
-    } else if terms.keeps_previous {
+    } else if terms.keeps_previous || dates.bounds().is_some() {
         // A charge from a window's last moments must not be taken for one from the next.
-        let time = receipt.at.min(end - DRIFT.min(longest_sliver(terms)));
+        let time = receipt.at.min(end - DRIFT.min(sliver));
         change_earlier(terms, tally, dates, tally.at - time, |units| units.saturating_sub(amount));
     }
 }
@@ -111,8 +117,10 @@ pub(crate) fn dates(
 ) -> Dates {
     let utc = |time: Micros| now.utc + time - now.monotonic;
     let (last_end, [previous_period, _]) = (utc(stored.expires), terms.neighbours());
-    // They are unknown, or out of date, if the key was last written without `keeps_previous`.
-    let known = known.bounds().filter(|[.., end]| quarter_hours(*end) == quarter_hours(last_end));
+    // They are out of date if an older release has written the key since.
+    let is_fresh = |end: Micros| quarter_hours(end) == quarter_hours(last_end);
+    let first_move = known.first_move().filter(|&[_, end]| is_fresh(end));
+    let known = known.bounds().filter(|&[.., end]| is_fresh(end));
     let usual_start = match terms.left {
         Micros::ZERO => now.utc - Micros(now.utc.0 % terms.period.0),
         left => now.utc + left - terms.period,
@@ -123,8 +131,13 @@ pub(crate) fn dates(
         && is_before_monday(terms, stored, current.expires);
     let last_end = if ends_early { usual_start } else { last_end };
     let [before, start] = if is_open && !ends_early {
-        let guess = last_end - terms.period;
-        known.map_or([guess - previous_period, guess], |[before, start, _]| [before, start])
+        let last_write = Micros(utc(stored.at).0 / QUARTER_HOUR.0 * QUARTER_HOUR.0);
+        let guess = (last_end - terms.period).min(last_write);
+        match known {
+            Some([before, start, _]) => [before, start],
+            None if terms.keeps_previous => [guess - previous_period, guess],
+            None => [first_move.map_or(last_write, |[moved, _]| moved); 2],
+        }
     } else if has_ended && last_end + longest_gap(terms) > usual_start {
         [known.map_or(last_end - previous_period, |[_, start, _]| start), last_end]
     } else {

@@ -222,6 +222,7 @@ impl Full {
             && self.log.is_empty()
             && self.slower.is_empty()
             && self.settled == Tally::default()
+            && self.dates == Dates::default()
             && self.blocked_until.max(self.kept_until) == Micros::ZERO
     }
 }

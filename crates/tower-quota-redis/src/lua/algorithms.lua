@@ -19,7 +19,7 @@
 ---@field usual_start? number When the calendar has this fixed window begin
 ---@field previous_period? number
 ---@field start? number When it really began, if it has dates
----@field before? number When the one before it did
+---@field before? number When the one before it did. In an unmetered month, both can be a time from before its first move
 ---@field log? string
 ---@field pruned? boolean
 
@@ -232,7 +232,7 @@ end
 ---@param time number
 local function change_window(m, by, time)
   local before, start = m.before, m.start
-  if not start then
+  if before == start then
     before, start = m.expires - m.period - m.previous_period, m.expires - m.period
     -- It is taking in a sliver.
     if m.at < start then before, start = m.at, m.at - longest_sliver(m.period) end
@@ -274,10 +274,17 @@ end
 ---@param amount number
 ---@param receipt Receipt
 function fixed.refund(m, amount, receipt)
-  -- With no dates to go by, a window that should still be open is taken to have moved to a new billing day.
-  if receipt.mark == m.expires or m.terms[KEEPS_PREVIOUS] == 0 and receipt.mark > m.at then
+  local is_current, has_start = receipt.mark == m.expires, m.before ~= m.start
+  if m.start and not has_start then
+    -- The window before had ended by then.
+    is_current = receipt.mark > m.start
+  elseif has_start and m.expires - m.start + longest_sliver(m.period) < m.period then
+    -- The window after a shortened month can end just when that month was first going to.
+    is_current = false
+  end
+  if is_current then
     m.spent = max(m.spent - amount, 0)
-  elseif m.terms[KEEPS_PREVIOUS] == 1 then
+  elseif m.terms[KEEPS_PREVIOUS] == 1 or has_start then
     change_window(m, -amount, receipt.at)
   end
 end

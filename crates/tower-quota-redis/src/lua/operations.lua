@@ -66,7 +66,7 @@ end
 local function decline(c)
   local p = states[c.key]
   -- The refusal reports the month's new end, so that has to hold although nothing is spent.
-  if c.terms[REALIGN] == TO_BILLING_DATE and c.at < p[4] and c.expires ~= p[4] then
+  if moves_an_open_month(c) then
     if tracks_settled(c) then with_settled(c, function() end) end
     keep(c, 0)
   end
@@ -226,7 +226,7 @@ local function answer(c, arrival)
   end
   return pack(ANSWER, c.verdict, c.time, remaining, span, c.period, c.at, c.expires, c.notes.reset,
     c.spent, c.part, pending(c), blocked_for, max(used - held, 0), (kept[c.key] or algorithm == sliding) and max(c.part - held_before, 0) or 0,
-    owned(c), c.before or 0, c.start or 0)
+    owned(c), kept[c.key] and c.before or 0, kept[c.key] and c.start or 0)
 end
 
 ---@param charges Charge[]

@@ -14,9 +14,24 @@ if operation == 'read' then
   return table.concat(members)
 end
 
+---@param member string
+---@return number
+local function expiry(member)
+  return (struct.unpack('>d', member, #member - 8))
+end
+
 local id, member, now, most, version, seconds = ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5]), ARGV[6], ARGV[7]
 local same = call('ZRANGEBYLEX', KEYS[1], '[' .. id, '[' .. id .. LAST)
 local size, is_full = call('ZCARD', KEYS[1]), false
+-- A caller's new record lasts as long as any of its others, which have the same first 16 bytes.
+if member ~= '' and seconds ~= '' then
+  local key = string.sub(id, 1, 16)
+  for _, other in ipairs(call('ZRANGEBYLEX', KEYS[1], '[' .. key, '[' .. key .. LAST)) do
+    if expiry(other) > expiry(member) then
+      member = string.sub(member, 1, -10) .. string.sub(other, -9)
+    end
+  end
+end
 if member ~= '' then
   is_full = #same == 0 and size >= most
   -- This is the first write, so a server that is out of memory refuses it.
@@ -30,7 +45,7 @@ end
 -- Each write looks at a few others, so expired ones never pile up.
 local first = tonumber(version) % (size + 1)
 for _, other in ipairs(call('ZRANGE', KEYS[1], string.format('%d', first), string.format('%d', first + (is_full and 999 or 3)))) do
-  if struct.unpack('>d', other, #other - 8) <= now then call('ZREM', KEYS[1], other) end
+  if expiry(other) <= now then call('ZREM', KEYS[1], other) end
 end
 if seconds == '' then
   call('ZADD', KEYS[2], version, 'version')

@@ -22,7 +22,7 @@ local function load(key)
   end
 end
 
--- A day, week or month that keeps the previous total has its dates in place of the pending sum, which
+-- The dates of a day, a week or a month are kept in place of the pending sum, which
 -- only a bucket needs there. They are quarters of an hour: its end, and in 14 bits each, its length and
 -- the previous one's, less `shortest`. The number is negative, so that older releases ignore it.
 local QUARTER_HOUR, SPAN = 900 * SECOND, 2 ^ 14
@@ -39,24 +39,37 @@ local function shortest(m)
   return max(quarter_hours(m.terms[7]) - SPAN / 2, 0)
 end
 
+---@param m Meter
+---@return boolean
+local function moves_an_open_month(m)
+  local last_end = states[m.key][4]
+  return m.terms[REALIGN] == TO_BILLING_DATE and m.at < last_end and m.expires ~= last_end
+end
+
 -- When the previous window began and when that of `m` did, if the key has such dates.
 ---@param m Meter
 ---@return number?
 ---@return number?
 local function window_starts(m)
-  if m.terms[KEEPS_PREVIOUS] == 0 or m.terms[7] % (86400 * SECOND) > 0 then return nil end
+  if m.algorithm ~= fixed or m.terms[7] % (86400 * SECOND) > 0 then return nil end
   local p = states[m.key]
   local dates, last_end = -(p[PENDING] or 0), p[4]
+  -- An unmetered key has dates from the time that a new billing day moves its month.
+  if m.terms[KEEPS_PREVIOUS] == 0 and dates <= 0 and not moves_an_open_month(m) then return nil end
   local known = floor(dates / SPAN / SPAN) == quarter_hours(last_end)
   local start = last_end - (floor(dates / SPAN) % SPAN + shortest(m)) * QUARTER_HOUR
   if m.at < last_end and m.expires ~= last_end and m.terms[REALIGN] == TO_MONDAY and p[3] < m.usual_start then
     last_end = m.usual_start
   end
+  local before, is_metered = start - (dates % SPAN + shortest(m)) * QUARTER_HOUR, m.terms[KEEPS_PREVIOUS] == 1
   if m.at < last_end then
-    if known then return start - (dates % SPAN + shortest(m)) * QUARTER_HOUR, start end
-    return last_end - m.period - m.previous_period, last_end - m.period
+    if known and (before < start or not is_metered) then return before, start end
+    local last_write = p[3] - p[3] % QUARTER_HOUR
+    if not is_metered then return last_write, last_write end
+    local guess = min(last_end - m.period, last_write)
+    return guess - m.previous_period, guess
   elseif p[4] > 0 and last_end + longest_gap(m.period) > m.usual_start then
-    return known and start or last_end - m.previous_period, last_end
+    return known and before < start and start or last_end - m.previous_period, last_end
   end
   return max(p[4], m.usual_start - m.previous_period), m.usual_start
 end
@@ -170,7 +183,8 @@ end
 local function leased(c)
   if c.terms[LEASES] == 0 then return 0, 0 end
   if not strands(c) then return pending(c), 0 end
-  local start, current, previous = c.start or c.expires - c.period * (c.algorithm == sliding and 2 or 1), 0, 0
+  local start = c.before ~= c.start and c.start or c.expires - c.period * (c.algorithm == sliding and 2 or 1)
+  local current, previous = 0, 0
   for _, owner in ipairs(c.notes.owners) do
     if owner[LAST] >= start then
       current = current + owner[SUM]

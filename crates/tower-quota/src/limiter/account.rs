@@ -56,6 +56,7 @@ impl Pass {
 
     fn forbid(&self, charge: &Charge, why: Forbidden) -> Result<(), Refusal> {
         self.account(charge).inspect(|account| self.active.note_refusal(account, charge.limit));
+        self.active.follow_billing_day(*charge);
         Refusal::forbidden(self, charge.policy, why).map_or(Ok(()), Err)
     }
 

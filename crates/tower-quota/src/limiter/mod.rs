@@ -7,6 +7,7 @@ mod active;
 mod active_policy;
 mod admit;
 mod background;
+mod billing_day;
 mod caller;
 mod checks;
 mod conditions;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde_json::{Value, json};
 use tower_quota_core::{
-    Adjust, Algorithm, Charge, KeyHash, Limit, Micros, Period, Record, StoreError,
+    Adjust, Algorithm, CALLERS, Charge, KeyHash, Limit, Micros, Period, Record, StoreError,
 };
 
 use super::account::Account;
@@ -36,7 +36,7 @@ pub(super) struct Listed {
 }
 
 fn roster(policy: &ActivePolicy) -> String {
-    format!("callers:{:016x}", policy.id)
+    format!("{CALLERS}{:016x}", policy.id)
 }
 
 impl ActivePolicies {
@@ -88,10 +88,8 @@ impl ActivePolicies {
         self.note_caller(account, charged);
         let Some(count) = self.refusal_count(&account.charge) else { return };
         drop(self.counters.adjust(&count, Adjust::spend(1)));
-        // Only a request moves the count's month to a new billing day, so one that costs nothing follows.
-        let (day, now) = (count.billing_day, self.lasting.clock.now().monotonic);
-        if day > 0 && self.recent.is_news(count.policy, count.key, day, now) {
-            self.lasting.background.run(self.counters.admit(&[count]).map(drop));
+        if self.may_move_month(&count) {
+            self.lasting.background.run(self.move_month(&count));
         }
     }
 

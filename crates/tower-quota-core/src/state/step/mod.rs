@@ -7,7 +7,7 @@ use super::{Form, Full, Rank, State, Waiter};
 use crate::algorithm::{Meter, Tally, Terms, bucket, fixed_window};
 use crate::calendar::Realign;
 use crate::charge::{Charge, Outcome, Receipt, Standing, Verdict};
-use crate::dates::Dates;
+use crate::dates::{Dates, QUARTER_HOUR};
 use crate::rule::{Algorithm, Rule};
 use crate::time::{Micros, Now};
 
@@ -100,7 +100,7 @@ impl<'a> Step<'a> {
     /// have caused starts a block.
     pub fn decline(&mut self, mut verdict: Verdict) -> Outcome {
         // The refusal reports the month's new end, so that has to hold although nothing is spent.
-        if self.terms.realign == Realign::ToBillingDate && self.moves_an_open_window() {
+        if self.moves_an_open_month() {
             if self.tracks_settled() {
                 self.with_settled(|_| {});
             }
@@ -170,16 +170,24 @@ impl<'a> Step<'a> {
         if self.rule.reports_pending && self.charge.refundable {
             standing.pending = self.pending();
         }
-        Standing { dates: self.dates(), ..standing }
+        if self.terms.keeps_previous {
+            standing.dates = self.dates();
+        }
+        standing
     }
 
-    /// Those of `current`, if it is a metered day, week or month.
+    /// Those of `current`, if it is a metered day, week or month. An unmetered key has them from the time
+    /// that a new billing day moves its month, so that refunds still find their window.
     #[inline(always)]
     fn dates(&self) -> Dates {
-        if !(self.terms.keeps_previous && self.charge.limit.period().is_dated()) {
+        let known = self.state.full().map_or(Dates::default(), |record| record.dates);
+        let has_dates = match self.terms.keeps_previous {
+            true => self.charge.limit.period().is_dated(),
+            false => known != Dates::default() || self.moves_an_open_month(),
+        };
+        if !has_dates {
             return Dates::default();
         }
-        let known = self.state.full().map_or(Dates::default(), |record| record.dates);
         fixed_window::dates(&self.terms, &self.state.tally(), known, &self.current, self.now)
     }
 
@@ -240,6 +248,11 @@ impl<'a> Step<'a> {
             let record = self.state.full_mut();
             record.kept_until = fixed_window::kept_until(&self.terms, &self.current);
             record.dates = standing.dates;
+        } else if self.terms.algorithm == Algorithm::FixedWindow {
+            let dates = self.dates();
+            if dates != Dates::default() {
+                self.state.full_mut().dates = dates;
+            }
         }
         self.state.set_tally(self.current);
         standing
@@ -259,9 +272,13 @@ impl<'a> Step<'a> {
         }
     }
 
-    fn moves_an_open_window(&self) -> bool {
+    /// A mirror's copy of a window is off by a moment each time that it is taken, which is no move.
+    #[inline]
+    fn moves_an_open_month(&self) -> bool {
         let end = self.state.tally().expires;
-        self.current.at < end && self.current.expires != end
+        self.terms.realign == Realign::ToBillingDate
+            && self.current.at < end
+            && self.current.expires.0.abs_diff(end.0) > QUARTER_HOUR.0
     }
 
     fn slower(&self) -> &[Tally] {

@@ -1,0 +1,137 @@
+//! Refunds, grants and reports around a billing day that changes or is not known yet.
+
+use std::ops::Range;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use tower_quota::{Caller, Clock, Permit};
+use tower_quota_tests::api::{one, policy};
+
+use crate::place::{App, Place, in_both_stores};
+
+in_both_stores! {
+    a_refund_comes_off_its_own_month_however_that_has_moved_with_or_without_meter
+    a_refund_leaves_a_late_price_in_the_month_after_a_shortened_one
+    a_request_that_gets_403_moves_the_month_and_its_grants
+    a_grant_with_no_billing_day_lasts_to_the_end_of_the_callers_month
+    a_grant_with_no_billing_day_is_spent_once_and_can_be_revoked
+}
+
+const DAY: u64 = 86_400;
+
+/// Day 0 is none.
+fn on(day: u8) -> Caller {
+    if day == 0 { "acme".into() } else { Caller::from("acme").billing_day(day) }
+}
+
+fn monthly(settings: &str) -> String {
+    one(&format!("limit = '100/month'; key = 'manual'; {settings}"))
+}
+
+async fn totals(app: &App, policy: &str, day: u8) -> [u64; 2] {
+    let standing = app.limiter.status(policy, on(day)).await.unwrap().unwrap();
+    [standing.used, standing.previous]
+}
+
+async fn a_refund_comes_off_its_own_month_however_that_has_moved_with_or_without_meter(
+    place: &Place,
+) {
+    let settings = "limit = '1M/month'; key = 'manual'";
+    let file = policy("metered", &format!("{settings}; meter = true")) + &policy("plain", settings);
+    // The later seeds move a month twice around its start, or in the first days of March.
+    for seed in (0..30).chain([35, 926, 1936, 2178, 2972, 3406, 3429, 3677]) {
+        let (app, mut random) = (place.app(&file), fastrand::Rng::with_seed(seed));
+        let now = || UNIX_EPOCH + Duration::from(app.clock.now().utc);
+        // Each is a midnight that begins a month under one of the billing days, in January, February or March.
+        let midnight = random.choice([0, 31, 59]).unwrap() + random.choice([14, 24, 31]).unwrap();
+        app.advance(midnight * DAY - 120).await;
+        let mut day = random.choice([0, 1, 15, 25]).unwrap();
+        let (mut charged, mut held) = (Vec::<(SystemTime, u64)>::new(), Vec::<[Permit; 2]>::new());
+        let mut estimates = Vec::new();
+        for step in 0..12 {
+            app.advance(20).await;
+            if held.is_empty() || random.bool() {
+                day = if random.u8(..4) == 0 { random.choice([1, 15, 25]).unwrap() } else { day };
+                let check = |name| app.limiter.check(name, on(day).cost(2 << step));
+                held.push([check("metered").await.unwrap(), check("plain").await.unwrap()]);
+                estimates.push(charged.len());
+                charged.push((now(), 2 << step));
+            } else {
+                let index = random.usize(..held.len());
+                held.remove(index).into_iter().for_each(|permit| permit.settle(1));
+                charged[estimates.remove(index)].1 = 1;
+            }
+            let usage = app.limiter.usage("metered", on(day)).await.unwrap();
+            let spent = |period: Option<Range<SystemTime>>| -> u64 {
+                let period = period.unwrap();
+                charged.iter().filter(|(time, _)| period.contains(time)).map(|(_, cost)| cost).sum()
+            };
+            let [used, previous] = [usage.period, usage.previous_period].map(spent);
+            let found = [totals(&app, "metered", day).await, totals(&app, "plain", day).await];
+            assert_eq!(found, [[used, previous], [used, 0]], "seed {seed}, step {step}");
+        }
+    }
+}
+
+async fn a_refund_leaves_a_late_price_in_the_month_after_a_shortened_one(place: &Place) {
+    for (meter, previous) in [(true, 11), (false, 0)] {
+        let app = place.app(&monthly(&format!("meter = {meter}")));
+        app.advance(14 * DAY - 60).await;
+        let refunded = app.limiter.check("p", on(1).cost(40)).await.unwrap();
+        let dearer = app.limiter.check("p", on(1).cost(10)).await.unwrap();
+        app.limiter.check("p", on(15)).await.unwrap();
+        app.advance(120).await;
+        dearer.settle(30);
+        refunded.settle(0);
+        assert_eq!(totals(&app, "p", 15).await, [20, previous]);
+    }
+}
+
+async fn a_request_that_gets_403_moves_the_month_and_its_grants(place: &Place) {
+    for (meter, is_banned) in [(true, true), (true, false), (false, true)] {
+        let app = place.app(&monthly(&format!("meter = {meter}; plans.unpaid = 'blocked'")));
+        app.advance(4 * DAY).await;
+        app.limiter.grant("p", on(1), 50).await.unwrap();
+        app.limiter.check("p", on(1).cost(120)).await.unwrap();
+        if is_banned {
+            app.limiter.ban("p", on(1), Some(Duration::from_secs(DAY))).await.unwrap();
+        }
+        let plan = if is_banned { "free" } else { "unpaid" };
+        assert!(app.limiter.check("p", on(15).plan(plan)).await.is_err());
+        app.limiter.flush().await.unwrap();
+        for (seconds, left) in [(10 * DAY - 1, 30), (1, 100)] {
+            app.advance(seconds).await;
+            assert_eq!(app.remaining("p", on(15).plan("free")).await, left, "{meter} {is_banned}");
+        }
+    }
+}
+
+async fn a_grant_with_no_billing_day_lasts_to_the_end_of_the_callers_month(place: &Place) {
+    // It is given on 20 January, and the first request is on 3 February.
+    for (day, left) in [(15, 149), (25, 99), (0, 99)] {
+        let app = place.app(&monthly(""));
+        app.advance(19 * DAY).await;
+        app.limiter.grant("p", "acme", 50).await.unwrap();
+        app.advance(14 * DAY).await;
+        app.limiter.check("p", on(day)).await.unwrap();
+        app.advance(12 * DAY - 1).await;
+        assert_eq!(app.remaining("p", on(day)).await, left, "{day}");
+        app.advance(1).await;
+        assert_eq!(app.limiter.usage("p", on(day)).await.unwrap().orders, [], "{day}");
+    }
+}
+
+async fn a_grant_with_no_billing_day_is_spent_once_and_can_be_revoked(place: &Place) {
+    for is_spent in [true, false] {
+        let app = place.app(&monthly(""));
+        app.advance(19 * DAY).await;
+        app.limiter.grant("p", "acme", 50).await.unwrap();
+        if is_spent {
+            app.limiter.check("p", on(0).cost(150)).await.unwrap();
+        }
+        app.advance(14 * DAY).await;
+        if !is_spent {
+            app.limiter.revoke_grants("p", "acme").await.unwrap();
+        }
+        assert_eq!(app.remaining("p", on(15)).await, 100, "{is_spent}");
+    }
+}
