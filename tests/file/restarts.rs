@@ -178,8 +178,7 @@ async fn orders_callers_and_the_period_before_outlive_a_restart() {
     let api = machine.start(&file);
     let usage = api.layer.limiter().all_usage("p").await.unwrap().remove(0);
     assert_eq!((usage.caller.get("ip"), usage.standing.unwrap().previous), (Some("192.0.2.1"), 2));
-    api.layer.limiter().check("p", "192.0.2.1").await.unwrap();
-    assert_eq!((api.admitted(&get("/"), 9), api.status(&get("/").from("192.0.2.2"))), (4, 403));
+    assert_eq!((api.admitted(&get("/"), 9), api.status(&get("/").from("192.0.2.2"))), (5, 403));
 }
 
 #[tokio::test]

@@ -15,6 +15,7 @@ use crate::{Instance, PATIENT};
 
 in_both_stores! {
     a_move_to_a_shorter_period_hides_no_spending
+    a_banned_caller_with_an_override_has_one_row_for_each_period
     an_idle_caller_is_reported_on_its_last_plan_although_an_earlier_one_had_a_longer_period
     a_new_billing_day_keeps_the_last_total_its_start_and_a_grant
     each_total_is_what_was_spent_between_its_dates_however_the_billing_day_changes
@@ -87,6 +88,17 @@ async fn an_idle_caller_is_reported_on_its_last_plan_although_an_earlier_one_had
         let usage = app.limiter.usage("p", "acme").await.unwrap();
         assert_eq!(usage.allowance, allowance.parse().ok());
     }
+}
+
+async fn a_banned_caller_with_an_override_has_one_row_for_each_period(place: &Place) {
+    let app = place.app(&file(PLANS));
+    app.admitted(&on(""), 2).await;
+    let month: Allowance = "300/month".parse().unwrap();
+    app.limiter.set_override("p", "acme", month, None).await.unwrap();
+    app.admitted(&on(""), 7).await;
+    app.limiter.ban("p", "acme", None).await.unwrap();
+    assert_eq!(app.send(&on("")).await.status, 403);
+    assert_eq!(rows(&app).await.iter().map(|(used, ..)| *used).collect::<Vec<_>>(), [7, 2]);
 }
 
 async fn a_new_billing_day_keeps_the_last_total_its_start_and_a_grant(place: &Place) {

@@ -12,8 +12,8 @@ in_both_stores! {
     a_refund_comes_off_its_own_month_however_that_has_moved_with_or_without_meter
     a_refund_leaves_a_late_price_in_the_month_after_a_shortened_one
     a_request_that_gets_403_moves_the_month_and_its_grants
-    a_grant_with_no_billing_day_lasts_to_the_end_of_the_callers_month
-    a_grant_with_no_billing_day_is_spent_once_and_can_be_revoked
+    a_403_moves_the_month_of_a_plan_although_the_policys_own_limit_is_daily
+    a_grant_for_an_unseen_caller_ends_on_the_billing_day_that_it_names_or_the_1st
 }
 
 const DAY: u64 = 86_400;
@@ -105,33 +105,27 @@ async fn a_request_that_gets_403_moves_the_month_and_its_grants(place: &Place) {
     }
 }
 
-async fn a_grant_with_no_billing_day_lasts_to_the_end_of_the_callers_month(place: &Place) {
-    // It is given on 20 January, and the first request is on 3 February.
-    for (day, left) in [(15, 149), (25, 99), (0, 99)] {
-        let app = place.app(&monthly(""));
-        app.advance(19 * DAY).await;
-        app.limiter.grant("p", "acme", 50).await.unwrap();
-        app.advance(14 * DAY).await;
-        app.limiter.check("p", on(day)).await.unwrap();
-        app.advance(12 * DAY - 1).await;
-        assert_eq!(app.remaining("p", on(day)).await, left, "{day}");
-        app.advance(1).await;
-        assert_eq!(app.limiter.usage("p", on(day)).await.unwrap().orders, [], "{day}");
-    }
+async fn a_403_moves_the_month_of_a_plan_although_the_policys_own_limit_is_daily(place: &Place) {
+    let app = place.app(&one(
+        "limit = '10/day'; key = 'manual'; meter = true; plans = { pro = '500/month', unpaid = 'blocked' }",
+    ));
+    app.limiter.check("p", on(1).plan("pro").cost(60)).await.unwrap();
+    assert!(app.limiter.check("p", on(15).plan("unpaid")).await.is_err());
+    app.limiter.flush().await.unwrap();
+    app.advance(14 * DAY).await;
+    assert_eq!(app.remaining("p", on(15).plan("pro")).await, 500);
 }
 
-async fn a_grant_with_no_billing_day_is_spent_once_and_can_be_revoked(place: &Place) {
-    for is_spent in [true, false] {
+async fn a_grant_for_an_unseen_caller_ends_on_the_billing_day_that_it_names_or_the_1st(
+    place: &Place,
+) {
+    for (day, days_left) in [(15, 26), (0, 12)] {
         let app = place.app(&monthly(""));
         app.advance(19 * DAY).await;
-        app.limiter.grant("p", "acme", 50).await.unwrap();
-        if is_spent {
-            app.limiter.check("p", on(0).cost(150)).await.unwrap();
+        app.limiter.grant("p", on(day), 50).await.unwrap();
+        for (seconds, left) in [(days_left * DAY - 1, 150), (1, 100)] {
+            app.advance(seconds).await;
+            assert_eq!(app.remaining("p", on(day)).await, left, "{day}");
         }
-        app.advance(14 * DAY).await;
-        if !is_spent {
-            app.limiter.revoke_grants("p", "acme").await.unwrap();
-        }
-        assert_eq!(app.remaining("p", on(15)).await, 100, "{is_spent}");
     }
 }

@@ -21,9 +21,9 @@ impl Dates {
         (self.0[0] != self.0[1]).then(|| self.times())
     }
 
-    /// An unmetered month has no recorded start. Once it is moved, it has a time from before that move
-    /// in place of both starts. This returns that time and the month's end.
-    pub(crate) fn first_move(self) -> Option<[Micros; 2]> {
+    /// An unmetered month has no recorded start. Once it is moved, both starts hold the time of its last
+    /// write before that. This returns that time and the month's end.
+    pub(crate) fn open_at(self) -> Option<[Micros; 2]> {
         let [before, start, end] = self.times();
         (before == start && self != Self::default()).then_some([start, end])
     }

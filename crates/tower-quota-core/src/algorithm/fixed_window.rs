@@ -64,9 +64,12 @@ pub(super) fn refund(
     amount: u64,
 ) {
     let (end, sliver) = (Micros(receipt.mark), longest_sliver(terms));
-    let is_current = match (dates.first_move(), dates.bounds()) {
-        // The window before had ended by then.
-        (Some([moved, last_end]), _) => end + (last_end - moved) > tally.expires + DRIFT,
+    let is_current = match (dates.open_at(), dates.bounds()) {
+        // A charge from an earlier month was to end before this one is known to have been open.
+        (Some([open_at, last_end]), _) => {
+            let end_in_utc = end + last_end - tally.expires;
+            end_in_utc > open_at + DRIFT
+        }
         // The window after a shortened month can end just when that month was first going to.
         (_, Some([_, start, last_end])) if last_end - start + sliver < terms.period => false,
         _ => end == tally.expires,
@@ -119,7 +122,7 @@ pub(crate) fn dates(
     let (last_end, [previous_period, _]) = (utc(stored.expires), terms.neighbours());
     // They are out of date if an older release has written the key since.
     let is_fresh = |end: Micros| quarter_hours(end) == quarter_hours(last_end);
-    let first_move = known.first_move().filter(|&[_, end]| is_fresh(end));
+    let open_at = known.open_at().filter(|&[_, end]| is_fresh(end));
     let known = known.bounds().filter(|&[.., end]| is_fresh(end));
     let usual_start = match terms.left {
         Micros::ZERO => now.utc - Micros(now.utc.0 % terms.period.0),
@@ -136,7 +139,7 @@ pub(crate) fn dates(
         match known {
             Some([before, start, _]) => [before, start],
             None if terms.keeps_previous => [guess - previous_period, guess],
-            None => [first_move.map_or(last_write, |[moved, _]| moved); 2],
+            None => [open_at.map_or(last_write, |[time, _]| time); 2],
         }
     } else if has_ended && last_end + longest_gap(terms) > usual_start {
         [known.map_or(last_end - previous_period, |[_, start, _]| start), last_end]

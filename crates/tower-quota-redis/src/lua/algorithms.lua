@@ -19,7 +19,7 @@
 ---@field usual_start? number When the calendar has this fixed window begin
 ---@field previous_period? number
 ---@field start? number When it really began, if it has dates
----@field before? number When the one before it did. In an unmetered month, both can be a time from before its first move
+---@field before? number When the one before it did. In an unmetered month, both can be the time of its last write before it was moved
 ---@field log? string
 ---@field pruned? boolean
 
@@ -226,13 +226,20 @@ function fixed.advance(m, at)
   m.at = at
 end
 
+-- Whether `start` is when the window began. See `before` in `Meter`.
+---@param m Meter
+---@return boolean
+local function has_start(m)
+  return m.before ~= m.start
+end
+
 -- Adds `by` to the total of the window that `time` was in, if that is still kept.
 ---@param m Meter
 ---@param by number
 ---@param time number
 local function change_window(m, by, time)
   local before, start = m.before, m.start
-  if before == start then
+  if not has_start(m) then
     before, start = m.expires - m.period - m.previous_period, m.expires - m.period
     -- It is taking in a sliver.
     if m.at < start then before, start = m.at, m.at - longest_sliver(m.period) end
@@ -274,17 +281,17 @@ end
 ---@param amount number
 ---@param receipt Receipt
 function fixed.refund(m, amount, receipt)
-  local is_current, has_start = receipt.mark == m.expires, m.before ~= m.start
-  if m.start and not has_start then
-    -- The window before had ended by then.
+  local is_current = receipt.mark == m.expires
+  if m.start and not has_start(m) then
+    -- A charge from an earlier month was to end before this one is known to have been open.
     is_current = receipt.mark > m.start
-  elseif has_start and m.expires - m.start + longest_sliver(m.period) < m.period then
+  elseif has_start(m) and m.expires - m.start + longest_sliver(m.period) < m.period then
     -- The window after a shortened month can end just when that month was first going to.
     is_current = false
   end
   if is_current then
     m.spent = max(m.spent - amount, 0)
-  elseif m.terms[KEEPS_PREVIOUS] == 1 or has_start then
+  elseif m.terms[KEEPS_PREVIOUS] == 1 or has_start(m) then
     change_window(m, -amount, receipt.at)
   end
 end

@@ -23,7 +23,8 @@ end
 local id, member, now, most, version, seconds = ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5]), ARGV[6], ARGV[7]
 local same = call('ZRANGEBYLEX', KEYS[1], '[' .. id, '[' .. id .. LAST)
 local size, is_full = call('ZCARD', KEYS[1]), false
--- A caller's new record lasts as long as any of its others, which have the same first 16 bytes.
+-- A caller's new record lasts as long as any of its others, which have the same first 16 bytes. Only the
+-- lists of callers have `seconds`.
 if member ~= '' and seconds ~= '' then
   local key = string.sub(id, 1, 16)
   for _, other in ipairs(call('ZRANGEBYLEX', KEYS[1], '[' .. key, '[' .. key .. LAST)) do

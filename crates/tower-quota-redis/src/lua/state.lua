@@ -183,7 +183,7 @@ end
 local function leased(c)
   if c.terms[LEASES] == 0 then return 0, 0 end
   if not strands(c) then return pending(c), 0 end
-  local start = c.before ~= c.start and c.start or c.expires - c.period * (c.algorithm == sliding and 2 or 1)
+  local start = has_start(c) and c.start or c.expires - c.period * (c.algorithm == sliding and 2 or 1)
   local current, previous = 0, 0
   for _, owner in ipairs(c.notes.owners) do
     if owner[LAST] >= start then

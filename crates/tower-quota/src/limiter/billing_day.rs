@@ -8,8 +8,9 @@ use tower_quota_core::{Algorithm, Answer, Charge, Period};
 use super::active::ActivePolicies;
 
 impl ActivePolicies {
-    /// Whether the charge is for a month with a billing day that the store has not been told in the last minute.
-    pub(super) fn may_move_month(&self, charge: &Charge) -> bool {
+    /// Whether the charge is for a month with a billing day that the store has not been told in the last
+    /// minute. It now counts as told.
+    pub(super) fn is_billing_day_news(&self, charge: &Charge) -> bool {
         let algorithm = self.rules[charge.policy].algorithm.for_limit(&charge.limit);
         let is_news = |claim: Charge| {
             let now = self.lasting.clock.now().monotonic;
@@ -27,8 +28,15 @@ impl ActivePolicies {
     }
 
     /// Moves the month and the grants of a caller who is refused with 403.
-    pub(super) fn follow_billing_day(self: &Arc<Self>, charge: Charge) {
-        if !self.may_move_month(&charge) {
+    pub(super) fn follow_billing_day(self: &Arc<Self>, mut charge: Charge) {
+        if charge.billing_day == 0 {
+            return;
+        }
+        // A blocked plan has no period, and an override can have another than the caller's plan.
+        let limits = self.one_limit_per_period(&self.policies[charge.policy], Some(charge.limit));
+        let month = limits.into_iter().find(|limit| limit.period() == Period::Month);
+        charge.limit = month.unwrap_or(charge.limit);
+        if !self.is_billing_day_news(&charge) {
             return;
         }
         self.lasting.background.run(self.move_month(&charge));

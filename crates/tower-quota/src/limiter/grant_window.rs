@@ -2,7 +2,7 @@
 //! day or time zone can move that window's end, and the next request then moves the grant's too.
 
 use tower_quota_core::{
-    Algorithm, Charge, Micros, ORDERS, Period, QUARTER_HOUR, Record, StoreError, Verdict,
+    Algorithm, Charge, Micros, ORDERS, QUARTER_HOUR, Record, StoreError, Verdict,
 };
 
 use super::active::ActivePolicies;
@@ -25,25 +25,6 @@ impl ActivePolicies {
         Ok(self.stored_end(&charge).await?.unwrap_or(by_calendar))
     }
 
-    /// Whether a grant that is given now under a fixed window is for a month whose end nobody knows yet.
-    pub(super) async fn lacks_billing_day(&self, charge: &Charge) -> Result<bool, StoreError> {
-        if charge.limit.period() != Period::Month || charge.billing_day > 0 {
-            return Ok(false);
-        }
-        Ok(self.counters.peek(charge).await?.standing.is_none_or(|standing| standing.used == 0))
-    }
-
-    /// The order in `record`. A grant that was given with no billing day lasts at least to the end of the
-    /// month that it was given in by the charge's.
-    pub(super) fn order_for(&self, charge: &Charge, record: &Record) -> Option<Order> {
-        let mut order = Order::from_record(&self.policies[charge.policy], record)?;
-        if order.is_undated && charge.limit.period() == Period::Month {
-            let end = self.rules[charge.policy].windows(charge, utc(order.since))[2];
-            order.until = order.until.max(Some(system_time(end)));
-        }
-        Some(order)
-    }
-
     /// Whether the key has a grant that does not end when the calendar says that its window does. The
     /// store may yet agree with the grant, so the same difference is reported only once a minute.
     pub(super) fn has_stray_grant(&self, charge: &Charge) -> bool {
@@ -54,29 +35,28 @@ impl ActivePolicies {
         let ends: Vec<_> = self
             .orders_of(charge)
             .iter()
-            .filter_map(|(_, order)| Some((self.movable_end(order, charge)?, order.is_undated)))
+            .filter_map(|(_, order)| self.movable_end(order, charge))
             .collect();
         let is_news = |claim: Charge| {
             let now = self.lasting.clock.now().monotonic;
             self.recent.is_news(charge.policy, claim.key, (&ends, self.calendar_end(charge)), now)
         };
-        ends.iter().any(|&(end, is_undated)| is_undated || end != self.calendar_end(charge))
+        ends.iter().any(|&end| end != self.calendar_end(charge))
             && self.claim(charge.policy, charge, "grant").is_some_and(is_news)
     }
 
     /// Makes the key's grants end with its window.
     pub(super) async fn move_grants(&self, charge: &Charge) -> Result<(), StoreError> {
         let Some(window_end) = self.stored_end(charge).await? else { return Ok(()) };
-        let records = &self.lasting.records;
+        let (records, policy) = (&self.lasting.records, &self.policies[charge.policy]);
         for record in records.read(ORDERS, &self.order_prefix(charge)).await? {
             let is_stray = |order: &Order| {
-                self.movable_end(order, charge)
-                    .is_some_and(|end| order.is_undated || end != window_end)
+                self.movable_end(order, charge).is_some_and(|end| end != window_end)
             };
-            let Some(order) = self.order_for(charge, &record).filter(is_stray) else {
+            let Some(order) = Order::from_record(policy, &record).filter(is_stray) else {
                 continue;
             };
-            let moved = Order { until: Some(system_time(window_end)), is_undated: false, ..order };
+            let moved = Order { until: Some(system_time(window_end)), ..order };
             records.put(ORDERS, moved.to_record(record.id.clone(), Micros::ZERO)).await?;
             if !records.read(ORDERS, &revocation_id(&record)).await?.is_empty() {
                 self.delete_order(record).await?;

@@ -35,8 +35,6 @@ pub struct Order {
     pub until: Option<SystemTime>,
     /// The length of the period that a grant was given for, or zero for a month or another kind of order.
     pub(super) period: Micros,
-    /// It is a grant for a month whose billing day is not known yet, so `until` is only the 1st.
-    pub(super) is_undated: bool,
 }
 
 /// What an [`Order`] does.
@@ -68,8 +66,7 @@ impl Order {
         let mut value = json!({ "caller": self.caller.to_json(), "since": utc(self.since).0, "until": until.map(|until| until.0) });
         match self.kind {
             OrderKind::Grant(amount) => {
-                (value["grant"], value["period"]) = (amount.into(), self.period.0.into());
-                value["undated"] = self.is_undated.into();
+                (value["grant"], value["period"]) = (amount.into(), self.period.0.into())
             }
             OrderKind::Override(allowance) => value["override"] = allowance_to_json(allowance),
             OrderKind::Ban => value["ban"] = true.into(),
@@ -90,8 +87,7 @@ impl Order {
             .or_else(|| value.get("ban").map(|_| OrderKind::Ban))?;
         let (policy, caller) = (policy.name().to_owned(), Label::from_json(&value["caller"])?);
         let period = Micros(value["period"].as_u64().unwrap_or(0));
-        let (since, until, is_undated) = (time("since")?, time("until"), value["undated"] == true);
-        Some(Self { policy, caller, kind, since, until, period, is_undated })
+        Some(Self { policy, caller, kind, since: time("since")?, until: time("until"), period })
     }
 
     pub(super) fn is_over(&self, now: Micros) -> bool {
@@ -130,7 +126,9 @@ impl ActivePolicies {
         } else {
             self.orders.read(&self.order_prefix(charge))
         };
-        let with_order = |record| self.order_for(charge, &record).map(|order| (record, order));
+        let with_order = |record| {
+            Order::from_record(&self.policies[charge.policy], &record).map(|order| (record, order))
+        };
         records.into_iter().filter_map(with_order).collect()
     }
 

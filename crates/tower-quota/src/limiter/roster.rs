@@ -88,7 +88,7 @@ impl ActivePolicies {
         self.note_caller(account, charged);
         let Some(count) = self.refusal_count(&account.charge) else { return };
         drop(self.counters.adjust(&count, Adjust::spend(1)));
-        if self.may_move_month(&count) {
+        if self.is_billing_day_news(&count) {
             self.lasting.background.run(self.move_month(&count));
         }
     }

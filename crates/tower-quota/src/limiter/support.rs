@@ -13,8 +13,6 @@ use super::known_caller::KnownCaller;
 use super::orders::{Order, OrderKind, system_time};
 use crate::policy::Allowance;
 
-const MONTH: Micros = Micros::from_seconds(31 * 86_400);
-
 /// Each of these is in force on every instance within a second. It is kept in Redis or the store
 /// file, and nothing evicts it.
 impl Limiter {
@@ -46,21 +44,21 @@ impl Limiter {
         charge.limit = limit;
 
         let now = active.lasting.clock.now().utc;
-        let (algorithm, period) = (rule.algorithm.for_limit(&limit), limit.period().length());
-        let is_undated =
-            algorithm == Algorithm::FixedWindow && active.lacks_billing_day(&charge).await?;
-        let (until, lingers) = match algorithm {
-            // The record stays until the month has ended under any billing day.
-            Algorithm::FixedWindow => {
-                (active.grant_end(charge).await?, if is_undated { MONTH } else { Micros::ZERO })
-            }
+        let (until, lingers) = match rule.algorithm.for_limit(&limit) {
+            Algorithm::FixedWindow => (active.grant_end(charge).await?, Micros::ZERO),
             // The record stays for as long as there could be anything to write off.
-            Algorithm::TokenBucket => (now + period, limit.time_to_refill(limit.burst() + amount)),
-            Algorithm::SlidingWindow => (Micros((now.0 / period.0 + 1) * period.0), period),
-            _ => (now + period, Micros::ZERO),
+            Algorithm::TokenBucket => {
+                (now + limit.period().length(), limit.time_to_refill(limit.burst() + amount))
+            }
+            Algorithm::SlidingWindow => {
+                let period = limit.period().length();
+                (Micros((now.0 / period.0 + 1) * period.0), period)
+            }
+            _ => (now + limit.period().length(), Micros::ZERO),
         };
-        let order = active.order(&found, OrderKind::Grant(amount), Some(until));
-        active.give(&found, Order { period, is_undated, ..order }, lingers).await
+        active
+            .give(&KnownCaller { charge, ..found }, OrderKind::Grant(amount), Some(until), lingers)
+            .await
     }
 
     /// Takes back a caller's grants. What it has spent of them stays spent.
@@ -104,8 +102,7 @@ impl Limiter {
             )?;
             policy.own_limit(limit).map_err(LimiterError::Caller)?;
         }
-        let order = active.order(&found, OrderKind::Override(allowance), active.after(span)?);
-        active.give(&found, order, Micros::ZERO).await
+        active.give(&found, OrderKind::Override(allowance), active.after(span)?, Micros::ZERO).await
     }
 
     /// Ends a caller's override. Returns whether it had one.
@@ -130,8 +127,7 @@ impl Limiter {
             !active.policies[found.charge.policy].is_shadow,
             "a shadow policy refuses nobody; ban the caller under another",
         )?;
-        let order = active.order(&found, OrderKind::Ban, active.after(span)?);
-        active.give(&found, order, Micros::ZERO).await
+        active.give(&found, OrderKind::Ban, active.after(span)?, Micros::ZERO).await
     }
 
     /// Ends a caller's ban. Returns whether it had one.
@@ -172,15 +168,13 @@ impl Limiter {
         let (prefix, mut had_one) =
             ([&active.order_prefix(&charge)[..], &[like.tag()]].concat(), false);
         for record in active.lasting.records.read(ORDERS, &prefix).await? {
-            let Some(order) = active.order_for(&charge, &record) else { continue };
-            let is_in_force = !order.is_over(active.lasting.clock.now().utc);
-            // An undated grant that seems to be over can still last under the caller's billing day.
-            if is_in_force || order.is_undated {
+            let order = Order::from_record(&active.policies[charge.policy], &record);
+            if order.is_some_and(|order| !order.is_over(active.lasting.clock.now().utc)) {
                 if let OrderKind::Grant(_) = like {
                     active.note_revocation(&record).await;
                 }
                 active.delete_order(record).await?;
-                had_one |= is_in_force;
+                had_one = true;
             }
         }
         Ok(had_one)
@@ -188,30 +182,29 @@ impl Limiter {
 }
 
 impl ActivePolicies {
-    fn order(&self, found: &KnownCaller, kind: OrderKind, until: Option<Micros>) -> Order {
-        Order {
+    async fn give(
+        &self,
+        found: &KnownCaller,
+        kind: OrderKind,
+        until: Option<Micros>,
+        lingers: Micros,
+    ) -> Result<(), LimiterError> {
+        let (number, period) = match kind {
+            OrderKind::Grant(_) => {
+                (RandomState::new().hash_one(0), found.charge.limit.period().length())
+            }
+            _ => (0, Micros::ZERO),
+        };
+        let id =
+            [&self.order_prefix(&found.charge)[..], &[kind.tag()], &number.to_be_bytes()].concat();
+        let order = Order {
             policy: self.policies[found.charge.policy].name().to_owned(),
             caller: found.label.clone(),
             kind,
             since: system_time(self.lasting.clock.now().utc),
             until: until.map(system_time),
-            period: Micros::ZERO,
-            is_undated: false,
-        }
-    }
-
-    async fn give(
-        &self,
-        found: &KnownCaller,
-        order: Order,
-        lingers: Micros,
-    ) -> Result<(), LimiterError> {
-        // Grants add up, so each has an id of its own. Any other order replaces the last of its kind.
-        let number: u64 =
-            if let OrderKind::Grant(_) = order.kind { RandomState::new().hash_one(0) } else { 0 };
-        let id =
-            [&self.order_prefix(&found.charge)[..], &[order.kind.tag()], &number.to_be_bytes()]
-                .concat();
+            period,
+        };
         Ok(self.lasting.records.put(ORDERS, order.to_record(id, lingers)).await?)
     }
 

@@ -85,9 +85,8 @@ impl Limiter {
             let mut asked = Vec::new();
             for records in callers {
                 let found = KnownCaller::from_list(policy, records);
-                let current =
-                    active.under_orders(found.charge, found.allowance).charged.ok().flatten();
-                let mut periods = HashSet::from([current.unwrap_or(found.charge).limit.period()]);
+                let effect = active.under_orders(found.charge, found.allowance);
+                let mut periods = HashSet::from([active.reported(&found, &effect).limit.period()]);
                 asked.push((
                     records.iter().any(|record| !record.is_past),
                     active.usage(found.clone(), None),
@@ -129,6 +128,15 @@ impl Limiter {
 }
 
 impl ActivePolicies {
+    /// The charge whose standing is reported. A banned caller has the limit that it would have without the ban.
+    fn reported(&self, found: &KnownCaller, effect: &OrderEffect) -> Charge {
+        effect.charged.ok().flatten().unwrap_or_else(|| {
+            let (mut charge, policy) = (found.charge, &self.policies[found.charge.policy]);
+            charge.limit = policy.charged_limit(effect.allowance).unwrap_or(charge.limit);
+            charge
+        })
+    }
+
     /// Asks the store at once. With an `earlier` limit, it reads that one's period in place of the current.
     pub(super) fn usage(
         self: &Arc<Self>,
@@ -136,13 +144,10 @@ impl ActivePolicies {
         earlier: Option<Limit>,
     ) -> Reply<Usage> {
         let policy = &self.policies[found.charge.policy];
-        let OrderEffect { allowance, charged, in_force } =
-            self.under_orders(found.charge, found.allowance);
-        let mut charge = charged.ok().flatten().unwrap_or(found.charge);
-        charge.limit = match charged {
-            Ok(Some(_)) => earlier.unwrap_or(charge.limit),
-            _ => earlier.or(policy.charged_limit(allowance).ok()).unwrap_or(charge.limit),
-        };
+        let effect = self.under_orders(found.charge, found.allowance);
+        let mut charge = self.reported(&found, &effect);
+        charge.limit = earlier.unwrap_or(charge.limit);
+        let OrderEffect { allowance, charged, in_force } = effect;
         let is_overridden =
             in_force.iter().any(|order| matches!(order.kind, OrderKind::Override(_)));
         let mut usage = Usage {

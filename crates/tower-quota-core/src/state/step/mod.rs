@@ -272,7 +272,8 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// A mirror's copy of a window is off by a moment each time that it is taken, which is no move.
+    /// Whether the charge's billing day gives the stored month another end. An end that was copied from a
+    /// remote store is off by a moment, which does not count.
     #[inline]
     fn moves_an_open_month(&self) -> bool {
         let end = self.state.tally().expires;
