@@ -3,14 +3,16 @@
 use std::ops::Range;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use tower_quota::{Caller, Clock, Permit};
-use tower_quota_tests::api::{one, policy};
+use tower_quota::{Caller, Clock, Limiter, ManualClock, Permit};
+use tower_quota_tests::api::{one, policies, policy};
+use tower_quota_tests::redis::Redis;
 
 use crate::place::{App, Place, in_both_stores};
 
 in_both_stores! {
     a_refund_comes_off_its_own_month_however_that_has_moved_with_or_without_meter
     a_refund_leaves_a_late_price_in_the_month_after_a_shortened_one
+    a_month_that_is_metered_from_its_middle_starts_by_the_calendar_and_keeps_its_total
     a_request_that_gets_403_moves_the_month_and_its_grants
     a_403_moves_the_month_of_a_plan_although_the_policys_own_limit_is_daily
     a_grant_for_an_unseen_caller_ends_on_the_billing_day_that_it_names_or_the_1st
@@ -86,6 +88,27 @@ async fn a_refund_leaves_a_late_price_in_the_month_after_a_shortened_one(place: 
     }
 }
 
+async fn a_month_that_is_metered_from_its_middle_starts_by_the_calendar_and_keeps_its_total(
+    place: &Place,
+) {
+    // It is 20 January. Day 15 stretches the month to 15 February, and the calendar has that begin on 15 January.
+    for (day, [start, end]) in [(1, [0, 31]), (15, [14, 45])] {
+        let app = place.app(&monthly(""));
+        let new_year = UNIX_EPOCH + Duration::from(app.clock.now().utc);
+        let date = |days: u64| new_year + Duration::from_secs(days * DAY);
+        app.advance(19 * DAY).await;
+        for day in [1, day] {
+            app.limiter.check("p", on(day).cost(5)).await.unwrap();
+        }
+        app.limiter.reload(policies(&monthly("meter = true"))).unwrap();
+        app.limiter.check("p", on(day)).await.unwrap();
+        app.advance(27 * DAY).await;
+        let usage = app.limiter.usage("p", on(day)).await.unwrap();
+        assert_eq!(usage.previous_period, Some(date(start)..date(end)));
+        assert_eq!(totals(&app, "p", day).await, [0, 11]);
+    }
+}
+
 async fn a_request_that_gets_403_moves_the_month_and_its_grants(place: &Place) {
     for (meter, is_banned) in [(true, true), (true, false), (false, true)] {
         let app = place.app(&monthly(&format!("meter = {meter}; plans.unpaid = 'blocked'")));
@@ -127,5 +150,22 @@ async fn a_grant_for_an_unseen_caller_ends_on_the_billing_day_that_it_names_or_t
             app.advance(seconds).await;
             assert_eq!(app.remaining("p", on(day)).await, left, "{day}");
         }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_grant_ends_with_the_month_although_the_servers_clock_differs() {
+    let server = Redis::start();
+    for (caller, server_seconds) in [("behind", 50), ("ahead", 70)] {
+        let (clock, server_clock) = (ManualClock::new(), ManualClock::new());
+        let february = UNIX_EPOCH + Duration::from(clock.now().utc) + Duration::from_secs(31 * DAY);
+        clock.advance(Duration::from_secs(60));
+        server_clock.advance(Duration::from_secs(server_seconds));
+        let builder = Limiter::builder(policies(&monthly(""))).clock(clock);
+        let limiter = builder.store(crate::simulated(&server, server_clock)).build();
+        limiter.grant("p", caller, 50).await.unwrap();
+        let orders = limiter.usage("p", caller).await.unwrap().orders;
+        assert_eq!(orders[0].until, Some(february), "{caller}");
     }
 }
