@@ -155,3 +155,17 @@ fn a_refund_finds_the_last_period_although_the_wall_clock_has_stepped_across_its
     let standing = check().standing().unwrap();
     assert_eq!((standing.used, standing.previous), (2, 0));
 }
+
+#[test]
+fn a_refund_finds_a_period_that_began_before_the_wall_clock_said_so() {
+    let api = Api::new(&one("limit = '9/day'; key = 'manual'; meter = true"));
+    let check = || now(api.layer.limiter().check("p", "acme")).unwrap();
+    check();
+    api.advance(86_400.0);
+    let mut stepped = api.clock.now();
+    stepped.utc = stepped.utc - Micros::from_seconds(5);
+    api.clock.set(stepped);
+    check().settle(0);
+    let standing = check().standing().unwrap();
+    assert_eq!((standing.used, standing.previous), (1, 1));
+}
