@@ -81,7 +81,7 @@ async fn an_idle_caller_is_reported_on_its_last_plan_although_an_earlier_one_had
             "limit = '10/day'; key = 'manual'; meter = true; plans = { pro = '500/month', unpaid = 'blocked' }",
         ));
         for plan in ["pro", plan] {
-            drop(app.limiter.check("p", tower_quota::Caller::from("acme").plan(plan)).await);
+            drop(app.limiter.check("p", Caller::from("acme").plan(plan)).await);
             app.limiter.flush().await.unwrap();
             app.advance(10 * 86_400).await;
         }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use tower_quota::{Caller, Clock, Limiter, ManualClock, Permit};
+use tower_quota::{Clock, Limiter, ManualClock, Permit};
 use tower_quota_tests::api::{one, policies, policy};
 use tower_quota_tests::redis::Redis;
 
-use crate::place::{App, Place, in_both_stores};
+use crate::place::{App, Place, billed_on, in_both_stores};
 
 in_both_stores! {
     a_refund_comes_off_its_own_month_however_that_has_moved_with_or_without_meter
@@ -20,17 +20,12 @@ in_both_stores! {
 
 const DAY: u64 = 86_400;
 
-/// Day 0 is none.
-fn on(day: u8) -> Caller {
-    if day == 0 { "acme".into() } else { Caller::from("acme").billing_day(day) }
-}
-
 fn monthly(settings: &str) -> String {
     one(&format!("limit = '100/month'; key = 'manual'; {settings}"))
 }
 
 async fn totals(app: &App, policy: &str, day: u8) -> [u64; 2] {
-    let standing = app.limiter.status(policy, on(day)).await.unwrap().unwrap();
+    let standing = app.limiter.status(policy, billed_on(day)).await.unwrap().unwrap();
     [standing.used, standing.previous]
 }
 
@@ -53,7 +48,7 @@ async fn a_refund_comes_off_its_own_month_however_that_has_moved_with_or_without
             app.advance(20).await;
             if held.is_empty() || random.bool() {
                 day = if random.u8(..4) == 0 { random.choice([1, 15, 25]).unwrap() } else { day };
-                let check = |name| app.limiter.check(name, on(day).cost(2 << step));
+                let check = |name| app.limiter.check(name, billed_on(day).cost(2 << step));
                 held.push([check("metered").await.unwrap(), check("plain").await.unwrap()]);
                 estimates.push(charged.len());
                 charged.push((now(), 2 << step));
@@ -62,7 +57,7 @@ async fn a_refund_comes_off_its_own_month_however_that_has_moved_with_or_without
                 held.remove(index).into_iter().for_each(|permit| permit.settle(1));
                 charged[estimates.remove(index)].1 = 1;
             }
-            let usage = app.limiter.usage("metered", on(day)).await.unwrap();
+            let usage = app.limiter.usage("metered", billed_on(day)).await.unwrap();
             let spent = |period: Option<Range<SystemTime>>| -> u64 {
                 let period = period.unwrap();
                 charged.iter().filter(|(time, _)| period.contains(time)).map(|(_, cost)| cost).sum()
@@ -78,9 +73,9 @@ async fn a_refund_leaves_a_late_price_in_the_month_after_a_shortened_one(place: 
     for (meter, previous) in [(true, 11), (false, 0)] {
         let app = place.app(&monthly(&format!("meter = {meter}")));
         app.advance(14 * DAY - 60).await;
-        let refunded = app.limiter.check("p", on(1).cost(40)).await.unwrap();
-        let dearer = app.limiter.check("p", on(1).cost(10)).await.unwrap();
-        app.limiter.check("p", on(15)).await.unwrap();
+        let refunded = app.limiter.check("p", billed_on(1).cost(40)).await.unwrap();
+        let dearer = app.limiter.check("p", billed_on(1).cost(10)).await.unwrap();
+        app.limiter.check("p", billed_on(15)).await.unwrap();
         app.advance(120).await;
         dearer.settle(30);
         refunded.settle(0);
@@ -98,12 +93,12 @@ async fn a_month_that_is_metered_from_its_middle_starts_by_the_calendar_and_keep
         let date = |days: u64| new_year + Duration::from_secs(days * DAY);
         app.advance(19 * DAY).await;
         for day in [1, day] {
-            app.limiter.check("p", on(day).cost(5)).await.unwrap();
+            app.limiter.check("p", billed_on(day).cost(5)).await.unwrap();
         }
         app.limiter.reload(policies(&monthly("meter = true"))).unwrap();
-        app.limiter.check("p", on(day)).await.unwrap();
+        app.limiter.check("p", billed_on(day)).await.unwrap();
         app.advance(27 * DAY).await;
-        let usage = app.limiter.usage("p", on(day)).await.unwrap();
+        let usage = app.limiter.usage("p", billed_on(day)).await.unwrap();
         assert_eq!(usage.previous_period, Some(date(start)..date(end)));
         assert_eq!(totals(&app, "p", day).await, [0, 11]);
     }
@@ -113,17 +108,21 @@ async fn a_request_that_gets_403_moves_the_month_and_its_grants(place: &Place) {
     for (meter, is_banned) in [(true, true), (true, false), (false, true)] {
         let app = place.app(&monthly(&format!("meter = {meter}; plans.unpaid = 'blocked'")));
         app.advance(4 * DAY).await;
-        app.limiter.grant("p", on(1), 50).await.unwrap();
-        app.limiter.check("p", on(1).cost(120)).await.unwrap();
+        app.limiter.grant("p", billed_on(1), 50).await.unwrap();
+        app.limiter.check("p", billed_on(1).cost(120)).await.unwrap();
         if is_banned {
-            app.limiter.ban("p", on(1), Some(Duration::from_secs(DAY))).await.unwrap();
+            app.limiter.ban("p", billed_on(1), Some(Duration::from_secs(DAY))).await.unwrap();
         }
         let plan = if is_banned { "free" } else { "unpaid" };
-        assert!(app.limiter.check("p", on(15).plan(plan)).await.is_err());
+        assert!(app.limiter.check("p", billed_on(15).plan(plan)).await.is_err());
         app.limiter.flush().await.unwrap();
         for (seconds, left) in [(10 * DAY - 1, 30), (1, 100)] {
             app.advance(seconds).await;
-            assert_eq!(app.remaining("p", on(15).plan("free")).await, left, "{meter} {is_banned}");
+            assert_eq!(
+                app.remaining("p", billed_on(15).plan("free")).await,
+                left,
+                "{meter} {is_banned}"
+            );
         }
     }
 }
@@ -132,11 +131,11 @@ async fn a_403_moves_the_month_of_a_plan_although_the_policys_own_limit_is_daily
     let app = place.app(&one(
         "limit = '10/day'; key = 'manual'; meter = true; plans = { pro = '500/month', unpaid = 'blocked' }",
     ));
-    app.limiter.check("p", on(1).plan("pro").cost(60)).await.unwrap();
-    assert!(app.limiter.check("p", on(15).plan("unpaid")).await.is_err());
+    app.limiter.check("p", billed_on(1).plan("pro").cost(60)).await.unwrap();
+    assert!(app.limiter.check("p", billed_on(15).plan("unpaid")).await.is_err());
     app.limiter.flush().await.unwrap();
     app.advance(14 * DAY).await;
-    assert_eq!(app.remaining("p", on(15).plan("pro")).await, 500);
+    assert_eq!(app.remaining("p", billed_on(15).plan("pro")).await, 500);
 }
 
 async fn a_grant_for_an_unseen_caller_ends_on_the_billing_day_that_it_names_or_the_1st(
@@ -145,10 +144,10 @@ async fn a_grant_for_an_unseen_caller_ends_on_the_billing_day_that_it_names_or_t
     for (day, days_left) in [(15, 26), (0, 12)] {
         let app = place.app(&monthly(""));
         app.advance(19 * DAY).await;
-        app.limiter.grant("p", on(day), 50).await.unwrap();
+        app.limiter.grant("p", billed_on(day), 50).await.unwrap();
         for (seconds, left) in [(days_left * DAY - 1, 150), (1, 100)] {
             app.advance(seconds).await;
-            assert_eq!(app.remaining("p", on(day)).await, left, "{day}");
+            assert_eq!(app.remaining("p", billed_on(day)).await, left, "{day}");
         }
     }
 }

@@ -44,6 +44,11 @@ const IDENTITIES: &str = "identity.plan = 'extension'\n";
 pub(crate) const RATES: [&str; 4] =
     ["token-bucket", "fixed-window", "sliding-window", "sliding-log"];
 
+/// The caller `acme` with this billing day. Day 0 is none.
+pub(crate) fn billed_on(day: u8) -> Caller {
+    if day == 0 { "acme".into() } else { Caller::from("acme").billing_day(day) }
+}
+
 impl Place {
     pub(crate) fn app(&self, file: &str) -> App {
         self.app_with(file, |builder| builder)

@@ -9,7 +9,7 @@ use tower_quota_core::{Adjust, Algorithm, Charge, Micros};
 use tower_quota_tests::api::{one, policies};
 use tower_quota_tests::redis::Redis;
 
-use crate::place::{App, Place, in_both_stores};
+use crate::place::{App, Place, billed_on, in_both_stores};
 
 in_both_stores! {
     each_total_is_what_was_spent_between_its_dates_and_no_period_is_cut_short_or_doubled
@@ -57,10 +57,7 @@ async fn each_total_is_what_was_spent_between_its_dates_and_no_period_is_cut_sho
             ("month", 30, 15),
             ("90d", 90, 0),
         ][seed as usize % 6];
-        let caller = || match billing_day {
-            0 => Caller::from("acme"),
-            day => Caller::from("acme").billing_day(day),
-        };
+        let caller = || billed_on(billing_day);
         let (sender, events) = mpsc::channel();
         let app = place.app_with(&in_zone("", period), |builder| {
             builder.on_event(move |event| sender.send(event.id).unwrap())
@@ -156,33 +153,29 @@ async fn a_reset_keeps_the_refund_of_a_charge_from_the_period_before(place: &Pla
 }
 
 async fn a_new_billing_day_loses_no_refund(place: &Place) {
-    let on = |day| match day {
-        0 => Caller::from("acme"),
-        day => Caller::from("acme").billing_day(day),
-    };
     // A permit ends under the billing day that it began with, and 0 is none.
     for (meter, first, day) in
         [(true, 0, 10), (true, 0, 20), (true, 15, 10), (false, 15, 20), (false, 0, 10)]
     {
         let app = place.app(&one(&format!("limit = '9/month'; key = 'manual'; meter = {meter}")));
         app.advance(45 * DAY).await;
-        let permit = app.limiter.check("p", on(first).cost(4)).await.unwrap();
-        app.limiter.check("p", on(day)).await.unwrap().settle(1);
+        let permit = app.limiter.check("p", billed_on(first).cost(4)).await.unwrap();
+        app.limiter.check("p", billed_on(day)).await.unwrap().settle(1);
         permit.settle(1);
-        assert_eq!(totals_of(&app, on(day)).await, [2, 0], "{meter} {day}");
+        assert_eq!(totals_of(&app, billed_on(day)).await, [2, 0], "{meter} {day}");
     }
 }
 
 async fn a_charge_that_a_reset_has_forgotten_refunds_nothing_in_a_stretched_month(place: &Place) {
-    let (app, on) = (place.app(&in_zone("", "month")), |day| Caller::from("acme").billing_day(day));
+    let app = place.app(&in_zone("", "month"));
     app.advance(14 * DAY - 60).await;
-    let permit = app.limiter.check("p", on(15)).await.unwrap();
-    app.limiter.check("p", on(25)).await.unwrap().settle(1);
+    let permit = app.limiter.check("p", billed_on(15)).await.unwrap();
+    app.limiter.check("p", billed_on(25)).await.unwrap().settle(1);
     app.advance(120).await;
-    app.limiter.reset("p", on(25)).await.unwrap();
-    app.limiter.check("p", on(25)).await.unwrap().settle(2);
+    app.limiter.reset("p", billed_on(25)).await.unwrap();
+    app.limiter.check("p", billed_on(25)).await.unwrap().settle(2);
     permit.settle(0);
-    assert_eq!(totals_of(&app, on(25)).await, [2, 0]);
+    assert_eq!(totals_of(&app, billed_on(25)).await, [2, 0]);
 }
 
 async fn a_refund_stays_out_of_a_short_period_that_follows_its_own(place: &Place) {
@@ -201,12 +194,12 @@ async fn a_refund_stays_out_of_a_short_period_that_follows_its_own(place: &Place
 }
 
 async fn a_grant_ends_with_a_month_that_runs_past_the_new_billing_day(place: &Place) {
-    let (app, on) = (place.app(&in_zone("", "month")), |day| Caller::from("acme").billing_day(day));
-    app.limiter.check("p", on(15)).await.unwrap().settle(1);
-    app.limiter.grant("p", on(14), 5).await.unwrap();
+    let app = place.app(&in_zone("", "month"));
+    app.limiter.check("p", billed_on(15)).await.unwrap().settle(1);
+    app.limiter.grant("p", billed_on(14), 5).await.unwrap();
     for (days, remaining) in [(13, 104), (1, 100)] {
         app.advance(days * DAY).await;
-        assert_eq!(app.remaining("p", on(14)).await, remaining);
+        assert_eq!(app.remaining("p", billed_on(14)).await, remaining);
     }
 }
 
@@ -233,10 +226,6 @@ async fn drain(app: &App, caller: Caller) -> u64 {
     let left = app.remaining("p", caller.clone()).await;
     drop(app.limiter.check("p", caller.cost(left.max(1))).await);
     left
-}
-
-fn billed_on(day: u8) -> Caller {
-    Caller::from("acme").billing_day(day)
 }
 
 async fn a_grant_is_spent_in_one_period_only_although_the_zone_changes_before_its_first_use(

@@ -167,14 +167,15 @@ impl MemoryRecords {
         self.put_at(list, record, Micros::ZERO)
     }
 
-    /// `record` with the expiry that [`put`](Records::put) gives it.
-    pub fn as_kept(&self, list: &str, mut record: Record) -> Record {
+    /// Does what [`put`](Records::put) does, and returns the expiry that the record is kept with.
+    pub fn keep(&self, list: &str, mut record: Record) -> Result<Micros, StoreError> {
         if let (true, Some(key)) = (list.starts_with(CALLERS), record.id.first_chunk::<16>()) {
             let lists = self.lists.lock().unwrap_or_else(PoisonError::into_inner);
             let others = lists.get(list).into_iter().flat_map(|list| list.read(key));
             record.expires = others.map(|other| other.expires).fold(record.expires, Micros::max);
         }
-        record
+        let expires = record.expires;
+        self.put_at(list, record, self.clock.now().utc).map(|()| expires)
     }
 
     fn put_at(&self, list: &str, record: Record, now: Micros) -> Result<(), StoreError> {
@@ -191,7 +192,7 @@ impl MemoryRecords {
 
 impl Records for MemoryRecords {
     fn put(&self, list: &str, record: Record) -> Reply<()> {
-        Answer::Ready(self.put_at(list, self.as_kept(list, record), self.clock.now().utc))
+        Answer::Ready(self.keep(list, record).map(drop))
     }
 
     fn read(&self, list: &str, prefix: &[u8]) -> Reply<Vec<Record>> {

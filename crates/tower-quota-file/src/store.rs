@@ -211,11 +211,10 @@ impl Store for FileStore {
 impl Records for FileStore {
     fn put(&self, list: &str, record: Record) -> Reply<()> {
         let mut unsaved = lock(&self.0.lists.unsaved);
-        let record = self.0.lists.memory.as_kept(list, record);
-        if let Some(Err(error)) = self.0.lists.memory.put(list, record.clone()).ready() {
-            return Answer::Ready(Err(error));
+        match self.0.lists.memory.keep(list, record.clone()) {
+            Ok(expires) => unsaved.push((list.to_owned(), Record { expires, ..record })),
+            Err(error) => return Answer::Ready(Err(error)),
         }
-        unsaved.push((list.to_owned(), record));
         if list == ORDERS { self.flush() } else { Answer::Ready(Ok(())) }
     }
 

@@ -120,7 +120,7 @@ pub(crate) fn dates(
 ) -> Dates {
     let utc = |time: Micros| now.utc + time - now.monotonic;
     let (last_end, [previous_period, _]) = (utc(stored.expires), terms.neighbours());
-    // They are out of date if an older release has written the key since.
+    // They are out of date if the wall clock has been stepped since they were stored.
     let is_fresh = |end: Micros| quarter_hours(end) == quarter_hours(last_end);
     let open_at = known.open_at().filter(|&[_, end]| is_fresh(end));
     let known = known.bounds().filter(|&[.., end]| is_fresh(end));

@@ -21,18 +21,17 @@ local function expiry(member)
 end
 
 local id, member, now, most, version, seconds = ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5]), ARGV[6], ARGV[7]
-local same = call('ZRANGEBYLEX', KEYS[1], '[' .. id, '[' .. id .. LAST)
-local size, is_full = call('ZCARD', KEYS[1]), false
 -- A caller's new record lasts as long as any of its others, which have the same first 16 bytes. Only the
 -- lists of callers have `seconds`.
-if member ~= '' and seconds ~= '' then
-  local key = string.sub(id, 1, 16)
-  for _, other in ipairs(call('ZRANGEBYLEX', KEYS[1], '[' .. key, '[' .. key .. LAST)) do
-    if expiry(other) > expiry(member) then
-      member = string.sub(member, 1, -10) .. string.sub(other, -9)
-    end
+local is_caller = member ~= '' and seconds ~= ''
+local prefix, same = is_caller and string.sub(id, 1, 16) or id, {}
+for _, other in ipairs(call('ZRANGEBYLEX', KEYS[1], '[' .. prefix, '[' .. prefix .. LAST)) do
+  if string.sub(other, 1, #id) == id then same[#same + 1] = other end
+  if is_caller and expiry(other) > expiry(member) then
+    member = string.sub(member, 1, -10) .. string.sub(other, -9)
   end
 end
+local size, is_full = call('ZCARD', KEYS[1]), false
 if member ~= '' then
   is_full = #same == 0 and size >= most
   -- This is the first write, so a server that is out of memory refuses it.

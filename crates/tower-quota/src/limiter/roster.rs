@@ -88,9 +88,7 @@ impl ActivePolicies {
         self.note_caller(account, charged);
         let Some(count) = self.refusal_count(&account.charge) else { return };
         drop(self.counters.adjust(&count, Adjust::spend(1)));
-        if self.is_billing_day_news(&count) {
-            self.lasting.background.run(self.move_month(&count));
-        }
+        self.move_month(&count);
     }
 
     /// Where the caller's refusals are counted: by the period of its limit, or by the day if that is shorter.
