@@ -4,7 +4,8 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use tower_quota_tests::api::one;
+use tower_quota::{FileStore, Limiter};
+use tower_quota_tests::api::{now, one, policies};
 use tower_quota_tests::process::{Deployment, Server};
 use tower_quota_tests::redis::until;
 
@@ -74,25 +75,53 @@ fn a_file_that_cannot_be_opened_or_is_in_use_stops_the_start() {
 fn with_a_full_disk_limits_hold_and_saving_resumes() {
     let deployment = deploy("quota.db", 9);
     let server = deployment.start();
-    let limit_files = |bytes: &str| {
-        let mut command = Command::new("prlimit");
-        assert!(
-            command
-                .args([format!("--pid={}", server.id()), format!("--fsize={bytes}:")])
-                .status()
-                .unwrap()
-                .success()
-        );
-    };
     // Room for the log's lines, but not for a page of the file.
-    limit_files("4000");
+    limit_files(&server, "4000");
     assert_eq!(server.admitted("/", 5), 5);
     until("the failure is logged", || server.log().contains("cannot be saved"));
     assert_eq!(server.admitted("/", 5), 4);
     sleep(Duration::from_millis(600));
-    limit_files("unlimited");
+    limit_files(&server, "unlimited");
     until("it is saved again", || server.log().contains("is saved again"));
     assert_eq!(server.log().matches("cannot be saved").count(), 1);
     drop(server);
     assert_eq!(deployment.start().admitted("/", 5), 0);
+}
+
+#[cfg(target_os = "linux")]
+fn limit_files(server: &Server, bytes: &str) {
+    let arguments = [format!("--pid={}", server.id()), format!("--fsize={bytes}:")];
+    assert!(Command::new("prlimit").args(arguments).status().unwrap().success());
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn usage_waits_through_a_full_disk_and_a_kill_among_new_callers_loses_only_the_last_second() {
+    let file = "identity.tenant = 'query:tenant'\n".to_owned()
+        + &one("limit = '5M/month'; key = 'tenant'; meter = true; label = 'tenant'");
+    let deployment =
+        Deployment::new(env!("CARGO_BIN_EXE_server"), &format!("store.file = 'quota.db'\n{file}"));
+    let server = deployment.start();
+    limit_files(&server, "4000");
+    assert_eq!(server.admitted_over_one_connection("/?tenant=acme", 3000), 3000);
+    until("the failure is logged", || server.log().contains("usage cannot be saved"));
+    limit_files(&server, "unlimited");
+    until("it is saved again", || server.log().contains("usage is saved again"));
+
+    let (started, mut times) = (Instant::now(), Vec::new());
+    while started.elapsed() < Duration::from_secs(3) {
+        assert_eq!(server.admitted(&format!("/?tenant=new{:06}", times.len()), 1), 1);
+        times.push(Instant::now());
+    }
+    let certain = times.iter().filter(|time| time.elapsed() > Duration::from_secs(1)).count();
+    drop(server);
+    let store = FileStore::visit(deployment.path("quota.db")).unwrap();
+    let mut all =
+        now(Limiter::builder(policies(&file)).store(store).build().all_usage("p")).unwrap();
+    all.sort_by(|one, other| one.caller.cmp(&other.caller));
+    let used = |index: usize| {
+        all[index].standing.as_ref().map(|standing| standing.used + standing.previous)
+    };
+    assert_eq!((used(0), used(certain)), (Some(3000), Some(1)));
+    assert_eq!(all[certain].caller.get("tenant"), Some(&*format!("new{:06}", certain - 1)));
 }

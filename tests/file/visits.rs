@@ -102,14 +102,15 @@ async fn orders_that_a_tool_and_the_server_give_at_once_all_hold() {
 
 #[tokio::test]
 async fn what_a_tool_spends_changes_nothing_for_the_server() {
-    let (mut machine, file) = (Machine::new(), one("limit = '9/month'; key = 'manual'"));
-    let server = machine.start(&file).layer.limiter();
-    server.check("p", "acme").await.unwrap();
-    server.flush().await.unwrap();
-    // A shadow policy that meters spends by adjusting the key, as a reset does.
-    let tool =
-        visit(&machine, &one("limit = '1/month'; key = 'manual'; mode = 'shadow'; meter = true"));
-    tool.check("p", "acme").await.unwrap();
-    assert_eq!(used(&tool, "acme".into()).await, (2, 0));
-    assert_eq!(used(&server, "acme".into()).await, (1, 0));
+    for settings in ["", "meter = true"] {
+        let (mut machine, file) =
+            (Machine::new(), one(&format!("limit = '9/month'; key = 'manual'; {settings}")));
+        let server = machine.start(&file).layer.limiter();
+        server.check("p", "acme").await.unwrap();
+        server.flush().await.unwrap();
+        let tool = visit(&machine, &file);
+        tool.check("p", "acme").await.unwrap();
+        assert_eq!(used(&tool, "acme".into()).await, (2, 0));
+        assert_eq!(used(&server, "acme".into()).await, (1, 0));
+    }
 }

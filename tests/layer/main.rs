@@ -31,7 +31,6 @@ mod rates;
 mod reload;
 mod shadow;
 mod shares;
-mod slow_orders;
 mod soak;
 mod state;
 mod telemetry;

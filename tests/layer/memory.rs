@@ -304,3 +304,42 @@ fn the_full_queue_of_a_shadow_policy_turns_nobody_away() {
     s.cancel(&held[0]);
     assert!(!now(waiting)[0].refuses);
 }
+
+#[test]
+fn a_flood_of_single_requests_resets_no_caller_who_has_made_many_whatever_the_plans() {
+    // The flood's keys spend a thousandth, half or all of their own limit.
+    for (algorithm, flood_limit, cost) in [
+        (Algorithm::FixedWindow, "1000/month", 1),
+        (Algorithm::FixedWindow, "2/month", 1),
+        (Algorithm::FixedWindow, "1/day", 1),
+        (Algorithm::TokenBucket, "100/day", 100),
+        (Algorithm::SlidingWindow, "100/day", 99),
+    ] {
+        let limit = if algorithm == Algorithm::FixedWindow { "5M/month" } else { "5M/day" };
+        let capped = Capped::new(algorithm, 500, limit);
+        (0..50).for_each(|customer| _ = capped.admitted(customer, 16 + customer));
+        for key in 0..10_000 {
+            let charge =
+                capped.subject.charge(capped.policy, &format!("flood {key}"), flood_limit, cost);
+            assert!(!now(capped.subject.admit(charge)).refuses);
+        }
+        for customer in 0..50 {
+            assert_eq!(capped.remaining(customer), 5_000_000 - 16 - customer, "{flood_limit}");
+        }
+    }
+}
+
+#[test]
+fn a_throttled_caller_outlasts_one_with_many_requests_and_one_dear_request_outlasts_cheap_ones() {
+    let capped = Capped::new(Algorithm::TokenBucket, 2, "1000/hour");
+    let spend = |key, cost| {
+        now(capped.subject.admit(capped.subject.charge(capped.policy, key, "1000/hour", cost)))
+    };
+    spend("dear", 450);
+    capped.admitted("cheap", 2);
+    capped.admitted("busy", 900);
+    assert_eq!([capped.remaining("dear"), capped.remaining("cheap")], [550, 1000]);
+    assert_eq!([spend("dear", 550).refuses, spend("dear", 1).refuses], [false, true]);
+    capped.flood(1);
+    assert_eq!([capped.remaining("dear"), capped.remaining("busy")], [0, 1000]);
+}

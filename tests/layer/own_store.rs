@@ -32,7 +32,12 @@ impl Database {
         }
         let (mut rows, now) = (self.rows.lock().unwrap(), self.clock.now());
         let id = |charge: &Charge| {
-            (self.rules[charge.policy].identity(), charge.key, charge.limit.period())
+            let rule = &self.rules[charge.policy];
+            (
+                rule.identity_under(rule.algorithm.for_limit(&charge.limit)),
+                charge.key,
+                charge.limit.period(),
+            )
         };
         let read = |charge| {
             rows.get(&id(charge)).map_or(State::new(0), |row| State::from_bytes(row).unwrap())

@@ -5,9 +5,8 @@ use std::time::{Duration, SystemTime};
 use jiff::civil::Weekday;
 use jiff::{Timestamp, ZonedDateTime};
 use proptest::prelude::*;
-use tower_quota::store::{Charge, KeyHash, Micros, Rule};
-use tower_quota::{Algorithm, Caller, Clock, Limiter, ManualClock};
-use tower_quota_core::{Meter, Now, State, Step, Tally, Terms};
+use tower_quota::store::Micros;
+use tower_quota::{Caller, Clock, Limiter, ManualClock};
 use tower_quota_tests::api::{Api, get, now, one, policies};
 use tower_quota_tests::seeded;
 
@@ -107,37 +106,6 @@ fn a_small_step_of_the_wall_clock_loses_no_refund() {
     check();
     refunded.settle(0);
     assert_eq!(check().standing().unwrap().used, 2);
-}
-
-#[test]
-fn a_week_that_ran_from_thursday_keeps_its_spending_only_if_that_is_from_monday_on() {
-    // The first Monday of 1970 is 5 January.
-    let day = |number: u64| Micros::from_seconds((number - 1) * 86_400);
-    let charge = Charge::new(0, KeyHash::default(), "9/week".parse().unwrap(), 1);
-    let now = Now { monotonic: day(13), utc: day(13) };
-    let terms = Terms::new(&Rule::new("p", Algorithm::FixedWindow), &charge, now);
-    for (at, used) in [(day(12), 3), (day(12) - Micros(1), 0)] {
-        let mut tally = Tally { spent: 3, previous: 0, at, expires: day(15) };
-        assert_eq!(Meter::new(&terms, &mut tally, now).used(), used);
-        assert_eq!(tally.expires, day(19));
-    }
-}
-
-#[test]
-fn a_metered_week_that_ran_from_thursday_ends_on_the_monday_that_has_passed() {
-    let day = |number: u64| Micros::from_seconds((number - 1) * 86_400);
-    let at = |number| Now { monotonic: day(number), utc: day(number) };
-    let (mut rule, mut state) = (Rule::new("p", Algorithm::FixedWindow), State::new(0));
-    rule.keeps_previous = true;
-    let charge = |limit: &str| Charge::new(0, KeyHash::default(), limit.parse().unwrap(), 1);
-    // A window of 14 days and a second ends on Thursday, 15 January, as such a week did.
-    let (thursday, week) = (charge("9/1209601s"), charge("9/week"));
-    Step::new(&mut state, &rule, &thursday, at(9)).commit(<_>::default());
-    let standing = Step::new(&mut state, &rule, &week, at(13)).peek().standing.unwrap();
-    assert_eq!(
-        (standing.previous, &standing.dates.bounds().unwrap()[1..]),
-        (1, &[day(12), day(19)][..])
-    );
 }
 
 #[test]

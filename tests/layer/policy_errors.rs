@@ -316,10 +316,7 @@ fn a_setting_for_billing_or_leases_that_cannot_work_says_why() {
             "limit = '9/day'; timezone = 'Europe/Berlin'; algorithm = 'sliding-log'",
             "`timezone`: a time zone aligns",
         ),
-        (
-            "limit = '9/day'; meter = true; algorithm = 'token-bucket'",
-            "`meter`: token-bucket has no periods",
-        ),
+        ("limit = 9; meter = true; algorithm = 'concurrency'", "`meter`: concurrency has no usage"),
         ("limit = 'unlimited/day'; algorithm = 'token-bucket'", "`limit`: only the fixed windows"),
         ("limit = '9/day'; plans.top = 'unlimited/day'", "set `meter = true`"),
         ("limit = 'unlimited'", "a limit is a count and a period"),
@@ -342,4 +339,14 @@ fn a_setting_for_billing_or_leases_that_cannot_work_says_why() {
         assert!(error.starts_with("line ") && error.contains(cause), "{settings}: {error}");
     }
     assert!(error(&one("limit = '9/s'; lease = true"), Format::Toml).contains("no [store.redis]"));
+    for (span, cause) in [
+        ("400", "days, weeks"),
+        ("'1h'", "days, weeks"),
+        ("'0d'", "from 1 day"),
+        ("'101 years'", "100 years"),
+    ] {
+        let error =
+            error(&format!("store.keep_usage = {span}\n{}", one("limit = '9/s'")), Format::Toml);
+        assert!(error.contains("keep_usage") && error.contains(cause), "{span}: {error}");
+    }
 }

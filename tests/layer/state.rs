@@ -84,19 +84,3 @@ fn a_state_that_says_it_is_empty_can_be_dropped() {
         }
     });
 }
-
-#[test]
-fn the_time_of_a_reset_is_kept_in_the_bytes() {
-    let mut rule = Rule::new("p", Algorithm::FixedWindow);
-    rule.keeps_previous = true;
-    let charge = Charge::new(0, KeyHash::default(), "9/day".parse().unwrap(), 5);
-    let [before, after] =
-        [DAY - 1, DAY].map(Micros::from_seconds).map(|utc| Now { monotonic: utc, utc });
-    let mut state = State::new(1);
-    let admitted = Step::new(&mut state, &rule, &charge, before).commit(<_>::default());
-    Step::new(&mut state, &rule, &charge, after).adjust(Adjust::Reset);
-    let mut state = State::from_bytes(&state.to_bytes()).unwrap();
-    let ended =
-        Step::new(&mut state, &rule, &charge, after).end(admitted.receipt.unwrap(), End::Price(2));
-    assert_eq!(ended.standing.unwrap().previous, 2);
-}

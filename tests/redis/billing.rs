@@ -15,15 +15,15 @@ use crate::{Instance, PATIENT};
 
 in_both_stores! {
     a_move_to_a_shorter_period_hides_no_spending
-    a_banned_caller_with_an_override_has_one_row_for_each_period
+    a_banned_caller_with_an_override_has_one_row
     an_idle_caller_is_reported_on_its_last_plan_although_an_earlier_one_had_a_longer_period
     a_new_billing_day_keeps_the_last_total_its_start_and_a_grant
     each_total_is_what_was_spent_between_its_dates_however_the_billing_day_changes
     an_unlimited_override_and_a_shadow_policy_count_everything
     estimates_in_flight_set_off_no_event
     a_threshold_fires_when_the_last_estimate_is_settled_and_a_flush_waits_for_it
-    a_month_that_began_before_meter_was_set_has_its_calendar_dates
-    a_threshold_fires_once_in_a_month_that_a_new_billing_day_has_moved
+    a_month_that_began_before_meter_was_set_has_its_calendar_dates_and_the_usage_since
+    a_threshold_fires_once_in_each_month_around_a_new_billing_day
     an_ended_grant_is_written_off_once
     giving_up_on_a_wait_starts_no_block
 }
@@ -59,16 +59,19 @@ async fn rows(app: &App) -> Vec<(u64, u64, i64)> {
 }
 
 async fn a_move_to_a_shorter_period_hides_no_spending(place: &Place) {
-    let own_limit = get("/").with(acme().with_limit("p", "99/31d".parse().unwrap()));
-    for (before, after) in [(on("pro"), on("")), (on("pro"), on("unpaid")), (own_limit, on(""))] {
+    let own_limit = get("/").with(acme().with_limit("p", "99/90d".parse().unwrap()));
+    for (before, after, total) in
+        [(on("pro"), on(""), 51), (on("pro"), on("unpaid"), 50), (own_limit, on(""), 51)]
+    {
         let app = place.app(&file(PLANS));
         app.advance(9 * DAY).await;
         app.admitted(&before, 50).await;
         app.admitted(&after, 1).await;
-        app.advance(23 * DAY).await;
+        app.advance(21 * DAY).await;
         assert_eq!(
-            rows(&app).await.iter().map(|(used, previous, _)| used + previous).sum::<u64>(),
-            50
+            rows(&app).await.iter().map(|row| row.0).collect::<Vec<_>>(),
+            [total],
+            "on January 31"
         );
     }
 }
@@ -90,7 +93,7 @@ async fn an_idle_caller_is_reported_on_its_last_plan_although_an_earlier_one_had
     }
 }
 
-async fn a_banned_caller_with_an_override_has_one_row_for_each_period(place: &Place) {
+async fn a_banned_caller_with_an_override_has_one_row(place: &Place) {
     let app = place.app(&file(PLANS));
     app.admitted(&on(""), 2).await;
     let month: Allowance = "300/month".parse().unwrap();
@@ -98,7 +101,7 @@ async fn a_banned_caller_with_an_override_has_one_row_for_each_period(place: &Pl
     app.admitted(&on(""), 7).await;
     app.limiter.ban("p", "acme", None).await.unwrap();
     assert_eq!(app.send(&on("")).await.status, 403);
-    assert_eq!(rows(&app).await.iter().map(|(used, ..)| *used).collect::<Vec<_>>(), [7, 2]);
+    assert_eq!(rows(&app).await.iter().map(|(used, ..)| *used).collect::<Vec<_>>(), [9]);
 }
 
 async fn a_new_billing_day_keeps_the_last_total_its_start_and_a_grant(place: &Place) {
@@ -128,9 +131,11 @@ async fn a_new_billing_day_keeps_the_last_total_its_start_and_a_grant(place: &Pl
     app.admitted(&day(15), 1).await;
     assert_eq!(rows(&app).await, [(3, 7, 0)], "on February 10");
     app.advance(6 * DAY).await;
+    assert_eq!(rows(&app).await, [(3, 7, 0)], "on February 16");
+    app.advance(13 * DAY).await;
     assert_eq!(rows(&app).await, [(0, 3, 31)]);
     app.admitted(&day(15), 10).await;
-    app.advance(27 * DAY).await;
+    app.advance(14 * DAY).await;
     assert_eq!(app.admitted(&on(""), 12).await, 10, "on March 15, with no billing day");
     assert_eq!(app.send(&on("")).await.retry_after(), 17 * DAY);
 }
@@ -238,8 +243,10 @@ async fn a_threshold_fires_when_the_last_estimate_is_settled_and_a_flush_waits_f
     assert_eq!(fired().await, [620]);
 }
 
-async fn a_month_that_began_before_meter_was_set_has_its_calendar_dates(place: &Place) {
-    for (days, row) in [(10, (4, 0, -31)), (40, (1, 3, 0))] {
+async fn a_month_that_began_before_meter_was_set_has_its_calendar_dates_and_the_usage_since(
+    place: &Place,
+) {
+    for (days, row) in [(10, (1, 0, -31)), (40, (1, 0, 0))] {
         let app = place.app(&file("limit = '10/month'"));
         app.admitted(&on(""), 3).await;
         app.advance(days * DAY).await;
@@ -249,10 +256,10 @@ async fn a_month_that_began_before_meter_was_set_has_its_calendar_dates(place: &
     }
 }
 
-async fn a_threshold_fires_once_in_a_month_that_a_new_billing_day_has_moved(place: &Place) {
+async fn a_threshold_fires_once_in_each_month_around_a_new_billing_day(place: &Place) {
     // Each step: days to wait, the billing day, requests, and the events that they fire.
-    let shortened = [(9, 1, 8, 1), (1, 25, 1, 0), (16, 25, 8, 1)];
-    let stretched = [(9, 15, 8, 1), (1, 5, 1, 0), (6, 5, 1, 0)];
+    let shortened = [(9, 1, 8, 1), (1, 25, 1, 0), (16, 25, 1, 0), (5, 25, 8, 1)];
+    let stretched = [(9, 15, 8, 1), (1, 16, 1, 0), (4, 16, 8, 1), (2, 16, 1, 0)];
     for steps in [shortened, stretched] {
         let (sender, events) = mpsc::channel();
         let file = file("limit = '20/month'; meter = true; thresholds = 40");
@@ -296,7 +303,7 @@ async fn giving_up_on_a_wait_starts_no_block(place: &Place) {
 
 #[tokio::test]
 async fn an_unlimited_caller_outlasts_a_flood_of_light_ones() {
-    let app = Place(None).app(&format!(
+    let app = Place::memory().app(&format!(
         "store.max_keys = 100\nstore.file = false\n{}",
         file("limit = '1000/month'; meter = true; plans.top = 'unlimited'")
     ));

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use tower_quota::{Algorithm, Limit};
+use tower_quota::{Algorithm, Clock, Limit};
 use tower_quota_core::conformance::{Decided, Subject};
-use tower_quota_core::{Adjust, Charge, Micros, OnFailure, Rule, Standing, Verdict};
+use tower_quota_core::{Adjust, Charge, GrantEnd, Micros, OnFailure, Rule, Standing, Verdict};
 use tower_quota_tests::redis::Redis;
 
 use crate::both;
@@ -23,6 +23,7 @@ fn limit(random: &mut Rng, algorithm: Algorithm, scale: u64, seconds: u64) -> Li
     match algorithm {
         Algorithm::Concurrency => Limit::at_once(random.u64(1..4)),
         Algorithm::FixedWindow if seconds == 7 => Limit::per_month(count),
+        Algorithm::FixedWindow if seconds == STRETCH => Limit::per_day(count),
         Algorithm::FixedWindow if seconds == 10 * STRETCH => format!("{count}/week").parse(),
         Algorithm::FixedWindow if seconds == 60 * STRETCH => format!("{count}/30d").parse(),
         Algorithm::TokenBucket => Limit::per(count, Duration::from_secs(seconds))
@@ -40,6 +41,7 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
     let (scale, stretch) = if seed.is_multiple_of(3) { (111_111_111_111, STRETCH) } else { (1, 1) };
     // Spending can be dated back, but not to before the clock began.
     subject.advance(40 * 86_400);
+    let started = subject.clock.now().utc;
     let (mut kinds, mut shadows) = (Vec::new(), Vec::new());
     for index in 0..3 {
         let algorithm = *random.choice(&Algorithm::ALL[..6]).unwrap();
@@ -89,6 +91,15 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
             charge.limits_vary = seed % 4 < 2;
             charge.billing_day =
                 [0, 15, 31, 2][(seed as usize + step / 20 * (seed as usize % 2)) % 4];
+            // In some runs a grant ends on the way, with a window.
+            let period = charge.limit.period().length().0;
+            if seed % 6 == 2 && period > 0 {
+                let at =
+                    Micros((started + Micros::from_seconds(seed % 100)).0.next_multiple_of(period));
+                let has_ended = at <= subject.clock.now().utc;
+                *if has_ended { &mut charge.ended_grant } else { &mut charge.open_grant } =
+                    GrantEnd { at, capacity: 2 };
+            }
             charges.push(charge);
         }
         let mut one = charges[random.usize(..3)];

@@ -5,8 +5,8 @@ use std::time::Duration;
 use tower_quota::Algorithm::{
     self, FixedWindow, LeakyBucket, SlidingLog, SlidingWindow, TokenBucket,
 };
-use tower_quota_core::conformance::{Decided, Subject};
-use tower_quota_core::{Adjust, Charge, End, Micros, Rule, Verdict};
+use tower_quota_core::conformance::Decided;
+use tower_quota_core::{Adjust, End, Micros, Rule, Verdict};
 use tower_quota_tests::redis::Redis;
 
 use crate::both;
@@ -16,18 +16,6 @@ const RATES: [Algorithm; 5] = [TokenBucket, LeakyBucket, FixedWindow, SlidingWin
 
 fn metered(rule: &mut Rule) {
     rule.keeps_previous = true;
-}
-
-/// The starts of the previous month and of this one, and its end.
-fn dates(decided: Decided) -> [String; 3] {
-    let date = |time: Micros| jiff::Timestamp::from_microsecond(time.0 as i64).unwrap();
-    decided.standing.dates.bounds().unwrap().map(|time| date(time).strftime("%b %-d").to_string())
-}
-
-fn monthly(s: &Subject, policy: usize, billing_day: u8, cost: u64) -> Charge {
-    let mut charge = s.charge(policy, "k", "9/month", cost);
-    charge.billing_day = billing_day;
-    charge
 }
 
 #[tokio::test]
@@ -196,37 +184,6 @@ async fn a_change_of_time_zone_joins_the_sliver_of_a_day_to_the_next_and_loses_n
             let standing = s.peek(charge(utc, 1)).await.standing;
             assert_eq!((standing.used, standing.previous), (2 + 4, 3), "{zone} {s:?}");
         }
-    }
-}
-
-#[tokio::test]
-#[ignore = "needs Redis; run scripts/test"]
-async fn an_empty_previous_window_never_overlaps_the_last_stored_one() {
-    let server = Redis::start();
-    for cost in [1, 0] {
-        for s in both(&server) {
-            let policy = s.open(&format!("p{cost}"), FixedWindow, metered);
-            s.admit(monthly(&s, policy, 1, cost)).await;
-            s.advance((31 + 28) * DAY);
-            let decided = s.peek(monthly(&s, policy, 28, 1)).await;
-            assert_eq!(decided.standing.previous, 0, "{s:?}");
-            assert_eq!(dates(decided), ["Feb 1", "Feb 28", "Mar 28"], "{s:?}");
-        }
-    }
-}
-
-#[tokio::test]
-#[ignore = "needs Redis; run scripts/test"]
-async fn a_month_that_was_open_before_it_was_metered_has_the_calendars_dates() {
-    let server = Redis::start();
-    for s in both(&server) {
-        let [before, after] =
-            [false, true].map(|on| s.open("p", FixedWindow, |rule| rule.keeps_previous = on));
-        s.advance(40 * DAY);
-        s.admit(monthly(&s, before, 0, 3)).await;
-        let decided = s.admit(monthly(&s, after, 0, 1)).await;
-        assert_eq!(decided.standing.used, 4, "{s:?}");
-        assert_eq!(dates(decided), ["Jan 1", "Feb 1", "Mar 1"], "{s:?}");
     }
 }
 

@@ -1,14 +1,18 @@
 //! The Redis store against real servers. `scripts/test` runs these; plain `cargo test` does not.
 
 mod billing;
-mod billing_days;
 mod connections;
+mod dates;
 mod differential;
 mod edges;
 mod failures;
 mod fleet;
+mod grants;
+mod invoices;
 mod keys;
 mod leases;
+mod ledger;
+mod ledger_failures;
 mod managed;
 mod mirror;
 mod orders;
@@ -22,7 +26,7 @@ mod selling;
 mod settings;
 mod spending;
 mod stress;
-mod time_zones;
+mod upgrade;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -225,28 +225,7 @@ async fn an_order_reaches_running_and_new_instances_and_outlasts_eviction_and_an
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
-async fn a_full_list_of_callers_is_logged_and_limits_still_hold() {
-    let (logs, server) = (tower_quota_tests::logs::Logs::capture(), Redis::start());
-    let instance = Instance::on(&server, &one("limit = '1/day'; label = 'ip'"));
-    instance.send(&get("/")).await;
-    instance.catch_up().await;
-    let is_list = |key: &String| {
-        server.run::<String>(&format!("TYPE {key}")) == "zset"
-            && server.run::<Option<u64>>(&format!("ZSCORE {key} version")).is_none()
-    };
-    let list = server.keys().into_iter().find(is_list).unwrap();
-    let fill = "local member = redis.call('ZRANGE', KEYS[1], 0, 0)[1]
-        for n = 1, 1e6 do redis.call('ZADD', KEYS[1], 0, struct.pack('>I4', n) .. member) end";
-    ::redis::cmd("EVAL").arg((fill, 1, &list)).exec(&mut server.connection().unwrap()).unwrap();
-
-    assert_eq!(instance.admitted(&get("/").from("192.0.2.2"), 2).await, 1);
-    instance.catch_up().await;
-    assert_eq!(logs.with("list of callers is full").len(), 1);
-}
-
-#[tokio::test]
-#[ignore = "needs Redis; run scripts/test"]
-async fn a_long_list_of_callers_is_read_whole_and_lasts_as_long_as_its_callers() {
+async fn a_long_list_of_callers_is_read_whole() {
     let server = Redis::start();
     let instance = Instance::on(&server, &one("limit = '9/366d'; label = 'ip'"));
     let calls: Vec<_> =
@@ -254,15 +233,13 @@ async fn a_long_list_of_callers_is_read_whole_and_lasts_as_long_as_its_callers()
     futures_util::future::join_all(calls.iter().map(|call| instance.send(call))).await;
     instance.catch_up().await;
     assert_eq!(instance.0.limiter().all_usage("p").await.unwrap().len(), 1100);
-    let list = &server.run::<Vec<String>>("KEYS *callers*:list")[0];
-    assert!((366..=2 * 366).contains(&(server.run::<u64>(&format!("TTL {list}")) / 86_400)));
 }
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
 async fn ended_orders_are_dropped_by_later_ones_and_a_full_server_says_that_it_takes_none() {
-    let place = Place(Some(Redis::start()));
-    let (app, server) = (place.app(&one("limit = '9/day'")), place.0.as_ref().unwrap());
+    let place = Place::redis();
+    let (app, server) = (place.app(&one("limit = '9/day'")), place.redis.as_ref().unwrap());
     for n in 0..40 {
         app.limiter.ban("p", format!("192.0.2.{n}"), HOUR).await.unwrap();
         app.clock.advance(Duration::from_secs(400 * 86_400));

@@ -408,7 +408,8 @@ async fn a_refund_in_an_outage_comes_off_its_own_days_spending() {
     yesterday.settle(1);
     pair.restore().await;
     let standing = pair.other.0.limiter().status("p", CALLER).await.unwrap().unwrap();
-    assert_eq!((standing.previous, standing.used), (1, 5));
+    assert_eq!(standing.remaining, 95);
+    assert_eq!((standing.previous, standing.used), (0, 6), "both prices became final today");
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! Runs one test in memory and in Redis, on a manual clock.
+//! Runs one test in each store, on a manual clock.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +7,8 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tower::{Layer, Service, service_fn};
 use tower_quota::{
-    Caller, Limiter, LimiterBuilder, ManualClock, RateLimitLayer, RedisConfig, RedisStore,
+    Caller, FileStore, Limiter, LimiterBuilder, ManualClock, RateLimitLayer, RedisConfig,
+    RedisStore,
 };
 use tower_quota_tests::api::{Call, Reply, handler, policies, send};
 use tower_quota_tests::redis::Redis;
@@ -17,22 +18,39 @@ macro_rules! in_both_stores {
         mod memory {
             $(#[tokio::test]
             async fn $name() {
-                super::$name(&crate::place::Place(None)).await;
+                super::$name(&crate::place::Place::memory()).await;
             })*
         }
         mod redis {
             $(#[tokio::test]
             #[ignore = "needs Redis; run scripts/test"]
             async fn $name() {
-                super::$name(&crate::place::Place(Some(tower_quota_tests::redis::Redis::start()))).await;
+                super::$name(&crate::place::Place::redis()).await;
             })*
         }
     };
 }
 
-pub(crate) use in_both_stores;
+/// The same, and in a store file.
+macro_rules! in_every_store {
+    ($($name:ident)*) => {
+        crate::place::in_both_stores! { $($name)* }
+        mod file {
+            $(#[tokio::test]
+            async fn $name() {
+                super::$name(&crate::place::Place::file()).await;
+            })*
+        }
+    };
+}
 
-pub(crate) struct Place(pub(crate) Option<Redis>);
+pub(crate) use {in_both_stores, in_every_store};
+
+#[derive(Default)]
+pub(crate) struct Place {
+    pub(crate) redis: Option<Redis>,
+    pub(crate) folder: Option<tempfile::TempDir>,
+}
 
 pub(crate) struct App {
     pub(crate) layer: RateLimitLayer,
@@ -50,6 +68,18 @@ pub(crate) fn billed_on(day: u8) -> Caller {
 }
 
 impl Place {
+    pub(crate) fn memory() -> Self {
+        Self::default()
+    }
+
+    pub(crate) fn redis() -> Self {
+        Self { redis: Some(Redis::start()), folder: None }
+    }
+
+    pub(crate) fn file() -> Self {
+        Self { redis: None, folder: Some(tempfile::tempdir().unwrap()) }
+    }
+
     pub(crate) fn app(&self, file: &str) -> App {
         self.app_with(file, |builder| builder)
     }
@@ -63,7 +93,11 @@ impl Place {
         let mut builder = prepare(
             Limiter::builder(policies(&format!("{IDENTITIES}{file}"))).clock(clock.clone()),
         );
-        if let Some(server) = &self.0 {
+        if let Some(folder) = &self.folder {
+            let file = FileStore::open(folder.path().join(fastrand::u64(..).to_string())).unwrap();
+            builder = builder.store(file.with_clock(Arc::new(clock.clone())));
+        }
+        if let Some(server) = &self.redis {
             let config = RedisConfig::url(&server.url()).unwrap();
             let config = config.with_prefix(fastrand::u64(..).to_string()).unwrap();
             let config = config.with_timeout(Duration::from_secs(30)).unwrap();
@@ -97,6 +131,10 @@ impl App {
         let global = first.key == [tower_quota::Key::Global];
         let caller = if global { Caller::default() } else { "192.0.2.99".into() };
         self.limiter.status(&first.name, caller).await.unwrap();
+    }
+
+    pub(crate) fn reload(&self, file: &str) {
+        self.limiter.reload(policies(&format!("{IDENTITIES}{file}"))).unwrap();
     }
 
     pub(crate) async fn advance(&self, seconds: u64) {

@@ -16,7 +16,7 @@ const DAY: u64 = 86_400;
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
-async fn a_share_is_billed_neither_in_its_own_window_nor_in_the_next() {
+async fn a_share_is_used_neither_in_its_own_window_nor_in_the_next() {
     let server = Redis::start();
     for (algorithm, later) in [
         (Algorithm::FixedWindow, (2, 5)),
@@ -76,7 +76,7 @@ async fn a_refusal_in_one_hash_slot_takes_back_the_charge_in_another() {
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
 async fn a_metered_total_and_its_notes_live_for_as_long_as_it_can_be_the_previous_one() {
-    for (limit, days) in [("9/day", 3..=3), ("9/month", 31 + 62..=31 + 70)] {
+    for (limit, days) in [("9/day", 2..=2), ("9/month", 62..=62)] {
         let server = Redis::start();
         let s = Subject::new(|clock| simulated(&server, clock));
         let policy = s.open("p", Algorithm::FixedWindow, |rule| {
@@ -113,41 +113,27 @@ async fn in_a_cluster_a_refused_request_takes_no_place_in_a_leaky_queue() {
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
-async fn the_servers_time_picks_the_month_however_wrong_the_instance_has_it() {
+async fn boundaries_that_are_not_those_of_the_servers_time_open_no_window() {
     let server = Redis::start();
     let proxy = Proxy::to(server.port);
     let config = RedisConfig::url(&proxy.url()).unwrap().with_timeout(Duration::from_secs(30));
     let s = Subject::new(|clock| RedisStore::simulated(config.unwrap(), Arc::new(clock)));
-    let [utc, tokyo] = [None, "Asia/Tokyo".parse().ok()].map(|timezone| {
-        s.open("p", Algorithm::FixedWindow, |rule| {
-            (rule.timezone, rule.keeps_previous) = (timezone, true);
-        })
-    });
+    let policy = s.open("p", Algorithm::FixedWindow, |_| {});
     let january = s.clock.now().utc;
     let day = |days: u64| january + Micros::from_seconds(days * DAY);
     // The instance believes that it is 15 February.
     s.advance(45 * DAY);
-    s.peek(s.charge(utc, "k", "9/month", 1)).await;
-    let admit_at = async |time: Micros, policy, key: &str| {
+    s.peek(s.charge(policy, "k", "9/month", 1)).await;
+    let admit_at = async |time: Micros, key: &str| {
         proxy.replace_once(day(45).0.to_string(), time.0.to_string());
         s.admit(s.charge(policy, key, "9/month", 1)).await
     };
-    // Beyond the months before and after, the call is sent again with the time put right.
-    for (server_time, [start, end]) in [
-        (day(19), [0, 31]),
-        (day(68), [59, 90]),
-        (day(99), [31, 59]),
-        (january - Micros(1), [31, 59]),
-    ] {
-        let dates = admit_at(server_time, utc, &server_time.0.to_string()).await.standing.dates;
-        assert_eq!(dates.bounds().unwrap()[1..], [day(start), day(end)]);
+    // In another month, the call is sent again with the time put right.
+    for server_time in [day(19), day(59), day(99), day(31) - Micros(1)] {
+        let decided = admit_at(server_time, &server_time.0.to_string()).await;
+        assert_eq!(decided.standing.ends, day(59));
     }
-    assert_eq!(admit_at(day(68), utc, "k").await.standing.dates.bounds().unwrap()[0], day(31));
-
-    // Tokyo's March has ended, and the instance has sent no bound after that of UTC's.
-    admit_at(day(80), tokyo, "moved").await;
-    let hour = Micros::from_seconds(3600);
-    assert_eq!(admit_at(day(90) - hour, utc, "moved").await.reset, hour);
+    assert_eq!(admit_at(day(58), "k").await.reset, Micros::DAY);
 }
 
 #[tokio::test]
@@ -182,7 +168,7 @@ fn refundable(mut charge: Charge) -> Charge {
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
-async fn a_share_of_a_dead_process_is_not_billed_and_promises_no_refund() {
+async fn a_share_of_a_dead_process_stays_spent_and_promises_no_refund() {
     let server = Redis::start();
     let s = Subject::new(|clock| simulated(&server, clock));
     let policy = s.open("p", Algorithm::FixedWindow, |rule| {
@@ -194,9 +180,7 @@ async fn a_share_of_a_dead_process_is_not_billed_and_promises_no_refund() {
     assert_eq!(s.peek(charge(1)).await.verdict, Verdict::Refused { wait: Micros::SECOND });
     orphan(&server);
     let stranded = s.peek(charge(1)).await;
-    assert_eq!((stranded.standing.used, stranded.reset), (4, Micros::from_seconds(60)));
-    s.advance(119);
-    assert_eq!(s.peek(charge(1)).await.standing.previous, 4);
+    assert_eq!((stranded.standing.used, stranded.reset), (10, Micros::from_seconds(60)));
 }
 
 #[tokio::test]

@@ -69,9 +69,9 @@ async fn a_billing_date_of_31_falls_on_the_last_day_of_a_shorter_month(place: &P
     assert_eq!(windows(&app, &on(31), 4).await, [30, 28, 31, 30].map(|days| days * 24));
     assert_eq!(app.send(&on(32)).await.why(), "500 limiter-misconfigured p");
 
-    // A new date moves the end of the month, and hands out no second quota.
+    // A new date leaves the open month as it is.
     assert_eq!([app.admitted(&on(31), 3).await, app.admitted(&on(10), 3).await], [2, 0]);
-    assert_eq!(app.send(&on(10)).await.retry_after(), 10 * DAY);
+    assert_eq!(app.send(&on(10)).await.retry_after(), 31 * DAY);
 }
 
 async fn the_total_of_a_period_can_be_read_during_the_next_and_no_later(place: &Place) {
@@ -93,7 +93,7 @@ async fn the_total_of_a_period_can_be_read_during_the_next_and_no_later(place: &
     app.admitted(&tenant("acme", ""), 2).await;
     app.limiter.reset("p", "acme").await.unwrap();
     app.admitted(&tenant("acme", ""), 3).await;
-    assert_eq!(totals().await, [(3, 7)]);
+    assert_eq!(totals().await, [(5, 7)], "a reset takes nothing from the ledger");
     let usage = app.limiter.usage("p", "acme").await.unwrap();
     let day = |day: u64| UNIX_EPOCH + Duration::from_secs(1_767_225_600 + day * DAY);
     assert_eq!(
@@ -101,7 +101,7 @@ async fn the_total_of_a_period_can_be_read_during_the_next_and_no_later(place: &
         [Some(day(31)..day(59)), Some(day(59)..day(90))]
     );
     app.advance(1).await;
-    assert_eq!(totals().await, [(0, 3)]);
+    assert_eq!(totals().await, [(0, 5)]);
     app.advance(62 * DAY).await;
     assert_eq!(totals().await, []);
 }
@@ -157,12 +157,7 @@ async fn usage_is_listed_by_label_with_the_limit_that_each_caller_last_had(place
     rows.sort();
     assert_eq!(
         rows,
-        [
-            "a 2 of 2/day, Some(4)",
-            "b 5 of 5/month, Some(1)",
-            "c 1 of 2/day, None",
-            "c 3 of 5/month, Some(0)"
-        ]
+        ["a 2 of 2/day, Some(4)", "b 5 of 5/month, Some(1)", "c 4 of 5/month, Some(0)"]
     );
     let allowance = async |name| {
         app.limiter
@@ -281,41 +276,22 @@ async fn a_threshold_fires_once_across_a_fleet_and_with_the_same_id_in_another_s
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
-async fn a_week_that_ran_from_thursday_carries_its_spending_over() {
-    // Days since Thursday: of the last request, of the upgrade, and of the Monday that follows.
-    let cases = [(1, 2, 3, 4), (5, 6, 3, 11), (1, 5, 10, 11)];
-    for (meter, (spent_on, today, remaining, monday)) in
-        [false, true].into_iter().flat_map(|meter| cases.map(|case| (meter, case)))
-    {
-        let server = Redis::start();
-        let subject = Subject::new(|clock| simulated(&server, clock));
-        let thursday = subject.clock.now().utc.0 as f64;
-        let charge = subject.charge(
-            subject.open("p", Algorithm::FixedWindow, |rule| rule.keeps_previous = meter),
-            "k",
-            "10/week",
-            1,
-        );
-        subject.admit(charge).await;
-        let day = |day: u64| thursday + (day * DAY) as f64 * 1e6;
-        let released = [7.0, 0.0, day(spent_on), day(7), 0.0].map(f64::to_le_bytes).concat();
-        ::redis::cmd("SET")
-            .arg(&server.keys()[0])
-            .arg(released)
-            .exec(&mut server.connection().unwrap())
-            .unwrap();
+async fn a_week_that_the_first_release_opened_on_a_thursday_runs_to_its_end() {
+    let server = Redis::start();
+    let subject = Subject::new(|clock| simulated(&server, clock));
+    let thursday = subject.clock.now().utc.0 as f64;
+    let charge =
+        subject.charge(subject.open("p", Algorithm::FixedWindow, |_| {}), "k", "10/week", 1);
+    subject.admit(charge).await;
+    let day = |day: u64| thursday + (day * DAY) as f64 * 1e6;
+    let released = [7.0, 0.0, day(1), day(7), 0.0].map(f64::to_le_bytes).concat();
+    let mut connection = server.connection().unwrap();
+    ::redis::cmd("SET").arg(&server.keys()[0]).arg(released).exec(&mut connection).unwrap();
 
-        subject.clock.advance(Duration::from_secs(today * DAY));
+    // On Tuesday, and then on Thursday.
+    for (days, remaining, days_left) in [(5, 2, 2), (2, 9, 4)] {
+        subject.advance(days * DAY);
         let decided = subject.admit(charge).await;
-        assert_eq!(
-            (decided.remaining + 1, decided.reset.ceil_seconds()),
-            (remaining, (monday - today) * DAY)
-        );
-        if let Some([_, start, _]) = decided.standing.dates.bounds() {
-            let (previous, first_day) = if remaining == 10 { (7, monday - 7) } else { (0, 0) };
-            assert_eq!((decided.standing.previous, start.0 as f64), (previous, day(first_day)));
-        }
-        subject.clock.advance(decided.reset.into());
-        assert_eq!(subject.remaining(charge).await, 10);
+        assert_eq!((decided.remaining, decided.reset.ceil_seconds()), (remaining, days_left * DAY));
     }
 }

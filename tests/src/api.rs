@@ -86,6 +86,18 @@ pub fn policies(toml: &str) -> Policies {
     format!("{choice}{toml}").parse().unwrap()
 }
 
+/// What the `biller` program serves under, in this time zone.
+pub fn metered(zone: &str) -> Policies {
+    let plans =
+        "plans = { pro = '5000/month', hourly = '50/hour', top = 'unlimited', unpaid = 'blocked' }";
+    let policy = one(&format!(
+        "limit = '100/day'; key = 'tenant'; label = 'tenant'; meter = true; unit = 'tokens'; cost = 10; timezone = '{zone}'; {plans}"
+    ));
+    policies(&format!(
+        "store = {{ file = false, max_keys = 20 }}\nidentity = {{ tenant = 'extension', plan = 'extension' }}\n{policy}"
+    ))
+}
+
 /// One policy named `p` with these settings, separated by `;`.
 pub fn one(settings: &str) -> String {
     policy("p", settings)

@@ -79,7 +79,7 @@ fn describe(policy: &Policy, settings: &Settings) -> Vec<String> {
         sentences.push(format!("It has {}.", counted(policy.overrides.0.len() as u64, "override")));
     }
     sentences.extend(words::terms(policy, printable));
-    sentences.extend(words::bookkeeping(policy));
+    sentences.extend(words::bookkeeping(policy, settings));
     for (name, source) in
         policy.key.iter().map(Key::name).filter_map(|name| Some((name, settings.source(name)?)))
     {

@@ -141,12 +141,11 @@ fn compare_policies(
         false,
     );
 
+    let file_of = |policy: &Policy| if std::ptr::eq(policy, old) { old_file } else { new_file };
     let needs_extension = |policy: &Policy| {
-        let file = if std::ptr::eq(policy, old) { old_file } else { new_file };
-        policy
-            .key
-            .iter()
-            .any(|part| file.source(part.name()) == Some(&tower_quota::Source::Extension))
+        policy.key.iter().any(|part| {
+            file_of(policy).source(part.name()) == Some(&tower_quota::Source::Extension)
+        })
     };
     let strictness = |policy: &Policy| match policy.missing {
         None if needs_extension(policy) => (2, "refused with 500"),
@@ -198,7 +197,7 @@ fn compare_policies(
 
     compare(
         "what is kept of its callers",
-        &|policy| format!("{:?}", words::bookkeeping(policy).join(" ")),
+        &|policy| format!("{:?}", words::bookkeeping(policy, file_of(policy)).join(" ")),
         false,
     );
 

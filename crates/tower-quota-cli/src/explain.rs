@@ -63,7 +63,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
     for (policy, explanation) in settings.policies.iter().zip(limiter.explain(&request)) {
         let verdict = explanation.map_or_else(
             |skip| skipped(policy, &skip),
-            |explanation| applies(policy, &explanation),
+            |explanation| applies(policy, &settings, &explanation),
         );
         writeln!(text, "{}: {verdict}", policy.name)?;
     }
@@ -101,7 +101,7 @@ fn request(arguments: &Arguments, settings: &Settings) -> Result<Request<()>, Er
     Ok(request)
 }
 
-fn applies(policy: &Policy, explanation: &Explanation) -> String {
+fn applies(policy: &Policy, settings: &tower_quota::Settings, explanation: &Explanation) -> String {
     let value = |(name, part): (&Key, &KeyPart<'_>)| match (name, part) {
         (Key::Ip, KeyPart::Address(address)) => format!("ip {}", words::address(policy, *address)),
         (_, KeyPart::Address(address)) => {
@@ -133,8 +133,10 @@ fn applies(policy: &Policy, explanation: &Explanation) -> String {
         .as_ref()
         .map(|zone| format!(", in the time zone {zone}"))
         .unwrap_or_default();
-    let notes: String =
-        words::bookkeeping(policy).iter().map(|sentence| format!("\n  {sentence}")).collect();
+    let notes: String = words::bookkeeping(policy, settings)
+        .iter()
+        .map(|sentence| format!("\n  {sentence}"))
+        .collect();
     let lease = if policy.lease { ", from a leased share while the key is busy" } else { "" };
     format!(
         "applies{}\n  keyed by {}\n  {}{zone}; {terms}{lease}{notes}",

@@ -1,12 +1,14 @@
 //! A limiter on the store that running servers use.
 
+use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Runtime;
 use tower_quota::{
-    FileStore, Limiter, MemoryStore, Policy, RedisStore, Settings, Store, SystemClock,
+    Cursor, FileStore, Limiter, LimiterError, MemoryStore, Page, Policy, RedisStore, Settings,
+    Store, SystemClock,
 };
 use tower_quota_core::Tiered;
 
@@ -65,6 +67,24 @@ impl Live {
 
     pub(crate) fn policy(&self, name: &str) -> Result<&Policy, Error> {
         find(&self.settings, name)
+    }
+
+    /// Gives `take` the rows of each page that `read` gives, and prints its warnings.
+    pub(crate) fn each_page<T>(
+        &self,
+        read: impl AsyncFn(Cursor) -> Result<Page<T>, LimiterError>,
+        mut take: impl FnMut(Vec<T>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut next = Some(Cursor::default());
+        while let Some(cursor) = next {
+            let page = self.runtime.block_on(read(cursor))?;
+            for warning in &page.warnings {
+                let _ = writeln!(io::stderr(), "warning: {warning}");
+            }
+            next = page.next;
+            take(page.rows)?;
+        }
+        Ok(())
     }
 
     /// Fails if the policy's spending is out of reach. Its orders are in Redis all the same.

@@ -6,6 +6,8 @@ mod check;
 mod diff;
 mod docs;
 mod explain;
+mod export;
+mod import;
 mod live;
 mod load;
 mod log;
@@ -18,8 +20,8 @@ mod sorter;
 mod standing;
 mod support;
 mod text;
+mod top;
 mod traps;
-mod usage;
 mod words;
 
 use std::io::{self, Write};
@@ -60,7 +62,7 @@ enum Command {
     Schema,
     /// Show what one caller has used and has left
     Status(caller::Arguments),
-    /// Forget one caller's spending, and lift its block
+    /// Forget one caller's spending and lift its block; its usage in the ledger stays
     Reset(caller::Arguments),
     /// Give one caller extra units, for this period only
     Grant(support::Grant),
@@ -73,9 +75,16 @@ enum Command {
     /// List the grants, overrides and bans in force
     List(support::List),
     /// Show who spends most and who is refused most
-    Top(usage::Top),
-    /// Write every caller's usage as CSV or JSON
-    Export(usage::Export),
+    Top(top::Arguments),
+    /// Write every caller's usage as CSV or JSON, for this period or between two dates
+    Export(export::Arguments),
+    /// Add to the ledger what release 0.2 has served during a deploy
+    Import(import::Arguments),
+}
+
+/// A reader that has seen enough, such as `head`, is no failure.
+fn is_closed_pipe(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::BrokenPipe
 }
 
 fn main() -> ExitCode {
@@ -93,12 +102,12 @@ fn main() -> ExitCode {
         Command::Ban(arguments) => support::ban(&arguments),
         Command::Unban(arguments) => support::unban(&arguments),
         Command::List(arguments) => support::list(&arguments),
-        Command::Top(arguments) => usage::top(&arguments),
-        Command::Export(arguments) => usage::export(&arguments),
+        Command::Top(arguments) => top::run(&arguments),
+        Command::Export(arguments) => export::run(&arguments),
+        Command::Import(arguments) => import::run(&arguments),
     };
     let printed = result.and_then(|output| match io::stdout().write_all(output.text.as_bytes()) {
-        // A reader that has seen enough, such as `head`, is no failure.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+        Err(error) if !is_closed_pipe(&error) => {
             Err(format!("cannot write the output: {error}").into())
         }
         _ => Ok(output.passed),

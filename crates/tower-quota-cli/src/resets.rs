@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use tower_quota::{Allowance, Key, Policy, Settings};
+use tower_quota::{Allowance, Key, Limit, Period, Policy, Settings};
 
 use crate::text::{counted, list};
 
@@ -42,15 +42,22 @@ pub(crate) fn of(
             .collect::<Vec<_>>()
     };
 
+    // A month is counted in the same way under every algorithm.
+    let is_month = |limit: Limit| limit.period() == Period::Month;
+    let has_months = old.limits().any(is_month);
+    let is_recounted =
+        old.effective_algorithm() != new.effective_algorithm() && !old.limits().all(is_month);
+
     let everyone = || "every caller".to_owned();
     let (whose, why) = match () {
         () if !old.name.eq_ignore_ascii_case(&new.name) => (everyone(), "the name changes"),
-        () if old.effective_algorithm() != new.effective_algorithm() => {
-            (everyone(), "the algorithm changes")
-        }
         () if names(old) != names(new) => (everyone(), "the key changes"),
         () if !is_same_store((old, old_file), (new, new_file)) => {
             (everyone(), "it moves to another store")
+        }
+        () if is_recounted && !has_months => (everyone(), "the algorithm changes"),
+        () if is_recounted => {
+            ("callers whose period is not a month".to_owned(), "the algorithm changes")
         }
         () if differs(None, None) => {
             ("callers with the policy's own limit".to_owned(), "the period changes")
@@ -67,23 +74,36 @@ pub(crate) fn of(
         }
         () => return None,
     };
-    let is_rate = old.limit.period() != tower_quota::Period::AtOnce;
+    let is_rate = old.limit.period() != Period::AtOnce;
     let has_store = old_file.redis.is_some() || old_file.file.path().is_some();
     let is_renamed = !old.name.eq_ignore_ascii_case(&new.name) || names(old) != names(new);
     let loses_orders =
         has_store && (is_renamed || !is_same_store((old, old_file), (new, new_file)));
+    let usage = if old.is_metered() && (is_renamed || !is_same_ledger(old_file, new_file)) {
+        "; its usage so far can then be exported only with the old file"
+    } else {
+        ""
+    };
     match (is_rate, loses_orders) {
         (true, false) => {
             Some(format!("{}: this resets the spending of {whose}, because {why}", new.name))
         }
         (true, true) => Some(format!(
-            "{}: this resets the spending of {whose}, because {why}; its grants, overrides and bans go too",
+            "{}: this resets the spending of {whose}, because {why}; its grants, overrides and bans go too{usage}",
             new.name
         )),
         (false, true) => {
             Some(format!("{}: its overrides and bans are lost, because {why}", new.name))
         }
         (false, false) => None,
+    }
+}
+
+fn is_same_ledger(old: &Settings, new: &Settings) -> bool {
+    match (&old.redis, &new.redis) {
+        (Some(old), Some(new)) => old.is_same_store(new),
+        (None, None) => old.file.path() == new.file.path(),
+        _ => false,
     }
 }
 

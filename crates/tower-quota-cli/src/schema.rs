@@ -121,7 +121,7 @@ fn policy() -> Value {
         "count_statuses": many(&json!({ "type": ["string", "integer"] }), "The statuses that keep their charge, such as 401 or \"5xx\"."),
         "block_for": text("How long a refusal keeps the key refused, such as 1h."),
         "timezone": text("The IANA time zone in which its days, weeks and months begin, such as Europe/Berlin."),
-        "meter": { "type": "boolean", "default": false, "description": "Keep usage for billing: count unlimited callers, keep the period before, and list the callers." },
+        "meter": { "type": "boolean", "default": false, "description": "Write each caller's usage to a ledger of days, from which it can be billed." },
         "label": many(&string, "The parts of the key that are safe to keep, for top and export."),
         "thresholds": many(&json!({ "type": ["integer", "string"], "minimum": 1, "maximum": 100 }), "The percentages of a caller's limit at which an event fires."),
         "lease": { "type": "boolean", "default": false, "description": "Take shares of a busy key's quota from Redis ahead, and spend them in memory." },
@@ -177,7 +177,10 @@ pub(crate) fn schema() -> Value {
         "timeout": text("How long Redis may stay silent before that is an outage. The default is 100ms."),
         "on_failure": on_failure(),
     });
-    let store = json!({ "max_keys": count(1, 100_000_000, "The keys kept in memory for each policy."), "file": file, "redis": object(redis, &[]) });
+    let keep_usage = text(
+        "How long the ledger keeps the usage of metered policies, such as 7 years. The default is 400d.",
+    );
+    let store = json!({ "max_keys": count(1, 100_000_000, "The keys kept in memory for each policy."), "keep_usage": keep_usage, "file": file, "redis": object(redis, &[]) });
     let exempt = json!({
         "paths": paths(),
         "methods": methods(),

@@ -97,7 +97,7 @@ pub(crate) fn order_json(order: &Order) -> Value {
     json
 }
 
-fn caller_json(caller: &Label) -> Map<String, Value> {
+pub(crate) fn caller_json(caller: &Label) -> Map<String, Value> {
     caller.parts().map(|(name, text)| (name.to_owned(), text.into())).collect()
 }
 

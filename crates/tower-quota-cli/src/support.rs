@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tower_quota::{Allowance, Caller, Limit, Limiter, LimiterError};
+use tower_quota::{Allowance, Caller, Limit, Limiter, LimiterError, Policy};
 use tower_quota_core::{parse_count, parse_duration};
 
 use crate::caller::{Arguments, Who, plan_options};
@@ -72,7 +72,13 @@ pub(crate) fn status(Arguments { who, limit }: &Arguments) -> Result<Output, Err
 
 pub(crate) fn reset(Arguments { who, limit }: &Arguments) -> Result<Output, Error> {
     act(who, *limit, &Needs::Spending, async |limiter, caller| {
-        limiter.reset(&who.policy, caller).await.map(|()| "This caller's spending is forgotten.")
+        limiter.reset(&who.policy, caller).await?;
+        let is_metered =
+            limiter.policies().settings().find(&who.policy).is_some_and(Policy::is_metered);
+        Ok(match is_metered {
+            true => "This caller's spending is forgotten by the limit, and stays in the ledger.",
+            false => "This caller's spending is forgotten.",
+        })
     })
 }
 

@@ -3,7 +3,9 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use tower_quota::{Algorithm, Allowance, Case, Condition, Dialect, Key, Limit, Period, Policy};
+use tower_quota::{
+    Algorithm, Allowance, Case, Condition, Dialect, Key, Limit, Period, Policy, Settings,
+};
 
 use crate::text::{counted, list, number, span};
 
@@ -193,10 +195,13 @@ const LEASED: &str = "Servers hold small shares of a busy caller's quota, so wha
     it can be up to a second old, and leaves out those shares. A request that is refused only because of them is told to wait a second.";
 
 /// Sentences on what is kept and reported, which are the operator's business.
-pub(crate) fn bookkeeping(policy: &Policy) -> Vec<String> {
+pub(crate) fn bookkeeping(policy: &Policy, settings: &Settings) -> Vec<String> {
     let mut sentences = Vec::new();
     if policy.is_metered() {
-        sentences.push("Usage is metered, that of unlimited callers too, and each period's total is kept during the next.".to_owned());
+        sentences.push(format!(
+            "Usage is metered, that of unlimited callers too, and each day's is kept for {} days.",
+            number(policy.days_kept(settings.keep_usage).into())
+        ));
     }
     if policy.lists_callers() {
         let names = list(policy.label.iter().map(Key::name), "and");

@@ -1,23 +1,28 @@
-//! Where fixed windows begin and end. A window is worked out from the clock, so nothing has to run
-//! for a period to turn.
+//! Where days, weeks and months begin. Stores and algorithms are only given the times that result.
 
 use std::fmt;
+use std::str::FromStr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 
 use jiff::civil::{Date, date};
 use jiff::{Timestamp, ToSpan};
 
-use crate::charge::Charge;
 use crate::limit::Period;
-use crate::rule::Rule;
 use crate::time::Micros;
 
-const DAY: u32 = 86_400;
-const FIRST_DAY: Date = date(1970, 1, 1);
-const FIRST_MONDAY: Date = date(1970, 1, 5);
+const EPOCH: Date = date(1970, 1, 1);
+const FIRST_MONDAY: i32 = 4;
+/// Every time zone is whole quarters of an hour from UTC.
+const QUARTER_HOUR: u64 = 900_000_000;
 
 /// An IANA time zone, such as `Europe/Berlin`.
-#[derive(Clone, PartialEq, Eq)]
-pub struct TimeZone(jiff::tz::TimeZone);
+#[derive(Clone)]
+pub struct TimeZone {
+    zone: jiff::tz::TimeZone,
+    /// The last window that was worked out: for months by billing day, and then for other periods.
+    known: Arc<[AtomicU64; 64]>,
+}
 
 /// No time zone has this name.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -28,18 +33,131 @@ pub struct TimeZone(jiff::tz::TimeZone);
 #[non_exhaustive]
 pub struct UnknownTimeZone;
 
-impl std::str::FromStr for TimeZone {
+/// A date, as the number of days since 1970-01-01. As text it is `2026-01-31`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Day(pub u32);
+
+/// The text is not a date.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("write a date from 1970 on as year-month-day, like 2026-01-31")]
+#[non_exhaustive]
+pub struct InvalidDay;
+
+/// One period, in UTC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Window {
+    /// When it begins.
+    pub start: Micros,
+    /// When it ends.
+    pub end: Micros,
+    /// When the one after it ends.
+    pub next_end: Micros,
+}
+
+impl TimeZone {
+    fn new(zone: jiff::tz::TimeZone) -> Self {
+        Self { zone, known: Arc::new([const { AtomicU64::new(0) }; 64]) }
+    }
+
+    /// The zone of a policy that names none.
+    pub fn utc() -> &'static Self {
+        static UTC: LazyLock<TimeZone> = LazyLock::new(|| TimeZone::new(jiff::tz::TimeZone::UTC));
+        &UTC
+    }
+
+    /// The date at the time `utc`.
+    pub fn day(&self, utc: Micros) -> Day {
+        let seconds = (utc.0 / Micros::SECOND.0) as i64;
+        let time = Timestamp::from_second(seconds).unwrap_or(Timestamp::MAX);
+        let local = time.as_second() + i64::from(self.zone.to_offset(time).seconds());
+        Day((local / 86_400) as u32)
+    }
+
+    /// The period that `utc` is in. A month begins on `billing_day`, or on the 1st if that is 0.
+    #[inline]
+    pub fn window(&self, period: Period, billing_day: u8, utc: Micros) -> Window {
+        let plain = || {
+            let length = period.length().max(Micros::SECOND);
+            let start = Micros(utc.0 - utc.0 % length.0);
+            Window { start, end: start + length, next_end: start + length + length }
+        };
+        if !period.is_dated() {
+            return plain();
+        }
+        let days = period.length().0 / Micros::DAY.0;
+        let place = if days == 0 { u64::from(billing_day.min(31)) } else { 32 + days % 32 };
+        let known = &self.known[place as usize];
+        let (known_days, window) = unpack(known.load(Relaxed));
+        if known_days == days && (window.start..window.end).contains(&utc) {
+            return window;
+        }
+        let window = self.by_calendar(days as i32, billing_day, utc).unwrap_or_else(plain);
+        if unpack(pack(days, window)) == (days, window) {
+            known.store(pack(days, window), Relaxed);
+        }
+        window
+    }
+
+    /// A period of `days`, or a month if that is 0. `None` for a time that no calendar reaches.
+    #[cold]
+    fn by_calendar(&self, days: i32, billing_day: u8, utc: Micros) -> Option<Window> {
+        let today = self.day(utc).0 as i32;
+        // The first day of the window that is `later` than the one that today is in or before.
+        let first_day = |later: i32| {
+            if days > 0 {
+                let origin = if days % 7 == 0 { FIRST_MONDAY } else { 0 };
+                let first = origin + ((today - origin).div_euclid(days) + later) * days;
+                return EPOCH.checked_add(first.days()).ok();
+            }
+            let month = EPOCH.checked_add(today.days()).ok()?.first_of_month();
+            let month = month.checked_add(later.months()).ok()?;
+            month.with().day((billing_day as i8).clamp(1, month.days_in_month())).build().ok()
+        };
+        // Where the clocks skip midnight, a day starts when they have.
+        let start = |later| {
+            let time = self.zone.to_ambiguous_timestamp(first_day(later)?.into());
+            Some(Micros(time.compatible().ok()?.as_microsecond().max(0) as u64))
+        };
+        // Clocks that go back across midnight can show yesterday's date once today has begun.
+        let this = if start(0)? > utc { -1 } else { i32::from(start(1)? <= utc) };
+        Some(Window { start: start(this)?, end: start(this + 1)?, next_end: start(this + 2)? })
+    }
+}
+
+/// From the top: 9 bits of days, and then in quarters of an hour 23 of the start and 16 of each length.
+fn pack(days: u64, Window { start, end, next_end }: Window) -> u64 {
+    let [start, this, next] =
+        [start, end - start, next_end - end].map(|time| time.0 / QUARTER_HOUR);
+    days << 55 | start << 32 | this << 16 | next
+}
+
+#[inline]
+fn unpack(bits: u64) -> (u64, Window) {
+    let [start, this, next] = [bits >> 32 & 0x7f_ffff, bits >> 16 & 0xffff, bits & 0xffff]
+        .map(|quarters| Micros(quarters * QUARTER_HOUR));
+    (bits >> 55, Window { start, end: start + this, next_end: start + this + next })
+}
+
+impl FromStr for TimeZone {
     type Err = UnknownTimeZone;
 
     fn from_str(name: &str) -> Result<Self, UnknownTimeZone> {
         let zone = jiff::tz::TimeZone::get(name.trim()).ok().filter(|zone| !zone.is_unknown());
-        zone.map(Self).ok_or(UnknownTimeZone)
+        zone.map(Self::new).ok_or(UnknownTimeZone)
     }
 }
 
+impl PartialEq for TimeZone {
+    fn eq(&self, other: &Self) -> bool {
+        self.zone == other.zone
+    }
+}
+
+impl Eq for TimeZone {}
+
 impl fmt::Display for TimeZone {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0.iana_name().unwrap_or("UTC"))
+        f.write_str(self.zone.iana_name().unwrap_or("UTC"))
     }
 }
 
@@ -49,93 +167,17 @@ impl fmt::Debug for TimeZone {
     }
 }
 
-/// How a fixed window that is already open is brought into line with the calendar. One that ends within
-/// two days of the calendar's always runs to its end.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Realign {
-    /// It runs to its end.
-    #[default]
-    Never,
-    /// It ends on the caller's billing date, and keeps its spending until then.
-    ToBillingDate,
-    /// It ends on a Monday. Weeks that release 0.1.0 opened ran from Thursday.
-    ToMonday,
-}
+impl FromStr for Day {
+    type Err = InvalidDay;
 
-impl Period {
-    /// Whether it is a month or whole days, which a time zone can align.
-    #[inline]
-    pub fn is_dated(self) -> bool {
-        self == Self::Month || matches!(self, Self::Seconds(seconds) if seconds % DAY == 0)
-    }
-
-    #[inline]
-    fn is_weeks(self) -> bool {
-        matches!(self, Self::Seconds(seconds) if seconds % (7 * DAY) == 0)
+    fn from_str(text: &str) -> Result<Self, InvalidDay> {
+        let date = Date::strptime("%Y-%m-%d", text.trim()).map_err(|_| InvalidDay)?;
+        (date - EPOCH).get_days().try_into().map(Self).map_err(|_| InvalidDay)
     }
 }
 
-impl Rule {
-    /// Whether the charge's fixed windows follow a calendar, and not just multiples of its period.
-    #[inline]
-    pub fn has_calendar(&self, charge: &Charge) -> bool {
-        let period = charge.limit.period();
-        period == Period::Month || period.is_weeks() || self.timezone.is_some() && period.is_dated()
+impl fmt::Display for Day {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        EPOCH.saturating_add(jiff::SignedDuration::from_hours(24 * i64::from(self.0))).fmt(f)
     }
-
-    /// See [`Realign`].
-    pub fn realign(&self, charge: &Charge) -> Realign {
-        match charge.limit.period() {
-            Period::Month if charge.billing_day > 0 => Realign::ToBillingDate,
-            period if period.is_weeks() => Realign::ToMonday,
-            _ => Realign::Never,
-        }
-    }
-
-    /// In UTC: the start of the window before the one that `utc` is in, the start of that one, its
-    /// end, and the end of the next.
-    pub fn windows(&self, charge: &Charge, utc: Micros) -> [Micros; 4] {
-        let length = charge.limit.period().length().max(Micros::SECOND).0;
-        let plain = || {
-            [0, 1, 2, 3]
-                .map(|n| Micros((utc.0 / length + n).saturating_sub(1).saturating_mul(length)))
-        };
-        let zone = self.timezone.as_ref().map_or(jiff::tz::TimeZone::UTC, |zone| zone.0.clone());
-        self.has_calendar(charge)
-            .then(|| by_calendar(charge, &zone, utc))
-            .flatten()
-            .unwrap_or_else(plain)
-    }
-}
-
-/// `None` for a time that no calendar reaches.
-fn by_calendar(charge: &Charge, zone: &jiff::tz::TimeZone, utc: Micros) -> Option<[Micros; 4]> {
-    let period = charge.limit.period();
-    let today = zone.to_datetime(Timestamp::from_microsecond(utc.0.try_into().ok()?).ok()?).date();
-    // The first day of the window that is `later` than the one that today is in or before.
-    let first_day = |later: i32| match period {
-        Period::Seconds(seconds) => {
-            let (origin, days) =
-                (if period.is_weeks() { FIRST_MONDAY } else { FIRST_DAY }, (seconds / DAY) as i32);
-            let index = today.since(origin).ok()?.get_days().div_euclid(days);
-            origin.checked_add(((index + later) * days).days()).ok()
-        }
-        _ => {
-            let month = today.first_of_month().checked_add(later.months()).ok()?;
-            Date::new(
-                month.year(),
-                month.month(),
-                (charge.billing_day as i8).clamp(1, month.days_in_month()),
-            )
-            .ok()
-        }
-    };
-    // Where the clocks skip midnight, a day starts when they have.
-    let start = |later| {
-        let time = zone.to_ambiguous_timestamp(first_day(later)?.into()).compatible().ok()?;
-        Some(Micros(time.as_microsecond().max(0) as u64))
-    };
-    // Clocks that go back across midnight can show yesterday's date once today has begun.
-    let current = if start(0)? > utc { -1 } else { i32::from(start(1)? <= utc) };
-    Some([start(current - 1)?, start(current)?, start(current + 1)?, start(current + 2)?])
 }

@@ -1,6 +1,5 @@
 //! What a request asks of a store, and what the store answers.
 
-use crate::dates::Dates;
 use crate::key::KeyHash;
 use crate::limit::{Limit, Period};
 use crate::priority::Priority;
@@ -29,6 +28,19 @@ pub struct Charge {
     pub priority: Priority,
     /// The day of the month on which this caller's months begin, or 0 for the calendar's own.
     pub billing_day: u8,
+    /// The last of the caller's grants to have ended.
+    pub ended_grant: GrantEnd,
+    /// The next of them to end. `limit` includes it.
+    pub open_grant: GrantEnd,
+}
+
+/// The moment from which a token bucket or a sliding window forgets what a grant let it spend.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct GrantEnd {
+    /// In UTC. Zero if there is no such grant.
+    pub at: Micros,
+    /// The caller's capacity just after.
+    pub capacity: u64,
 }
 
 impl Charge {
@@ -44,6 +56,8 @@ impl Charge {
             limits_vary: false,
             priority: Priority::Normal,
             billing_day: 0,
+            ended_grant: GrantEnd::default(),
+            open_grant: GrantEnd::default(),
         }
     }
 
@@ -90,9 +104,8 @@ pub struct Standing {
     pub reset: Micros,
     /// The length of the period in seconds, which varies for a month. Zero for concurrency.
     pub window: u32,
-    /// The dates of `used` and `previous`, for days, weeks or a month under a rule that
-    /// [keeps both](Rule::keeps_previous).
-    pub dates: Dates,
+    /// When a fixed window ends, in UTC. Zero under other algorithms.
+    pub ends: Micros,
 }
 
 /// What one policy says to one charge.

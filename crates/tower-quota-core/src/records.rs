@@ -1,13 +1,13 @@
-//! Small lists that a store keeps beside the spending: support's orders, and who the callers are.
+//! What a store keeps beside its counters: support's orders, and the way to its ledger.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Bound;
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::clock::Clock;
-use crate::rule::DEFAULT_MAX_KEYS;
+use crate::ledger::Ledger;
 use crate::store::{Answer, Reply, StoreError};
 use crate::time::Micros;
 
@@ -15,8 +15,6 @@ use crate::time::Micros;
 pub const ORDERS: &str = "orders";
 /// The most records in that list.
 pub const MAX_ORDERS: usize = 50_000;
-/// How the name of a list of callers begins. There, the first 16 bytes of an id are the caller's key.
-pub const CALLERS: &str = "callers:";
 
 /// One entry of a list.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,13 +27,9 @@ pub struct Record {
     pub expires: Micros,
 }
 
-/// A store's lists. A list's name holds letters, digits and `.`, `_`, `-` or `:`.
+/// A store's lists. The limiter uses one, [`ORDERS`].
 pub trait Records: fmt::Debug + Send + Sync + 'static {
-    /// Adds a record, or replaces the one with its id. For any list but [`ORDERS`], it takes effect
-    /// whether or not the reply is awaited, and a store that is down keeps it until it can.
-    ///
-    /// In a list of [`CALLERS`], the record's expiry is raised to the latest among that caller's records. If an
-    /// older one outlasted it, the caller would seem to have gone back to an earlier plan.
+    /// Adds a record, or replaces the one with its id.
     fn put(&self, list: &str, record: Record) -> Reply<()>;
 
     /// The records whose ids start with `prefix`. Some may have expired.
@@ -47,6 +41,11 @@ pub trait Records: fmt::Debug + Send + Sync + 'static {
     /// Completes once that copy is no longer [unknown](Orders::is_unknown), whatever the result.
     fn load_orders(&self) -> Reply<()> {
         Answer::Ready(Ok(()))
+    }
+
+    /// Where usage is kept. With none, each limiter keeps its own in memory.
+    fn ledger(&self) -> Option<Arc<dyn Ledger>> {
+        None
     }
 }
 
@@ -91,6 +90,7 @@ impl List {
 #[derive(Debug, Default)]
 pub struct Orders {
     state: AtomicU8,
+    version: AtomicU64,
     list: RwLock<List>,
 }
 
@@ -109,6 +109,12 @@ impl Orders {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.state.load(Relaxed) == EMPTY
+    }
+
+    /// Rises with each change.
+    #[inline]
+    pub fn version(&self) -> u64 {
+        self.version.load(Relaxed)
     }
 
     /// Whether the id of some record starts with `prefix`.
@@ -143,64 +149,32 @@ impl Orders {
         let mut list = self.list.write().unwrap_or_else(PoisonError::into_inner);
         let result = change(&mut list);
         self.state.store(if list.records.is_empty() { EMPTY } else { FILLED }, Relaxed);
+        self.version.fetch_add(1, Relaxed);
         result
     }
 }
 
-/// Lists in this process. Each holds up to a million records.
+/// The orders, in this process.
 #[derive(Debug)]
 pub struct MemoryRecords {
     orders: Arc<Orders>,
-    lists: Mutex<HashMap<String, List>>,
     clock: Arc<dyn Clock>,
 }
 
 impl MemoryRecords {
-    /// Empty lists, whose records expire by `clock`.
+    /// An empty list, whose records expire by `clock`.
     pub fn new(clock: Arc<dyn Clock>) -> Self {
-        let orders = Arc::new(Orders { state: EMPTY.into(), list: RwLock::default() });
-        Self { orders, lists: Mutex::default(), clock }
-    }
-
-    /// Adds a record that was saved, without asking the clock.
-    pub fn restore(&self, list: &str, record: Record) -> Result<(), StoreError> {
-        self.put_at(list, record, Micros::ZERO)
-    }
-
-    /// Does what [`put`](Records::put) does, and returns the expiry that the record is kept with.
-    pub fn keep(&self, list: &str, mut record: Record) -> Result<Micros, StoreError> {
-        if let (true, Some(key)) = (list.starts_with(CALLERS), record.id.first_chunk::<16>()) {
-            let lists = self.lists.lock().unwrap_or_else(PoisonError::into_inner);
-            let others = lists.get(list).into_iter().flat_map(|list| list.read(key));
-            record.expires = others.map(|other| other.expires).fold(record.expires, Micros::max);
-        }
-        let expires = record.expires;
-        self.put_at(list, record, self.clock.now().utc).map(|()| expires)
-    }
-
-    fn put_at(&self, list: &str, record: Record, now: Micros) -> Result<(), StoreError> {
-        if list == ORDERS {
-            return self.orders.put(record, now);
-        }
-        let mut lists = self.lists.lock().unwrap_or_else(PoisonError::into_inner);
-        let has_room = lists.entry(list.to_owned()).or_default().put(record, DEFAULT_MAX_KEYS, now);
-        has_room
-            .then_some(())
-            .ok_or_else(|| StoreError::new("the list of a policy's callers is full"))
+        Self { orders: Arc::new(Orders { state: EMPTY.into(), ..Orders::default() }), clock }
     }
 }
 
 impl Records for MemoryRecords {
-    fn put(&self, list: &str, record: Record) -> Reply<()> {
-        Answer::Ready(self.keep(list, record).map(drop))
+    fn put(&self, _: &str, record: Record) -> Reply<()> {
+        Answer::Ready(self.orders.put(record, self.clock.now().utc))
     }
 
-    fn read(&self, list: &str, prefix: &[u8]) -> Reply<Vec<Record>> {
-        let lists = self.lists.lock().unwrap_or_else(PoisonError::into_inner);
-        Answer::Ready(Ok(match list {
-            ORDERS => self.orders.read(prefix),
-            _ => lists.get(list).into_iter().flat_map(|list| list.read(prefix)).cloned().collect(),
-        }))
+    fn read(&self, _: &str, prefix: &[u8]) -> Reply<Vec<Record>> {
+        Answer::Ready(Ok(self.orders.read(prefix)))
     }
 
     fn orders(&self) -> Arc<Orders> {

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use crate::calendar::TimeZone;
+use crate::calendar::{TimeZone, Window};
 use crate::charge::Charge;
 use crate::limit::{Limit, MAX_COUNT, Period};
 use crate::tiered::{Mirror, Seen};
@@ -181,8 +181,32 @@ impl Rule {
         self.mirror.observe(charge, seen);
     }
 
-    /// Text that is equal for exactly the rules that share state.
+    /// Text that is equal for exactly the rules that share all their state.
     pub fn identity(&self) -> String {
-        format!("{}:{}:{}", self.name.to_ascii_lowercase(), self.algorithm, self.key)
+        self.identity_under(self.algorithm)
+    }
+
+    /// The identity that it would have with another algorithm. A month is always a fixed window, so a
+    /// store that keeps months under that one's identity keeps them when the algorithm changes.
+    pub fn identity_under(&self, algorithm: Algorithm) -> String {
+        format!("{}:{algorithm}:{}", self.name.to_ascii_lowercase(), self.key)
+    }
+
+    /// The period that a window of the charge has if it opens at the time `utc`.
+    #[inline]
+    pub fn window(&self, charge: &Charge, utc: Micros) -> Window {
+        let zone = self.timezone.as_ref().unwrap_or_else(|| TimeZone::utc());
+        zone.window(charge.limit.period(), charge.billing_day, utc)
+    }
+
+    /// For how long the state of `limit` is kept after it has expired, because the next window needs it.
+    #[inline]
+    pub fn linger(&self, limit: &Limit) -> Micros {
+        let period = limit.period();
+        match self.algorithm.for_limit(limit) {
+            Algorithm::FixedWindow if self.keeps_previous => period.longest(),
+            Algorithm::FixedWindow if period.is_dated() => period.sliver(),
+            _ => Micros::ZERO,
+        }
     }
 }

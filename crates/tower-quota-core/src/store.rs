@@ -30,8 +30,13 @@ pub trait Store: fmt::Debug + Send + Sync + 'static {
         Answer::Ready(Ok(()))
     }
 
-    /// Its lists. With none, grants, overrides, bans and callers' names stay in each process.
+    /// Its orders and its ledger. With none, grants, overrides, bans and usage stay in each process.
     fn records(&self) -> Option<Arc<dyn Records>> {
+        None
+    }
+
+    /// The store that has its [`local`](Rule::local) policies, if that is another.
+    fn local(&self) -> Option<Arc<dyn Store>> {
         None
     }
 
@@ -53,6 +58,10 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 
     fn records(&self) -> Option<Arc<dyn Records>> {
         S::records(self)
+    }
+
+    fn local(&self) -> Option<Arc<dyn Store>> {
+        S::local(self)
     }
 
     fn is_remote(&self) -> bool {

@@ -10,6 +10,8 @@ impl Micros {
     pub const ZERO: Self = Self(0);
     /// One second.
     pub const SECOND: Self = Self(1_000_000);
+    /// Twenty-four hours.
+    pub const DAY: Self = Self::from_seconds(86_400);
 
     /// That many seconds.
     #[inline]

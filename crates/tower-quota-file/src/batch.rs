@@ -32,15 +32,23 @@ impl Batch {
         hasher.finish() as i64
     }
 
-    /// `None` if the batch cannot be read.
-    pub(crate) fn restore(&self, memory: &MemoryStore) -> Option<()> {
-        let (rule, mut keys) = (memory.to_restore(&self.rule), &self.keys[..]);
+    /// Gives `visit` each key with its state's bytes. `None` if the batch or a state cannot be read.
+    pub(crate) fn each(&self, mut visit: impl FnMut(u64, &[u8]) -> Option<()>) -> Option<()> {
+        let mut keys = &self.keys[..];
         while !keys.is_empty() {
             let (key, length) = (keys.try_get_u64_le().ok()?, keys.try_get_u32_le().ok()?);
-            let mut state = State::from_bytes(keys.split_off(..length as usize)?)?;
-            state.take_over(self.skew);
-            rule.restore(key, (length > 0).then_some(state));
+            visit(key, keys.split_off(..length as usize)?)?;
         }
         Some(())
+    }
+
+    pub(crate) fn restore(&self, memory: &MemoryStore) -> Option<()> {
+        let rule = memory.to_restore(&self.rule);
+        self.each(|key, bytes| {
+            let mut state = State::from_bytes(bytes)?;
+            state.take_over(self.skew);
+            rule.restore(key, (!bytes.is_empty()).then_some(state));
+            Some(())
+        })
     }
 }

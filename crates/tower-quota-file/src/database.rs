@@ -1,5 +1,5 @@
 //! The SQLite file: the secret under which keys are hashed, and a log of [`Batch`]es in which a
-//! key's last entry counts. A table beside it has the store's lists.
+//! key's last entry counts. Tables beside it have the orders and the [ledger](crate::ledger).
 //!
 //! A row for each key would have every save rewrite pages all over the file, and fall behind under
 //! load. Appending takes time in proportion to what has changed.
@@ -10,10 +10,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use rusqlite::{Connection, MAIN_DB, OpenFlags, TransactionBehavior, params};
-use tower_quota_core::{Micros, Record};
+use tower_quota_core::{Micros, ORDERS, Record};
 
 use crate::batch::Batch;
 use crate::error::Cause;
+use crate::records::RESETS;
 
 const APPLICATION: i32 = i32::from_be_bytes(*b"tqta");
 const FORMAT: i32 = 1;
@@ -22,7 +23,7 @@ const LOCK_TRIES: u32 = 100;
 const LOCK_PAUSE: Duration = Duration::from_millis(20);
 
 pub(crate) struct Database {
-    connection: Connection,
+    pub(crate) connection: Connection,
     pub(crate) secret: [u64; 2],
     /// Dropped after the connection has closed.
     _lock: Option<File>,
@@ -51,9 +52,9 @@ impl Database {
             (APPLICATION, newer) if newer > FORMAT => return Err(Cause::Newer(newer)),
             _ => return Err(Cause::Foreign),
         }
-        if connection.pragma_query_value(None, "quick_check", |row| row.get::<_, String>(0))?
-            != "ok"
-        {
+        // A tool keeps the server from saving while it checks, so it leaves out the ledger.
+        let check = if is_tool { "PRAGMA quick_check(batches)" } else { "PRAGMA quick_check" };
+        if connection.query_row(check, [], |row| row.get::<_, String>(0))? != "ok" {
             return Err(Cause::Damaged);
         }
         let secret: [i64; 2] = connection
@@ -80,22 +81,9 @@ impl Database {
         Ok(self.connection.execute_batch(settings)?)
     }
 
-    /// The records of the lists whose names match this glob.
-    pub(crate) fn records(&self, lists: &str) -> rusqlite::Result<Vec<(String, Record)>> {
-        let mut query = self
-            .connection
-            .prepare("SELECT list, id, value, expires FROM records WHERE list GLOB ?")?;
-        let read = |row: &rusqlite::Row<'_>| {
-            Ok((
-                row.get(0)?,
-                Record {
-                    id: row.get(1)?,
-                    value: row.get(2)?,
-                    expires: Micros(row.get::<_, i64>(3)? as u64),
-                },
-            ))
-        };
-        query.query_map([lists], read)?.collect()
+    pub(crate) fn records(&self, list: &str) -> rusqlite::Result<Vec<Record>> {
+        let query = "SELECT id, value, expires FROM records WHERE list = ?";
+        self.connection.prepare(query)?.query_map([list], record)?.collect()
     }
 
     /// Changes whenever another process has written to the file.
@@ -121,7 +109,10 @@ impl Database {
             )?;
         }
         if !records.is_empty() {
-            transaction.execute("DELETE FROM records WHERE expires <= ?", [now.0 as i64])?;
+            transaction.execute(
+                "DELETE FROM records WHERE list IN (?, ?) AND expires <= ?",
+                params![ORDERS, RESETS, now.0 as i64],
+            )?;
         }
         for batch in batches {
             let values = params![batch.rule, batch.skew, batch.keys, batch.checksum(self.secret)];
@@ -143,6 +134,14 @@ impl Database {
         let oldest = "DELETE FROM batches WHERE id IN (SELECT id FROM batches WHERE id <= ? ORDER BY id LIMIT 64)";
         Ok(self.connection.execute(oldest, [last])? > 0)
     }
+}
+
+pub(crate) fn record(row: &rusqlite::Row<'_>) -> rusqlite::Result<Record> {
+    Ok(Record {
+        id: row.get(0)?,
+        value: row.get(1)?,
+        expires: Micros(row.get::<_, i64>(2)? as u64),
+    })
 }
 
 fn create(connection: &Connection, path: &Path) -> Result<(), Cause> {

@@ -1,5 +1,5 @@
 //! The [`Store`](tower_quota_core::Store) for one machine: it decides in memory, and a thread saves
-//! spending and blocks to a SQLite file.
+//! spending, blocks and usage to a SQLite file.
 //!
 //! A service gets it by turning on `tower-quota`'s `file` feature and adding `file = "quota.db"`
 //! under `[store]` in its policy file.
@@ -9,6 +9,8 @@ mod batch;
 mod clock;
 mod database;
 mod error;
+mod ledger;
+mod months;
 mod records;
 mod saver;
 mod store;

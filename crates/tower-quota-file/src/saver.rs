@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tower_quota_core::{Clock, MemoryStore, Micros, ORDERS, Record, Records, Saved, StoreError};
@@ -19,12 +19,14 @@ pub(crate) const INTERVAL: Duration = Duration::from_millis(250);
 const KEY_BYTES: usize = 44;
 /// The log may grow by this much beyond twice the size of the whole.
 const SLACK: usize = 4 << 20;
+/// While saves fail, a flood can leave any number of keys that have come and gone. So many are still noted.
+const MAX_GONE: usize = 100_000;
 /// The whole is written in transactions of about this size.
 const CHUNK: usize = 2 << 20;
 
 pub(crate) struct Saver {
     path: PathBuf,
-    database: Database,
+    database: Arc<Mutex<Database>>,
     memory: MemoryStore,
     lists: Arc<Lists>,
     /// It saves records alone, since the spending is the server's.
@@ -44,7 +46,7 @@ pub(crate) struct Saver {
 impl Saver {
     pub(crate) fn new(
         path: PathBuf,
-        database: Database,
+        database: Arc<Mutex<Database>>,
         memory: MemoryStore,
         lists: Arc<Lists>,
         is_tool: bool,
@@ -101,19 +103,17 @@ impl Saver {
 
     /// Takes in what the command has written.
     fn take_in_orders(&mut self) -> rusqlite::Result<()> {
-        let version = Some(self.database.outside_version()?);
+        let version = Some(lock(&self.database).outside_version()?);
         if version == self.outside_version {
             return Ok(());
         }
-        let (orders, resets) = (self.database.records(ORDERS)?, self.database.records(RESETS)?);
+        let orders = lock(&self.database).records(ORDERS)?;
+        let resets = lock(&self.database).records(RESETS)?;
         let mut unsaved = lock(&self.lists.unsaved);
-        let own = unsaved.iter().filter(|(list, _)| list == ORDERS).cloned();
-        self.lists
-            .memory
-            .orders()
-            .replace(orders.into_iter().chain(own).map(|(_, order)| order).collect());
-        for (list, reset) in resets {
-            let done = (list, Record { expires: Micros::ZERO, ..reset });
+        let own = unsaved.iter().filter(|(list, _)| list == ORDERS).map(|(_, order)| order.clone());
+        self.lists.memory.orders().replace(orders.into_iter().chain(own).collect());
+        for reset in resets {
+            let done = (RESETS.to_owned(), Record { expires: Micros::ZERO, ..reset });
             if !unsaved.contains(&done) && self.lists.carry_out(&done.1) && !self.is_tool {
                 unsaved.push(done);
             }
@@ -128,7 +128,15 @@ impl Saver {
         for rule in self.memory.saved().into_iter().filter(|_| !self.is_tool) {
             let mut batch = self.batch(&rule);
             let unsaved = self.unsaved.entry(rule.identity.clone()).or_default();
-            rule.changes(unsaved, |key, state| batch.push(key, state));
+            let (mut kept, mut gone) = (Vec::new(), 0);
+            rule.changes(unsaved, |key, state| {
+                gone += usize::from(state.expires() == Micros::ZERO);
+                if gone <= MAX_GONE || state.expires() > Micros::ZERO {
+                    batch.push(key, state);
+                    kept.push(key);
+                }
+            });
+            *unsaved = kept;
             batches.push(batch);
         }
         self.append(batches, &records)?;
@@ -139,7 +147,7 @@ impl Saver {
 
     /// Appends every key, and then deletes all that came before. Changes are saved on time meanwhile.
     fn rewrite(&mut self) -> rusqlite::Result<()> {
-        let (last, before, mut whole) = (self.database.last()?, self.logged, 0);
+        let (last, before, mut whole) = (lock(&self.database).last()?, self.logged, 0);
         for rule in self.memory.saved() {
             let (mut part, mut has_more) = (0, true);
             while has_more {
@@ -152,7 +160,9 @@ impl Saver {
                 self.keep_up()?;
             }
         }
-        while self.database.delete_some(last)? {
+        while lock(&self.database).delete_some(last)? {
+            // The ledger may be waiting for the lock.
+            std::thread::sleep(Duration::from_millis(1));
             self.keep_up()?;
         }
         (self.logged, self.whole) = (self.logged - before, whole);
@@ -176,7 +186,7 @@ impl Saver {
         batches.retain(|batch| !batch.keys.is_empty());
         let bytes = batches.iter().map(|batch| batch.keys.len()).sum();
         if bytes > 0 || !records.is_empty() {
-            self.database.append(&batches, records, self.clock.now().utc)?;
+            lock(&self.database).append(&batches, records, self.clock.now().utc)?;
         }
         self.logged += bytes;
         Ok(bytes)

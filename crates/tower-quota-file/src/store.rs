@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -7,15 +8,18 @@ use std::thread::{self, JoinHandle};
 
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
+use tower_quota_core::ledger::Ledger;
 use tower_quota_core::{
     Adjust, Answer, Charge, Clock, Counters, End, KeyHash, KeyPart, MemoryRecords, MemoryStore,
-    ORDERS, Orders, Outcome, Receipt, Record, Records, Reply, Rule, Store, StoreError,
+    Orders, Outcome, Receipt, Record, Records, Reply, Rule, Store, StoreError,
 };
 
 use crate::clock::EpochClock;
 use crate::database::{Database, open_owner_only};
 use crate::error::{Cause, FileError};
+use crate::ledger::{Writing, earlier};
 use crate::lock;
+use crate::months::Months;
 use crate::records::{Lists, RESETS, reset};
 use crate::saver::{INTERVAL, Saver};
 
@@ -26,16 +30,20 @@ static OPEN: Mutex<Vec<Weak<OpenFile>>> = Mutex::new(Vec::new());
 ///
 /// It saves once more when the last clone is dropped, and when the app's tokio runtime shuts down.
 #[derive(Clone)]
-pub struct FileStore(Arc<OpenFile>);
+pub struct FileStore(pub(crate) Arc<OpenFile>);
 
 type Flush = oneshot::Sender<Result<(), StoreError>>;
 
-struct OpenFile {
-    path: PathBuf,
-    memory: MemoryStore,
+pub(crate) struct OpenFile {
+    pub(crate) path: PathBuf,
+    pub(crate) memory: MemoryStore,
+    pub(crate) database: Arc<Mutex<Database>>,
+    pub(crate) writing: Mutex<Writing>,
+    /// What the imports that are under way have read, by rule.
+    pub(crate) earlier: Mutex<HashMap<String, earlier::Counters>>,
     lists: Arc<Lists>,
-    is_tool: bool,
-    clock: Arc<EpochClock>,
+    pub(crate) is_tool: bool,
+    pub(crate) clock: Arc<EpochClock>,
     saver: Arc<Mutex<Saver>>,
     /// The thread saves at once for each message, and ends when the sender is dropped.
     thread: Option<(mpsc::Sender<Flush>, JoinHandle<()>)>,
@@ -88,7 +96,7 @@ fn real_path(path: &Path) -> std::io::Result<PathBuf> {
 
 impl OpenFile {
     fn load(path: PathBuf, is_tool: bool) -> Result<Self, Cause> {
-        let (database, clock, mut logged) =
+        let (mut database, clock, mut logged) =
             (Database::open(&path, is_tool)?, Arc::<EpochClock>::default(), 0);
         let memory = MemoryStore::for_saving(clock.clone(), database.secret);
         database.load(|batch| {
@@ -100,17 +108,13 @@ impl OpenFile {
             unsaved: <_>::default(),
             opened: <_>::default(),
         });
-        // The saver reads the other two, since tools write to them.
-        for (list, record) in database
-            .records("*")?
-            .into_iter()
-            .filter(|(list, _)| ![ORDERS, RESETS].contains(&&**list))
-        {
-            drop(lists.memory.restore(&list, record));
+        if !is_tool {
+            earlier::copy_counters(&mut database)?;
         }
+        let database = Arc::new(Mutex::new(database));
         let saver = Arc::new(Mutex::new(Saver::new(
             path.clone(),
-            database,
+            Arc::clone(&database),
             memory.clone(),
             Arc::clone(&lists),
             is_tool,
@@ -138,6 +142,9 @@ impl OpenFile {
         Ok(Self {
             path,
             memory,
+            database,
+            writing: Mutex::default(),
+            earlier: Mutex::default(),
             lists,
             is_tool,
             clock,
@@ -185,7 +192,7 @@ impl Drop for SaveOnDrop {
 
 impl Store for FileStore {
     fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
-        let memory = self.0.memory.open(rules);
+        let memory = Months::open(&self.0.memory, rules);
         *lock(&self.0.lists.opened) = Some((rules.to_vec(), Arc::clone(&memory)));
         // If this fails, so does the next save, which is logged.
         drop(lock(&self.0.saver).look_again());
@@ -211,11 +218,11 @@ impl Store for FileStore {
 impl Records for FileStore {
     fn put(&self, list: &str, record: Record) -> Reply<()> {
         let mut unsaved = lock(&self.0.lists.unsaved);
-        match self.0.lists.memory.keep(list, record.clone()) {
-            Ok(expires) => unsaved.push((list.to_owned(), Record { expires, ..record })),
-            Err(error) => return Answer::Ready(Err(error)),
+        if let Answer::Ready(Err(error)) = self.0.lists.memory.put(list, record.clone()) {
+            return Answer::Ready(Err(error));
         }
-        if list == ORDERS { self.flush() } else { Answer::Ready(Ok(())) }
+        unsaved.push((list.to_owned(), record));
+        self.flush()
     }
 
     fn read(&self, list: &str, prefix: &[u8]) -> Reply<Vec<Record>> {
@@ -224,6 +231,10 @@ impl Records for FileStore {
 
     fn orders(&self) -> Arc<Orders> {
         self.0.lists.memory.orders()
+    }
+
+    fn ledger(&self) -> Option<Arc<dyn Ledger>> {
+        Some(Arc::new(self.clone()))
     }
 }
 

@@ -13,7 +13,7 @@ use crate::answers::Queued;
 use crate::job::{Operation, Ticket};
 use crate::keys::Target;
 use crate::lock;
-use crate::store::{Opened, unavailable};
+use crate::store::{Opened, out_of_memory, unavailable};
 
 /// A waiter asks again this often at the head of its queue, and less often further back.
 const POLL: Duration = Duration::from_millis(10);
@@ -142,8 +142,7 @@ impl Request {
                 indexes.zip(answered).for_each(|(index, outcome)| outcomes[index] = outcome);
             }
         }
-        let error =
-            || if is_down { unavailable() } else { StoreError::new("Redis is out of memory") };
+        let error = || if is_down { unavailable() } else { out_of_memory() };
         if failed.is_empty() { Ok(queued) } else { Err(error().only_for(failed)) }
     }
 

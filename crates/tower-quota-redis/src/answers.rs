@@ -4,8 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Buf;
 use tower_quota_core::{
-    Algorithm, Dates, End, Meter, Micros, Now, Outcome, Receipt, Seen, Standing, Tally, Terms,
-    Verdict,
+    Algorithm, End, Meter, Micros, Now, Outcome, Receipt, Seen, Standing, Tally, Terms, Verdict,
 };
 
 use crate::job::{Job, JobReply, Operation};
@@ -97,7 +96,7 @@ impl<'a> Answers<'a> {
         } else {
             for charge in &job.charges {
                 let seen =
-                    read(self.bytes.split_off(..1 + 16 * 8)?, job.operation, charge, &mut reply)?;
+                    read(self.bytes.split_off(..1 + 14 * 8)?, job.operation, charge, &mut reply)?;
                 report(charge, &seen);
             }
         }
@@ -158,9 +157,7 @@ fn read(
         used,
         previous,
         owned,
-        previous_start,
-        start,
-    ] = [(); 16].map(|()| answer.get_f64_le() as u64);
+    ] = [(); 14].map(|()| answer.get_f64_le() as u64);
     if charge.is_slot() {
         let full = code == REFUSED && reset >= charge.rule().max_queue;
         reply.queued = reply.queued.and(Queued {
@@ -196,10 +193,7 @@ fn read(
             previous,
             reset: Micros(reset),
             window: Micros(period).ceil_seconds() as u32,
-            dates: match start {
-                0 => Dates::default(),
-                _ => Dates::new([previous_start, start, expires].map(Micros)),
-            },
+            ends: Micros(if charge.algorithm() == Algorithm::FixedWindow { expires } else { 0 }),
         }),
         starts_block: code == STARTS_BLOCK,
         receipt,

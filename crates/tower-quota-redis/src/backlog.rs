@@ -4,7 +4,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use smallvec::SmallVec;
-use tower_quota_core::{Algorithm, Micros, Period, QUARTER_HOUR};
+use tower_quota_core::{Algorithm, GrantEnd, Micros};
 
 use crate::job::{Job, Operation};
 use crate::keys::{StateId, Target};
@@ -13,7 +13,6 @@ use crate::keys::{StateId, Target};
 pub(crate) const MAX_BACKLOG: usize = 250_000;
 /// A sliding log's spending is merged over this part of its period, and dated at the last of it.
 const LOG_SLICES: u64 = 256;
-const DAY: u64 = 86_400_000_000;
 
 #[derive(Default)]
 pub(crate) struct Backlog {
@@ -33,7 +32,7 @@ struct Owed {
 
 #[derive(Clone, Copy)]
 enum Change {
-    Spend { amount: u64, at: Micros },
+    Spend { amount: u64, at: Micros, grant: GrantEnd },
     Block { until: Micros },
 }
 
@@ -58,7 +57,7 @@ impl Backlog {
     pub(crate) fn add(&mut self, mut job: Job, has_room: bool) -> bool {
         let (record, charge) = match (job.operation, job.charges.pop()) {
             (Operation::Spend { amount, at }, Some(charge)) => {
-                (Change::Spend { amount, at }, charge)
+                (Change::Spend { amount, at, grant: charge.open_grant }, charge)
             }
             (Operation::Block { until }, Some(charge)) => (Change::Block { until }, charge),
             _ => return false,
@@ -89,7 +88,7 @@ impl Backlog {
         let records =
             self.by_state.get_mut(&charge.id()).map_or(&mut [][..], |owed| &mut owed.records);
         records.iter_mut().any(|record| match record {
-            Change::Spend { amount, at }
+            Change::Spend { amount, at, .. }
                 if *amount >= refund && is_same_slice(charge, *at, time) =>
             {
                 *amount -= refund;
@@ -119,11 +118,15 @@ impl Backlog {
         let Some(Owed { charge, serial, records }) = self.by_state.remove(&id) else { return };
         self.records -= records.len();
         jobs.extend(records.into_iter().map(|record| {
+            let mut charge = charge.clone();
             let operation = match record {
-                Change::Spend { amount, at } => Operation::Spend { amount, at },
+                Change::Spend { amount, at, grant } => {
+                    charge.charge.open_grant = grant;
+                    Operation::Spend { amount, at }
+                }
                 Change::Block { until } => Operation::Block { until },
             };
-            Job::new(operation, charge.clone(), serial)
+            Job::new(operation, charge, serial)
         }));
     }
 
@@ -154,9 +157,11 @@ impl Change {
                 *until = other.max(*until);
                 return true;
             }
-            (Self::Spend { amount, at }, Self::Spend { amount: more, at: later }) => {
-                (amount, at, more, later)
-            }
+            // What a grant has paid for is forgotten when it ends, so it has a record of its own.
+            (
+                Self::Spend { amount, at, grant },
+                Self::Spend { amount: more, at: later, grant: other },
+            ) if *grant == other => (amount, at, more, later),
             _ => return false,
         };
         if matches!(charge.algorithm(), Algorithm::TokenBucket | Algorithm::LeakyBucket) {
@@ -174,52 +179,32 @@ impl Change {
 
     /// A time after which Redis would make nothing of it.
     fn counts_until(self, charge: &Target) -> Micros {
-        let Self::Spend { amount, at } = self else { return self.time() };
-        let period = charge.limit.period().length();
-        // A change of time zone or billing day can stretch a day, a week or a month to twice its length.
-        let longest = match charge.limit.period() {
-            Period::Month => Micros(64 * DAY),
-            dated if dated.is_dated() => period + period,
-            _ => period,
-        };
+        let Self::Spend { amount, at, .. } = self else { return self.time() };
+        let length = charge.limit.period().longest();
         match charge.algorithm() {
             Algorithm::TokenBucket | Algorithm::LeakyBucket => {
                 at + charge.limit.time_to_refill(amount)
             }
-            _ if charge.rule().keeps_previous => at + longest + longest,
-            _ if charge.limit.period().is_dated()
-                && charge.algorithm() == Algorithm::FixedWindow =>
-            {
-                at + longest
-            }
-            Algorithm::SlidingWindow => at + period + period,
-            Algorithm::FixedWindow
-            | Algorithm::SlidingLog
-            | Algorithm::Concurrency
-            | Algorithm::Adaptive => at + period,
+            Algorithm::SlidingWindow => at + length + length,
+            _ => at + length + charge.rule().linger(&charge.limit),
         }
     }
 }
 
 /// Whether spending at these two times can share a record.
 fn is_same_slice(charge: &Target, one: Micros, other: Micros) -> bool {
-    let slice = match (charge.algorithm(), charge.limit.period()) {
-        (Algorithm::TokenBucket | Algorithm::LeakyBucket, _) => return true,
-        _ if charge.rule().timezone.is_some() && charge.limit.period().is_dated() => QUARTER_HOUR.0,
-        _ if charge.limit.period().is_dated() && charge.algorithm() == Algorithm::FixedWindow => {
-            DAY
+    let period = charge.limit.period();
+    let share = |slice: u64| one.0 / slice.max(1) == other.0 / slice.max(1);
+    let window = |time| charge.rule().window(charge, time);
+    match charge.algorithm() {
+        Algorithm::TokenBucket | Algorithm::LeakyBucket => true,
+        Algorithm::SlidingLog => share(period.length().0 / LOG_SLICES),
+        // The open window can be from before a change of dates, and end on another day.
+        Algorithm::FixedWindow if period.is_dated() => {
+            share(Micros::DAY.0) && window(one) == window(other)
         }
-        (_, Period::Month | Period::AtOnce) => DAY,
-        (Algorithm::SlidingLog, period) => period.length().0 / LOG_SLICES,
-        (
-            Algorithm::FixedWindow
-            | Algorithm::SlidingWindow
-            | Algorithm::Concurrency
-            | Algorithm::Adaptive,
-            period,
-        ) => period.length().0,
-    };
-    one.0 / slice == other.0 / slice
+        _ => share(period.length().0),
+    }
 }
 
 #[cfg(test)]
@@ -277,7 +262,7 @@ mod tests {
         for (algorithm, limit, zone, later) in [
             // After a change of time zone, a day can have 36 hours.
             (Algorithm::FixedWindow, "9/day", "Europe/Berlin", 35 * HOUR),
-            (Algorithm::FixedWindow, "9/month", "", 58 * 24 * HOUR),
+            (Algorithm::FixedWindow, "9/month", "", 32 * 24 * HOUR),
             (Algorithm::FixedWindow, "9/min", "Europe/Berlin", 59),
             (Algorithm::SlidingWindow, "9/day", "", 40 * HOUR),
             (Algorithm::SlidingLog, "9/day", "", HOUR),

@@ -139,10 +139,7 @@ impl<'a> Driver<'a> {
             }
             if calls.is_empty() {
                 link.idle.notify_waiters();
-                if self.is_closing()
-                    && lock(&link.lanes).by_slot.is_empty()
-                    && link.lists.owed() == 0
-                {
+                if self.is_closing() && lock(&link.lanes).by_slot.is_empty() {
                     return;
                 }
             }

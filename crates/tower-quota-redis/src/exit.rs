@@ -55,7 +55,7 @@ pub(crate) struct Exit {
 impl Exit {
     fn deliver(&mut self, link: &Arc<Link>) {
         let start =
-            || Some((Builder::new_current_thread().enable_all().build().ok()?, Routes::new(link)));
+            || Some((Builder::new_current_thread().enable_all().build().ok()?, link.routes()));
         self.runtime = self.runtime.take().or_else(start);
         let Some((runtime, routes)) = &self.runtime else { return };
         let number = lock(&link.lanes).take_over();

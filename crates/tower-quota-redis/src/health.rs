@@ -23,12 +23,10 @@ pub(crate) enum Loss {
     Unconfirmed,
     Exit,
     Dropped,
-    ListFull,
 }
 
 impl Loss {
-    const ALL: [Self; 5] =
-        [Self::BacklogFull, Self::Unconfirmed, Self::Exit, Self::Dropped, Self::ListFull];
+    const ALL: [Self; 4] = [Self::BacklogFull, Self::Unconfirmed, Self::Exit, Self::Dropped];
 
     /// Its label, and what the log says of it.
     fn words(self) -> (&'static str, &'static str) {
@@ -49,10 +47,6 @@ impl Loss {
                 "dropped-by-redis",
                 "Redis has dropped a key before it expired, so quotas may have started afresh; if it evicts keys, set \
                  `maxmemory-policy noeviction`, and if it has restarted, turn on persistence",
-            ),
-            Self::ListFull => (
-                "list-full",
-                "a policy's list of callers is full, so `top` and `export` will miss new ones",
             ),
         }
     }

@@ -9,6 +9,9 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use tower_quota_core::Algorithm::{
+    FixedWindow, LeakyBucket, SlidingLog, SlidingWindow, TokenBucket,
+};
 use tower_quota_core::{Algorithm, Charge, KeyHash, Period, Rule};
 
 pub(crate) type StateId = (u64, KeyHash, Period);
@@ -18,10 +21,14 @@ pub(crate) struct NamedRule {
     pub(crate) rule: Rule,
     /// Stands for the rule's identity.
     pub(crate) id: u64,
+    /// The same for its months, which outlast a change of algorithm.
+    month_id: u64,
     /// Redis has shown that several limits spend from some of its keys.
     pub(crate) needs_notes: AtomicBool,
     /// `}:POLICY:RULE:`
     middle: String,
+    /// `RULE` under a fixed window, and then under each other algorithm that can have months.
+    pub(crate) siblings: Vec<u32>,
 }
 
 /// A charge together with its policy.
@@ -41,16 +48,23 @@ impl Deref for Target {
 
 impl NamedRule {
     pub(crate) fn new(rule: &Rule) -> Self {
-        let [id, _] = words(blake3::hash(rule.identity().as_bytes()));
+        let id = |algorithm| words(blake3::hash(rule.identity_under(algorithm).as_bytes()))[0];
         let name = rule
             .name
             .to_ascii_lowercase()
             .replace(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c), "_");
+        let others = [TokenBucket, LeakyBucket, SlidingWindow, SlidingLog];
         Self {
             rule: rule.clone(),
-            id,
+            id: id(rule.algorithm),
+            month_id: id(FixedWindow),
             needs_notes: false.into(),
-            middle: format!("}}:{name}:{:08x}:", id as u32),
+            middle: format!("}}:{name}:{:08x}:", id(rule.algorithm) as u32),
+            siblings: [FixedWindow]
+                .into_iter()
+                .chain(others)
+                .map(|other| id(other) as u32)
+                .collect(),
         }
     }
 }
@@ -60,17 +74,14 @@ impl Target {
         &self.policy.rule
     }
 
-    /// Equal for the charges whose state is under one name.
+    /// Equal for the charges that have one state.
     pub(crate) fn id(&self) -> StateId {
-        (self.policy.id, self.key, self.limit.period())
+        let (policy, period) = (&self.policy, self.limit.period());
+        (if period == Period::Month { policy.month_id } else { policy.id }, self.key, period)
     }
 
     pub(crate) fn algorithm(&self) -> Algorithm {
         self.rule().algorithm.for_limit(&self.limit)
-    }
-
-    pub(crate) fn keeps_previous(&self) -> bool {
-        self.rule().keeps_previous && self.algorithm() == Algorithm::FixedWindow
     }
 
     /// Whether Redis notes that this charge is in flight, and so needs to hear of its end.
@@ -84,7 +95,7 @@ impl Target {
         rule.block_for.0 > 0
             || rule.expects_refunds
             || rule.reports_pending
-            || self.algorithm() == Algorithm::TokenBucket
+            || self.algorithm() == TokenBucket
     }
 
     pub(crate) fn write_name(&self, name: &mut Vec<u8>, prefix: &str, suffix: &str) {

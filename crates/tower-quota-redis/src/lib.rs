@@ -27,6 +27,7 @@ mod holds;
 mod job;
 mod keys;
 mod lane;
+mod ledger;
 mod link;
 mod node;
 mod packing;

@@ -86,6 +86,14 @@ impl Link {
         }
     }
 
+    pub(crate) fn routes(&self) -> Routes {
+        Routes::new(
+            self.config.clone(),
+            Some(Arc::clone(&self.health)),
+            Arc::clone(&self.is_cluster),
+        )
+    }
+
     pub(crate) fn is_cluster(&self) -> bool {
         self.is_cluster.load(Relaxed)
     }
@@ -196,7 +204,6 @@ impl Link {
     pub(crate) fn unconfirmed(&self, serial: u64) -> usize {
         let (lanes, inbox) = (lock(&self.lanes), lock(&self.inbox));
         lanes.unconfirmed(serial)
-            + self.lists.owed()
             + inbox.jobs.iter().filter(|job| job.is_owed() && job.serial < serial).count()
     }
 
@@ -207,7 +214,7 @@ impl Link {
         let task = async move {
             let link = Arc::clone(&guard.link);
             let number = guard.take_over();
-            Driver::new(&link, &Routes::new(&link), number, false).run().await;
+            Driver::new(&link, &link.routes(), number, false).run().await;
         };
         if let Ok(runtime) = Handle::try_current() {
             runtime.spawn(task);
@@ -217,12 +224,8 @@ impl Link {
 
 #[cfg(test)]
 mod tests {
-    use tower_quota_core::{Record, Records};
-
     use super::*;
-    use crate::backlog::MAX_BACKLOG;
     use crate::exit::flushed;
-    use crate::records::RedisRecords;
 
     /// It believes that it has a driver, so it never connects.
     fn link() -> Link {
@@ -235,14 +238,6 @@ mod tests {
         let (link, time) = (link(), Micros::from_seconds(1000));
         link.set_server_now(time);
         assert!((time..time + Micros::from_seconds(59)).contains(&link.server_now()));
-    }
-
-    #[test]
-    fn the_records_that_wait_for_redis_are_bounded() {
-        let records = RedisRecords(Arc::new(link()));
-        let record = Record { id: Vec::new(), value: Vec::new(), expires: Micros::ZERO };
-        let is_taken = |_: &usize| records.put("", record.clone()).ready().unwrap().is_ok();
-        assert_eq!((0..MAX_BACKLOG + 9).filter(is_taken).count(), MAX_BACKLOG);
     }
 
     #[tokio::test(start_paused = true)]

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::BufMut;
-use tower_quota_core::{Algorithm, End, Micros, Period, Receipt};
+use tower_quota_core::{Algorithm, End, Micros, Receipt};
 
 use crate::job::{Job, Operation};
-use crate::keys::Target;
+use crate::keys::{StateId, Target};
 use crate::link::Link;
 
 /// An end that has waited longer than this is dated, so that it counts in its own window.
@@ -50,7 +50,7 @@ fn is_plain(charge: &Target) -> bool {
     };
     charge.algorithm() == Algorithm::TokenBucket
         && !(rule.shadow || rule.leases || charge.refundable)
-        && rule.block_for == Micros::ZERO
+        && rule.block_for.max(charge.ended_grant.at).max(charge.open_grant.at) == Micros::ZERO
         && (1..=limit.burst()).contains(&charge.cost)
         && (fits(1) || fits(grain(charge)))
 }
@@ -64,6 +64,7 @@ fn has_terms_of(a: &Target, b: &Target) -> bool {
     std::ptr::eq(a.rule(), b.rule())
         && (a.limit, a.cost, a.refundable, a.limits_vary, a.billing_day)
             == (b.limit, b.cost, b.refundable, b.limits_vary, b.billing_day)
+        && (a.ended_grant, a.open_grant) == (b.ended_grant, b.open_grant)
 }
 
 /// A MessagePack array under construction.
@@ -109,7 +110,7 @@ pub(crate) struct Call<'a> {
     pub(crate) sets: Names,
     /// The whole call has one time, so only the notes tell the script that a charge came after a reset.
     has_reset: bool,
-    known: HashMap<(u64, [u64; 2], Period, &'static str), u64>,
+    known: HashMap<(StateId, &'static str), u64>,
 }
 
 impl<'a> Call<'a> {
@@ -176,7 +177,7 @@ impl<'a> Call<'a> {
         self.operations.push(charges.len() as u64);
         for charge in charges {
             let mut place = |suffix| {
-                let identity = (charge.policy.id, charge.key.0, charge.limit.period(), suffix);
+                let identity = (charge.id(), suffix);
                 *self
                     .known
                     .entry(identity)
@@ -193,7 +194,9 @@ impl<'a> Call<'a> {
             for number in [self.terms_of(charge), value, self.sets.ends.len() as u64 + 1, notes] {
                 self.operations.push(number);
             }
-            shape(charge).1.iter().for_each(|suffix| _ = self.sets.add(prefix, charge, suffix));
+            for suffix in shape(charge).1 {
+                self.sets.add(prefix, charge, suffix);
+            }
         }
     }
 
@@ -207,7 +210,9 @@ impl<'a> Call<'a> {
         let (rule, limit, (algorithm, sets)) = (charge.rule(), &charge.limit, shape(charge));
         let (period, grain, mut terms) =
             (charge.limit.period().length().0, grain(charge), Array::default());
-        let is_dated = charge.algorithm() == Algorithm::FixedWindow && rule.has_calendar(charge);
+        let is_dated = charge.algorithm() == Algorithm::FixedWindow && limit.period().is_dated();
+        let window = is_dated.then(|| rule.window(charge, self.now));
+        let window = window.map_or([0; 3], |it| [it.start.0, it.end.0, it.next_end.0]);
         let kind = [
             algorithm,
             rule.shadow.into(),
@@ -229,14 +234,18 @@ impl<'a> Call<'a> {
                 (charge.limits_vary && algorithm <= 2).into(),
                 rule.max_queue,
                 rule.leases.into(),
-                charge.keeps_previous().into(),
-                if is_dated { rule.realign(charge) as u64 } else { 0 },
+                (rule.keeps_previous && charge.algorithm() == Algorithm::FixedWindow).into(),
+                charge.tracks_pending().into(),
+                rule.linger(limit).0,
+                limit.period().sliver().0,
             ])
+            .chain(window)
             .chain(
-                if is_dated { rule.windows(charge, self.now) } else { [Micros::ZERO; 4] }
-                    .map(|bound| bound.0),
+                [charge.ended_grant, charge.open_grant]
+                    .iter()
+                    .flat_map(|end| [end.at.0, end.capacity]),
             )
-            .chain([charge.tracks_pending().into()])
+            .chain(charge.policy.siblings.iter().filter(|_| is_dated).map(|&rule| rule.into()))
             .for_each(|number| terms.push(number));
         self.terms.push_packed(&terms.packed());
         self.charges_with_terms.push(charge);
@@ -269,8 +278,8 @@ pub(crate) struct Names {
 }
 
 impl Names {
-    pub(crate) fn add_name(&mut self, name: &str) {
-        self.text.extend_from_slice(name.as_bytes());
+    pub(crate) fn add_name(&mut self, name: &[u8]) {
+        self.text.extend_from_slice(name);
         self.ends.push(self.text.len());
     }
 

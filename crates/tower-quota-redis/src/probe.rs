@@ -46,7 +46,7 @@ impl Probes {
         is_new: bool,
         slots: &RangeInclusive<u16>,
         config: &RedisConfig,
-        health: &Health,
+        health: Option<&Health>,
     ) -> Result<(), Failure> {
         let tag = (0..1_000_000)
             .map(|n: u32| n.to_string())
@@ -59,8 +59,11 @@ impl Probes {
             eviction_policy(node, patience).await
         };
         let (long, short, policy) = tokio::join!(touch(LIVES[0]), touch(LIVES[1]), policy);
-        policy.inspect(|policy| health.warn_of_eviction(policy));
-        health.lost(Loss::Dropped, usize::from(long? | short?));
+        let was_dropped = long? | short?;
+        if let Some(health) = health {
+            policy.inspect(|policy| health.warn_of_eviction(policy));
+            health.lost(Loss::Dropped, was_dropped.into());
+        }
         Ok(())
     }
 

@@ -1,37 +1,33 @@
-//! The store's lists, and the task that carries their operations and watches the orders.
+//! The list of orders, and the task that carries its operations and watches it.
 //!
 //! Every operation can be repeated, so none needs a journal.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::{Buf, BufMut};
-use futures_util::future::join_all;
 use tokio::sync::{Notify, oneshot};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
+use tower_quota_core::ledger::Ledger;
 use tower_quota_core::{
-    Answer, DEFAULT_MAX_KEYS, MAX_ORDERS, Micros, ORDERS, Orders, Record, Records, Reply,
-    StoreError,
+    Answer, MAX_ORDERS, Micros, ORDERS, Orders, Record, Records, Reply, StoreError,
 };
 
-use crate::backlog::MAX_BACKLOG;
-use crate::health::Loss;
 use crate::keys;
+use crate::ledger::RedisLedger;
 use crate::link::Link;
 use crate::lock;
 use crate::routes::Routes;
-use crate::script::Invocation;
-use crate::store::unavailable;
+use crate::script::{Invocation, RECORDS};
+use crate::store::{out_of_memory, unavailable};
 
 type Asker = oneshot::Sender<Result<Vec<Record>, StoreError>>;
 
 /// With the time to read them, a change to the orders is in force within a second.
 const POLL: Duration = Duration::from_millis(400);
 const PAGE: usize = 1000;
-const AT_ONCE: usize = 64;
 
 /// What the lists share with the driver.
 #[derive(Default)]
@@ -40,14 +36,12 @@ pub(crate) struct ListQueue {
     is_watched: AtomicBool,
     /// Those that somebody waits for.
     asked: Mutex<Vec<(ListRequest, Asker)>>,
-    /// Records that have to reach Redis however long that takes. They stay here until they have.
-    owed: Mutex<VecDeque<(String, Record)>>,
     has_news: Notify,
 }
 
 enum ListRequest {
     PutOrder(Record),
-    Read(String, Vec<u8>),
+    Read(Vec<u8>),
     LoadOrders,
 }
 
@@ -66,24 +60,16 @@ impl RedisRecords {
 }
 
 impl Records for RedisRecords {
-    fn put(&self, list: &str, record: Record) -> Reply<()> {
-        if list == ORDERS {
-            return self.ask(ListRequest::PutOrder(record)).map(|reply| reply.map(drop));
-        }
-        let mut owed = lock(&self.0.lists.owed);
-        if owed.len() >= MAX_BACKLOG {
-            self.0.health.lost(Loss::BacklogFull, 1);
-            return Answer::Ready(Err(unavailable()));
-        }
-        owed.push_back((list.to_owned(), record));
-        drop(owed);
-        self.0.lists.has_news.notify_one();
-        self.0.ensure_driver(true);
-        Answer::Ready(Ok(()))
+    fn put(&self, _: &str, record: Record) -> Reply<()> {
+        self.ask(ListRequest::PutOrder(record)).map(|reply| reply.map(drop))
     }
 
-    fn read(&self, list: &str, prefix: &[u8]) -> Reply<Vec<Record>> {
-        self.ask(ListRequest::Read(list.to_owned(), prefix.to_owned()))
+    fn read(&self, _: &str, prefix: &[u8]) -> Reply<Vec<Record>> {
+        self.ask(ListRequest::Read(prefix.to_owned()))
+    }
+
+    fn ledger(&self) -> Option<Arc<dyn Ledger>> {
+        Some(Arc::new(RedisLedger::new(&self.0.config)))
     }
 
     fn orders(&self) -> Arc<Orders> {
@@ -94,12 +80,6 @@ impl Records for RedisRecords {
     fn load_orders(&self) -> Reply<()> {
         self.0.lists.is_watched.store(true, Relaxed);
         self.ask(ListRequest::LoadOrders).map(|reply| reply.map(drop))
-    }
-}
-
-impl ListQueue {
-    pub(crate) fn owed(&self) -> usize {
-        lock(&self.owed).len()
     }
 }
 
@@ -119,43 +99,13 @@ pub(crate) async fn serve(link: &Link, routes: &Routes) {
         for (request, reply) in asked.into_iter().filter(|(_, reply)| !reply.is_closed()) {
             drop(reply.send(match request {
                 ListRequest::LoadOrders => is_loaded.clone().map(|()| Vec::new()),
-                ListRequest::Read(list, prefix) => {
-                    // A long list must not hold up a ban.
-                    let watch = async {
-                        loop {
-                            sleep(POLL).await;
-                            drop(server.refresh(&mut version).await);
-                        }
-                    };
-                    tokio::select! {
-                        biased;
-                        read = server.read(&list, &prefix) => read,
-                        never = watch => never,
-                    }
-                }
+                ListRequest::Read(prefix) => server.list().read(&prefix).await,
                 ListRequest::PutOrder(record) => {
                     server.put_order(record).await.map(|()| Vec::new())
                 }
             }));
         }
-        let owed: Vec<_> = lock(&lists.owed).iter().take(AT_ONCE).cloned().collect();
-        let results = join_all(owed.iter().map(|(list, record)| server.put(list, record))).await;
-        link.health
-            .lost(Loss::ListFull, results.iter().filter(|put| matches!(put, Ok(false))).count());
-        for (sent, _) in owed.iter().zip(&results).filter(|(_, result)| result.is_ok()) {
-            let mut owed = lock(&lists.owed);
-            owed.iter()
-                .take(AT_ONCE)
-                .position(|record| record == sent)
-                .and_then(|index| owed.remove(index));
-        }
-        if results.iter().any(Result::is_err) {
-            sleep(POLL / 4).await;
-        } else if results.is_empty() {
-            let _ = timeout(POLL / 2, lists.has_news.notified()).await;
-        } else {
-            link.idle.notify_waiters();
-        }
+        let _ = timeout(POLL / 2, lists.has_news.notified()).await;
     }
 }
 
@@ -165,25 +115,20 @@ struct Server<'a> {
 }
 
 impl Server<'_> {
-    async fn call(&self, list: &str, arguments: Vec<Vec<u8>>) -> Result<Vec<u8>, StoreError> {
-        let name = |suffix| format!("{}:1:{{{list}}}:{suffix}", self.link.config.prefix);
-        let invocation = Invocation::records(&[name("list"), name("version")], arguments);
-        self.routes
-            .run(keys::hash_slot_of(list.as_bytes()), &invocation)
-            .await
-            .map_err(|_| unavailable())
+    fn list(&self) -> List<'_> {
+        List { routes: self.routes, prefix: &self.link.config.prefix, name: ORDERS }
     }
 
     /// If Redis cannot be reached, the orders stay as they were last seen.
     async fn refresh(&self, known: &mut Option<Vec<u8>>) -> Result<(), StoreError> {
         let orders = &self.link.lists.orders;
         let refresh = async {
-            let version = self.call(ORDERS, vec!["version".into()]).await?;
+            let version = self.list().call(vec!["version".into()]).await?;
             if known.as_ref() != Some(&version) {
                 orders.replace(if version.is_empty() {
                     Vec::new()
                 } else {
-                    self.read(ORDERS, &[]).await?
+                    self.list().read(&[]).await?
                 });
                 *known = Some(version);
             }
@@ -196,14 +141,44 @@ impl Server<'_> {
         result
     }
 
-    async fn read(&self, list: &str, prefix: &[u8]) -> Result<Vec<Record>, StoreError> {
+    /// The orders never expire as a whole, so no eviction by expiry can take them.
+    async fn put_order(&self, record: Record) -> Result<(), StoreError> {
+        let now = self.link.server_now();
+        let member = if record.expires > now { encode(&record) } else { Vec::new() };
+        let numbers =
+            [now.0, MAX_ORDERS as u64, keys::random() >> 16].map(|n| n.to_string().into());
+        let arguments = ["put".into(), record.id.clone(), member].into_iter().chain(numbers);
+        match &self.list().call(arguments.collect()).await?[..] {
+            b"" => self.link.lists.orders.put(record, self.link.server_now()),
+            b"oom" => Err(out_of_memory()),
+            _ => Err(Orders::full()),
+        }
+    }
+}
+
+/// One list in Redis.
+pub(crate) struct List<'a> {
+    pub(crate) routes: &'a Routes,
+    pub(crate) prefix: &'a str,
+    pub(crate) name: &'a str,
+}
+
+impl List<'_> {
+    async fn call(&self, arguments: Vec<Vec<u8>>) -> Result<Vec<u8>, StoreError> {
+        let keys = ["list", "version"]
+            .map(|suffix| format!("{}:1:{{{}}}:{suffix}", self.prefix, self.name));
+        let (slot, call) = (
+            keys::hash_slot_of(self.name.as_bytes()),
+            Invocation::of_keys(&RECORDS, &keys, arguments),
+        );
+        self.routes.run(slot, &call).await.map_err(|_| unavailable())
+    }
+
+    pub(crate) async fn read(&self, prefix: &[u8]) -> Result<Vec<Record>, StoreError> {
         let (mut records, mut last) = (Vec::new(), Vec::new());
         loop {
             let page = self
-                .call(
-                    list,
-                    vec!["read".into(), prefix.into(), last.clone(), PAGE.to_string().into()],
-                )
+                .call(vec!["read".into(), prefix.into(), last.clone(), PAGE.to_string().into()])
                 .await?;
             let (mut page, mut members) = (&page[..], 0);
             while let Some(member) =
@@ -215,32 +190,6 @@ impl Server<'_> {
             if members < PAGE {
                 return Ok(records);
             }
-        }
-    }
-
-    async fn put_order(&self, record: Record) -> Result<(), StoreError> {
-        if !self.put(ORDERS, &record).await? {
-            return Err(Orders::full());
-        }
-        self.link.lists.orders.put(record, self.link.server_now())
-    }
-
-    /// Returns false if the list is full. The orders never expire as a whole, so no eviction by
-    /// expiry can take them.
-    async fn put(&self, list: &str, record: &Record) -> Result<bool, StoreError> {
-        let now = self.link.server_now();
-        let member = if record.expires > now { encode(record) } else { Vec::new() };
-        let (most, seconds) = match list {
-            ORDERS => (MAX_ORDERS, String::new()),
-            _ => (DEFAULT_MAX_KEYS, ((record.expires - now).ceil_seconds() + 3600).to_string()),
-        };
-        let numbers =
-            [now.0.to_string(), most.to_string(), (keys::random() >> 16).to_string(), seconds];
-        let arguments =
-            ["put".into(), record.id.clone(), member].into_iter().chain(numbers.map(Vec::from));
-        match &self.call(list, arguments.collect()).await?[..] {
-            b"oom" => Err(StoreError::new("Redis is out of memory")),
-            answer => Ok(answer.is_empty()),
         }
     }
 }

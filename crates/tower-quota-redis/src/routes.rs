@@ -13,7 +13,6 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::config::RedisConfig;
 use crate::discover::{Discovery, Layout, Primary};
 use crate::health::{Failure, Health};
-use crate::link::Link;
 use crate::lock;
 use crate::node::{Node, host_or, sibling, unless_stalled};
 use crate::probe::Probes;
@@ -40,7 +39,8 @@ pub(crate) enum Unanswered {
 
 pub(crate) struct Routes {
     config: RedisConfig,
-    health: Arc<Health>,
+    /// `None` for further connections to the same servers, whose failures would be told twice.
+    health: Option<Arc<Health>>,
     is_cluster: Arc<AtomicBool>,
     table: watch::Sender<Table>,
     /// The first attempt to connect has ended, one way or the other.
@@ -52,11 +52,15 @@ pub(crate) struct Routes {
 }
 
 impl Routes {
-    pub(crate) fn new(link: &Link) -> Self {
+    pub(crate) fn new(
+        config: RedisConfig,
+        health: Option<Arc<Health>>,
+        is_cluster: Arc<AtomicBool>,
+    ) -> Self {
         Self {
-            config: link.config.clone(),
-            health: Arc::clone(&link.health),
-            is_cluster: Arc::clone(&link.is_cluster),
+            config,
+            health,
+            is_cluster,
             table: <_>::default(),
             has_started: <_>::default(),
             redirected: <_>::default(),
@@ -131,7 +135,7 @@ impl Routes {
             && unless_stalled(self.config.timeout, || 0, table.changed()).await.is_none()
             && !self.has_started.swap(true, Relaxed)
         {
-            self.health.report(Some(&Failure::timeout()), &self.config);
+            self.report(Some(&Failure::timeout()));
         }
         self.node(slot)
     }
@@ -155,9 +159,15 @@ impl Routes {
         nodes.find(|node| node.address == *info.addr()).cloned()
     }
 
+    fn report(&self, failure: Option<&Failure>) {
+        if let Some(health) = &self.health {
+            health.report(failure, &self.config);
+        }
+    }
+
     fn fail(&self, node: &Node, failure: &Failure) -> Unanswered {
         if node.fail() {
-            self.health.report(Some(failure), &self.config);
+            self.report(Some(failure));
             self.stale.notify_one();
         }
         Unanswered::MayHaveRun
@@ -176,7 +186,7 @@ impl Routes {
             }
             // A call that has failed on a node since it was checked has said so already.
             if table.iter().all(|(_, node)| node.is_usable()) {
-                self.health.report(failure.as_ref(), &self.config);
+                self.report(failure.as_ref());
             }
             self.table.send_replace(table);
             self.has_started.store(true, Relaxed);
@@ -210,7 +220,7 @@ impl Routes {
         &self,
         Primary { slots, info, hostname }: &Primary,
     ) -> Result<Arc<Node>, Failure> {
-        let Self { probes, config, health, .. } = self;
+        let (Self { probes, config, .. }, health) = (self, self.health.as_deref());
         if let Some(node) = self.known(info).filter(|node| node.is_usable()) {
             // An idle connection that the server has closed is no outage, if a new one works.
             if probes.check(&node, false, slots, config, health).await.is_ok() {

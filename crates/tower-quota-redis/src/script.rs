@@ -8,7 +8,7 @@ use crate::job::Job;
 use crate::link::Link;
 use crate::packing::{Call, Names, Sent};
 
-struct Script {
+pub(crate) struct Script {
     source: &'static str,
     digest: String,
 }
@@ -35,8 +35,10 @@ static BATCH: LazyLock<Script> = LazyLock::new(|| {
     ))
 });
 static RECALL: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/recall.lua")));
-
-static RECORDS: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/records.lua")));
+pub(crate) static LEDGER: LazyLock<Script> =
+    LazyLock::new(|| Script::new(include_str!("lua/ledger.lua")));
+pub(crate) static RECORDS: LazyLock<Script> =
+    LazyLock::new(|| Script::new(include_str!("lua/records.lua")));
 
 pub(crate) struct Invocation {
     script: &'static Script,
@@ -48,7 +50,7 @@ impl Invocation {
     /// The call that runs `jobs`, and leaves its answers in `journal` under `number`.
     pub(crate) fn of(link: &Link, jobs: Vec<Job>, journal: &str, number: u64) -> (Vec<Sent>, Self) {
         let (mut call, runs) = Call::of(link, &jobs);
-        call.values.add_name(journal);
+        call.values.add_name(journal.as_bytes());
         let arguments = vec![
             call.operations.packed(),
             call.terms.packed(),
@@ -70,20 +72,18 @@ impl Invocation {
 
     /// Asks what became of the call with this `number`. With none, it deletes the journal.
     pub(crate) fn recall(journal: &str, number: Option<u64>) -> Self {
-        let mut keys = [Names::default(), Names::default()];
-        keys[0].add_name(journal);
-        Self {
-            script: &RECALL,
-            keys,
-            arguments: vec![number.map(|number| number.to_be_bytes().into()).unwrap_or_default()],
-        }
+        let number = number.map(|number| number.to_be_bytes().into()).unwrap_or_default();
+        Self::of_keys(&RECALL, &[journal], vec![number])
     }
 
-    /// An operation on lists: see `records.lua`.
-    pub(crate) fn records(keys: &[String], arguments: Vec<Vec<u8>>) -> Self {
+    pub(crate) fn of_keys(
+        script: &'static Script,
+        keys: &[impl AsRef<[u8]>],
+        arguments: Vec<Vec<u8>>,
+    ) -> Self {
         let mut names = Names::default();
-        keys.iter().for_each(|key| names.add_name(key));
-        Self { script: &RECORDS, keys: [names, Names::default()], arguments }
+        keys.iter().for_each(|key| names.add_name(key.as_ref()));
+        Self { script, keys: [names, Names::default()], arguments }
     }
 
     /// By digest, or with the source for a server that has lost it.

@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use smallvec::SmallVec;
 use tower_quota_core::{
-    Adjust, Algorithm, Answer, Charge, Clock, Counters, End, KeyHash, KeyPart, Micros, Outcome,
-    Receipt, Records, Reply, Rule, Store, StoreError, SystemClock,
+    Adjust, Algorithm, Answer, Charge, Clock, Counters, End, GrantEnd, KeyHash, KeyPart, Micros,
+    Outcome, Receipt, Records, Reply, Rule, Store, StoreError, SystemClock,
 };
 
 use crate::admit::Request;
@@ -99,6 +99,10 @@ pub(crate) fn unavailable() -> StoreError {
     StoreError::new("Redis cannot be reached")
 }
 
+pub(crate) fn out_of_memory() -> StoreError {
+    StoreError::new("Redis is out of memory")
+}
+
 impl Opened {
     pub(crate) fn target(&self, charge: &Charge) -> Target {
         Target { policy: Arc::clone(&self.policies[charge.policy]), charge: *charge }
@@ -158,7 +162,7 @@ impl Counters for Handle {
     }
 
     fn adjust(&self, charge: &Charge, change: Adjust) -> Reply<()> {
-        let (link, target) = (&self.0.link, self.0.target(charge));
+        let (link, mut target) = (&self.0.link, self.0.target(charge));
         match change {
             Adjust::Reset => {
                 return self.0.ask(Operation::Reset, charge).map(|reply| reply.map(drop));
@@ -175,6 +179,9 @@ impl Counters for Handle {
                     matches!(target.algorithm(), Algorithm::TokenBucket | Algorithm::LeakyBucket);
                 let at =
                     link.server_now() - age + if is_bucket { refill_delay } else { Micros::ZERO };
+                if link.server_now() - age >= charge.open_grant.at {
+                    target.charge.open_grant = GrantEnd::default();
+                }
                 link.tell(Operation::Spend { amount, at }, target);
             }
             Adjust::Hold(id) => lock(&link.holds).hold(id, target, false),

@@ -174,9 +174,11 @@ pub struct Standing {
     pub limit: Limit,
     /// Whole units that can be spent now.
     pub remaining: u64,
-    /// Whole units that count now: for a fixed window, all that it has spent.
+    /// Whole units that count now: for a fixed window, all that it has spent. For a metered period of
+    /// whole days, [`Limiter::status`](crate::Limiter::status) and its kin give the ledger's sum instead.
     pub used: u64,
-    /// The total of the period before, under `meter` or a sliding window; otherwise 0.
+    /// The total of the period before, under `meter` or a sliding window; otherwise 0. It is from the
+    /// ledger where `used` is.
     pub previous: u64,
     /// The `t` of the `RateLimit` header, before rounding.
     pub reset: Duration,

@@ -50,14 +50,16 @@ mod pattern;
 mod policy;
 mod request;
 mod spelling;
+mod usage;
 mod word;
 
 /// What it takes to write a [`Store`] or a [`Clock`] of your own.
 pub mod store {
     pub use tower_quota_core::{
-        Adjust, Answer, BoxFuture, CALLERS, Charge, Counters, Dates, End, KeyHash, KeyPart,
+        Adjust, Answer, BoxFuture, Charge, Counters, End, GrantEnd, KeyHash, KeyPart,
         MemoryRecords, Micros, Now, ORDERS, Orders, Outcome, Receipt, Record, Records, Reply, Rule,
-        Seen, Standing, State, Step, StoreError, Tally, Verdict, queue_time, refusing,
+        Seen, Standing, State, Step, StoreError, Tally, Verdict, Window, ledger, queue_time,
+        refusing,
     };
 }
 
@@ -66,8 +68,9 @@ pub use file::Format;
 #[cfg(feature = "watch")]
 pub use limiter::Watch;
 pub use limiter::{
-    Caller, Event, EventKind, Explanation, Fault, Label, Limiter, LimiterBuilder, LimiterError,
-    NoSuchPolicy, Order, OrderKind, Permit, Refusal, Skip, Usage,
+    Caller, Cursor, DailyUsage, Event, EventKind, Explanation, Fault, Label, Limiter,
+    LimiterBuilder, LimiterError, NoSuchPolicy, Order, OrderKind, Page, Permit, Refusal, Skip,
+    Usage,
 };
 pub use middleware::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
 pub use policy::{
@@ -75,14 +78,15 @@ pub use policy::{
     Policies, Policy, RouteCost, Settings, Source, StoreFile,
 };
 pub use tower_quota_core::{
-    Algorithm, Clock, Cost, Limit, LimitError, ManualClock, MemoryStore, OnFailure, Period,
-    Priority, Store, SystemClock, TimeZone, UnknownTimeZone,
+    Algorithm, Clock, Cost, Day, InvalidDay, Limit, LimitError, ManualClock, MemoryStore,
+    OnFailure, Period, Priority, Store, SystemClock, TimeZone, UnknownTimeZone,
 };
 #[cfg(feature = "file")]
 pub use tower_quota_file::{FileError, FileStore};
 #[cfg(feature = "redis")]
 pub use tower_quota_redis::{RedisConfig, RedisConfigError, RedisStore, RedisTls};
 pub use tower_quota_wire::{Dialect, Problem};
+pub use usage::UsageWarning;
 
 /// Locks a mutex whose contents a panic cannot leave half-changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
-use tower_quota::store::{Charge, KeyHash, Micros, Rule};
+use tower_quota::store::{Charge, KeyHash, Micros, Rule, Window};
 use tower_quota::{Algorithm, Period, Policy};
 
 /// A sliding log is kept in this many slices of its period, which can only raise the result.
@@ -65,7 +65,7 @@ impl Gauge {
         }
         let (start, end) = self.last_window.get();
         if !(start..end).contains(&time) {
-            let [_, start, end, _] = self.calendar.0.windows(&self.calendar.1, Micros(time));
+            let Window { start, end, .. } = self.calendar.0.window(&self.calendar.1, Micros(time));
             self.last_window.set((start.0, end.0));
         }
         self.last_window.get().0

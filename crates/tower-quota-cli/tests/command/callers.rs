@@ -1,10 +1,11 @@
 //! The commands for support, beside a server that is running.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use axum::{Router, routing};
 use serde_json::{Value, json};
-use tower_quota::{Limiter, Policies, RateLimitLayer};
+use tower_quota::{Caller, Clock, Limiter, ManualClock, Policies, RateLimitLayer, TimeZone};
 use tower_quota_tests::api::{get, one, policies};
 use tower_quota_tests::redis::{Redis, free_port};
 use tower_quota_tests::server::{client, eventually, serve};
@@ -188,10 +189,75 @@ async fn lists_usage(store: &str) {
     );
 }
 
+async fn exports_days(store: &str) {
+    let settings = "limit = '99/month'; key = 'manual'; meter = true; label = 'manual'; timezone = 'Asia/Tokyo'";
+    let folder = Folder::new(&format!("{store}\n{}", one(settings).replace("'p'", "'days'")));
+    let then = std::time::SystemTime::now() - Duration::from_secs(9 * 86_400);
+    let clock = ManualClock::at(then);
+    let policies = Policies::from_file(folder.0.path().join("p.toml")).unwrap();
+    let limiter = Limiter::builder(policies).clock(clock.clone()).build();
+    let (zone, mut days): (TimeZone, _) = ("Asia/Tokyo".parse().unwrap(), Vec::new());
+    for cost in [1, 2, 4] {
+        for caller in [Caller::from("=acme").cost(cost), Caller::from("b").and("2").cost(cost / 4)]
+        {
+            limiter.check("days", caller).await.unwrap();
+        }
+        days.push(zone.day(clock.now().utc));
+        clock.advance(Duration::from_secs(86_400));
+    }
+    limiter.reset("days", "=acme").await.unwrap();
+    limiter.flush().await.unwrap();
+
+    let [first, second, third] = days[..] else { unreachable!() };
+    for (options, out) in [
+        (format!("--from {first} --to {second}"), "manual,used\n'=acme,3\n".to_owned()),
+        (
+            format!("--from {third} --to {third}"),
+            "manual,manual-2,used\n'=acme,,4\nb,2,1\n".to_owned(),
+        ),
+        (
+            format!("--to {second} --daily"),
+            format!("manual,day,used\n'=acme,{first},1\n'=acme,{second},2\n"),
+        ),
+        ("--from 2999-01-01 --json".to_owned(), "[\n]\n".to_owned()),
+    ] {
+        let ran = folder.run(&format!("export p.toml days {options}"));
+        assert_eq!((ran.code, ran.out, &*ran.err), (0, out, ""), "{options}");
+    }
+    let ran =
+        folder.run(&format!("export p.toml days --from 2020-1-1 --to {first} --daily --json"));
+    let expected = json!([{ "policy": "days", "caller": { "manual": "=acme" }, "day": first.to_string(), "used": 1 }]);
+    assert_eq!((ran.code, serde_json::from_str::<Value>(&ran.out).unwrap()), (0, expected));
+    assert!(
+        ran.err.starts_with("warning: ") && ran.err.contains(&format!("first day, {first}")),
+        "{}",
+        ran.err
+    );
+    for (options, code, cause) in [
+        ("--from 01/02/2026", 2, "year-month-day"),
+        ("--to 2026-02-30", 2, "year-month-day"),
+        ("--from 2026-02-02 --to 2026-02-01", 1, "is after the last"),
+    ] {
+        let ran = folder.run(&format!("export p.toml days {options}"));
+        assert!(
+            (ran.code, &*ran.out) == (code, "") && ran.err.contains(cause),
+            "{options}: {}",
+            ran.err
+        );
+    }
+    let imported = folder.run("import p.toml");
+    assert!(
+        imported.out.contains("days: 0 units added") || imported.out.contains("all by itself"),
+        "{}",
+        imported.err
+    );
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn with_a_store_file() {
     supports_a_customer("store.file = 'quota.db'").await;
     lists_usage("store.file = 'quota.db'").await;
+    exports_days("store.file = 'quota.db'").await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -201,6 +267,7 @@ async fn with_redis() {
     let store = format!("store.redis = {{ url = '{}', timeout = '30s' }}", redis.url());
     supports_a_customer(&store).await;
     lists_usage(&store).await;
+    exports_days(&store).await;
 }
 
 #[tokio::test]

@@ -70,3 +70,39 @@ fn replay_follows_the_policys_calendar_and_leaves_out_what_no_log_shows() {
     }
     assert_eq!(under("algorithm = 'adaptive'")["simulated"], false);
 }
+
+#[test]
+fn check_explain_diff_and_replay_know_how_long_usage_is_kept() {
+    let metered = file("limit = '2/month'; meter = true");
+    let folder = Folder::new(&format!("store.keep_usage = '2 Years'\n{metered}"))
+        .with("short.toml", format!("store.keep_usage = '1d'\n{metered}"));
+    for (command, words) in [
+        ("check p.toml", "kept for 732 days"),
+        ("explain p.toml GET /", "kept for 732 days"),
+        ("diff p.toml short.toml", "kept for 93 days"),
+        ("docs p.toml", "2 requests per"),
+        ("schema", "keep_usage"),
+    ] {
+        let out = folder.run(command).out;
+        assert!(out.contains(words), "{command}: {out}");
+    }
+    let line = b"192.0.2.1 - - [01/Jan/2026:00:00:00 +0000] \"GET / HTTP/1.1\" 200 1\n".repeat(3);
+    assert!(folder.run_on("replay p.toml - --json", &line).out.contains("\"refused\": 1"));
+}
+
+#[test]
+fn diff_knows_that_a_month_outlasts_a_change_of_algorithm() {
+    let plans = "limit = '100/day'; plans.pro = '5M/month'";
+    let folder = Folder::new(&file(plans))
+        .with("metered.toml", file(&format!("{plans}; meter = true")))
+        .with("moved.toml", file(&format!("{plans}; meter = true; key = 'plan'")));
+    assert!(
+        folder
+            .run("diff p.toml metered.toml")
+            .out
+            .contains("spending of callers whose period is not a month")
+    );
+    assert!(
+        folder.run("diff metered.toml moved.toml").out.contains("exported only with the old file")
+    );
+}

@@ -3,7 +3,7 @@
 //! A unit is stored as `period` parts and `count` parts drain each microsecond, so that no rate
 //! ever rounds.
 
-use super::{HORIZON, MAX_SPENT, Tally, Terms, div_ceil};
+use super::{Earlier, HORIZON, MAX_SPENT, Tally, Terms, div_ceil};
 use crate::charge::Receipt;
 use crate::store::End;
 use crate::time::Micros;
@@ -60,10 +60,24 @@ pub(super) fn spend(terms: &Terms, tally: &mut Tally, cost: u64) {
     set(terms, tally, (tally.spent + scaled(terms, cost)).min(scaled(terms, MAX_SPENT)));
 }
 
-/// Spends `amount`, less what has refilled of it in `refilling`.
-pub(super) fn spend_earlier(terms: &Terms, tally: &mut Tally, amount: u64, refilling: Micros) {
+/// Spends `amount`, less what has refilled of it in `refilling`. If it came from a grant that has ended,
+/// it fills the bucket no further than that would have left it.
+pub(super) fn spend_earlier(terms: &Terms, tally: &mut Tally, amount: u64, earlier: Earlier) {
+    let refilling = earlier.age - earlier.refill_delay;
     let still_counts = scaled(terms, amount).saturating_sub(drained(terms, refilling));
-    set(terms, tally, (tally.spent + still_counts).min(scaled(terms, MAX_SPENT)));
+    let most = earlier.since_grant.map_or(scaled(terms, MAX_SPENT), |since| {
+        scaled(terms, terms.capacity).saturating_sub(drained(terms, since)).max(tally.spent)
+    });
+    set(terms, tally, (tally.spent + still_counts).min(most));
+}
+
+/// Brings the bucket up to `at`, and empties it down to `capacity`.
+pub(crate) fn write_off(terms: &Terms, tally: &mut Tally, at: Micros, capacity: u64) {
+    let advanced = advance(terms, *tally, at);
+    if advanced.spent > scaled(terms, capacity) {
+        *tally = advanced;
+        set(terms, tally, scaled(terms, capacity));
+    }
 }
 
 /// Gives back what still counts of `amount`, which is part of a charge of `cost`.

@@ -3,16 +3,14 @@
 //! The Redis script does the same arithmetic, and a differential test holds the two together.
 
 pub(crate) mod bucket;
-pub(crate) mod fixed_window;
+mod fixed_window;
 mod sliding_log;
 mod sliding_window;
 
 pub(crate) use sliding_log::Log;
 
-use crate::calendar::Realign;
 use crate::charge::{Charge, Receipt, Standing};
-use crate::dates::{Dates, QUARTER_HOUR, quarter_hours};
-use crate::limit::MAX_COUNT;
+use crate::limit::{MAX_COUNT, Period};
 use crate::rule::Algorithm::{
     self, Adaptive, Concurrency, FixedWindow, LeakyBucket, SlidingLog, SlidingWindow, TokenBucket,
 };
@@ -27,6 +25,7 @@ const HORIZON: Micros = Micros::from_seconds(36_525 * 86_400);
 
 /// What a key has spent. It never holds the limit, so a new limit applies at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(Rust, packed(8))]
 pub struct Tally {
     /// Units; for a bucket, units times the period's microseconds.
     pub spent: u128,
@@ -53,13 +52,10 @@ pub struct Terms {
     pub(crate) capacity: u64,
     count: u64,
     /// Zero for concurrency.
-    period: Micros,
-    /// Under a calendar: what is left of the window. Otherwise zero.
-    left: Micros,
-    /// The lengths of the calendar's previous and next windows, in quarters of an hour. That unit keeps a
-    /// `Step` small enough to copy quickly.
-    neighbours: [u16; 2],
-    pub(crate) realign: Realign,
+    pub(crate) period: Micros,
+    /// For days, weeks or a month: the time to the next boundary, and from there to the one after.
+    ends: Option<[Micros; 2]>,
+    kind: Period,
     pub(crate) keeps_previous: bool,
 }
 
@@ -68,47 +64,45 @@ impl Terms {
     #[inline(always)]
     pub fn new(rule: &Rule, charge: &Charge, now: Now) -> Self {
         let (limit, algorithm) = (&charge.limit, rule.algorithm.for_limit(&charge.limit));
-        let terms = Self {
+        let mut terms = Self {
             algorithm,
             capacity: rule.algorithm.capacity(limit, rule.max_wait),
             count: limit.count(),
             period: limit.period().length(),
-            left: Micros::ZERO,
-            neighbours: [0; 2],
-            realign: Realign::Never,
+            ends: None,
+            kind: limit.period(),
             keeps_previous: rule.keeps_previous && algorithm == FixedWindow,
         };
-        if algorithm == FixedWindow && rule.has_calendar(charge) {
-            terms.by_calendar(rule, charge, now)
-        } else {
-            terms
+        if algorithm == FixedWindow && limit.period().is_dated() {
+            let window = rule.window(charge, now.utc);
+            terms.period = window.end - window.start;
+            terms.ends = Some([window.end - now.utc, window.next_end - window.end]);
         }
+        terms
     }
 
-    fn by_calendar(self, rule: &Rule, charge: &Charge, now: Now) -> Self {
-        let [before, start, end, next] = rule.windows(charge, now.utc);
-        let period = (end - start).max(Micros::SECOND);
-        Self {
-            period,
-            left: end - now.utc,
-            neighbours: [start - before, next - end].map(|span| quarter_hours(span) as u16),
-            realign: rule.realign(charge),
-            ..self
-        }
+    /// Whether the window that has the end `later` came straight after the one that had `earlier`.
+    fn is_next(&self, earlier: Micros, later: Micros) -> bool {
+        earlier < later && later <= earlier + self.period + self.sliver()
     }
 
-    /// The lengths of the previous and of the next fixed window.
-    fn neighbours(&self) -> [Micros; 2] {
-        self.neighbours.map(|length| match length {
-            0 => self.period,
-            _ => Micros(u64::from(length) * QUARTER_HOUR.0),
-        })
+    fn sliver(&self) -> Micros {
+        self.kind.sliver()
     }
 
     #[inline]
     pub(crate) fn is_bucket(&self) -> bool {
         matches!(self.algorithm, TokenBucket | LeakyBucket)
     }
+}
+
+/// When spending took place that a store hears of late. See [`Adjust::Spend`](crate::Adjust::Spend).
+#[derive(Clone, Copy)]
+pub(crate) struct Earlier {
+    pub(crate) age: Micros,
+    pub(crate) refill_delay: Micros,
+    /// How long ago the grant ended under which it was admitted.
+    pub(crate) since_grant: Option<Micros>,
 }
 
 /// One algorithm at work on one [`Tally`], with no blocks or charges in flight. Most stores want
@@ -220,24 +214,15 @@ impl<'a> Meter<'a> {
         Receipt::new(tally.at, tally.expires.0, 0)
     }
 
-    /// Spends what still counts of `amount`, which was admitted `age` ago. A bucket began to refill
-    /// it after `refill_delay`. `dates` are a fixed window's, if it has any.
-    pub(crate) fn spend_earlier(
-        &mut self,
-        amount: u64,
-        age: Micros,
-        refill_delay: Micros,
-        dates: Dates,
-    ) {
+    /// Spends what still counts of `amount`.
+    pub(crate) fn spend_earlier(&mut self, amount: u64, earlier: Earlier) {
         let Self { terms, tally, log } = self;
-        let amount = amount.min(MAX_SPENT);
+        let (amount, age) = (amount.min(MAX_SPENT), earlier.age);
         let add = |units: u64| (units + amount).min(MAX_SPENT);
         match (terms.algorithm, log) {
-            (TokenBucket | LeakyBucket, _) => {
-                bucket::spend_earlier(terms, tally, amount, age - refill_delay)
-            }
+            (TokenBucket | LeakyBucket, _) => bucket::spend_earlier(terms, tally, amount, earlier),
             (FixedWindow, _) | (SlidingLog, None) => {
-                fixed_window::change_earlier(terms, tally, dates, age, add)
+                fixed_window::change_earlier(terms, tally, age, add)
             }
             (SlidingWindow, _) => sliding_window::change_earlier(terms, tally, age, add),
             (SlidingLog, Some(log)) if age < terms.period => {
@@ -248,14 +233,14 @@ impl<'a> Meter<'a> {
     }
 
     /// The step for [`Adjust::Refund`](crate::Adjust::Refund).
-    pub(crate) fn refund_earlier(&mut self, amount: u64, age: Micros, dates: Dates) {
+    pub(crate) fn refund_earlier(&mut self, amount: u64, age: Micros) {
         let Self { terms, tally, log } = self;
         match (terms.algorithm, log) {
             (TokenBucket | LeakyBucket, _) => {
                 bucket::set(terms, tally, tally.spent.saturating_sub(bucket::scaled(terms, amount)))
             }
             (FixedWindow, _) | (SlidingLog, None) => {
-                fixed_window::change_earlier(terms, tally, dates, age, |units| {
+                fixed_window::change_earlier(terms, tally, age, |units| {
                     units.saturating_sub(amount)
                 })
             }
@@ -280,7 +265,7 @@ impl<'a> Meter<'a> {
     }
 
     /// Replaces a charge of `cost` by its final price.
-    pub(crate) fn end(&mut self, receipt: Receipt, cost: u64, end: End, dates: Dates) {
+    pub(crate) fn end(&mut self, receipt: Receipt, cost: u64, end: End) {
         let amount = match end {
             End::Price(price) if price >= cost => {
                 self.spend(price - cost);
@@ -293,10 +278,9 @@ impl<'a> Meter<'a> {
         match (terms.algorithm, log) {
             (TokenBucket, _) => bucket::refund(terms, tally, receipt, cost, amount, end),
             (LeakyBucket, _) => bucket::leave_queue(terms, tally, receipt, amount),
-            (FixedWindow, _) | (SlidingLog, None) => {
-                fixed_window::refund(terms, tally, dates, receipt, amount)
+            (FixedWindow | SlidingWindow, _) | (SlidingLog, None) => {
+                fixed_window::refund(terms, tally, receipt, amount)
             }
-            (SlidingWindow, _) => sliding_window::refund(terms, tally, receipt, amount),
             (SlidingLog, Some(log)) => **tally = log.refund(terms, tally.at, receipt, amount),
             (Concurrency | Adaptive, _) => {}
         }

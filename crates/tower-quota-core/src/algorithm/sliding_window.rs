@@ -2,7 +2,6 @@
 //! ending now still covers. The tally expires a period after the current window ends.
 
 use super::{Tally, Terms, div_ceil, until_boundary};
-use crate::charge::Receipt;
 use crate::time::{Micros, Now};
 
 #[inline]
@@ -37,14 +36,6 @@ pub(super) fn wait(terms: &Terms, tally: &Tally, cost: u64) -> Micros {
     match room.checked_sub(current) {
         Some(room) => left(terms, tally) - tolerated(room, tally.previous),
         None => left(terms, tally) + terms.period - tolerated(room, current),
-    }
-}
-
-pub(super) fn refund(terms: &Terms, tally: &mut Tally, receipt: Receipt, amount: u64) {
-    if receipt.mark == tally.expires.0 {
-        tally.spent = tally.spent.saturating_sub(amount.into());
-    } else if Micros(receipt.mark) + terms.period == tally.expires {
-        tally.previous = tally.previous.saturating_sub(amount);
     }
 }
 

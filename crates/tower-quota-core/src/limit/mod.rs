@@ -51,6 +51,29 @@ impl Period {
             Self::Month | Self::AtOnce => Micros::ZERO,
         }
     }
+
+    /// Its length, or the most that a month has.
+    #[inline]
+    pub fn longest(self) -> Micros {
+        if self == Self::Month {
+            Micros::from_seconds(31 * DAY as u64 + 3600)
+        } else {
+            self.length()
+        }
+    }
+
+    /// Whether it is a month or whole days, which a time zone can align.
+    #[inline]
+    pub fn is_dated(self) -> bool {
+        self == Self::Month || matches!(self, Self::Seconds(seconds) if seconds % DAY == 0)
+    }
+
+    /// New dates can leave a sliver of a window. Up to this length, it is joined to the next one.
+    #[inline]
+    pub fn sliver(self) -> Micros {
+        let two_days = Micros::DAY + Micros::DAY;
+        if self == Self::Month { two_days } else { Micros(self.length().0 / 2).min(two_days) }
+    }
 }
 
 /// Why a limit, a count or a duration is not valid.

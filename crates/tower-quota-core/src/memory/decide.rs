@@ -86,7 +86,7 @@ impl Opened {
         else {
             return Ok(());
         };
-        let (table, rule) = (&*self.tables[charge.policy], &self.rules[charge.policy]);
+        let (table, rule) = (self.table_of(charge), &self.rules[charge.policy]);
         let mut locked = table
             .lock(Table::key(charge), || decision.overfilled.contains(&table.id))
             .ok_or(table)?;

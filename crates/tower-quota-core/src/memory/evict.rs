@@ -15,6 +15,15 @@ const BATCH_DIVISOR: usize = 8;
 /// Ages stop here, so that the wrapping insertion count never makes an old entry look new.
 const OLDEST: u32 = u32::MAX / 2;
 
+// A rank's classes. A batch is taken from one class alone.
+const FEW_REQUESTS: u64 = 0;
+/// Any key of a flood can be this, so it must not outlast the next class.
+const THROTTLED_BY_ONE: u64 = 1;
+const MANY_REQUESTS: u64 = 2;
+const THROTTLED: u64 = 3;
+const BLOCKED: u64 = 4;
+const CLASS_SHIFT: u32 = 48;
+
 /// Evicts from `table`, in which the caller holds no lock. Returns whether a newcomer has to be
 /// let in over the cap: because all in sight are in flight, or because the cap was just lowered.
 #[cold]
@@ -37,7 +46,7 @@ pub(super) fn make_room(table: &Table, now: Micros) -> bool {
         candidates.reserve(map.len());
         map.retain(|&key, entry| {
             seen += 1;
-            if entry.is_empty(now) {
+            if entry.refills() <= now && !entry.is_pinned() {
                 refilled += 1;
                 return false;
             }
@@ -69,7 +78,7 @@ pub(super) fn make_room(table: &Table, now: Micros) -> bool {
     pinned > 0 && pinned == seen || table.len.load(Relaxed) > max_keys
 }
 
-/// Lower goes first: the share spent, then the age.
+/// Lower goes first: the class, the weight, the share spent, and then the age.
 #[inline]
 fn rank(entry: &mut State, now: Micros, insertions: u32) -> u64 {
     let blocked = entry.blocked_for(now) > Micros::ZERO;
@@ -81,16 +90,25 @@ fn rank(entry: &mut State, now: Micros, insertions: u32) -> u64 {
     } else if age > OLDEST {
         (age, rank.generation) = (OLDEST, insertions.wrapping_sub(OLDEST));
     }
-    u64::from(if blocked { Rank::BLOCKED } else { rank.share }) << 32 | u64::from(age)
+    // A share says little of a caller on a large plan, so requests come first. A large share counts as
+    // up to four of them, which keeps one dear request ahead of a flood of cheap ones.
+    let weight = (rank.requests | 1).ilog2().max(u32::from(rank.share) * 3 / 256);
+    let class = match () {
+        () if blocked => BLOCKED,
+        () if rank.share == Rank::THROTTLED && rank.requests > 1 => THROTTLED,
+        () if rank.share == Rank::THROTTLED => THROTTLED_BY_ONE,
+        () if rank.requests >= 16 => MANY_REQUESTS,
+        () => FEW_REQUESTS,
+    };
+    class << CLASS_SHIFT | u64::from(weight) << 40 | u64::from(rank.share) << 32 | u64::from(age)
 }
 
-/// Up to `batch` of the lowest candidates. A throttled caller is never taken just to fill a batch
-/// of lighter ones, nor a blocked one to fill a batch of throttled ones.
+/// Up to `batch` of the lowest candidates. None is taken just to fill a batch of a lower class.
 fn lowest<T>(
     candidates: &mut [(u64, u64, T)],
     batch: usize,
 ) -> impl Iterator<Item = &(u64, u64, T)> {
-    let class = |rank: u64| (rank >> 32).max(u64::from(Rank::THROTTLED) - 1);
+    let class = |rank: u64| rank >> CLASS_SHIFT;
     let batch = batch.min(candidates.len());
     if batch < candidates.len() {
         candidates.select_nth_unstable_by_key(batch, |&(rank, ..)| rank);

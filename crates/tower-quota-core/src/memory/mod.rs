@@ -25,9 +25,10 @@ use self::table::Table;
 use crate::charge::{Charge, Outcome, Receipt, queue_time};
 use crate::clock::{Clock, SystemClock};
 use crate::key::{KeyHash, KeyPart};
+use crate::limit::Period;
 use crate::lock;
 use crate::records::{MemoryRecords, Records};
-use crate::rule::Rule;
+use crate::rule::{Algorithm, Rule};
 use crate::state::{State, Step};
 use crate::store::{Adjust, Answer, Counters, End, Reply, Store, StoreError};
 use crate::time::Now;
@@ -57,8 +58,8 @@ struct Tables {
 pub(crate) struct Opened {
     store: Arc<Tables>,
     rules: Arc<[Rule]>,
-    /// One for each rule.
-    tables: Arc<[Arc<Table>]>,
+    /// For each rule: its own, and that of its months, which outlasts a change of algorithm.
+    tables: Arc<[[Arc<Table>; 2]]>,
 }
 
 impl MemoryStore {
@@ -114,15 +115,17 @@ impl MemoryStore {
 
     pub(crate) fn open_tables(&self, rules: &[Rule]) -> Opened {
         lock(&self.0.by_identity).retain(|_, table| table.strong_count() > 0);
-        let table = |rule: &Rule| {
-            let table = self.table(rule.identity(), &rule.name, rule.max_keys);
-            table.set_max_keys(rule.max_keys);
-            table
+        let tables = |rule: &Rule| {
+            [rule.algorithm, Algorithm::FixedWindow].map(|algorithm| {
+                let table = self.table(rule.identity_under(algorithm), &rule.name, rule.max_keys);
+                table.set_max_keys(rule.max_keys);
+                table
+            })
         };
         Opened {
             store: Arc::clone(&self.0),
             rules: rules.into(),
-            tables: rules.iter().map(table).collect(),
+            tables: rules.iter().map(tables).collect(),
         }
     }
 }
@@ -144,12 +147,17 @@ impl Store for MemoryStore {
 impl Opened {
     #[inline]
     fn table(&self, charge: &Charge) -> Result<&Table, StoreError> {
-        let table = self.tables.get(charge.policy).map(Arc::as_ref);
+        let table = (charge.policy < self.tables.len()).then(|| self.table_of(charge));
         table.ok_or_else(|| StoreError::new("a charge names a policy that was not opened"))
     }
 
+    #[inline]
+    fn table_of(&self, charge: &Charge) -> &Table {
+        &self.tables[charge.policy][usize::from(charge.limit.period() == Period::Month)]
+    }
+
     /// Runs `change` on the charge's key, and keeps the key only if it then holds something. If
-    /// that `may_insert` a key, room is made for it first.
+    /// that `may_insert` a key, room is made for it first. Otherwise it changes nothing worth saving.
     pub(crate) fn update<T>(
         &self,
         charge: &Charge,
@@ -180,7 +188,10 @@ impl Opened {
             let now = self.store.clock.now();
             let result = change(locked.state(), now);
             let keep = !locked.state().is_empty(now.monotonic);
-            locked.unlock(table, keep);
+            match may_insert {
+                true => locked.unlock(table, keep),
+                false => locked.unlock_unchanged(table, keep),
+            }
             self.store.sweeper.tick(now.monotonic);
             result
         })
@@ -233,7 +244,8 @@ impl Default for MemoryStore {
 
 impl fmt::Debug for MemoryStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (keys, maps) = (self.keys(), self.sum(|table| table.map_count()));
+        let in_use = |table: Arc<Table>| table.map_count() * table.len.load(Relaxed).min(1);
+        let (keys, maps) = (self.keys(), self.sum(in_use));
         f.debug_struct("MemoryStore")
             .field("keys", &keys)
             .field("maps", &maps)

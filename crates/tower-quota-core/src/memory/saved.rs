@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::MemoryStore;
 use super::table::Table;
+use crate::charge::Charge;
 use crate::clock::Clock;
 use crate::lock;
 use crate::rule::DEFAULT_MAX_KEYS;
@@ -74,6 +75,27 @@ impl Saved {
             });
         }
         index < self.table.map_count()
+    }
+
+    /// The number that stands for the charge's key and period.
+    pub fn key(charge: &Charge) -> u64 {
+        Table::key(charge)
+    }
+
+    /// The state of `key` as bytes, if it has one.
+    pub fn read(&self, key: u64) -> Option<Vec<u8>> {
+        let mut locked = self.table.lock(key, || true)?;
+        let bytes = (!locked.is_new).then(|| locked.state().to_bytes());
+        locked.unlock_unchanged(&self.table, bytes.is_some());
+        bytes
+    }
+
+    /// Runs `change` on the state of `key`, which is then saved, or dropped if it has no expiry.
+    pub fn change<T>(&self, key: u64, change: impl FnOnce(&mut State) -> T) -> Option<T> {
+        let mut locked = self.table.lock(key, || true)?;
+        let (result, keep) = (change(locked.state()), locked.state().expires().0 > 0);
+        locked.unlock(&self.table, keep);
+        Some(result)
     }
 
     /// Sets the state of `key`, or drops the key if there is none.

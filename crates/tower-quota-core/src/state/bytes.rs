@@ -2,9 +2,8 @@
 //!
 //! Stores keep these, so a word may be added at the end but none may change its meaning.
 
-use super::{Full, Rank, State};
+use super::{Full, Rank, Rare, State};
 use crate::algorithm::{Log, Tally};
-use crate::dates::Dates;
 use crate::time::Micros;
 
 impl State {
@@ -20,26 +19,23 @@ impl State {
                 (tally.spent >> 64) as u64,
             ]
         };
-        let rank = match self.0 {
-            super::Form::OneCounter { rank, .. } | super::Form::TwoCounters { rank, .. } => rank,
-            super::Form::Full(ref record) => record.rank,
-        };
+        let rank = self.read_rank();
+        let [a, b, c, d] = rank.generation.to_le_bytes();
+        let flags = rank.flags & !Rank::CHANGED;
         let mut words = Vec::with_capacity(6);
-        let flags = u64::from(rank.flags & Rank::SHARED);
-        words.push(flags << 48 | u64::from(rank.generation) << 16 | u64::from(rank.share));
+        words.push(u64::from_le_bytes([0, rank.share, a, b, c, d, flags, rank.requests]));
         words.extend(words_of(&self.tally()));
         if let Some(record) = self.full() {
             words.extend([record.blocked_until.0, record.in_flight, record.pending]);
             words.extend(words_of(&record.settled));
-            for log in [&record.log, &record.settled_log] {
+        }
+        if let Some(rare) = self.rare() {
+            for log in [&rare.log, &rare.settled_log] {
                 words.push(log.entries.len() as u64);
                 words.extend(log.entries.iter().flat_map(|&(time, cost)| [time.0, cost]));
             }
-            words.push(record.slower.len() as u64);
-            words.extend(record.slower.iter().flat_map(words_of));
-            words.push(record.kept_until.0);
-            words.extend(record.dates.0.map(u64::from));
-            words.extend([record.reset_at.0, record.opening_generation.into()]);
+            words.push(rare.slower.len() as u64);
+            words.extend(rare.slower.iter().flat_map(words_of));
         }
         words.truncate(words.iter().rposition(|&word| word != 0).map_or(0, |last| last + 1));
         words.into_iter().flat_map(u64::to_le_bytes).collect()
@@ -49,11 +45,11 @@ impl State {
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let (words, []) = bytes.as_chunks() else { return None };
         let mut words = Words(words.iter());
-        let rank = words.next();
-        let mut state = Self::new((rank >> 16) as u32);
-        state.rank().flags = (rank >> 48) as u8 & Rank::SHARED;
-        state.rank().share = (rank as u16).min(Rank::THROTTLED);
-        let tally = words.tally()?;
+        let [_, share, a, b, c, d, flags, requests] = words.next().to_le_bytes();
+        let (mut state, tally) = (Self::new(u32::from_le_bytes([a, b, c, d])), words.tally()?);
+        // Release 0.2 counted no requests, so its units stand in for them.
+        let requests = if requests == 0 { tally.units().min(255) as u8 } else { requests };
+        *state.rank() = Rank { share, requests, flags: flags & !Rank::CHANGED, ..*state.rank() };
         if words.0.len() > 0 {
             *state.full_mut() = Full {
                 rank: *state.rank(),
@@ -61,15 +57,21 @@ impl State {
                 in_flight: words.amount()?,
                 pending: words.amount()?,
                 settled: words.tally()?,
+                ..Full::default()
+            };
+        }
+        if words.0.len() > 0 {
+            *state.rare_mut() = Rare {
                 log: words.log()?,
                 settled_log: words.log()?,
                 slower: (0..words.count()?).map(|_| words.tally()).collect::<Option<_>>()?,
-                kept_until: Micros(words.next()),
-                dates: Dates([(); 3].map(|()| words.next() as u32)),
-                reset_at: Micros(words.next()),
-                opening_generation: words.next() as u32,
-                ..Full::default()
+                ..Rare::default()
             };
+            // It also wrote until when a metered window was kept, and five words that only the import reads.
+            let [kept_until, ..] = [(); 6].map(|()| words.next());
+            if kept_until > 0 {
+                state.rank().set_linger(Micros(kept_until) - tally.expires);
+            }
         }
         state.set_tally(tally);
         (words.0.len() == 0).then_some(state)

@@ -7,7 +7,6 @@ mod step;
 pub(crate) use self::queue::{Queue, Waiter};
 pub use self::step::Step;
 use crate::algorithm::{Log, Tally};
-use crate::dates::Dates;
 use crate::tiered::Lease;
 use crate::time::Micros;
 
@@ -30,20 +29,33 @@ enum Form {
 #[repr(Rust, packed)]
 pub(crate) struct Rank {
     /// The share of the capacity that was spent at the last change, out of [`Rank::THROTTLED`].
-    pub(crate) share: u16,
+    pub(crate) share: u8,
+    /// Its requests since it had last refilled, refused ones too. It stops at the most.
+    pub(crate) requests: u8,
     /// Counts a table's insertions and this key's resets, so it tells both the key's age and
     /// whether a receipt is still good. It wraps.
     pub(crate) generation: u32,
+    /// Above the flags: the state is kept for two to that power of seconds after it has expired.
     flags: u8,
 }
 
 impl Rank {
-    pub(crate) const THROTTLED: u16 = u16::MAX - 1;
-    pub(crate) const BLOCKED: u16 = u16::MAX;
+    pub(crate) const THROTTLED: u8 = u8::MAX;
     /// The flag of a key that is in its table's list of changes.
     pub(crate) const CHANGED: u8 = 1;
     /// The flag of a bucket that several limits spend from.
     const SHARED: u8 = 2;
+
+    #[inline]
+    fn linger(self) -> Micros {
+        Micros::from_seconds((1 << (self.flags >> 3)) & !1)
+    }
+
+    #[inline]
+    fn set_linger(&mut self, span: Micros) {
+        let power = if span == Micros::ZERO { 0 } else { span.ceil_seconds().ilog2().min(30) + 1 };
+        self.flags = self.flags & 7 | (power as u8) << 3;
+    }
 
     /// Sets or clears `flag`, and returns whether it was set.
     #[inline]
@@ -58,27 +70,25 @@ impl Rank {
 struct Full {
     rank: Rank,
     tally: Tally,
-    log: Log,
     /// The same spending less the charges that may yet be refunded. It is kept for blocks, and for
     /// a token bucket while `pending` is not zero.
     settled: Tally,
-    settled_log: Log,
     /// The sum of the refundable charges in flight.
     pending: u64,
-    /// A bucket as slower limits left it, before a faster one spent from the same key.
-    slower: Vec<Tally>,
     blocked_until: Micros,
     /// Slots held, or refundable charges not yet ended.
     in_flight: u64,
+    rare: Option<Box<Rare>>,
+}
+
+/// What a block or a refundable charge does not need.
+#[derive(Debug, Default)]
+struct Rare {
+    log: Log,
+    settled_log: Log,
+    /// A bucket as slower limits left it, before a faster one spent from the same key.
+    slower: Vec<Tally>,
     queue: Queue,
-    /// A fixed window's total is kept until then, to be read as the previous one.
-    kept_until: Micros,
-    dates: Dates,
-    /// When a metered window was last reset.
-    reset_at: Micros,
-    /// The generation with which that window began. A charge of this generation from the window before
-    /// was not forgotten by any reset, so it can still be refunded.
-    opening_generation: u32,
     /// What this process has taken ahead from a remote store.
     lease: Option<Box<Lease>>,
 }
@@ -98,14 +108,18 @@ impl State {
         self.expires() <= now && !self.is_pinned()
     }
 
-    /// When all its spending will have refilled and its block have ended.
+    /// When it will be empty.
     #[inline]
     pub fn expires(&self) -> Micros {
+        self.refills() + self.read_rank().linger()
+    }
+
+    /// When all its spending will have refilled and its block have ended.
+    #[inline]
+    pub fn refills(&self) -> Micros {
         let Some(record) = self.full() else { return self.tally().expires };
-        let tallies = [&record.tally, &record.settled].into_iter().chain(&record.slower);
-        tallies
-            .map(|tally| tally.expires)
-            .fold(record.blocked_until.max(record.kept_until), Micros::max)
+        let tallies = [&record.tally, &record.settled].into_iter().chain(self.slower());
+        tallies.map(|tally| tally.expires).fold(record.blocked_until, Micros::max)
     }
 
     /// Readies a state that another process has left: its times move by `shift` microseconds, its
@@ -117,16 +131,17 @@ impl State {
         let moved_tally =
             |tally: Tally| Tally { at: moved(tally.at), expires: moved(tally.expires), ..tally };
         if let Form::Full(record) = &mut self.0 {
-            if std::mem::take(&mut record.pending) > 0 {
-                (record.settled, record.settled_log) = (record.tally, record.log.clone());
-            }
+            let had_pending = std::mem::take(&mut record.pending) > 0;
+            record.settled = moved_tally(if had_pending { record.tally } else { record.settled });
             (record.in_flight, record.blocked_until) = (0, moved(record.blocked_until));
-            (record.kept_until, record.reset_at) =
-                (moved(record.kept_until), moved(record.reset_at));
-            let tallies = record.slower.iter_mut().chain([&mut record.settled]);
-            tallies.for_each(|tally| *tally = moved_tally(*tally));
-            let entries = record.log.entries.iter_mut().chain(&mut record.settled_log.entries);
-            entries.for_each(|(time, _)| *time = moved(*time));
+            if let Some(rare) = &mut record.rare {
+                if had_pending {
+                    rare.settled_log = rare.log.clone();
+                }
+                rare.slower.iter_mut().for_each(|tally| *tally = moved_tally(*tally));
+                let entries = rare.log.entries.iter_mut().chain(&mut rare.settled_log.entries);
+                entries.for_each(|(time, _)| *time = moved(*time));
+            }
         }
         self.set_tally(moved_tally(self.tally()));
     }
@@ -144,10 +159,10 @@ impl State {
         may_start: bool,
         change: impl FnOnce(&mut Lease) -> T,
     ) -> Option<T> {
-        if !may_start && self.full().is_none_or(|record| record.lease.is_none()) {
+        if !may_start && self.rare().is_none_or(|rare| rare.lease.is_none()) {
             return None;
         }
-        let lease = &mut self.full_mut().lease;
+        let lease = &mut self.rare_mut().lease;
         let result = change(lease.get_or_insert_default());
         lease.take_if(|lease| lease.is_idle());
         Some(result)
@@ -164,6 +179,14 @@ impl State {
         match &mut self.0 {
             Form::OneCounter { rank, .. } | Form::TwoCounters { rank, .. } => rank,
             Form::Full(record) => &mut record.rank,
+        }
+    }
+
+    #[inline]
+    fn read_rank(&self) -> Rank {
+        match self.0 {
+            Form::OneCounter { rank, .. } | Form::TwoCounters { rank, .. } => rank,
+            Form::Full(ref record) => record.rank,
         }
     }
 
@@ -200,6 +223,19 @@ impl State {
         if let Form::Full(record) = &self.0 { Some(record) } else { None }
     }
 
+    #[inline]
+    fn rare(&self) -> Option<&Rare> {
+        self.full()?.rare.as_deref()
+    }
+
+    fn rare_mut(&mut self) -> &mut Rare {
+        self.full_mut().rare.get_or_insert_default()
+    }
+
+    fn slower(&self) -> &[Tally] {
+        self.rare().map_or(&[], |rare| &rare.slower)
+    }
+
     fn full_mut(&mut self) -> &mut Full {
         match self.0 {
             Form::Full(ref mut record) => record,
@@ -214,20 +250,29 @@ impl State {
 
 impl Full {
     fn is_pinned(&self) -> bool {
-        self.in_flight > 0 || !self.queue.is_empty() || self.lease.is_some()
+        let is_awaited = |rare: &Rare| !rare.queue.is_empty() || rare.lease.is_some();
+        self.in_flight > 0 || self.rare.as_deref().is_some_and(is_awaited)
     }
 
     fn is_only_a_tally(&self) -> bool {
         !self.is_pinned()
-            && self.log.is_empty()
-            && self.slower.is_empty()
+            && self.rare.as_ref().is_none_or(|rare| rare.log.is_empty() && rare.slower.is_empty())
             && self.settled == Tally::default()
-            && self.dates == Dates::default()
-            && self.blocked_until.max(self.kept_until) == Micros::ZERO
+            && self.blocked_until == Micros::ZERO
+    }
+
+    /// Wakes the waiters for whom there is a slot.
+    fn wake(&self) {
+        if let Some(rare) = &self.rare {
+            rare.queue.wake(self.in_flight);
+        }
     }
 }
 
-const _: () = assert!(size_of::<State>() == 32, "the heap per key depends on this");
+const _: () = assert!(
+    size_of::<State>() == 32 && size_of::<Full>() == 120,
+    "the heap per key depends on this"
+);
 
 #[cfg(test)]
 mod tests {

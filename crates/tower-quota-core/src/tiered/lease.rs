@@ -79,8 +79,7 @@ impl Lease {
         let pays = |share: &Share| {
             now < share.ends
                 && share.drawn.saturating_add(charge.cost) <= share.charge.cost
-                && (share.charge.limit, share.charge.billing_day)
-                    == (charge.limit, charge.billing_day)
+                && share.charge.limit == charge.limit
         };
         while !pays(self.shares.first()?) {
             followup.finished.push(self.shares.remove(0));

@@ -109,6 +109,10 @@ impl Store for Tiered {
         Answer::Pending(Box::pin(async { local.await.and(remote.await) }))
     }
 
+    fn local(&self) -> Option<Arc<dyn Store>> {
+        Some(Arc::clone(&self.local))
+    }
+
     fn is_remote(&self) -> bool {
         false
     }

@@ -16,10 +16,6 @@
 ---@field part number
 ---@field at number
 ---@field expires number
----@field usual_start? number When the calendar has this fixed window begin
----@field previous_period? number
----@field start? number When it really began, if it has dates
----@field before? number When the one before it did. In an unmetered month, both can be the time of its last write before it was moved
 ---@field log? string
 ---@field pruned? boolean
 
@@ -28,6 +24,9 @@
 ---@field mark number
 ---@field generation number
 ---@field ran boolean Whether the request reached its handler
+
+-- Places in a charge's terms.
+local LEASES, KEEPS_PREVIOUS, TRACKS_PENDING, LINGER, SLIVER, WINDOW, GRANTS, SIBLINGS = 16, 17, 18, 19, 20, 21, 24, 28
 
 -- Buckets: `spent` whole units and `part` of `period` more. `count` parts drain each microsecond.
 
@@ -91,15 +90,21 @@ function bucket.spend(m, cost)
 end
 
 -- Each `spend_earlier` spends what still counts of `amount`, which was admitted at `time`. For a
--- bucket, that is when it began to refill.
+-- bucket, that is when it began to refill, and `grant_end` is the end of the grant that it came from.
 ---@param m Meter
 ---@param amount number
 ---@param time number
-function bucket.spend_earlier(m, amount, time)
+---@param grant_end number?
+function bucket.spend_earlier(m, amount, time, grant_end)
+  local spent, spent_part = m.spent, m.part
   local whole, part = less(m, amount, 0, mul_div(max(m.at - time, 0), m.count, m.period))
   m.part = m.part + part
   if m.part >= m.period then whole, m.part = whole + 1, m.part - m.period end
   bucket.spend(m, whole)
+  if not grant_end then return end
+  whole, part = less(m, m.capacity, 0, mul_div(now - grant_end, m.count, m.period))
+  if whole < spent or whole == spent and part < spent_part then whole, part = spent, spent_part end
+  bucket.cap(m, whole, part)
 end
 
 ---@param m Meter
@@ -176,79 +181,26 @@ function leaky.refund(m, amount, receipt)
 end
 
 -- Fixed windows: the tally expires when its window ends, and `part` is the total of the one before
--- if that is kept. Under a calendar, the terms have the bounds of three windows.
+-- if that is kept. For days, weeks or a month, the terms have the boundaries around now.
 
 local fixed = {}
-local LEASES, KEEPS_PREVIOUS, REALIGN, BOUNDS, TRACKS_PENDING = 16, 17, 18, 19, 23
-local TO_BILLING_DATE, TO_MONDAY = 1, 2
-local TWO_DAYS, MONTH_GAP = 2 * 86400 * SECOND, 26 * 86400 * SECOND
--- Only a new request moves an open month. A later change can still have the caller's old billing day.
-local keeps_billing_day = false
-
--- A change of calendar can leave a sliver of a window. Up to this length, it is joined to the next one.
----@param period number
----@return number
-local function longest_sliver(period)
-  return min(floor(period / 2), TWO_DAYS)
-end
-
--- A window that ended less than this before the next began is still its previous one.
----@param period number
----@return number
-local function longest_gap(period)
-  return max(floor(period / 8) + longest_sliver(period), period > MONTH_GAP and MONTH_GAP or 0)
-end
 
 ---@param m Meter
 ---@param at number
 function fixed.advance(m, at)
-  local t, ends, next_ends = m.terms, nil, nil
-  local realign, has_ended = t[REALIGN], m.expires > 0
-  if realign == TO_BILLING_DATE and keeps_billing_day then realign = 0 end
-  if t[BOUNDS + 1] == 0 then
-    ends, m.previous_period = at - at % m.period + m.period, m.period
-    m.usual_start, next_ends = ends - m.period, ends + m.period
+  local t, ends, next_ends = m.terms, m.terms[WINDOW + 1], m.terms[WINDOW + 2]
+  if ends > 0 then
+    m.period = ends - t[WINDOW]
   else
-    local place = at < t[BOUNDS + 1] and BOUNDS + 1 or at < t[BOUNDS + 2] and BOUNDS + 2 or BOUNDS + 3
-    ends, next_ends, m.period = t[place], t[min(place + 1, BOUNDS + 3)], t[place] - t[place - 1]
-    m.usual_start, m.previous_period = t[place - 1], place > BOUNDS + 1 and t[place - 1] - t[place - 2] or m.period
-  end
-  local sliver, abs = longest_sliver(m.period), math.abs
-  local is_stale = realign > 0
-    and min(abs(m.expires - m.usual_start), abs(m.expires - ends), abs(m.expires - next_ends)) > sliver
-  if has_ended and at >= m.expires and ends <= m.expires + sliver then ends = next_ends end
-  if at >= m.expires or is_stale and realign == TO_MONDAY and m.at + m.period < ends then
-    local is_next = has_ended and m.expires + m.period + longest_gap(m.period) > ends
-    m.spent, m.part, m.expires = 0, t[KEEPS_PREVIOUS] == 1 and is_next and m.spent or 0, ends
-  elseif is_stale then
-    m.expires = ends
+    ends = at - at % m.period + m.period
+    next_ends = ends + m.period
   end
   m.at = at
-end
-
--- Whether `start` is when the window began. See `before` in `Meter`.
----@param m Meter
----@return boolean
-local function has_start(m)
-  return m.before ~= m.start
-end
-
--- Adds `by` to the total of the window that `time` was in, if that is still kept.
----@param m Meter
----@param by number
----@param time number
-local function change_window(m, by, time)
-  local before, start = m.before, m.start
-  if not has_start(m) then
-    before, start = m.expires - m.period - m.previous_period, m.expires - m.period
-    -- It is taking in a sliver.
-    if m.at < start then before, start = m.at, m.at - longest_sliver(m.period) end
-  end
-  if time >= start then
-    m.spent = max(min(m.spent + by, MAX_SPENT), 0)
-  elseif time >= before and m.terms[KEEPS_PREVIOUS] == 1 then
-    m.part = max(min(m.part + by, MAX_SPENT), 0)
-  end
+  if at < m.expires then return end
+  -- A sliver just after the last window's end joins the next window.
+  local margin = m.expires > 0 and m.expires + t[SLIVER] or -m.period
+  if ends <= margin then ends = next_ends end
+  m.spent, m.part, m.expires = 0, t[KEEPS_PREVIOUS] == 1 and ends <= margin + m.period and m.spent or 0, ends
 end
 
 ---@param m Meter
@@ -274,25 +226,24 @@ end
 ---@param amount number
 ---@param time number
 function fixed.spend_earlier(m, amount, time)
-  change_window(m, amount, time)
+  local start = m.expires - m.period
+  -- A window with more than a period left began with a sliver.
+  if m.at < start then start = m.at - m.terms[SLIVER] end
+  if time >= start then
+    m.spent = max(min(m.spent + amount, MAX_SPENT), 0)
+  elseif time >= start - m.period and m.terms[KEEPS_PREVIOUS] == 1 then
+    m.part = max(min(m.part + amount, MAX_SPENT), 0)
+  end
 end
 
 ---@param m Meter
 ---@param amount number
 ---@param receipt Receipt
 function fixed.refund(m, amount, receipt)
-  local is_current = receipt.mark == m.expires
-  if m.start and not has_start(m) then
-    -- A charge from an earlier month was to end before this one is known to have been open.
-    is_current = receipt.mark > m.start
-  elseif has_start(m) and m.expires - m.start + longest_sliver(m.period) < m.period then
-    -- The window after a shortened month can end just when that month was first going to.
-    is_current = false
-  end
-  if is_current then
+  if receipt.mark == m.expires then
     m.spent = max(m.spent - amount, 0)
-  elseif m.terms[KEEPS_PREVIOUS] == 1 or has_start(m) then
-    change_window(m, -amount, receipt.at)
+  elseif receipt.mark < m.expires and m.expires <= receipt.mark + m.period + m.terms[SLIVER] then
+    m.part = max(m.part - amount, 0)
   end
 end
 
@@ -300,12 +251,12 @@ end
 ---@param amount number
 ---@param time number
 function fixed.refund_earlier(m, amount, time)
-  change_window(m, -amount, time)
+  fixed.spend_earlier(m, -amount, time)
 end
 
 -- Sliding windows: `part` is the window before. The tally expires a period after this one ends.
 
-local sliding = { spend = fixed.spend }
+local sliding = { spend = fixed.spend, refund = fixed.refund }
 
 ---@param m Meter
 ---@param at number
@@ -343,17 +294,6 @@ function sliding.spend_earlier(m, amount, time)
     fixed.spend(m, amount)
   elseif time >= m.expires - 3 * m.period then
     m.part = min(m.part + amount, MAX_SPENT)
-  end
-end
-
----@param m Meter
----@param amount number
----@param receipt Receipt
-function sliding.refund(m, amount, receipt)
-  if receipt.mark == m.expires then
-    m.spent = max(m.spent - amount, 0)
-  elseif receipt.mark + m.period == m.expires then
-    m.part = max(m.part - amount, 0)
   end
 end
 

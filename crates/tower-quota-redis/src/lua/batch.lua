@@ -76,7 +76,7 @@ while input[cursor] do
   cursor = cursor + (operation == 0 and 1 or 6)
 end
 
-if finish then finish() end
+local vacated = finish and finish()
 local keys, seconds, above, up_to = KEYS, '', 0, 0
 for key, expires in pairs(expiries) do
   if expires > now then
@@ -86,6 +86,7 @@ for key, expires in pairs(expiries) do
     call('DEL', keys[key])
   end
 end
+if vacated and vacated[1] then call('DEL', unpack(vacated)) end
 local reply = table.concat(answers)
 -- A call that changed nothing can safely be taken for one that never ran.
 if full and not (holds_slots or next(expiries)) then

@@ -1,15 +1,12 @@
--- What is kept of a key beyond its tallies. It has a Redis key of its own, `:notes`, because
--- older releases read no value of another length. Few keys ever have one.
+-- What is kept of a key beyond its tallies. Few keys need it, so it has a Redis key of its own, `:notes`.
 --
 -- The value is the time of the last reset, an expiry, and the number of owners; then each owner;
--- then each tally that a slower limit has left; then `earlier_reset`, if there is one. An owner is a
--- process with refundable charges in flight: its name, their sum, the times of the first and the
--- last, and the end of its hold.
+-- then each tally that a slower limit has left. An owner is a process with refundable charges in
+-- flight: its name, their sum, the times of the first and the last, and the end of its hold.
 
 ---@class Notes
 ---@field key integer 0 where the charge has no use for notes
 ---@field reset number
----@field earlier_reset number Under `meter`, the last reset before the window that `reset` was in
 ---@field expires number
 ---@field owners number[][]
 ---@field slower number[][]
@@ -31,7 +28,7 @@ end
 ---@return Notes
 function notes.of(key)
   if all_notes[key] then return all_notes[key] end
-  local n, value = { key = key, reset = 0, earlier_reset = 0, expires = 0, owners = {}, slower = {} }, stored[key]
+  local n, value = { key = key, reset = 0, expires = 0, owners = {}, slower = {} }, stored[key]
   if value and #value >= 24 then
     local reset, expires, owners, start = unpack_from('<ddd', value)
     n.reset, n.expires = reset, expires
@@ -42,7 +39,6 @@ function notes.of(key)
       local tally = { unpack_from('<dddd', value, place) }
       if tally[4] > now then n.slower[#n.slower + 1] = tally end
     end
-    if (#value - start + 1) % 32 == 8 then n.earlier_reset = unpack_from('<d', value, #value - 7) end
   end
   all_notes[key] = n
   return n
@@ -90,7 +86,6 @@ function notes.save()
     for _, tally in ipairs(n.slower) do
       pieces[#pieces + 1], expires = pack('<dddd', unpack(tally)), max(expires, tally[4])
     end
-    if n.earlier_reset > 0 then pieces[#pieces + 1] = pack('<d', n.earlier_reset) end
     if stored[key] or expires > now then stored[key], expiries[key] = table.concat(pieces), expires end
   end
 end

@@ -5,7 +5,8 @@ local ADMIT, PEEK, SETTLE, CANCEL, SPEND, BLOCK, REFUND, RESET, RELEASE, RENEW =
 local ADMITTED, COMMITTED, REFUSED, TOO_LARGE, NO_ROOM, STARTS_BLOCK = 1, 2, 3, 4, 5, 6
 -- An operation has not run and should be sent again, perhaps with notes; or it has nothing to tell.
 local AGAIN, AGAIN_WITH_NOTES, DONE = '\0', '\8', '\7'
-local ANSWER = '<Bdddddddddddddddd'
+local ANSWER = '<Bdddddddddddddd'
+local IMPORT_SECONDS = '8640000'
 local ALGORITHMS = { bucket, leaky, fixed, sliding, log, slots }
 
 -- Sets what the charge's own policy says: `verdict`, and `time`, its wait or its delay.
@@ -18,7 +19,7 @@ local function judge(c, id, arrival)
     c.held, c.ahead = slots.taken(c, id, arrival)
     wait = c.held + c.ahead >= c.capacity and SECOND or 0
   else
-    hold(c)
+    extend_bucket_expiry(c)
     open_key(c)
     if c.cost > c.capacity then
       c.verdict, c.time = TOO_LARGE, 0
@@ -65,29 +66,10 @@ end
 ---@param c Charge
 local function decline(c)
   local p = states[c.key]
-  -- The refusal reports the month's new end, so that has to hold although nothing is spent.
-  if moves_an_open_month(c) then
-    if tracks_settled(c) then with_settled(c, function() end) end
-    keep(c, 0)
-  end
   if c.verdict == REFUSED and c.block_for > 0 and p[BLOCKED] <= now and not fits_without_pending(c) then
     c.time = max(c.block_for, c.time)
     p[BLOCKED], changed[c.key], c.verdict = now + c.time, true, STARTS_BLOCK
   end
-end
-
--- Whether the key's last reset was in its current window. Open the key first.
----@param c Charge
----@return boolean
-local function was_reset(c)
-  return c.notes.reset >= (c.start or c.expires - c.period)
-end
-
----@param receipt Receipt
----@param reset number
----@return boolean
-local function is_before(receipt, reset)
-  return receipt.generation ~= reset and receipt.at <= reset
 end
 
 ---@param c Charge
@@ -96,16 +78,8 @@ end
 ---@param time number? When the request ended, unless that is now
 local function settle(c, price, receipt, time)
   local cost, repriced = c.cost, price ~= c.cost or not receipt.ran
-  if kept[c.key] then open_key(c) end
-  if is_before(receipt, c.notes.reset) then
-    -- A reset keeps the total of a window that had ended.
-    if kept[c.key] and was_reset(c) and not is_before(receipt, c.notes.earlier_reset) and price < cost then
-      local spent = c.spent
-      fixed.refund(c, cost - price, receipt)
-      c.spent = spent
-      keep(c, 0)
-    end
-    -- Otherwise it has forgotten the charge, so only a shortfall is left to spend.
+  if receipt.generation ~= c.notes.reset and receipt.at <= c.notes.reset then
+    -- A reset has forgotten the charge, so only a shortfall is left to spend.
     price, receipt.ran, c.cost, c.refundable = max(price - cost, 0), true, 0, false
   end
   local owner = c.refundable and notes.own(c.notes)
@@ -118,7 +92,7 @@ local function settle(c, price, receipt, time)
       m.algorithm.refund(m, c.cost - price, receipt)
     end
   end
-  hold(c)
+  extend_bucket_expiry(c)
   local p = states[c.key]
   local capped = c.algorithm == bucket and pending(c) > 0
   if tracks_settled(c) then
@@ -151,8 +125,8 @@ end
 ---@param time number
 ---@param step 'spend_earlier'|'refund_earlier'
 local function change_earlier(c, step, amount, time)
-  local function change(m) m.algorithm[step](m, min(amount, MAX_SPENT), time) end
-  hold(c)
+  local function change(m) m.algorithm[step](m, min(amount, MAX_SPENT), time, c.grant_end) end
+  extend_bucket_expiry(c)
   open_key(c)
   if c.limits_vary then notes.set_aside(c, states[c.key]) end
   if tracks_settled(c) then with_settled(c, change) end
@@ -181,17 +155,15 @@ end
 ---@param c Charge
 local function reset(c)
   local p, n = states[c.key], c.notes
-  -- The period keeps its dates, and the one that has ended may still have to be billed.
-  if kept[c.key] then
-    open_key(c)
-    if not was_reset(c) then n.earlier_reset = n.reset end
-  end
-  local refundable_until = max(p[4] + (kept[c.key] or 0), pending(c) > 0 and now + PENDING_GRACE or 0)
+  -- A window that has dates closes, so that the next goes by the dates as they are then.
+  local keeps_previous = c.terms[KEEPS_PREVIOUS] == 1 and c.terms[WINDOW + 1] == 0
+  if keeps_previous then open_key(c) end
+  local refundable_until = max(p[4] + kept[c.key], pending(c) > 0 and now + PENDING_GRACE or 0)
   if refundable_until > now then n.reset, n.expires = max(now, n.reset + 1), max(n.expires, refundable_until) end
   n.owners, n.slower = {}, {}
   notes.change(n)
   states[c.key], changed[c.key] = { 0, 0, 0, 0, 0 }, true
-  if kept[c.key] then
+  if keeps_previous then
     c.spent = 0
     keep(c, 0)
   end
@@ -199,7 +171,7 @@ local function reset(c)
 end
 
 -- The verdict, its time, r, t, the period, a receipt, and the key's spending, units in flight,
--- time blocked, units used, previous total, owned sum and the starts of its last two windows.
+-- time blocked, units used, previous total and owned sum.
 -- A slot's t is its place in the queue.
 ---@param c Charge
 ---@param arrival number
@@ -210,7 +182,7 @@ local function answer(c, arrival)
   if algorithm == slots then
     local queued = c.queues and call('ZCARD', KEYS[c.aux + 1]) or 0
     local free = blocked_for > 0 and 0 or max(c.capacity - c.held - queued, 0)
-    return pack(ANSWER, c.verdict, c.time, free, c.ahead, 0, arrival, 0, 0, 0, 0, 0, 0, c.held + queued, 0, 0, 0, 0)
+    return pack(ANSWER, c.verdict, c.time, free, c.ahead, 0, arrival, 0, 0, 0, 0, 0, 0, c.held + queued, 0, 0)
   end
   local used, held, held_before = algorithm.used(c), leased(c)
   local remaining, span = c.capacity - used, nil
@@ -225,8 +197,8 @@ local function answer(c, arrival)
     span = time_to_drain(c, remaining, 0)
   end
   return pack(ANSWER, c.verdict, c.time, remaining, span, c.period, c.at, c.expires, c.notes.reset,
-    c.spent, c.part, pending(c), blocked_for, max(used - held, 0), (kept[c.key] or algorithm == sliding) and max(c.part - held_before, 0) or 0,
-    owned(c), kept[c.key] and c.before or 0, kept[c.key] and c.start or 0)
+    c.spent, c.part, pending(c), blocked_for, max(used - held, 0),
+    (c.terms[KEEPS_PREVIOUS] == 1 or algorithm == sliding) and max(c.part - held_before, 0) or 0, owned(c))
 end
 
 ---@param charges Charge[]
@@ -271,7 +243,6 @@ local charges = {}
 ---@param happened number When a change was made, or a block ends; 0 for now
 local function run(operation, first, count, id, time, mark, generation, amount, happened)
   local result = DONE
-  keeps_billing_day = operation > PEEK
   for index = 1, count do
     local c, cursor = charges[index] or {}, first + 4 * (index - 1)
     local t = terms[input[cursor]]
@@ -279,13 +250,12 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
     c.shadow, c.refundable, c.queues = t[2] == 1, t[3] == 1, t[4] == 1
     c.count, c.capacity, c.period, c.nominal_period, c.cost, c.block_for = t[5], t[6], t[7], t[7], t[8], t[9]
     c.expects_refunds, c.limits_vary, c.max_queue, c.notes = t[13] == 1, t[14] == 1, t[15], notes.of(input[cursor + 3])
-    c.terms, c.longest_period = t, max(t[7], t[BOUNDS + 2] - t[BOUNDS + 1])
-    if t[KEEPS_PREVIOUS] == 1 then kept[c.key] = KEPT_PERIODS * c.longest_period end
+    charges[index], c.terms, c.grant_end, kept[c.key] = c, t, nil, t[LINGER]
     -- The client had this server's time wrong, which the answer corrects.
-    if t[BOUNDS + 1] > 0 and (now < t[BOUNDS] or now >= t[BOUNDS + 3]) then result = AGAIN end
-    if not states[c.key] then load(c.key) end
-    c.is_new = not (stored[c.key] or changed[c.key])
-    charges[index], c.before, c.start = c, nil, nil
+    if t[WINDOW + 1] > 0 and (now < t[WINDOW] or now >= t[WINDOW + 1]) then result = AGAIN end
+    if not states[c.key] then load(c) end
+    c.is_new = not (stored[c.key] or changed[c.key] or moved[c.key])
+    if t[GRANTS] + t[GRANTS + 2] > 0 then end_grants(c) end
     c.limits_vary = c.limits_vary or states[c.key][BLOCKED] == SHARED
     if c.limits_vary and c.notes.key == 0 then result = AGAIN_WITH_NOTES end
     if operation < RESET and not is_ready(c) then result = AGAIN end
@@ -318,22 +288,28 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
   elseif operation == RESET then
     reset(c)
   end
-  keeps_billing_day = false
   if operation ~= ADMIT then judge(c, id, now) end
   if no_room then c.verdict = NO_ROOM end
   for index = 1, count do answers[answered + index - 1] = answer(charges[index], arrival) end
   answered = answered + count - 1
 end
 
+-- Returns the keys to delete once the states are written.
+---@return string[]
 local function finish()
+  local vacated = {}
   notes.save()
   for key in pairs(changed) do
     local p = states[key]
     -- A charge that outlives its own spending still has to find that it is pending.
     local pending_until = (p[PENDING] or 0) > 0 and now + PENDING_GRACE or 0
-    expiries[key] = max(p[4], p[BLOCKED], p[SETTLED + 4] or 0, pending_until, p[4] + (kept[key] or 0))
+    expiries[key] = max(p[4] + kept[key], p[BLOCKED], p[SETTLED + 4] or 0, pending_until)
     stored[key] = pack(p[SETTLED + 1] and LONG or SHORT, unpack(p))
+    local old = to_import[key]
+    if old and redis.pcall('EXISTS', old[1]) == 0 then call('SETEX', old[1], IMPORT_SECONDS, old[2]) end
+    vacated[#vacated + 1] = moved[key]
   end
+  return vacated
 end
 
 return run, finish

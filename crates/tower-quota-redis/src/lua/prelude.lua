@@ -42,8 +42,8 @@ local function lifetime(expires)
 end
 
 -- A state is spent, part, at, expires and the end of its block. It may go on with a second
--- tally, of settled spending alone, and the sum of a token bucket's refundable charges or a window's
--- dates (see `state.lua`). Changing this needs a new layout in key names.
+-- tally, of settled spending alone, and the sum of a token bucket's refundable charges.
+-- Changing this needs a new layout in key names.
 -- In place of a block's end, this long-past time marks a bucket that several limits spend from.
 local SHARED = 1
 local SHORT, LONG = '<ddddd', '<dddddddddd'

@@ -20,17 +20,8 @@ local function expiry(member)
   return (struct.unpack('>d', member, #member - 8))
 end
 
-local id, member, now, most, version, seconds = ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5]), ARGV[6], ARGV[7]
--- A caller's new record lasts as long as any of its others, which have the same first 16 bytes. Only the
--- lists of callers have `seconds`.
-local is_caller = member ~= '' and seconds ~= ''
-local prefix, same = is_caller and string.sub(id, 1, 16) or id, {}
-for _, other in ipairs(call('ZRANGEBYLEX', KEYS[1], '[' .. prefix, '[' .. prefix .. LAST)) do
-  if string.sub(other, 1, #id) == id then same[#same + 1] = other end
-  if is_caller and expiry(other) > expiry(member) then
-    member = string.sub(member, 1, -10) .. string.sub(other, -9)
-  end
-end
+local id, member, now, most, version = ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5]), ARGV[6]
+local same = call('ZRANGEBYLEX', KEYS[1], '[' .. id, '[' .. id .. LAST)
 local size, is_full = call('ZCARD', KEYS[1]), false
 if member ~= '' then
   is_full = #same == 0 and size >= most
@@ -47,12 +38,5 @@ local first = tonumber(version) % (size + 1)
 for _, other in ipairs(call('ZRANGE', KEYS[1], string.format('%d', first), string.format('%d', first + (is_full and 999 or 3)))) do
   if expiry(other) <= now then call('ZREM', KEYS[1], other) end
 end
-if seconds == '' then
-  call('ZADD', KEYS[2], version, 'version')
-else
-  -- The list lives as long as its longest-lived member, whose expiry is kept as the version.
-  local until_second = math.max(tonumber(call('ZSCORE', KEYS[2], 'version')) or 0, math.floor(now / 1000000) + tonumber(seconds))
-  call('ZADD', KEYS[2], string.format('%d', until_second), 'version')
-  for _, key in ipairs(KEYS) do call('EXPIRE', key, string.format('%d', until_second - math.floor(now / 1000000))) end
-end
+call('ZADD', KEYS[2], version, 'version')
 return is_full and 'full' or ''

@@ -3,7 +3,6 @@
 
 ---@class Charge: Meter
 ---@field nominal_period number 0 for a month, where `period` becomes this month's length
----@field longest_period number
 ---@field block_for number
 ---@field shadow boolean
 ---@field refundable boolean
@@ -16,6 +15,7 @@
 ---@field time number
 ---@field held number
 ---@field ahead number
+---@field grant_end number? When the grant ended that its limit still includes
 ---@field is_new boolean Redis has no state for it
 
 local slots = {}

@@ -1,93 +1,51 @@
 -- Reading and changing the state of one key: its tallies, and its charges in flight.
 
 local PENDING_GRACE = 600 * SECOND
--- For two periods after its end, and a quarter for long ones, a metered window can be the previous one or
--- overlap the one that the calendar gives as that.
-local KEPT_PERIODS = 2.25
 -- BLOCKED and PENDING are indexes into a state. SETTLED is an offset: the settled tally is at 6 to 9.
 local BLOCKED, SETTLED, PENDING = 5, 5, 10
--- By key: whether it has changed, and for how long its total is kept after its window.
-local changed, kept = {}, {}
+-- By key: whether it has changed, how long it is kept after it expires, the sibling key that it was
+-- read from, and the value that is to be saved for the import.
+local changed, kept, moved, to_import = {}, {}, {}, {}
 
----@param key integer
-local function load(key)
-  local value = stored[key]
-  if value and #value == 80 then
-    states[key] = { unpack_from(LONG, value) }
-  elseif value and #value == 40 then
-    local spent, part, at, expires, blocked = unpack_from(SHORT, value)
-    states[key] = { spent, part, at, expires, blocked }
-  else
-    states[key] = { 0, 0, 0, 0, 0 }
+---@param value string|false
+---@return number[]
+local function state_of(value)
+  if not value or #value ~= 40 and #value ~= 80 then return { 0, 0, 0, 0, 0 } end
+  local p = { unpack_from(#value == 40 and SHORT or LONG, value) }
+  p[#p] = nil
+  return p
+end
+
+-- The key's name under another algorithm. Such names are seldom needed and mostly absent, so they are not
+-- among the KEYS, where they would hold up every call while their hash slot moves. Use them with `pcall`.
+---@param c Charge
+---@param place integer
+---@return string
+local function sibling(c, place)
+  return (string.gsub(KEYS[c.key], '%x+(:%w+)$', string.format('%08x%%1', c.terms[place])))
+end
+
+-- A month may be under the name that it had with another algorithm. It moves here when it is written.
+---@param c Charge
+local function load(c)
+  local key, value = c.key, stored[c.key]
+  local p = state_of(value)
+  for place = SIBLINGS, c.nominal_period == 0 and p[4] <= now and #c.terms or 0 do
+    local other = redis.pcall('MGET', sibling(c, place))[1]
+    if other and state_of(other)[4] > p[4] then p, value, moved[key] = state_of(other), other, sibling(c, place) end
   end
-end
-
--- The dates of a day, a week or a month are kept in place of the pending sum, which
--- only a bucket needs there. They are quarters of an hour: its end, and in 14 bits each, its length and
--- the previous one's, less `shortest`. The number is negative, so that older releases ignore it.
-local QUARTER_HOUR, SPAN = 900 * SECOND, 2 ^ 14
-
----@param time number
----@return number
-local function quarter_hours(time)
-  return floor(time / QUARTER_HOUR + 0.5)
-end
-
----@param m Meter
----@return number
-local function shortest(m)
-  return max(quarter_hours(m.terms[7]) - SPAN / 2, 0)
-end
-
----@param m Meter
----@return boolean
-local function moves_an_open_month(m)
-  local last_end = states[m.key][4]
-  return m.terms[REALIGN] == TO_BILLING_DATE and m.at < last_end and m.expires ~= last_end
-end
-
--- When the previous window began and when that of `m` did, if the key has such dates.
----@param m Meter
----@return number?
----@return number?
-local function window_starts(m)
-  if m.algorithm ~= fixed or m.terms[7] % (86400 * SECOND) > 0 then return nil end
-  local p = states[m.key]
-  local dates, last_end = -(p[PENDING] or 0), p[4]
-  -- An unmetered key has dates from the time that a new billing day moves its month.
-  if m.terms[KEEPS_PREVIOUS] == 0 and dates <= 0 and not moves_an_open_month(m) then return nil end
-  local known = floor(dates / SPAN / SPAN) == quarter_hours(last_end)
-  local start = last_end - (floor(dates / SPAN) % SPAN + shortest(m)) * QUARTER_HOUR
-  if m.at < last_end and m.expires ~= last_end and m.terms[REALIGN] == TO_MONDAY and p[3] < m.usual_start then
-    last_end = m.usual_start
+  -- Release 0.2 kept a metered window's dates here. Its totals have to outlast this release's first write.
+  if (p[PENDING] or 0) < 0 and c.terms[SIBLINGS] then
+    to_import[key], p[PENDING] = { sibling(c, SIBLINGS) .. ':import', value }, 0
+    if c.block_for == 0 then p = { unpack(p, 1, BLOCKED) } end
   end
-  local before, is_metered = start - (dates % SPAN + shortest(m)) * QUARTER_HOUR, m.terms[KEEPS_PREVIOUS] == 1
-  if m.at < last_end then
-    if known and (before < start or not is_metered) then return before, start end
-    local last_write = p[3] - p[3] % QUARTER_HOUR
-    if not is_metered then return last_write, last_write end
-    local guess = min(last_end - m.period, last_write)
-    return guess - m.previous_period, guess
-  elseif p[4] > 0 and last_end + longest_gap(m.period) > m.usual_start then
-    return known and before < start and start or last_end - m.previous_period, last_end
-  end
-  return max(p[4], m.usual_start - m.previous_period), m.usual_start
-end
-
----@param m Meter
-local function keep_window_starts(m)
-  local p, before, start = states[m.key], m.before, m.start
-  if not start then return end
-  local function packed(span) return min(max(quarter_hours(span) - shortest(m), 0), SPAN - 1) end
-  for index = SETTLED + 1, SETTLED + 4 do p[index] = p[index] or 0 end
-  p[PENDING] = -((quarter_hours(m.expires) * SPAN + packed(m.expires - start)) * SPAN + packed(start - before))
+  states[key] = p
 end
 
 ---@param m Meter
 ---@param base number
 local function keep(m, base)
   local p = states[m.key]
-  if base == 0 then keep_window_starts(m) end
   p[base + 1], p[base + 2], p[base + 3], p[base + 4] = m.spent, m.part, m.at, m.expires
   changed[m.key] = true
 end
@@ -120,7 +78,6 @@ end
 local function with_settled(c, step)
   local m = meter_like(c, 0, 0, 0, 0)
   open(m, SETTLED)
-  m.before, m.start = c.before, c.start
   local result = step(m)
   keep(m, SETTLED)
   states[c.key][PENDING] = states[c.key][PENDING] or 0
@@ -132,13 +89,12 @@ end
 local function open_key(c)
   c.period = c.nominal_period
   open(c, 0)
-  c.before, c.start = window_starts(c)
   for _, tally in ipairs(c.notes.slower) do bucket.fill(c, tally) end
 end
 
 -- Lets a bucket's spending last as long as it does under the limit of `c`, if that is longer.
 ---@param c Charge
-local function hold(c)
+local function extend_bucket_expiry(c)
   if c.algorithm ~= bucket and c.algorithm ~= leaky then return end
   local p = states[c.key]
   if bucket.extend_expiry(c, p) then
@@ -150,11 +106,38 @@ local function hold(c)
   end
 end
 
--- Whether the shares of a process that has died stay noted, so that nobody is billed for them.
+-- Forgets what the tally at `base` of `p` held beyond `capacity` when a grant ended `at`.
 ---@param c Charge
----@return boolean
-local function strands(c)
-  return c.terms[LEASES] == 1 and c.algorithm ~= bucket
+---@param p number[]
+---@param base number
+---@param at number
+---@param capacity number
+local function write_off(c, p, base, at, capacity)
+  local m = meter_like(c, unpack(p, base + 1, base + 4))
+  if c.algorithm == bucket and m.at < at then
+    bucket.advance(m, at)
+    if bucket.used(m) <= capacity then return end
+    bucket.cap(m, capacity, 0)
+  elseif c.algorithm == sliding and m.expires == at + m.period then
+    m.spent = min(m.spent, capacity)
+  elseif c.algorithm == sliding and m.expires == at + 2 * m.period then
+    m.part = min(m.part, capacity)
+  end
+  p[base + 1], p[base + 2], p[base + 3], p[base + 4] = m.spent, m.part, m.at, m.expires
+end
+
+-- The terms have the last grant that has ended, and then the next. Nothing is stored for this alone.
+---@param c Charge
+local function end_grants(c)
+  local t, p = c.terms, states[c.key]
+  for place = GRANTS, GRANTS + 2, 2 do
+    local at, capacity = t[place], t[place + 1]
+    if at > 0 and at <= now then
+      for base = 0, p[PENDING] and SETTLED or 0, SETTLED do write_off(c, p, base, at, capacity) end
+      for _, tally in ipairs(c.notes.slower) do write_off(c, tally, 0, at, capacity) end
+      if place > GRANTS and c.algorithm == bucket then c.capacity, c.grant_end = min(c.capacity, capacity), at end
+    end
+  end
 end
 
 -- The sum of the refundable charges whose owners are noted.
@@ -162,37 +145,28 @@ end
 ---@return number
 local function owned(c)
   local sum = 0
-  for _, owner in ipairs(c.notes.owners) do
-    if owner[HOLD_END] > real_now or not strands(c) then sum = sum + owner[SUM] end
-  end
+  for _, owner in ipairs(c.notes.owners) do sum = sum + owner[SUM] end
   return sum
 end
 
--- The sum of the key's refundable charges. A token bucket's is in its state, as older releases
--- expect.
+-- The sum of the key's refundable charges. A token bucket's is in its state.
 ---@param c Charge
 ---@return number
 local function pending(c)
   return c.algorithm == bucket and (states[c.key][PENDING] or 0) or owned(c)
 end
 
--- What of this window's and of the last one's spending is only held in shares, live or stranded.
+-- What of this window's and of the last one's spending is only held in shares.
 ---@param c Charge
 ---@return number
 ---@return number
 local function leased(c)
   if c.terms[LEASES] == 0 then return 0, 0 end
-  if not strands(c) then return pending(c), 0 end
-  local start = has_start(c) and c.start or c.expires - c.period * (c.algorithm == sliding and 2 or 1)
-  local current, previous = 0, 0
-  for _, owner in ipairs(c.notes.owners) do
-    if owner[LAST] >= start then
-      current = current + owner[SUM]
-    elseif owner[LAST] >= (c.before or start - c.period) then
-      previous = previous + owner[SUM]
-    end
+  local earlier, start = 0, c.expires - c.period * (c.algorithm == sliding and 2 or 1)
+  for _, owner in ipairs(c.algorithm ~= bucket and c.notes.owners or {}) do
+    if owner[LAST] < start and start <= now then earlier = earlier + owner[SUM] end
   end
-  return current, previous
+  return pending(c) - earlier, earlier
 end
 
 ---@param c Charge
@@ -211,7 +185,7 @@ local function add_pending(c, owner, by)
   end
   owner[SUM] = max(owner[SUM] + by, 0)
   -- The notes have to last as long as the state does.
-  n.expires = max(n.expires, now + PENDING_GRACE, p[4], p[BLOCKED], p[SETTLED + 4] or 0, p[4] + (kept[c.key] or 0))
+  n.expires = max(n.expires, now + PENDING_GRACE, p[4], p[BLOCKED], p[SETTLED + 4] or 0, p[4] + kept[c.key])
   notes.change(n)
 end
 
@@ -226,8 +200,7 @@ end
 ---@param c Charge
 local function settle_for_the_dead(c)
   for _, owner in ipairs(c.notes.owners) do
-    local is_kept = strands(c) and owner[LAST] + KEPT_PERIODS * c.longest_period > now
-    if owner[SUM] > 0 and owner[HOLD_END] <= real_now and not is_kept then
+    if owner[SUM] > 0 and owner[HOLD_END] <= real_now then
       if tracks_settled(c) then
         with_settled(c, function(m) m.algorithm.spend_earlier(m, owner[SUM], owner[LAST]) end)
       end

@@ -1,8 +1,9 @@
 //! `[store]`.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use tower_quota_core::OnFailure;
+use tower_quota_core::{OnFailure, parse_count};
 
 use super::field::{Field, Read};
 use super::node::Node;
@@ -42,7 +43,7 @@ pub(super) fn read(
     surroundings: Surroundings<'_>,
     settings: &mut Settings,
 ) -> Read<()> {
-    let store = field.table(&["max_keys", "file", "redis"])?;
+    let store = field.table(&["max_keys", "keep_usage", "file", "redis"])?;
     #[cfg(feature = "redis")]
     store.get("redis", |field| super::redis::read(field, surroundings, settings))?;
     #[cfg(not(feature = "redis"))]
@@ -58,7 +59,25 @@ pub(super) fn read(
         }
         _ => Err(field.place.error("write a path like \"quota.db\", or false for none")),
     })?;
+    store.set("keep_usage", &mut settings.keep_usage, keep_usage)?;
     store.set("max_keys", &mut settings.max_keys, Field::count)
+}
+
+/// A month and a year are taken at their longest, so that nothing goes sooner than was meant.
+fn keep_usage(field: &Field<'_>) -> Read<Duration> {
+    const HOW: &str =
+        "write a number of days, weeks, months or years, like \"400d\" or \"7 years\"";
+    let text = field.text().map_err(|_| field.place.error(HOW))?.trim().to_ascii_lowercase();
+    let (count, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let days = match unit {
+        "d" | "day" | "days" => 1,
+        "w" | "week" | "weeks" => 7,
+        "mo" | "month" | "months" => 31,
+        "y" | "yr" | "yrs" | "year" | "years" => 366,
+        _ => return Err(field.place.error(HOW)),
+    };
+    let count = parse_count(count.trim()).map_err(|_| field.place.error(HOW))?;
+    Ok(Duration::from_secs(count.saturating_mul(days * 86_400)))
 }
 
 pub(super) fn on_failure(field: &Field<'_>) -> Read<OnFailure> {

@@ -3,11 +3,13 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use tower_quota_core::{Charge, KeyPart, Outcome, Reply, Standing};
+use tower_quota_core::{Charge, Outcome, Reply, Standing};
 
 use super::nested::Pass;
 use super::refusal::{Forbidden, Refusal};
+use super::select::KeyParts;
 use crate::policy::Allowance;
+use crate::usage::{REFUSED, USED};
 
 /// One caller under one policy, before any order is applied.
 #[derive(Clone)]
@@ -15,7 +17,8 @@ pub(super) struct Account {
     /// If the allowance is not charged, this has the policy's own limit.
     pub(super) charge: Charge,
     pub(super) allowance: Allowance,
-    pub(super) key: Vec<KeyPart<'static>>,
+    pub(super) is_charged: bool,
+    pub(super) key: KeyParts<'static>,
 }
 
 impl Pass {
@@ -39,14 +42,11 @@ impl Pass {
         let active = &*self.active;
         let mut asked: Vec<_> =
             self.charges.drain(..).map(|charge| (charge, charge.limit.into())).collect();
-        for Account { charge, allowance, .. } in &self.accounts {
-            if active.policies[charge.policy].charged_limit(*allowance).is_err() {
-                asked.push((*charge, *allowance));
-            }
-        }
+        let uncharged = self.accounts.iter().filter(|account| !account.is_charged);
+        asked.extend(uncharged.map(|account| (account.charge, account.allowance)));
         asked.sort_by_key(|(charge, _)| charge.policy);
         for (charge, allowance) in asked {
-            match active.under_orders(charge, allowance).charged {
+            match active.charged_under_orders(charge, allowance) {
                 Ok(charge) => self.charges.extend(charge),
                 Err(why) => self.forbid(&charge, why)?,
             }
@@ -55,8 +55,7 @@ impl Pass {
     }
 
     fn forbid(&self, charge: &Charge, why: Forbidden) -> Result<(), Refusal> {
-        self.account(charge).inspect(|account| self.active.note_refusal(account, charge.limit));
-        self.active.follow_billing_day(*charge);
+        self.account(charge).inspect(|account| self.record(account, &[], REFUSED, 1));
         Refusal::forbidden(self, charge.policy, why).map_or(Ok(()), Err)
     }
 
@@ -76,14 +75,15 @@ impl Pass {
                 .find(|(charge, _)| charge.policy == account.charge.policy);
             match decided {
                 Some((charge, outcome)) if outcome.verdict.is_refusal() => {
-                    self.active.note_refusal(account, charge.limit);
+                    self.record(account, outcomes, REFUSED, 1);
                     self.active.raise_events(account, charge, outcome);
                 }
-                // A flood that another policy refuses must not fill the list.
-                _ if admitted => self.active.note_caller(
-                    account,
-                    decided.map_or(account.charge, |(charge, _)| *charge).limit,
-                ),
+                // A flood that another policy refuses must not fill the list. A metered caller is listed with its price.
+                _ if admitted
+                    && !self.active.policies[account.charge.policy].definition.is_metered() =>
+                {
+                    self.record(account, outcomes, USED, 0);
+                }
                 _ => {}
             }
         }

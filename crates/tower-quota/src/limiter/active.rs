@@ -10,15 +10,17 @@ use tower_quota_core::{Cost, Counters, Micros, Orders, Rule};
 use tower_quota_wire::Dialects;
 
 use super::Lasting;
-use super::active_policy::{ActivePolicy, SideCounts};
+use super::active_policy::ActivePolicy;
 use super::error::NoSuchPolicy;
 use super::headers::usual_policy_header;
+use super::order_effect::KnownEffects;
 use super::recent::Recent;
 use crate::extension::Identity;
 use crate::lock;
 use crate::pattern::{Index, Patterns};
 use crate::policy::Policies;
 use crate::request::ClientFinder;
+use crate::usage::Book;
 
 /// The most warnings that are remembered, in case an app makes up names without end.
 const MAX_WARNINGS: usize = 64;
@@ -26,10 +28,11 @@ const MAX_WARNINGS: usize = 64;
 pub(super) struct ActivePolicies {
     pub(super) source: Policies,
     pub(super) policies: Vec<ActivePolicy>,
-    /// What the store was told of each policy, and then of their [side counts](SideCounts).
+    /// What the store was told of each policy, and then of the claims of their events.
     pub(super) rules: Vec<Rule>,
     pub(super) counters: Arc<dyn Counters>,
     pub(super) orders: Arc<Orders>,
+    pub(super) effects: KnownEffects,
     pub(super) has_asked_for_orders: AtomicBool,
     pub(super) recent: Recent,
     pub(super) has_shedders: bool,
@@ -58,13 +61,25 @@ impl ActivePolicies {
         }
         let mut rules: Vec<_> = policies.iter().map(|policy| policy.rule(settings)).collect();
         for policy in &mut policies {
-            policy.side_counts = SideCounts::add(policy, lasting.event_hook.is_some(), &mut rules);
+            policy.add_claims(lasting.event_hook.is_some(), &mut rules);
         }
         let counters = lasting.store.open(&rules);
         for (policy, rule) in policies.iter_mut().zip(&rules) {
             let name = policy.name().to_ascii_lowercase();
             policy.id = counters.hash(&[(*name).into(), (*rule.key).into()]).0[0];
+            let is_metered = policy.definition.is_metered();
+            let book = || {
+                Book::new(
+                    &lasting.bookkeeper,
+                    settings,
+                    &settings.policies[policy.index],
+                    (policy.id, rule),
+                    is_metered,
+                )
+            };
+            policy.book = policy.definition.lists_callers().then(book).map(Arc::new);
         }
+        lasting.bookkeeper.open(policies.iter().filter_map(|policy| policy.book.clone()).collect());
         Self {
             exempt_patterns: settings
                 .exemptions
@@ -74,6 +89,7 @@ impl ActivePolicies {
             finder: ClientFinder::new(&settings.client_ip),
             counters,
             orders: lasting.records.orders(),
+            effects: KnownEffects::default(),
             has_asked_for_orders: false.into(),
             recent: Recent::default(),
             dialects: source.dialects(),
@@ -87,6 +103,18 @@ impl ActivePolicies {
             lasting,
             source,
         }
+    }
+
+    /// One of the two books that a policy can have, whichever it writes to.
+    pub(super) fn book(&self, policy: &ActivePolicy, is_metered: bool) -> Book {
+        let (settings, rule) = (self.source.settings(), &self.rules[policy.index]);
+        Book::new(
+            &self.lasting.bookkeeper,
+            settings,
+            &settings.policies[policy.index],
+            (policy.id, rule),
+            is_metered,
+        )
     }
 
     pub(super) fn find(&self, name: &str) -> Result<&ActivePolicy, NoSuchPolicy> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use http::Method;
-use tower_quota_core::{Algorithm, KeyPart, Limit, OnFailure, Period, Priority, Rule};
+use tower_quota_core::{Algorithm, KeyPart, Limit, Period, Priority, Rule};
 use tower_quota_wire::REQUESTS;
 
 use super::conditions::{ActiveCase, Test, cases, tests};
@@ -16,12 +16,13 @@ use crate::address::{self, Prefixes};
 use crate::pattern::Patterns;
 use crate::policy::{Allowance, Key, Mode, PLAN, Policy, Settings, Source};
 use crate::request::as_read;
+use crate::usage::Book;
 use crate::word;
 
 pub(super) struct ActivePolicy {
     /// Its place in the file, by which a charge names it.
     pub(super) index: usize,
-    /// Stands for it in the store's lists, and outlasts a change of limit or algorithm.
+    /// Stands for it among the orders and in the ledger, and outlasts a change of limit or algorithm.
     pub(super) id: u64,
     pub(super) definition: Policy,
     pub(super) limit: Limit,
@@ -45,7 +46,10 @@ pub(super) struct ActivePolicy {
     pub(super) overrides: HashMap<KeyPart<'static>, Allowance>,
     /// Policies with the same number have the same key in any request.
     pub(super) key_class: usize,
-    pub(super) side_counts: SideCounts,
+    /// The index of the rule under which its events are claimed, if it has any.
+    pub(super) claims: Option<usize>,
+    /// Present if it has `meter` or `label`.
+    pub(super) book: Option<Arc<Book>>,
     /// Its key names a customer, whose billing day then applies.
     pub(super) takes_billing_day: bool,
     pub(super) is_concurrency: bool,
@@ -61,42 +65,6 @@ pub(super) struct ActivePolicy {
     pub(super) instruments: Instruments,
     /// Whether the warning about its `when` has been given.
     pub(super) warned: AtomicBool,
-}
-
-/// What else the store counts for a policy. Each is the index of a rule with fixed windows.
-#[derive(Clone, Copy, Default)]
-pub(super) struct SideCounts {
-    /// How often each caller is refused, if the callers are listed.
-    pub(super) refusals: Option<usize>,
-    /// Which events have fired, if the policy has any.
-    pub(super) events: Option<usize>,
-}
-
-impl SideCounts {
-    pub(super) fn add(policy: &ActivePolicy, has_hook: bool, rules: &mut Vec<Rule>) -> Self {
-        let mut add = |suffix| {
-            let own = &rules[policy.index];
-            // No policy can have such a name.
-            let mut rule = Rule::new(format!("{}#{suffix}", own.name), Algorithm::FixedWindow);
-            (rule.key, rule.timezone) = (own.key.clone(), own.timezone.clone());
-            (rule.max_keys, rule.local, rule.on_failure) =
-                (own.max_keys, own.local, OnFailure::Local);
-            rules.push(rule);
-            rules.len() - 1
-        };
-        let has_events =
-            has_hook && !policy.is_concurrency || !policy.definition.thresholds.is_empty();
-        let refusals = policy.definition.lists_callers().then(|| add("refusals"));
-        let events = has_events.then(|| add("events"));
-        // An estimate must set off no event. Under a lease, `used` already leaves estimates out.
-        rules[policy.index].reports_pending = has_events && !policy.definition.lease;
-        Self { refusals, events }
-    }
-
-    #[inline]
-    pub(super) fn any(self) -> bool {
-        self.refusals.is_some() || self.events.is_some()
-    }
 }
 
 impl ActivePolicy {
@@ -139,7 +107,8 @@ impl ActivePolicy {
             has_plans: policy.plans.values().any(|plan| plan.limit().is_some()),
             overrides: HashMap::new(),
             key_class: earlier.iter().position(same_key).unwrap_or(earlier.len()),
-            side_counts: SideCounts::default(),
+            claims: None,
+            book: None,
             takes_billing_day: policy
                 .key
                 .iter()
@@ -192,6 +161,27 @@ impl ActivePolicy {
         rule.local = policy.local;
         rule.on_failure = policy.on_failure.unwrap_or(settings.on_failure);
         rule
+    }
+
+    /// Adds the rule that lets each of its events fire once, if it has any.
+    pub(super) fn add_claims(&mut self, has_hook: bool, rules: &mut Vec<Rule>) {
+        if self.definition.thresholds.is_empty() && (!has_hook || self.is_concurrency) {
+            return;
+        }
+        let own = &mut rules[self.index];
+        // An estimate must set off no event. Under a lease, `used` already leaves estimates out.
+        own.reports_pending = !self.definition.lease;
+        // No policy can have such a name.
+        let mut rule = Rule::new(format!("{}#events", own.name), Algorithm::TokenBucket);
+        (rule.key, rule.max_keys, rule.local) = (own.key.clone(), own.max_keys, own.local);
+        self.claims = Some(rules.len());
+        rules.push(rule);
+    }
+
+    /// Whether the ledger or events need to know who its callers are.
+    #[inline]
+    pub(super) fn is_watched(&self) -> bool {
+        self.claims.is_some() || self.book.is_some()
     }
 
     /// Whether some callers who share a key under `other` have keys of their own under this.
@@ -256,11 +246,18 @@ impl ActivePolicy {
     #[inline]
     pub(super) fn charged_limit(&self, allowance: Allowance) -> Result<Limit, Skip> {
         match allowance {
-            Allowance::Limited(limit) => Ok(limit),
-            Allowance::Unlimited if self.definition.is_metered() => Ok(self.limit.unlimited()),
-            Allowance::Unlimited => Err(Skip::Unlimited),
+            Allowance::Limited(limit) if !limit.is_unlimited() => Ok(limit),
+            Allowance::Limited(limit) => self.counting(limit),
+            Allowance::Unlimited => self.counting(self.limit.unlimited()),
             Allowance::Blocked => Err(Skip::Blocked),
         }
+    }
+
+    /// Under `meter`, a fixed window counts an unlimited caller too, so that its periods are those of any other.
+    fn counting(&self, unlimited: Limit) -> Result<Limit, Skip> {
+        let is_fixed =
+            self.definition.effective_algorithm().for_limit(&unlimited) == Algorithm::FixedWindow;
+        if is_fixed && self.definition.is_metered() { Ok(unlimited) } else { Err(Skip::Unlimited) }
     }
 
     /// Whether a response with `status` keeps its charge.

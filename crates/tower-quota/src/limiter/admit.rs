@@ -63,7 +63,7 @@ impl Limiter {
 #[inline(always)]
 pub(super) fn ask(pass: Pass, route: u64, unproven: Option<Box<Unproven>>) -> Answer<Decided> {
     let active = &pass.active;
-    if pass.accounts.is_empty()
+    if pass.accounts.iter().all(|account| account.is_charged)
         && (active.orders.is_empty() || !active.may_have_orders(&pass.charges))
     {
         return ask_store_and_gates(pass, route, unproven);
@@ -88,21 +88,7 @@ fn ask_under_orders(
     if let Err(refusal) = pass.follow_orders() {
         return Answer::Ready(Err(refusal));
     }
-    let active = &pass.active;
-    let stray: Vec<_> =
-        pass.charges.iter().filter(|charge| active.has_stray_grant(charge)).copied().collect();
-    if stray.is_empty() && pass.charges.iter().all(|charge| active.ended_grants(charge).is_none()) {
-        return ask_store_and_gates(pass, route, unproven);
-    }
-    Answer::Pending(Box::pin(async move {
-        for charge in &stray {
-            drop(pass.active.move_grants(charge).await);
-        }
-        for charge in &pass.charges {
-            drop(pass.active.close_grants(charge).await);
-        }
-        ask_store_and_gates(pass, route, unproven).await
-    }))
+    ask_store_and_gates(pass, route, unproven)
 }
 
 /// Adaptive policies come last, so that a request which is refused anyway takes no seat.

@@ -1,10 +1,11 @@
 //! Work that goes on after its request, and that a flush waits for.
 
 use std::sync::Mutex;
+use std::task::{Context, Waker};
 
 use tokio::runtime::Handle;
 use tokio::sync::watch;
-use tower_quota_core::Answer;
+use tower_quota_core::{Answer, BoxFuture};
 
 use crate::lock;
 
@@ -26,6 +27,13 @@ impl Background {
                 work.await;
                 drop(running);
             });
+        }
+    }
+
+    /// The same for work that may have nothing to wait for, and then needs no runtime.
+    pub(super) fn run_or_finish(&self, mut work: BoxFuture<()>) {
+        if work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+            self.run(Answer::Pending(work));
         }
     }
 

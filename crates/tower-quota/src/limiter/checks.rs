@@ -90,7 +90,7 @@ impl Limiter {
         let clock = &*active.lasting.clock;
         let deadline = clock.now().monotonic + LONGEST_WAIT.min(patience.into());
         let found = active.find(policy).ok().filter(|policy| policy.shedder.is_none());
-        let Some(account) = found.and_then(|policy| active.account(&caller, policy).ok()) else {
+        let Some(account) = found.and_then(|policy| active.account_of(&caller, policy).ok()) else {
             return self.check(policy, caller).await;
         };
 
@@ -132,8 +132,8 @@ impl Limiter {
     /// If the store says that the caller has to wait: how long, and what it takes to refuse it.
     async fn look(&self, policy: &str, caller: &Caller) -> Option<(Micros, Pass, Outcome)> {
         let active = self.active();
-        let account = active.account(caller, active.find(policy).ok()?).ok()?;
-        let charge = active.under_orders(account.charge, account.allowance).charged.ok()??;
+        let account = active.account_of(caller, active.find(policy).ok()?).ok()?;
+        let charge = active.charged_under_orders(account.charge, account.allowance).ok()??;
         let outcome = active.counters.peek(&charge).await.ok()?;
         let Verdict::Refused { wait } = outcome.verdict else { return None };
         let is_enforced = !active.policies[charge.policy].is_shadow;

@@ -1,4 +1,4 @@
-use tower_quota_core::StoreError;
+use tower_quota_core::{Day, StoreError};
 
 use super::skip::Fault;
 use crate::policy::{ConfigError, Settings};
@@ -34,6 +34,15 @@ pub enum LimiterError {
     /// The store keeps no list of this policy's callers.
     #[error("the callers of {0:?} are not listed; give the policy `label` or `meter`")]
     NotListed(String),
+    /// The ledger has no usage of this policy.
+    #[error("{0:?} has no usage by day; give the policy `meter = true`")]
+    NotMetered(String),
+    /// The first of two dates is after the last.
+    #[error("the first day, {0}, is after the last, {1}")]
+    Dates(Day, Day),
+    /// The text is not that of a [`Cursor`](crate::Cursor).
+    #[error("this is not a cursor that a page has given")]
+    Cursor,
     /// The hook for events has had five seconds, and this many are still waiting.
     #[error("{0} events are still waiting for the `on_event` hook after five seconds")]
     HookTooSlow(u64),

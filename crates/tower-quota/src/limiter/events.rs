@@ -8,17 +8,16 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tower_quota_core::{
-    Answer, Charge, KeyPart, Limit, Micros, Outcome, Period, Reply, StoreError, Verdict,
+    Answer, Charge, KeyHash, KeyPart, Limit, Micros, Outcome, Period, Reply, StoreError, Verdict,
 };
 
 use super::account::Account;
 use super::active::ActivePolicies;
 use super::event_hook::EventHook;
 use super::label::Label;
+use super::metering::window_end;
 use crate::extension::Standing;
-
-/// A month that two changes of billing day have stretched is shorter than this.
-const LONGEST_MONTH: Micros = Micros::from_seconds(80 * 86_400);
+use crate::usage::has_fired;
 
 /// Something that has happened to a caller's quota. See [`on_event`](crate::LimiterBuilder::on_event).
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,7 +51,7 @@ pub enum EventKind {
 impl ActivePolicies {
     /// Fires the events that `outcome` calls for, unless they have fired.
     pub(super) fn raise_events(&self, account: &Account, charge: &Charge, outcome: &Outcome) {
-        let Some(rule) = self.policies[charge.policy].side_counts.events else { return };
+        let Some(rule) = self.policies[charge.policy].claims else { return };
         if let (Verdict::Refused { wait }, true) = (outcome.verdict, outcome.starts_block) {
             self.raise(
                 account,
@@ -110,36 +109,9 @@ impl ActivePolicies {
         crossed.chain(is_spent.then(|| (EventKind::Exhausted, format!("exhausted-{capacity}"))))
     }
 
-    /// A charge under `rule` that the fleet can make once in a period, for the charge's key and `name`.
-    pub(super) fn claim(&self, rule: usize, charge: &Charge, name: &str) -> Option<Charge> {
-        let key = charge.key.to_bytes();
-        let once = charge.limit.with_count(1).and_then(|limit| limit.with_burst(1)).ok()?;
-        let mut claim = Charge::new(
-            rule,
-            self.counters.hash(&[KeyPart::Value(key[..].into()), name.into()]),
-            once,
-            1,
-        );
-        claim.billing_day = charge.billing_day;
-        Some(claim)
-    }
-
-    /// `claim` under a window that is still open when the period from `start` ends, however far a change of
-    /// billing day or time zone stretches that period.
-    fn outlasting(&self, claim: Charge, start: Micros) -> Charge {
-        let longest = match claim.limit.period() {
-            Period::Month => LONGEST_MONTH,
-            period => period.length() + period.length(),
-        };
-        let mut longer = (90..=180).filter_map(|eightieths| {
-            // The odd second keeps it off the calendar, and so the same in every time zone.
-            let seconds = longest.ceil_seconds() * eightieths / 80 + 1;
-            let mut longer = claim;
-            longer.limit = Limit::per(1, Duration::from_secs(seconds)).ok()?;
-            (self.rules[claim.policy].windows(&longer, start)[2] >= start + longest)
-                .then_some(longer)
-        });
-        longer.next().unwrap_or(claim)
+    /// The key under which the event `name` is claimed for the charge's caller.
+    fn claim_key(&self, charge: &Charge, name: &str) -> KeyHash {
+        self.counters.hash(&[KeyPart::Value(charge.key.to_bytes()[..].into()), name.into()])
     }
 
     fn raise(
@@ -166,40 +138,48 @@ impl ActivePolicies {
                 return;
             }
         }
-        let stored = outcome.standing.and_then(|standing| standing.dates.bounds());
-        let start = stored
-            .map_or_else(|| self.rules[rule].windows(charge, now.utc)[1], |[_, start, _]| start);
-        // Where a period can move, its claim names it, so that the next period has a claim of its own.
-        let claim = match stored.is_some() || charge.limit.period() == Period::Month {
-            true => self.claim(rule, charge, &format!("{name}:{}", start.0)),
-            false => self.claim(rule, charge, name),
-        };
-        let Some(claim) = claim else { return };
-        let since = if is_block { now.utc } else { start };
-        if !is_block && !self.recent.is_news(rule, claim.key, (since, claim.limit), now.monotonic) {
+        let ends = outcome.standing.and_then(|standing| window_end(charge, &standing));
+        let end = ends.unwrap_or_else(|| self.rules[charge.policy].window(charge, now.utc).end);
+        let time = if is_block { now.utc } else { end }.0 / Micros::SECOND.0;
+        // Two plans' periods can end together.
+        let occasion = format!("{name}:{}:{time}", charge.limit.period().length().ceil_seconds());
+        let key = self.claim_key(charge, &occasion);
+        if !is_block && !self.recent.should_claim(rule, key, now.monotonic) {
             return;
         }
         let Some(standing) = Standing::of(policy.name(), charge, outcome) else { return };
-        let id = format!(
-            "{}:{:016x}:{name}:{}",
-            policy.name(),
-            charge.key.0[0],
-            since.0 / Micros::SECOND.0
-        );
+        let id = format!("{}:{:016x}:{occasion}", policy.name(), charge.key.0[0]);
         let event = Event { id, kind, caller: self.label(policy, &account.key), standing };
         if is_block {
             return fire(event, hook.filter(|_| !is_full));
         }
-        let claim = if stored.is_some() { self.outlasting(claim, start) } else { claim };
-        let claimed = self.counters.admit(&[claim]).map(move |claimed| {
-            if claimed
+        let Ok(once) = Limit::per(1, claim_life(charge.limit.period()).into()) else { return };
+        let claimed = self.counters.admit(&[Charge::new(rule, key, once, 1)]).map(|claimed| {
+            claimed
                 .is_ok_and(|outcomes| outcomes.iter().all(|outcome| !outcome.verdict.is_refusal()))
-            {
+        });
+        let earlier = self.lasting.bookkeeper.beside_counters(policy.definition.local);
+        if !earlier.has_past() || !charge.limit.period().is_dated() {
+            return self.lasting.background.run(claimed.map(|is_first| {
+                if is_first {
+                    fire(event, hook)
+                }
+            }));
+        }
+        let rule = &self.rules[charge.policy];
+        let has_fired =
+            has_fired(earlier, rule, charge, name, now.utc, &|name| self.claim_key(charge, name));
+        self.lasting.background.run_or_finish(Box::pin(async move {
+            if claimed.await && !has_fired.await {
                 fire(event, hook);
             }
-        });
-        self.lasting.background.run(claimed);
+        }));
     }
+}
+
+/// Longer than any window of the period lasts, so that the window's claim is made once.
+fn claim_life(period: Period) -> Micros {
+    (period.longest() + period.longest()).min(Micros(366 * Micros::DAY.0))
 }
 
 fn fire(event: Event, hook: Option<Arc<EventHook>>) {

@@ -2,15 +2,15 @@
 
 use std::collections::HashSet;
 
-use tower_quota_core::{Charge, Limit, StoreError};
+use tower_quota_core::{Charge, KeyHash, Limit, StoreError};
 
 use super::active::ActivePolicies;
 use super::active_policy::ActivePolicy;
 use super::caller::Caller;
 use super::error::LimiterError;
 use super::label::Label;
-use super::roster::Listed;
 use crate::policy::Allowance;
+use crate::usage::Note;
 
 /// A caller, with what the app gave and the store remembers put together.
 #[derive(Clone)]
@@ -19,36 +19,48 @@ pub(super) struct KnownCaller {
     pub(super) charge: Charge,
     pub(super) allowance: Allowance,
     pub(super) is_plan_known: bool,
+    /// Its note in the policy's book.
+    pub(super) note: Option<Note>,
 }
 
 impl KnownCaller {
-    /// The caller whom `records` are about. There is at least one.
-    pub(super) fn from_list(policy: &ActivePolicy, records: &[Listed]) -> Self {
-        let cost = policy.definition.effective_cost();
-        let mut found = Self {
-            label: records[0].label.clone(),
-            charge: Charge::new(policy.index, records[0].key, policy.limit, cost),
+    /// A caller of whom only the key is known. It is taken to have the policy's own limit.
+    pub(super) fn unknown(policy: &ActivePolicy, key: KeyHash) -> Self {
+        Self {
+            label: Label::default(),
+            charge: Charge::new(
+                policy.index,
+                key,
+                policy.limit,
+                policy.definition.effective_cost(),
+            ),
             allowance: policy.limit.into(),
             is_plan_known: true,
-        };
-        found.recall(policy, records, &Caller::default());
-        found
+            note: None,
+        }
     }
 
-    /// Takes from the list what `given` leaves out.
-    fn recall(&mut self, policy: &ActivePolicy, records: &[Listed], given: &Caller) {
-        let Some(listed) = records.first() else { return };
+    pub(super) fn from_note(policy: &ActivePolicy, key: KeyHash, note: Option<Note>) -> Self {
+        let mut found = Self::unknown(policy, key);
+        let texts = note.as_ref().map(|note| found.recall(policy, note, &Caller::default()));
+        Self { label: Label::of(policy, key, texts), note, ..found }
+    }
+
+    /// Takes from the note what `given` leaves out, and returns the texts of the note's label.
+    fn recall(&mut self, policy: &ActivePolicy, note: &Note, given: &Caller) -> Vec<String> {
+        let profile = note.profile();
         if !given.has_allowance() {
             let fits = |allowance: &Allowance| {
                 allowance.limit().is_none_or(|limit| policy.own_limit(limit).is_ok())
             };
             (self.allowance, self.is_plan_known) =
-                (listed.allowance.filter(fits).unwrap_or(self.allowance), true);
+                (profile.allowance.filter(fits).unwrap_or(self.allowance), true);
             self.charge.limit = policy.charged_limit(self.allowance).unwrap_or(policy.limit);
         }
         if self.charge.billing_day == 0 {
-            self.charge.billing_day = listed.billing_day;
+            self.charge.billing_day = note.billing_day;
         }
+        profile.texts
     }
 }
 
@@ -63,7 +75,7 @@ impl ActivePolicies {
         caller: &Caller,
     ) -> Result<KnownCaller, LimiterError> {
         let policy = self.find(policy)?;
-        let account = self.account(caller, policy).map_err(LimiterError::Caller)?;
+        let account = self.account_of(caller, policy).map_err(LimiterError::Caller)?;
         let is_plan_known = caller.has_allowance()
             || policy.definition.plans.is_empty()
             || policy.overridden(&account.key).is_some();
@@ -72,10 +84,19 @@ impl ActivePolicies {
             charge: account.charge,
             allowance: account.allowance,
             is_plan_known,
+            note: None,
         };
         self.load_orders().await?;
-        if policy.definition.lists_callers() {
-            found.recall(policy, &self.listed(policy, Some(found.charge.key)).await?, caller);
+        let Some(book) = &policy.book else { return Ok(found) };
+        let (keeper, key) = (&self.lasting.bookkeeper, found.charge.key);
+        found.note = keeper.note(book, key).await?;
+        // A caller may not have been seen since `meter` was turned on or off.
+        let note = match found.note.clone() {
+            None => keeper.note(&self.book(policy, !book.is_metered).without_import(), key).await?,
+            note => note,
+        };
+        if let Some(note) = note {
+            found.recall(policy, &note, caller);
         }
         Ok(found)
     }

@@ -3,7 +3,8 @@
 use std::fmt;
 
 use serde_json::Value;
-use tower_quota_core::KeyPart;
+use tower_quota_core::ledger::OVERFLOW;
+use tower_quota_core::{KeyHash, KeyPart};
 
 use super::active::ActivePolicies;
 use super::active_policy::ActivePolicy;
@@ -11,6 +12,8 @@ use crate::policy::Key;
 use crate::word;
 
 const MAX_CHARS: usize = 256;
+/// Stands for the callers who came past a day's limit of new ones. No caller's own text is ever this.
+const OTHERS: &str = "(other callers, past the limit of new callers in a day)";
 
 /// Who a caller is: a name and a text for each part of the policy's key.
 ///
@@ -31,6 +34,25 @@ impl Label {
         self.0.iter().map(|(name, text)| (&**name, &**text))
     }
 
+    /// Whether it stands for all the callers who came past the ledger's limit of new callers in a day.
+    pub fn is_overflow(&self) -> bool {
+        self.parts().any(|(_, text)| text == OTHERS)
+    }
+
+    /// Without `texts`, each part shows the fingerprint of the whole key.
+    pub(super) fn of(policy: &ActivePolicy, key: KeyHash, texts: Option<Vec<String>>) -> Self {
+        let parts = policy.definition.key.iter().filter(|part| **part != Key::Global);
+        let texts = texts.unwrap_or_else(|| {
+            let text = if key == OVERFLOW { OTHERS.to_owned() } else { fingerprint(key) };
+            vec![text; parts.clone().count()]
+        });
+        let entry = |(index, (part, text)): (usize, (&Key, String))| match (part, index) {
+            (Key::Manual, 1..) => (format!("manual-{}", index + 1), text),
+            _ => (part.name().to_owned(), text),
+        };
+        Self(parts.cycle().zip(texts).enumerate().map(entry).collect())
+    }
+
     pub(super) fn to_json(&self) -> Value {
         serde_json::json!(self.0)
     }
@@ -49,34 +71,39 @@ impl fmt::Display for Label {
     }
 }
 
+fn fingerprint(key: KeyHash) -> String {
+    format!("#{:016x}", key.0[0])
+}
+
 impl ActivePolicies {
     pub(super) fn label(&self, policy: &ActivePolicy, key: &[KeyPart<'_>]) -> Label {
+        Label::of(policy, KeyHash::default(), Some(self.label_texts(policy, key)))
+    }
+
+    pub(super) fn label_texts(&self, policy: &ActivePolicy, key: &[KeyPart<'_>]) -> Vec<String> {
         let parts = policy.definition.key.iter().filter(|part| **part != Key::Global).cycle();
-        let entry = |(index, (part, value)): (usize, (&Key, &KeyPart<'_>))| {
+        let text = |(part, value): (&Key, &KeyPart<'_>)| {
             let is_safe =
                 policy.definition.label.iter().any(|named| word::same(named.name(), part.name()));
-            let fingerprint =
-                format!("#{:016x}", self.counters.hash(std::slice::from_ref(value)).0[0]);
-            let text = match value {
+            let fingerprint = || fingerprint(self.counters.hash(std::slice::from_ref(value)));
+            match value {
                 // An address that stands in for an identity is not what was named.
                 KeyPart::Address(address) if is_safe && !matches!(part, Key::Identity(_)) => {
                     address.to_string()
                 }
                 KeyPart::Value(bytes) if is_safe => match str::from_utf8(bytes) {
-                    Ok(text) if text.chars().count() <= MAX_CHARS => text.to_owned(),
+                    Ok(text) if text.chars().count() <= MAX_CHARS && text != OTHERS => {
+                        text.to_owned()
+                    }
                     _ => String::from_utf8_lossy(bytes)
                         .chars()
                         .take(MAX_CHARS)
-                        .chain(fingerprint.chars())
+                        .chain(fingerprint().chars())
                         .collect(),
                 },
-                _ => fingerprint,
-            };
-            match (part, index) {
-                (Key::Manual, 1..) => (format!("manual-{}", index + 1), text),
-                _ => (part.name().to_owned(), text),
+                _ => fingerprint(),
             }
         };
-        Label(parts.zip(key).enumerate().map(entry).collect())
+        parts.zip(key).map(text).collect()
     }
 }

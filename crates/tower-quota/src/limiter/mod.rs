@@ -7,7 +7,6 @@ mod active;
 mod active_policy;
 mod admit;
 mod background;
-mod billing_day;
 mod caller;
 mod checks;
 mod conditions;
@@ -16,20 +15,21 @@ mod event_hook;
 mod events;
 mod explain;
 mod facts;
-mod grant_window;
 mod grpc_methods;
 mod headers;
 mod key_locks;
 mod known_caller;
 mod label;
+mod metering;
 mod nested;
+mod order_effect;
 mod orders;
 mod overload;
+mod pages;
 mod permit;
 mod processor;
 mod recent;
 mod refusal;
-mod roster;
 mod running;
 mod select;
 mod shadow;
@@ -40,7 +40,6 @@ mod telemetry;
 mod usage;
 #[cfg(feature = "watch")]
 mod watch;
-mod write_off;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
@@ -63,6 +62,7 @@ use self::key_locks::KeyLocks;
 pub use self::label::Label;
 pub(crate) use self::nested::Asker;
 pub use self::orders::{Order, OrderKind};
+pub use self::pages::{Cursor, DailyUsage, Page};
 pub(crate) use self::permit::PendingOutcomes;
 pub use self::permit::Permit;
 use self::refusal::BodyHook;
@@ -74,6 +74,7 @@ pub use self::usage::Usage;
 pub use self::watch::Watch;
 use crate::lock;
 use crate::policy::{Key, Policies};
+use crate::usage::Bookkeeper;
 
 /// A handle to the policies and their spending. Clones are cheap and share both.
 ///
@@ -91,14 +92,13 @@ struct Reloadable {
 
 /// What stays the same through a limiter's reloads.
 struct Lasting {
+    bookkeeper: Bookkeeper,
     store: Arc<dyn Store>,
     records: Arc<dyn Records>,
     clock: Arc<dyn Clock>,
     event_hook: Option<Arc<EventHook>>,
     background: Background,
     acquire_locks: KeyLocks,
-    /// So that only one request writes off an ended grant.
-    write_off_locks: KeyLocks,
     grpc_methods: GrpcMethods,
     shedders: Shedders,
     body_hook: ArcSwapOption<BodyHook>,
@@ -140,6 +140,7 @@ impl LimiterBuilder {
             .unwrap_or_else(|| self.policies.storage.store(self.policies.settings(), &clock));
         let store = Tiered::around(store, Arc::clone(&clock));
         let lasting = Lasting {
+            bookkeeper: Bookkeeper::new(&*store, Arc::clone(&clock)),
             records: store
                 .records()
                 .unwrap_or_else(|| Arc::new(MemoryRecords::new(Arc::clone(&clock)))),
@@ -148,7 +149,6 @@ impl LimiterBuilder {
             event_hook: self.event_hook.map(Arc::new),
             background: <_>::default(),
             acquire_locks: <_>::default(),
-            write_off_locks: <_>::default(),
             grpc_methods: <_>::default(),
             shedders: <_>::default(),
             body_hook: <_>::default(),
@@ -205,7 +205,7 @@ impl Limiter {
         Ok(())
     }
 
-    /// Completes once all that has been spent, refunded or blocked so far is in Redis or in the file,
+    /// Completes once all that has been spent, refunded, blocked or metered so far is in Redis or in the file,
     /// and the hook has had the events that were queued.
     ///
     /// A normal exit does this by itself. Call it before `std::process::exit`, or to know the
@@ -213,7 +213,8 @@ impl Limiter {
     /// nothing, or if the hook needs over five seconds. The work is then still kept and tried again.
     pub async fn flush(&self) -> Result<(), LimiterError> {
         let lasting = Arc::clone(&self.active().lasting);
-        let saved = lasting.store.flush().await;
+        let counters = lasting.store.flush();
+        let saved = lasting.bookkeeper.flush().await.and(counters.await);
         lasting.background.finish().await;
         let delivered = match &lasting.event_hook {
             Some(hook) => hook.flush().await,

@@ -6,12 +6,13 @@ use std::task::Context;
 
 use http::{Extensions, Response};
 use tower_quota_core::{
-    Adjust, Answer, BoxFuture, Charge, Cost, End, Micros, Outcome, Receipt, Reply, Verdict,
+    Adjust, Answer, BoxFuture, Charge, Cost, End, Micros, Outcome, Reply, Verdict,
 };
 use tower_quota_wire::{Grpc, effective_status};
 
 use super::active_policy::ActivePolicy;
 use super::grpc_methods::Unproven;
+use super::metering::Unbilled;
 use super::nested::Pass;
 use super::refusal::Refusal;
 use super::running::Running;
@@ -32,6 +33,7 @@ pub struct Permit {
     /// One for each charge. A charge is open while its outcome has a receipt.
     outcomes: Vec<Outcome>,
     running: Option<Box<Running>>,
+    unbilled: Unbilled,
     unproven: Option<Box<Unproven>>,
     /// When the standings were read. It is noted only if the headers will give an exact wait.
     read_at: Option<Micros>,
@@ -51,6 +53,11 @@ impl Permit {
         unproven: Option<Box<Unproven>>,
     ) -> Self {
         let mut permit = Self {
+            unbilled: if pass.metered().next().is_some() {
+                Unbilled::Everything
+            } else {
+                Unbilled::Nothing
+            },
             pass,
             seats: Vec::new(),
             outcomes,
@@ -60,25 +67,9 @@ impl Permit {
             is_queued: false,
             counted: false,
         };
-        if !permit.pass.accounts.is_empty() {
-            permit.meter_shadow_refusals();
-        }
         permit.is_queued = permit.pass.active.has_queues && permit.delay() > Micros::ZERO;
         permit.note_reading();
         permit
-    }
-
-    /// A metered shadow policy counts what it would have refused, since that is served too. Such a
-    /// charge gets a blank receipt, and is spent when it ends.
-    #[cold]
-    fn meter_shadow_refusals(&mut self) {
-        for (charge, outcome) in self.pass.charges.iter().zip(&mut self.outcomes) {
-            if outcome.verdict.is_refusal()
-                && self.pass.active.policies[charge.policy].definition.is_metered()
-            {
-                outcome.receipt = Some(Receipt::default());
-            }
-        }
     }
 
     #[inline]
@@ -109,6 +100,7 @@ impl Permit {
 
     /// Replaces each charge by its final price. 0 refunds it.
     pub fn settle(mut self, price: u64) {
+        self.unbilled.bill_rest(&self.pass, &self.outcomes, |_| Some(price));
         (0..self.outcomes.len()).for_each(|index| _ = self.end(index, End::Price(price)));
     }
 
@@ -203,6 +195,9 @@ impl Permit {
         self.running = extensions
             .get::<RunningCost>()
             .map(|cost| Running::new(cost.clone(), &self.pass, &self.outcomes));
+        if let Unbilled::Everything = self.unbilled {
+            self.unbilled.bill_response(&self.pass, &self.outcomes, response);
+        }
         let cost =
             extensions.get::<Cost>().inspect(|cost| self.pass.active.warn_of_unknown_units(cost));
         let succeeded = || Grpc::is_success(response.status(), response.headers());
@@ -266,10 +261,15 @@ impl Permit {
     #[inline]
     pub(crate) fn needed_until_body_ends(&self) -> bool {
         self.outcomes.iter().any(|outcome| outcome.receipt.is_some())
+            || !matches!(self.unbilled, Unbilled::Nothing)
     }
 
     pub(crate) fn poll_running(&mut self, cx: &mut Context<'_>) {
-        self.running.iter_mut().for_each(|running| running.poll(&self.pass, &self.outcomes, cx));
+        if let Some(running) = &mut self.running
+            && running.poll(&self.pass, &self.outcomes, cx)
+        {
+            self.unbilled.bill_streams(&self.pass, &self.outcomes, &running.cost.total());
+        }
     }
 
     /// Ends a charge unless it has ended. The store is asked only if that can change something.
@@ -277,10 +277,6 @@ impl Permit {
     fn end(&mut self, index: usize, end: End) -> Option<Reply<Outcome>> {
         let (charge, receipt) = (&self.pass.charges[index], self.outcomes[index].receipt.take()?);
         let (active, outcome) = (&self.pass.active, &self.outcomes[index]);
-        if outcome.verdict.is_refusal() {
-            drop(active.counters.adjust(charge, Adjust::spend(end.price())));
-            return None;
-        }
         let matters = charge.must_end() || end != End::Price(charge.cost);
         let reply = matters.then(|| active.counters.end(charge, receipt, end));
         if !self.pass.accounts.is_empty() {
@@ -307,11 +303,10 @@ impl Permit {
 
     /// Ends the charges of a request that never ran.
     fn take_back(&mut self) {
+        self.unbilled = Unbilled::Nothing;
         let Pass { active, charges, .. } = &*self.pass;
         let abandoned = &mut self.pass.reports().abandoned;
-        let is_open = |(_, outcome): &(&Charge, Outcome)| {
-            outcome.receipt.is_some() && !outcome.verdict.is_refusal()
-        };
+        let is_open = |(_, outcome): &(&Charge, Outcome)| outcome.receipt.is_some();
         let mut open: Vec<_> =
             charges.iter().zip(self.outcomes.drain(..)).filter(is_open).collect();
         let has_left = |(charge, outcome): &mut (&Charge, Outcome)| {
@@ -335,6 +330,8 @@ impl Permit {
 
     fn end_at(&mut self, total: &Cost) {
         self.pass.active.warn_of_unknown_units(total);
+        self.unbilled.bill_streams(&self.pass, &self.outcomes, total);
+        self.unbilled.bill_rest(&self.pass, &self.outcomes, |unit| total.get(unit));
         for index in 0..self.outcomes.len() {
             let (charge, paid) = (
                 &self.pass.charges[index],

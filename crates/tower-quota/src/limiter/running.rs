@@ -32,8 +32,10 @@ impl Running {
     }
 
     /// About once a second, spends what the cost has grown beyond the charges that are open.
-    pub(super) fn poll(&mut self, pass: &Pass, outcomes: &[Outcome], cx: &mut Context<'_>) {
-        if self.poll_due(&*pass.active.lasting.clock, cx) {
+    /// Returns whether it was time to.
+    pub(super) fn poll(&mut self, pass: &Pass, outcomes: &[Outcome], cx: &mut Context<'_>) -> bool {
+        let is_due = self.poll_due(&*pass.active.lasting.clock, cx);
+        if is_due {
             self.pay(pass, outcomes);
         }
         let asked = self.standings.as_mut().and_then(|standings| standings.get_mut().ok());
@@ -41,6 +43,7 @@ impl Running {
             self.standings = None;
             self.set_ceiling(pass, standings.into_iter());
         }
+        is_due
     }
 
     fn pay(&mut self, pass: &Pass, outcomes: &[Outcome]) {
@@ -71,7 +74,7 @@ impl Running {
             else {
                 continue;
             };
-            let most = match pass.active.under_orders(*charge, charge.limit.into()).charged {
+            let most = match pass.active.charged_under_orders(*charge, charge.limit.into()) {
                 Err(_) => 0,
                 Ok(_) if charge.limit.is_unlimited() => u64::MAX,
                 Ok(_) => {

@@ -8,6 +8,7 @@ use tower_quota_core::{Charge, KeyHash, KeyPart, Limit, Period, Priority};
 use super::account::Account;
 use super::active::ActivePolicies;
 use super::active_policy::ActivePolicy;
+use super::caller::Caller;
 use super::facts::RequestFacts;
 use super::grpc_methods::Unproven;
 use super::shadow::report_shadow_fault;
@@ -77,33 +78,57 @@ impl ActivePolicies {
         selection: &mut Selection,
     ) -> Result<(), (&'a ActivePolicy, Fault)> {
         for policy in policies {
-            let needs_account = match self.charge(facts, policy, &selection.charges) {
-                Ok(charge) => {
-                    selection.charges.push(charge);
-                    policy.side_counts.any()
-                }
-                // A ban or an override may yet apply to it.
-                Err(Skip::Unlimited) if policy.side_counts.any() || !self.orders.is_empty() => true,
-                Err(Skip::Blocked) => true,
-                Err(Skip::Fault(fault)) => {
-                    unless_shadow(policy, fault)?;
-                    continue;
-                }
-                Err(_) => continue,
-            };
-            // A caller who leaves a leaky bucket's queue is refunded under every policy.
-            refundable |= policy.delays;
-            if needs_account {
-                match self.account(facts, policy) {
-                    Ok(account) => selection.accounts.push(account),
-                    Err(fault) => unless_shadow(policy, fault)?,
-                }
+            match self.add_policy(facts, policy, selection) {
+                // A caller who leaves a leaky bucket's queue is refunded under every policy.
+                Ok(()) => refundable |= policy.delays,
+                Err(Skip::Fault(fault)) => unless_shadow(policy, fault)?,
+                Err(_) => {}
             }
         }
         if refundable {
             selection.charges.iter_mut().for_each(|charge| charge.refundable = true);
             selection.accounts.iter_mut().for_each(|account| account.charge.refundable = true);
         }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn add_policy(
+        &self,
+        facts: &impl Facts,
+        policy: &ActivePolicy,
+        selection: &mut Selection,
+    ) -> Result<(), Skip> {
+        if policy.is_watched() {
+            facts.applies(policy)?;
+        } else {
+            match self.charge(facts, policy, &selection.charges) {
+                Ok(charge) => {
+                    selection.charges.push(charge);
+                    return Ok(());
+                }
+                // A ban or an override may yet apply to it.
+                Err(Skip::Unlimited) if !self.orders.is_empty() => {}
+                Err(Skip::Blocked) => {}
+                Err(skip) => return Err(skip),
+            }
+        }
+        self.add_account(facts, policy, selection)
+    }
+
+    #[inline(never)]
+    fn add_account(
+        &self,
+        facts: &impl Facts,
+        policy: &ActivePolicy,
+        selection: &mut Selection,
+    ) -> Result<(), Skip> {
+        let account = self.account(facts, policy)?;
+        if account.is_charged {
+            selection.charges.push(account.charge);
+        }
+        selection.accounts.reserve_exact(1);
+        selection.accounts.push(account);
         Ok(())
     }
 
@@ -129,20 +154,25 @@ impl ActivePolicies {
     }
 
     /// The caller's account under a policy that applies.
-    #[cold]
-    pub(super) fn account(
+    #[inline(always)]
+    fn account(&self, facts: &impl Facts, policy: &ActivePolicy) -> Result<Account, Skip> {
+        let mut key = KeyParts::new();
+        facts.key(policy, &mut key)?;
+        let allowance = allowance(facts, policy, &key)?;
+        let limit = policy.charged_limit(allowance).ok();
+        let charge =
+            priced(facts, policy, self.counters.hash(&key), limit.unwrap_or(policy.limit))?;
+        let key = key.into_iter().map(KeyPart::into_owned).collect();
+        Ok(Account { charge, allowance, is_charged: limit.is_some(), key })
+    }
+
+    pub(super) fn account_of(
         &self,
-        facts: &impl Facts,
+        caller: &Caller,
         policy: &ActivePolicy,
     ) -> Result<Account, Fault> {
-        let mut key = KeyParts::new();
-        if let Err(Skip::Fault(fault)) = facts.key(policy, &mut key) {
-            return Err(fault);
-        }
-        let allowance = allowance(facts, policy, &key)?;
-        let limit = policy.charged_limit(allowance).unwrap_or(policy.limit);
-        let charge = priced(facts, policy, self.counters.hash(&key), limit)?;
-        Ok(Account { charge, allowance, key: key.into_iter().map(KeyPart::into_owned).collect() })
+        self.account(caller, policy)
+            .map_err(|skip| if let Skip::Fault(fault) = skip { fault } else { Fault::WrongCaller })
     }
 }
 
@@ -181,7 +211,7 @@ fn priced(
     let cost = if policy.is_concurrency { 1 } else { facts.cost(policy)? };
     let mut charge = Charge::new(policy.index, key, limit, cost);
     // Any price above one may be an estimate, which events have to leave out until it is settled.
-    charge.refundable = policy.refundable || cost > 1 && policy.side_counts.events.is_some();
+    charge.refundable = policy.refundable || cost > 1 && policy.claims.is_some();
     charge.limits_vary = policy.has_plans || facts.own_limit(policy).is_some();
     if !policy.priorities.is_empty() {
         charge.priority = facts.priority(policy)?;

@@ -3,14 +3,15 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use tower_quota_core::{Algorithm, MAX_COUNT, Micros, ORDERS};
+use tower_quota_core::{Algorithm, Charge, MAX_COUNT, Micros, ORDERS};
 
 use super::Limiter;
 use super::active::ActivePolicies;
 use super::caller::Caller;
 use super::error::LimiterError;
 use super::known_caller::KnownCaller;
-use super::orders::{Order, OrderKind, system_time};
+use super::metering::window_end;
+use super::orders::{Order, OrderKind, granted, system_time};
 use crate::policy::Allowance;
 
 /// Each of these is in force on every instance within a second. It is kept in Redis or the store
@@ -37,28 +38,36 @@ impl Limiter {
             found.is_plan_known || active.one_limit_per_period(policy, None).len() == 1,
             "the policy's plans have different periods, so a grant needs the caller's plan",
         )?;
-        let allowance = active.under_orders(found.charge, found.allowance).allowance;
-        let limit = allowance.limit().filter(|limit| !limit.is_unlimited());
+        let effect = active.under_orders(found.charge, found.allowance);
+        let limit = effect.allowance.limit().filter(|limit| !limit.is_unlimited());
         let limit = limit.ok_or_else(|| LimiterError::Order("this caller is unlimited or blocked, so it has no limit to add to; use an override".to_owned()))?;
         let mut charge = found.charge;
         charge.limit = limit;
 
         let now = active.lasting.clock.now().utc;
+        let (by_calendar, period) = (rule.window(&charge, now).end, limit.period().length());
+        let mut order =
+            active.order(&KnownCaller { charge, ..found }, OrderKind::Grant(amount), None);
+        // The record stays for as long as there could be anything to write off.
         let (until, lingers) = match rule.algorithm.for_limit(&limit) {
-            Algorithm::FixedWindow => (active.grant_end(charge).await?, Micros::ZERO),
-            // The record stays for as long as there could be anything to write off.
+            Algorithm::FixedWindow => {
+                let standing = active.counters.peek(&charge).await?.standing.unwrap_or_default();
+                let until = window_end(&charge, &standing).unwrap_or(by_calendar);
+                order.unopened = (standing.used == 0 && until == by_calendar).then_some(now);
+                (until, Micros::ZERO)
+            }
             Algorithm::TokenBucket => {
-                (now + limit.period().length(), limit.time_to_refill(limit.burst() + amount))
+                let most = effect
+                    .in_force
+                    .iter()
+                    .map(granted)
+                    .fold(limit.burst() + amount, u64::saturating_add);
+                (now + period, limit.time_to_refill(most))
             }
-            Algorithm::SlidingWindow => {
-                let period = limit.period().length();
-                (Micros((now.0 / period.0 + 1) * period.0), period)
-            }
-            _ => (now + limit.period().length(), Micros::ZERO),
+            Algorithm::SlidingWindow => (Micros((now.0 / period.0 + 1) * period.0), period),
+            _ => (now + period, Micros::ZERO),
         };
-        active
-            .give(&KnownCaller { charge, ..found }, OrderKind::Grant(amount), Some(until), lingers)
-            .await
+        active.give(&charge, &Order { until: Some(system_time(until)), ..order }, lingers).await
     }
 
     /// Takes back a caller's grants. What it has spent of them stays spent.
@@ -102,7 +111,8 @@ impl Limiter {
             )?;
             policy.own_limit(limit).map_err(LimiterError::Caller)?;
         }
-        active.give(&found, OrderKind::Override(allowance), active.after(span)?, Micros::ZERO).await
+        let order = active.order(&found, OrderKind::Override(allowance), active.after(span)?);
+        active.give(&found.charge, &order, Micros::ZERO).await
     }
 
     /// Ends a caller's override. Returns whether it had one.
@@ -127,7 +137,8 @@ impl Limiter {
             !active.policies[found.charge.policy].is_shadow,
             "a shadow policy refuses nobody; ban the caller under another",
         )?;
-        active.give(&found, OrderKind::Ban, active.after(span)?, Micros::ZERO).await
+        let order = active.order(&found, OrderKind::Ban, active.after(span)?);
+        active.give(&found.charge, &order, Micros::ZERO).await
     }
 
     /// Ends a caller's ban. Returns whether it had one.
@@ -170,9 +181,6 @@ impl Limiter {
         for record in active.lasting.records.read(ORDERS, &prefix).await? {
             let order = Order::from_record(&active.policies[charge.policy], &record);
             if order.is_some_and(|order| !order.is_over(active.lasting.clock.now().utc)) {
-                if let OrderKind::Grant(_) = like {
-                    active.note_revocation(&record).await;
-                }
                 active.delete_order(record).await?;
                 had_one = true;
             }
@@ -182,29 +190,28 @@ impl Limiter {
 }
 
 impl ActivePolicies {
-    async fn give(
-        &self,
-        found: &KnownCaller,
-        kind: OrderKind,
-        until: Option<Micros>,
-        lingers: Micros,
-    ) -> Result<(), LimiterError> {
-        let (number, period) = match kind {
-            OrderKind::Grant(_) => {
-                (RandomState::new().hash_one(0), found.charge.limit.period().length())
-            }
-            _ => (0, Micros::ZERO),
-        };
-        let id =
-            [&self.order_prefix(&found.charge)[..], &[kind.tag()], &number.to_be_bytes()].concat();
-        let order = Order {
+    fn order(&self, found: &KnownCaller, kind: OrderKind, until: Option<Micros>) -> Order {
+        let is_grant = matches!(kind, OrderKind::Grant(_));
+        Order {
             policy: self.policies[found.charge.policy].name().to_owned(),
             caller: found.label.clone(),
             kind,
             since: system_time(self.lasting.clock.now().utc),
             until: until.map(system_time),
-            period,
-        };
+            period: if is_grant { found.charge.limit.period().length() } else { Micros::ZERO },
+            unopened: None,
+        }
+    }
+
+    async fn give(
+        &self,
+        charge: &Charge,
+        order: &Order,
+        lingers: Micros,
+    ) -> Result<(), LimiterError> {
+        let number = if granted(order) > 0 { RandomState::new().hash_one(0) } else { 0 };
+        let id =
+            [&self.order_prefix(charge)[..], &[order.kind.tag()], &number.to_be_bytes()].concat();
         Ok(self.lasting.records.put(ORDERS, order.to_record(id, lingers)).await?)
     }
 

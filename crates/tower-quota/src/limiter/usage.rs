@@ -1,11 +1,11 @@
-//! Reading what callers have used.
+//! Reading where callers stand, and what they have used in this period and the one before.
 
-use std::collections::HashSet;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use tower_quota_core::{Adjust, Answer, Charge, Limit, Outcome, Reply};
+use tower_quota_core::ledger::OVERFLOW;
+use tower_quota_core::{Adjust, Answer, Charge, Day, Micros, Outcome, Reply, StoreError, TimeZone};
 
 use super::Limiter;
 use super::active::ActivePolicies;
@@ -13,12 +13,16 @@ use super::caller::Caller;
 use super::error::LimiterError;
 use super::known_caller::KnownCaller;
 use super::label::Label;
-use super::orders::{Order, OrderEffect, OrderKind, system_time};
+use super::metering::window_end;
+use super::order_effect::OrderEffect;
+use super::orders::{Order, OrderKind, system_time};
+use super::pages::{Cursor, Page};
 use crate::extension::Standing;
 use crate::policy::Allowance;
+use crate::usage::{Account, Book, Note, Part, Profile, REFUSED, Sighting, USED};
 
 /// How many callers are asked about at once.
-const BATCH: usize = 250;
+const BATCH: usize = 500;
 
 /// All that is known of one caller under one policy.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,15 +35,28 @@ pub struct Usage {
     pub allowance: Option<Allowance>,
     /// `None` if it is unlimited and not metered. If it is banned or blocked, nothing remains.
     pub standing: Option<Standing>,
-    /// Under `meter`, the period of `standing.used`.
+    /// Under `meter`, the period of `standing.used`, if that is of whole days or a fixed window.
     pub period: Option<Range<SystemTime>>,
-    /// Under `meter`, the period of `standing.previous`.
+    /// The same for `standing.previous`.
     pub previous_period: Option<Range<SystemTime>>,
+    /// The ledger's days that `standing.used` is the sum of, if it is from the ledger.
+    pub days: Option<RangeInclusive<Day>>,
+    /// The same for `standing.previous`.
+    pub previous_days: Option<RangeInclusive<Day>>,
     /// How often the policy has refused it in this period, or today if the period is shorter. `None`
     /// unless the policy has `label` or `meter`.
     pub refusals: Option<u64>,
     /// Its grants, override and ban.
     pub orders: Vec<Order>,
+}
+
+/// A caller whose counter has been asked for.
+struct Asked {
+    found: KnownCaller,
+    effect: OrderEffect,
+    /// The charge whose standing is reported.
+    charge: Charge,
+    outcome: Reply<Outcome>,
 }
 
 impl Limiter {
@@ -61,132 +78,212 @@ impl Limiter {
     ) -> Result<Usage, LimiterError> {
         let active = self.active();
         let found = active.look_up(policy, &caller.into()).await?;
-        if let Ok(Some(charge)) = active.under_orders(found.charge, found.allowance).charged
-            && let Some(ended) = active.ended_grants(&charge)
-        {
-            active.write_off(&ended).await?;
+        let (mut account, key) = (Account::default(), found.charge.key);
+        if let Some(book) = &active.policies[found.charge.policy].book {
+            let days = active.first_day(book, &found.charge, found.note.as_ref())..Day(u32::MAX);
+            account =
+                active.lasting.bookkeeper.account(book, key, found.note.clone(), days).await?;
         }
-        Ok(active.usage(found, None).await?)
+        Ok(active.report(active.ask(found), &account).await?.0)
     }
 
-    /// The usage of every caller of a policy with `label` or `meter`, in no order. A caller who has
-    /// also spent under a limit with another period has one more entry for that period.
+    /// The usage of every caller of a policy with `label` or `meter`, in no order. For very many, read it
+    /// [in pages](Self::usage_page).
     pub async fn all_usage(&self, policy: &str) -> Result<Vec<Usage>, LimiterError> {
-        let active = self.active();
-        let policy = active.find(policy)?;
-        if !policy.definition.lists_callers() {
-            return Err(LimiterError::NotListed(policy.name().to_owned()));
-        }
-        active.load_orders().await?;
-        let (listed, mut all) = (active.listed(policy, None).await?, Vec::new());
-        for callers in
-            listed.chunk_by(|one, other| one.key == other.key).collect::<Vec<_>>().chunks(BATCH)
-        {
-            let mut asked = Vec::new();
-            for records in callers {
-                let found = KnownCaller::from_list(policy, records);
-                let effect = active.under_orders(found.charge, found.allowance);
-                let mut periods = HashSet::from([active.reported(&found, &effect).limit.period()]);
-                asked.push((
-                    records.iter().any(|record| !record.is_past),
-                    active.usage(found.clone(), None),
-                ));
-                for record in
-                    records.iter().filter(|record| periods.insert(record.charged.period()))
-                {
-                    let mut earlier = found.clone();
-                    earlier.charge.billing_day = record.billing_day;
-                    asked.push((false, active.usage(earlier, Some(record.charged))));
-                }
-            }
-            for (is_recent, usage) in asked {
-                let usage = usage.await?;
-                let has_spent = usage
-                    .standing
-                    .as_ref()
-                    .is_some_and(|standing| standing.used + standing.previous > 0);
-                all.extend((is_recent || has_spent).then_some(usage));
-            }
+        let (mut all, mut next) = (Vec::new(), Some(Cursor::default()));
+        while let Some(cursor) = next {
+            let mut page = self.usage_page(policy, cursor).await?;
+            all.append(&mut page.rows);
+            next = page.next;
         }
         Ok(all)
     }
 
-    /// Forgets a caller's spending and lifts its block, whichever plan it is on. Its orders stay, and
-    /// so does a metered policy's total for the period before.
+    /// One page of [`all_usage`](Self::all_usage).
+    pub async fn usage_page(
+        &self,
+        policy: &str,
+        cursor: Cursor,
+    ) -> Result<Page<Usage>, LimiterError> {
+        let active = self.active();
+        let policy = active.find(policy)?;
+        let book = policy
+            .book
+            .as_ref()
+            .ok_or_else(|| LimiterError::NotListed(policy.name().to_owned()))?;
+        active.load_orders().await?;
+        let keeper = &active.lasting.bookkeeper;
+        let usual = KnownCaller::unknown(policy, OVERFLOW).charge;
+        let usual_days = active.first_day(book, &usual, None)..Day(u32::MAX);
+        let days = |part: &Part| {
+            let notes =
+                part.values().map(|account| active.first_day(book, &usual, account.note.as_ref()));
+            notes.fold(usual_days.start, Day::min)..usual_days.end
+        };
+        let mut page = Page::at(cursor);
+        let part: Vec<_> = keeper.part(book, cursor.shard(), days).await?.into_iter().collect();
+        for callers in part.chunks(BATCH) {
+            let ask = |(key, account): &(_, Account)| {
+                active.ask(KnownCaller::from_note(policy, *key, account.note.clone()))
+            };
+            for (asked, (_, account)) in
+                callers.iter().map(ask).collect::<Vec<_>>().into_iter().zip(callers)
+            {
+                let (usage, is_recent) = active.report(asked, account).await?;
+                let has_spent = usage
+                    .standing
+                    .as_ref()
+                    .is_some_and(|standing| standing.used > 0 || standing.previous > 0);
+                page.rows.extend((is_recent || has_spent).then_some(usage));
+            }
+        }
+        if book.is_metered && cursor == Cursor::default() {
+            let longest = policy
+                .definition
+                .limits()
+                .map(|limit| active.first_day(book, &Charge::new(0, OVERFLOW, limit, 0), None));
+            page.warnings = keeper.losses(book, longest.fold(usual_days.start, Day::min)).await?;
+        }
+        Ok(page)
+    }
+
+    /// Forgets a caller's spending and lifts its block, whichever plan it is on. Its next window goes by the
+    /// billing day and the time zone as they are then. Its orders stay, and so does its usage in the ledger.
     pub async fn reset(&self, policy: &str, caller: impl Into<Caller>) -> Result<(), LimiterError> {
         let active = self.active();
-        let KnownCaller { charge, .. } = active.look_up(policy, &caller.into()).await?;
-        for limit in
-            active.one_limit_per_period(&active.policies[charge.policy], Some(charge.limit))
-        {
+        let found = active.look_up(policy, &caller.into()).await?;
+        let (charge, policy) = (found.charge, &active.policies[found.charge.policy]);
+        for limit in active.one_limit_per_period(policy, Some(charge.limit)) {
             let mut reset = Charge::new(charge.policy, charge.key, limit, 0);
             reset.billing_day = charge.billing_day;
             active.counters.adjust(&reset, Adjust::Reset).await?;
+        }
+        active.free_grants_from_their_window(&charge).await?;
+        // The period now ends where the next window will.
+        if let (Some(book), Some(note)) = (&policy.book, &found.note) {
+            let Asked { charge, outcome, .. } = active.ask(found.clone());
+            let sighting = active.as_now(&found, &charge, &outcome.await?);
+            active.lasting.bookkeeper.add(book, &sighting, REFUSED, 0, || note.profile());
+            active.lasting.bookkeeper.flush().await?;
         }
         Ok(())
     }
 }
 
 impl ActivePolicies {
-    /// The charge whose standing is reported. A banned caller has the limit that it would have without the ban.
-    fn reported(&self, found: &KnownCaller, effect: &OrderEffect) -> Charge {
-        effect.charged.ok().flatten().unwrap_or_else(|| {
-            let (mut charge, policy) = (found.charge, &self.policies[found.charge.policy]);
-            charge.limit = policy.charged_limit(effect.allowance).unwrap_or(charge.limit);
-            charge
-        })
+    /// No report on this caller goes back further.
+    fn first_day(&self, book: &Book, charge: &Charge, note: Option<&Note>) -> Day {
+        let (now, period) = (self.lasting.clock.now().utc, charge.limit.period());
+        let by_calendar = || {
+            let start = |time| book.zone.window(period, charge.billing_day, time).start;
+            book.zone.day(start(start(now) - Micros(1)))
+        };
+        note.map_or_else(by_calendar, |note| note.at(&book.zone, now).before(&book.zone).day)
     }
 
-    /// Asks the store at once. With an `earlier` limit, it reads that one's period in place of the current.
-    pub(super) fn usage(
-        self: &Arc<Self>,
-        found: KnownCaller,
-        earlier: Option<Limit>,
-    ) -> Reply<Usage> {
+    /// Asks the store at once. A banned caller is reported with the limit that it would have without the ban.
+    fn ask(self: &Arc<Self>, found: KnownCaller) -> Asked {
         let policy = &self.policies[found.charge.policy];
         let effect = self.under_orders(found.charge, found.allowance);
-        let mut charge = self.reported(&found, &effect);
-        charge.limit = earlier.unwrap_or(charge.limit);
-        let OrderEffect { allowance, charged, in_force } = effect;
-        let is_overridden =
-            in_force.iter().any(|order| matches!(order.kind, OrderKind::Override(_)));
-        let mut usage = Usage {
-            caller: found.label,
-            allowance: (found.is_plan_known || is_overridden)
-                .then(|| earlier.map_or(allowance, Allowance::from)),
-            standing: None,
-            period: None,
-            previous_period: None,
-            refusals: None,
-            orders: in_force,
-        };
-        let peek = match &policy.shedder {
+        let charge = effect.charged.ok().flatten().unwrap_or_else(|| {
+            let mut charge = found.charge;
+            charge.limit = policy.charged_limit(effect.allowance).unwrap_or(charge.limit);
+            charge
+        });
+        let outcome = match &policy.shedder {
             Some(shedder) => Answer::Ready(Ok(shedder.peek())),
-            None if charged == Ok(None) => Answer::Ready(Ok(Outcome::default())),
+            None if effect.charged == Ok(None) => Answer::Ready(Ok(Outcome::default())),
             None => self.counters.peek(&charge),
         };
-        let refusals = self
-            .refusal_count(&found.charge)
-            .filter(|_| earlier.is_none())
-            .map(|count| self.counters.peek(&count));
-        let (this, asked) = (Arc::clone(self), self.lasting.clock.now().utc);
-        Answer::Pending(Box::pin(async move {
-            let (rule, outcome) = (&this.rules[charge.policy], peek.await?);
-            if rule.keeps_previous {
-                let [before, start, end, _] = rule.windows(&charge, asked);
-                let stored = outcome.standing.and_then(|standing| standing.dates.bounds());
-                let [before, start, end] = stored.unwrap_or([before, start, end]).map(system_time);
-                (usage.previous_period, usage.period) = (Some(before..start), Some(start..end));
+        Asked { found, effect, charge, outcome }
+    }
+
+    /// The caller as a request would show it now.
+    fn as_now(&self, found: &KnownCaller, charge: &Charge, outcome: &Outcome) -> Sighting {
+        Sighting {
+            key: charge.key,
+            now: self.lasting.clock.now().utc,
+            allowance: found.allowance,
+            period: charge.limit.period(),
+            billing_day: charge.billing_day,
+            ends: outcome.standing.and_then(|standing| window_end(charge, &standing)),
+        }
+    }
+
+    /// Also says whether the caller has been seen in the time that the report covers.
+    async fn report(
+        &self,
+        Asked { found, effect, mut charge, outcome }: Asked,
+        account: &Account,
+    ) -> Result<(Usage, bool), StoreError> {
+        let (policy, mut outcome) = (&self.policies[charge.policy], outcome.await?);
+        let sighting = self.as_now(&found, &charge, &outcome);
+        if effect.charged == Ok(None) && policy.definition.is_metered() {
+            (charge.limit, outcome.standing) = (charge.limit.unlimited(), Some(<_>::default()));
+        }
+        let mut standing = Standing::of(policy.name(), &charge, &outcome);
+        if let Some(standing) = standing.as_mut().filter(|_| effect.charged.is_err()) {
+            (standing.remaining, standing.retry_after) = (0, None);
+        }
+        let is_overridden =
+            effect.in_force.iter().any(|order| matches!(order.kind, OrderKind::Override(_)));
+        let mut usage = Usage {
+            caller: found.label,
+            allowance: (found.is_plan_known || is_overridden).then_some(effect.allowance),
+            standing,
+            period: None,
+            previous_period: None,
+            days: None,
+            previous_days: None,
+            refusals: None,
+            orders: effect.in_force,
+        };
+        let Some(book) = &policy.book else { return Ok((usage, false)) };
+        let since = match sighting.period.is_dated() {
+            true => usage.read_periods(book, account, &sighting),
+            false => {
+                let (length, now) = (sighting.period.length(), sighting.now);
+                if let Some(end) = sighting.ends.filter(|_| book.is_metered) {
+                    usage.set_periods([end - length - length, end - length, end]);
+                }
+                let today =
+                    book.zone.day(now - if length > Micros::DAY { length } else { Micros::ZERO });
+                usage.refusals = Some(account.sum(REFUSED, &(today..Day(u32::MAX))));
+                today
             }
-            let mut standing = Standing::of(this.policies[charge.policy].name(), &charge, &outcome);
-            if let Some(standing) = standing.as_mut().filter(|_| charged.is_err()) {
-                (standing.remaining, standing.retry_after) = (0, None);
-            }
-            let refusals = match refusals {
-                Some(count) => count.await?.standing.map(|count| count.used),
-                None => None,
-            };
-            Ok(Usage { standing, refusals, ..usage })
-        }))
+        };
+        Ok((usage, account.is_seen_since(since)))
+    }
+}
+
+impl Usage {
+    /// Fills in what the ledger has for a period of whole days, and returns the first day that this covers.
+    fn read_periods(&mut self, book: &Book, account: &Account, sighting: &Sighting) -> Day {
+        let zone: &TimeZone = &book.zone;
+        let now = || Note::new(zone, sighting, &Profile::default());
+        let note = match &account.note {
+            Some(note) if sighting.now < note.end.time => note.clone(),
+            Some(note) => note.followed_by(&now()),
+            None => now(),
+        };
+        let [before, start, end] = [note.before(zone), note.start, note.end];
+        let days = [before.day..start.day, start.day..end.day];
+        self.refusals = Some(account.sum(REFUSED, &days[1]));
+        if !book.is_metered {
+            return start.day;
+        }
+        self.set_periods([before.time, start.time, end.time]);
+        if let Some(standing) = &mut self.standing {
+            [standing.previous, standing.used] =
+                days.each_ref().map(|days| account.sum(USED, days));
+        }
+        [self.previous_days, self.days] =
+            days.map(|days| Some(days.start..=Day(days.end.0.saturating_sub(1))));
+        before.day
+    }
+
+    fn set_periods(&mut self, times: [Micros; 3]) {
+        let [before, start, end] = times.map(system_time);
+        (self.previous_period, self.period) = (Some(before..start), Some(start..end));
     }
 }

@@ -96,6 +96,20 @@ impl Allowance {
             Self::Unlimited | Self::Blocked => None,
         }
     }
+
+    /// As it is stored in an order.
+    pub(crate) fn to_json(self) -> serde_json::Value {
+        let burst =
+            self.limit().filter(|limit| limit.burst() != limit.count()).map(|limit| limit.burst());
+        serde_json::json!({ "limit": self.to_string(), "burst": burst })
+    }
+
+    pub(crate) fn from_json(json: &serde_json::Value) -> Option<Self> {
+        match (json["limit"].as_str()?.parse().ok()?, json["burst"].as_u64()) {
+            (Self::Limited(limit), Some(burst)) => limit.with_burst(burst).ok().map(Self::from),
+            (allowance, _) => Some(allowance),
+        }
+    }
 }
 
 /// Reads a limit, `unlimited` or `blocked`.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ipnet::IpNet;
-use tower_quota_core::{Algorithm, Limit, MAX_COUNT};
+use tower_quota_core::{Algorithm, Limit, MAX_COUNT, Micros, Period};
 use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
 
 use super::definition::Policy;
@@ -27,6 +27,17 @@ impl Policy {
     /// Whether the store keeps a list of its callers.
     pub fn lists_callers(&self) -> bool {
         self.is_metered() || !self.label.is_empty()
+    }
+
+    /// For how many days the ledger keeps a day's usage: `wanted`, or the most that two of its periods in a
+    /// row can take if that is more. New dates can make a month nearly twice as long.
+    pub fn days_kept(&self, wanted: Duration) -> u32 {
+        let days = |span: Micros| span.0.div_ceil(Micros::DAY.0) as u32;
+        let two_periods = |limit: Limit| match limit.period() {
+            Period::Month => 93,
+            period => 2 * days(period.length()).max(1) + days(period.sliver()),
+        };
+        self.limits().map(two_periods).fold(days(wanted.into()), u32::max)
     }
 
     /// The limit with its burst.

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use http::{HeaderName, Method};
 use ipnet::IpNet;
@@ -36,6 +37,7 @@ pub struct Settings {
     pub client_ip: ClientIp,
     pub identities: Vec<(String, Source)>,
     pub max_keys: usize,
+    pub keep_usage: Duration,
     pub file: StoreFile,
     #[cfg(feature = "redis")]
     pub redis: Option<RedisConfig>,
@@ -52,6 +54,7 @@ impl Default for Settings {
             client_ip: ClientIp::default(),
             identities: Vec::new(),
             max_keys: DEFAULT_MAX_KEYS,
+            keep_usage: Duration::from_secs(400 * 86_400),
             file: StoreFile::Unset,
             #[cfg(feature = "redis")]
             redis: None,
@@ -88,6 +91,12 @@ impl Settings {
     /// spending is forgotten.
     pub fn max_keys(self, max_keys: usize) -> Self {
         Self { max_keys, ..self }
+    }
+
+    /// How long the ledger keeps a day's usage; 400 days by default, and never less than two of a policy's
+    /// periods. Lowering it removes older usage for good.
+    pub fn keep_usage(self, keep_usage: Duration) -> Self {
+        Self { keep_usage, ..self }
     }
 
     /// Saves spending and blocks to this file, so that a restart keeps them. With Redis, the file

@@ -41,6 +41,10 @@ impl Settings {
             (1..=MAX_KEYS).contains(&self.max_keys),
             "write a number from 1 to 100,000,000",
         )?;
+        Place::top("store").setting("keep_usage").require(
+            (1..=36_600).contains(&(self.keep_usage.as_secs() / 86_400)),
+            "write a span from 1 day to 100 years",
+        )?;
         unmap(&mut self.client_ip.trusted_proxies);
         check_client_ip(&self.client_ip)?;
         check_identities(&self.identities)?;

@@ -13,17 +13,17 @@ use crate::word::{self, quote};
 pub(super) fn check_billing(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
     let algorithm = policy.effective_algorithm();
     place.setting("meter").require(
-        !policy.meter || algorithm == Algorithm::FixedWindow,
+        !policy.meter || !algorithm.counts_in_flight(),
         format_args!(
-            "{algorithm} has no periods to bill by; drop `algorithm`, and give the limit a period"
+            "{algorithm} has no usage to bill by; drop `algorithm`, and give the limit a period"
         ),
     )?;
     let has_dates = policy.limits().any(|limit| {
         limit.period().is_dated() && algorithm.for_limit(&limit) == Algorithm::FixedWindow
     });
     place.setting("timezone").require(
-        policy.timezone.is_none() || has_dates,
-        "a time zone aligns fixed windows of days, weeks or a month, and this policy has none; drop this setting",
+        policy.timezone.is_none() || has_dates || policy.is_metered(),
+        "a time zone aligns fixed windows of days, weeks or a month, and the days of `meter`; this policy has neither; drop this setting",
     )?;
     check_label(policy, settings, &place.setting("label"))?;
 

@@ -165,7 +165,13 @@ fn check_limit(policy: &Policy, limit: &Limit, place: &Place) -> Checked {
             "this is a ceiling on requests in flight; write a plain number, like 500, or leave it out",
         ),
         _ if policy.is_concurrency() => Some("a concurrency limit is a plain number, like 10"),
-        Period::Month if policy.algorithm.is_none() => None,
+        // The algorithm is then for its other periods.
+        Period::Month
+            if policy.algorithm.is_none()
+                || policy.limits().any(|other| other.period() != Period::Month) =>
+        {
+            None
+        }
         Period::Month => {
             Some("a calendar month is always a fixed window; drop `algorithm`, or write \"30d\"")
         }

@@ -1,13 +1,12 @@
 //! Judging and spending one charge on one key's state.
 
 mod change;
+mod grants;
 mod observe;
 
 use super::{Form, Full, Rank, State, Waiter};
-use crate::algorithm::{Meter, Tally, Terms, bucket, fixed_window};
-use crate::calendar::Realign;
+use crate::algorithm::{Meter, Tally, Terms, bucket};
 use crate::charge::{Charge, Outcome, Receipt, Standing, Verdict};
-use crate::dates::{Dates, QUARTER_HOUR};
 use crate::rule::{Algorithm, Rule};
 use crate::time::{Micros, Now};
 
@@ -36,6 +35,9 @@ impl<'a> Step<'a> {
     pub fn new(state: &'a mut State, rule: &'a Rule, charge: &'a Charge, now: Now) -> Self {
         let terms = Terms::new(rule, charge, now);
         let mut step = Self { state, rule, charge, terms, now, current: Tally::default() };
+        if charge.ended_grant.at.max(charge.open_grant.at) > Micros::ZERO {
+            step.end_grants();
+        }
         step.read(None);
         step
     }
@@ -79,6 +81,7 @@ impl<'a> Step<'a> {
             self.state.full_mut().in_flight += 1;
             return Outcome { receipt: Some(Receipt::default()), ..self.outcome(verdict) };
         }
+        self.count_request();
         self.set_aside();
         if self.charge.refundable {
             let record = self.state.full_mut();
@@ -99,12 +102,8 @@ impl<'a> Step<'a> {
     /// The outcome of a charge that is not committed. A refusal that settled spending alone would
     /// have caused starts a block.
     pub fn decline(&mut self, mut verdict: Verdict) -> Outcome {
-        // The refusal reports the month's new end, so that has to hold although nothing is spent.
-        if self.moves_an_open_month() {
-            if self.tracks_settled() {
-                self.with_settled(|_| {});
-            }
-            self.keep();
+        if verdict.is_refusal() {
+            self.count_request();
         }
         if let Verdict::Refused { wait } = &mut verdict
             && self.rule.block_for > Micros::ZERO
@@ -133,17 +132,13 @@ impl<'a> Step<'a> {
         if !self.charge.is_slot() {
             return true;
         }
-        let record = self.state.full_mut();
+        let (priority, record) = (self.charge.priority, self.state.full_mut());
+        let queue = &mut record.rare.get_or_insert_default().queue;
         if stay {
-            return record.queue.join(
-                waiter,
-                self.charge.priority,
-                self.terms.capacity,
-                self.rule.max_queue,
-            );
+            return queue.join(waiter, priority, self.terms.capacity, self.rule.max_queue);
         }
-        record.queue.leave(waiter, self.charge.priority);
-        record.queue.wake(record.in_flight);
+        queue.leave(waiter, priority);
+        record.wake();
         true
     }
 
@@ -163,35 +158,20 @@ impl<'a> Step<'a> {
     fn standing(&mut self) -> Standing {
         let cost = self.charge.cost;
         let mut standing = self.meter().standing(cost);
-        // Leased units are not billed.
+        // A share is paid for, but not used yet.
         if self.rule.leases {
             standing.used = standing.used.saturating_sub(self.pending());
         }
         if self.rule.reports_pending && self.charge.refundable {
             standing.pending = self.pending();
         }
-        if self.terms.keeps_previous {
-            standing.dates = self.dates();
+        if self.terms.algorithm == Algorithm::FixedWindow {
+            standing.ends = self.now.utc + (self.current.expires - self.now.monotonic);
         }
         standing
     }
 
-    /// Those of `current`, if it is a metered day, week or month. An unmetered key has them from the time
-    /// that a new billing day moves its month, so that refunds still find their window.
-    #[inline(always)]
-    fn dates(&self) -> Dates {
-        let known = self.state.full().map_or(Dates::default(), |record| record.dates);
-        let has_dates = match self.terms.keeps_previous {
-            true => self.charge.limit.period().is_dated(),
-            false => known != Dates::default() || self.moves_an_open_month(),
-        };
-        if !has_dates {
-            return Dates::default();
-        }
-        fixed_window::dates(&self.terms, &self.state.tally(), known, &self.current, self.now)
-    }
-
-    /// Brings `current` up to date. A request that is no `waiter` is behind all who wait for slots.
+    /// Brings `current` up to date. A request that has not queued goes behind those that have.
     #[inline(always)]
     fn read(&mut self, waiter: Option<&Waiter>) {
         let (now, mut tally) = (self.now.monotonic, self.state.tally());
@@ -204,14 +184,17 @@ impl<'a> Step<'a> {
             if longer && now < record.settled.expires {
                 record.settled.expires = tally.expires;
             }
-            record.slower.retain(|slower| now < slower.expires);
-            for slower in &mut record.slower {
-                bucket::extend_expiry(&self.terms, slower, now);
-                tally = bucket::fuller(&self.terms, tally, *slower, now);
+            let mut ahead = 0;
+            if let Some(rare) = &mut record.rare {
+                rare.slower.retain(|slower| now < slower.expires);
+                for slower in &mut rare.slower {
+                    bucket::extend_expiry(&self.terms, slower, now);
+                    tally = bucket::fuller(&self.terms, tally, *slower, now);
+                }
+                ahead = rare.queue.ahead_of(waiter, self.charge.priority);
             }
             if self.charge.is_slot() {
-                tally.spent =
-                    (record.in_flight + record.queue.ahead_of(waiter, self.charge.priority)).into();
+                tally.spent = (record.in_flight + ahead).into();
             }
         }
         self.current = tally;
@@ -225,7 +208,7 @@ impl<'a> Step<'a> {
         Meter {
             terms: &self.terms,
             tally: &mut self.current,
-            log: is_log.then(|| &mut self.state.full_mut().log),
+            log: is_log.then(|| &mut self.state.rare_mut().log),
         }
     }
 
@@ -239,23 +222,22 @@ impl<'a> Step<'a> {
         } else {
             capacity - standing.remaining
         };
-        self.state.rank().share = match self.charge.limit.is_unlimited() {
+        let rank = self.state.rank();
+        rank.share = match self.charge.limit.is_unlimited() {
             // An unlimited key has spent no fraction of anything, so it ranks by the logarithm of its usage.
-            true => Rank::THROTTLED / 2 + 256 * (used | 1).ilog2() as u16,
-            false => (used.saturating_mul(throttled) / capacity) as u16,
+            true => (used | 1).ilog2() as u8,
+            false => (used * throttled / capacity) as u8,
         };
-        if self.terms.keeps_previous {
-            let record = self.state.full_mut();
-            record.kept_until = fixed_window::kept_until(&self.terms, &self.current);
-            record.dates = standing.dates;
-        } else if self.terms.algorithm == Algorithm::FixedWindow {
-            let dates = self.dates();
-            if dates != Dates::default() {
-                self.state.full_mut().dates = dates;
-            }
-        }
+        rank.set_linger(self.rule.linger(&self.charge.limit));
         self.state.set_tally(self.current);
         standing
+    }
+
+    #[inline(always)]
+    fn count_request(&mut self) {
+        let has_refilled = self.state.refills() <= self.now.monotonic;
+        let rank = self.state.rank();
+        rank.requests = if has_refilled { 1 } else { rank.requests.saturating_add(1) };
     }
 
     /// Keeps a copy of the bucket, if a write under this limit would erase a slower limit's spending.
@@ -265,25 +247,11 @@ impl<'a> Step<'a> {
         rank.flags |= if self.charge.limits_vary { Rank::SHARED } else { 0 };
         let varies = rank.flags & Rank::SHARED != 0 && self.terms.is_bucket();
         if varies && bucket::is_slower(&self.terms, &self.state.tally(), self.now.monotonic) {
-            let Full { slower, tally, .. } = self.state.full_mut();
+            let (tally, slower) = (self.state.tally(), &mut self.state.rare_mut().slower);
             slower.retain(|earlier| earlier.expires > tally.expires);
             slower.truncate(MAX_SLOWER - 1);
-            slower.push(*tally);
+            slower.push(tally);
         }
-    }
-
-    /// Whether the charge's billing day gives the stored month another end. An end that was copied from a
-    /// remote store is off by a moment, which does not count.
-    #[inline]
-    fn moves_an_open_month(&self) -> bool {
-        let end = self.state.tally().expires;
-        self.terms.realign == Realign::ToBillingDate
-            && self.current.at < end
-            && self.current.expires.0.abs_diff(end.0) > QUARTER_HOUR.0
-    }
-
-    fn slower(&self) -> &[Tally] {
-        self.state.full().map_or(&[], |record| &record.slower)
     }
 
     #[inline]
@@ -304,11 +272,10 @@ impl<'a> Step<'a> {
 
     /// Runs `change` on the settled spending and keeps the result.
     fn with_settled<T>(&mut self, change: impl FnOnce(&mut Meter<'_>) -> T) -> T {
-        let Full { settled, settled_log, .. } = self.state.full_mut();
-        change(
-            &mut Meter { terms: &self.terms, tally: settled, log: Some(settled_log) }
-                .advanced(self.now),
-        )
+        let Full { settled, rare, .. } = self.state.full_mut();
+        let is_log = self.terms.algorithm == Algorithm::SlidingLog;
+        let log = is_log.then(|| &mut rare.get_or_insert_default().settled_log);
+        change(&mut Meter { terms: &self.terms, tally: settled, log }.advanced(self.now))
     }
 
     /// Whether the cost would fit if every charge in flight were refunded.
@@ -321,6 +288,6 @@ impl<'a> Step<'a> {
         let fits_in = |&slower: &Tally| {
             Meter::new(&self.terms, &mut { slower }, self.now).wait(cost) == Micros::ZERO
         };
-        fits && self.slower().iter().all(fits_in)
+        fits && self.state.slower().iter().all(fits_in)
     }
 }

@@ -19,6 +19,7 @@ impl Step<'_> {
         if has_unsent && self.current.spent > seen.tally.spent {
             return self.adjust(Adjust::Block(seen.blocked_for));
         }
+        self.count_request();
         self.set_aside();
         let (terms, now) = (self.terms, self.now.monotonic);
         self.current =
@@ -41,8 +42,9 @@ impl Step<'_> {
                 if seen.blocked_for > Micros::ZERO { now + seen.blocked_for } else { Micros::ZERO };
             record.settled = if tracks_settled { settled } else { Tally::default() };
             if is_log {
-                record.log.summarize(&terms, &self.current);
-                record.settled_log.summarize(&terms, &record.settled);
+                let rare = record.rare.get_or_insert_default();
+                rare.log.summarize(&terms, &self.current);
+                rare.settled_log.summarize(&terms, &record.settled);
             }
         }
         self.keep();

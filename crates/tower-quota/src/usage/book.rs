@@ -1,0 +1,96 @@
+//! One policy's part of the ledger, and what its rows mean.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use tower_quota_core::ledger::{self, Row, SHARDS};
+use tower_quota_core::{Day, KeyHash, Limit, Rule, TimeZone};
+
+use super::Bookkeeper;
+use super::import::Import;
+use super::note::Note;
+use crate::policy::{Policy, Settings};
+
+// A caller's columns. Those from 4 on are imported, in pairs of the same two.
+pub(crate) const USED: u32 = 0;
+pub(crate) const REFUSED: u32 = 1;
+
+/// The key of the rows about the book itself. Under `USED` it has the units that were lost.
+pub(super) const ABOUT: KeyHash = KeyHash([0, 1]);
+/// The book has rows on this day.
+pub(super) const IS_OPEN: u32 = 2;
+/// An imported period begins on this day, and the amount is its last.
+pub(super) const IMPORTED_UNTIL: u32 = 3;
+
+pub(crate) struct Book {
+    pub(super) stored: ledger::Book,
+    pub(super) name: String,
+    pub(crate) is_metered: bool,
+    pub(crate) zone: TimeZone,
+    /// The policy's own.
+    pub(super) limit: Limit,
+    /// For how many days a row is kept after its own.
+    pub(super) keep: u32,
+    pub(super) max_keys: usize,
+    pub(super) import: Import,
+    /// The last day on which an overflow was logged.
+    overflow_logged: AtomicU32,
+}
+
+impl Book {
+    /// `id` stands for the policy's name and key. Without `is_metered`, it is the book that only lists
+    /// callers. That one is kept for less time, so it must not be the one with the usage.
+    pub(crate) fn new(
+        keeper: &Bookkeeper,
+        settings: &Settings,
+        policy: &Policy,
+        (id, rule): (u64, &Rule),
+        is_metered: bool,
+    ) -> Self {
+        let zone = policy.timezone.as_ref().unwrap_or_else(|| TimeZone::utc());
+        Self {
+            stored: ledger::Book { id: id ^ u64::from(!is_metered), merge: Note::merge },
+            name: policy.name.clone(),
+            is_metered,
+            zone: zone.clone(),
+            limit: policy.effective_limit(),
+            keep: policy.days_kept(if is_metered { settings.keep_usage } else { Duration::ZERO }),
+            max_keys: settings.max_keys,
+            import: Import::new(id, rule, keeper.beside_counters(policy.local)),
+            overflow_logged: 0.into(),
+        }
+    }
+
+    /// For a book that the policy does not write to, and so has nothing to import into.
+    pub(crate) fn without_import(self) -> Self {
+        self.import.set_done();
+        self
+    }
+
+    /// The oldest day that is kept on `today`.
+    pub(super) fn oldest_day(&self, today: Day) -> Day {
+        Day(today.0.saturating_sub(self.keep))
+    }
+
+    pub(super) fn report_overflow(&self, rows: usize, today: Day) {
+        #[cfg(feature = "metrics")]
+        metrics::counter!("tower_quota_usage_overflow_total", "policy" => self.name.clone())
+            .increment(rows as u64);
+        if rows > 0 && self.overflow_logged.swap(today.0, Relaxed) != today.0 {
+            tracing::error!(
+                target: "tower_quota",
+                policy = self.name,
+                "the ledger has taken all the new callers that it takes in a day, so the usage of further ones is summed in one row"
+            );
+        }
+    }
+}
+
+#[inline]
+pub(super) fn shard_of(key: KeyHash) -> u8 {
+    (key.0[0] >> 56) as u8 / (256 / SHARDS as usize) as u8
+}
+
+pub(super) fn about(day: Day, column: u32, amount: u64) -> Row {
+    Row { key: ABOUT, day, column, amount }
+}

@@ -1,0 +1,104 @@
+//! The ledger: who has used how much on which day. It only watches requests, and knows nothing of
+//! their counters but when a window ends.
+
+mod book;
+mod import;
+mod memory;
+mod note;
+mod pending;
+mod reading;
+mod writer;
+
+use std::sync::Arc;
+
+use tower_quota_core::ledger::{Ledger, Row};
+use tower_quota_core::{Clock, Store, StoreError};
+
+pub(crate) use self::book::{Book, REFUSED, USED};
+pub(crate) use self::import::has_fired;
+use self::memory::MemoryLedger;
+pub(crate) use self::note::{Note, Profile, Sighting};
+pub use self::reading::UsageWarning;
+pub(crate) use self::reading::{Account, Part};
+use self::writer::Writer;
+
+/// A limiter's way to its ledger.
+pub(crate) struct Bookkeeper {
+    /// That of the store with the `local` policies' counters, if it is another. Only the import reads it.
+    local: Option<Arc<dyn Ledger>>,
+    clock: Arc<dyn Clock>,
+    way: Way,
+}
+
+enum Way {
+    /// The store has no ledger.
+    Memory(Box<MemoryLedger>),
+    Store(Writer),
+}
+
+impl Bookkeeper {
+    pub(crate) fn new(store: &dyn Store, clock: Arc<dyn Clock>) -> Self {
+        let ledger_of = |store: &dyn Store| store.records()?.ledger();
+        let local = store.local().and_then(|local| ledger_of(&*local));
+        let way = match ledger_of(store) {
+            Some(ledger) => Way::Store(Writer::new(ledger, Arc::clone(&clock))),
+            None => Way::Memory(Box::default()),
+        };
+        Self { local, clock, way }
+    }
+
+    /// The ledger beside the counters of a policy, which may be `local`.
+    pub(crate) fn beside_counters(&self, is_local: bool) -> import::Counters {
+        let (local, own) =
+            (self.local.clone().filter(|_| is_local), self.writer().map(Writer::ledger));
+        import::Counters { is_local: local.is_some(), ledger: local.or(own.cloned()) }
+    }
+
+    fn writer(&self) -> Option<&Writer> {
+        match &self.way {
+            Way::Memory(_) => None,
+            Way::Store(writer) => Some(writer),
+        }
+    }
+
+    /// Takes in the books of a new version of the policies.
+    pub(crate) fn open(&self, books: Vec<Arc<Book>>) {
+        if let Way::Store(writer) = &self.way {
+            writer.open(books);
+        }
+    }
+
+    /// Adds `amount` to one of the caller's columns. `profile` is called only if its note has to be written.
+    #[inline]
+    pub(crate) fn add(
+        &self,
+        book: &Book,
+        sighting: &Sighting,
+        column: u32,
+        amount: u64,
+        profile: impl FnOnce() -> Profile,
+    ) {
+        let row = Row { key: sighting.key, day: book.zone.day(sighting.now), column, amount };
+        let note = || Note::new(&book.zone, sighting, &profile()).to_bytes();
+        match &self.way {
+            Way::Memory(memory) => memory.add(book, row, sighting.digest(), note),
+            Way::Store(writer) => writer.add(book, row, sighting.digest(), note),
+        }
+    }
+
+    /// Completes once the store has all usage so far.
+    pub(crate) async fn flush(&self) -> Result<(), StoreError> {
+        match &self.way {
+            Way::Memory(_) => Ok(()),
+            Way::Store(writer) => writer.flush().await,
+        }
+    }
+
+    /// Adds what instances of release 0.2 have served since the import, and returns how many units that is.
+    pub(crate) async fn import_again(&self, book: &Book) -> Result<u64, StoreError> {
+        let Some(writer) = self.writer() else { return Ok(0) };
+        import::once(&**writer.ledger(), book, &*self.clock).await?;
+        writer.flush().await?;
+        import::again(&**writer.ledger(), book, &*self.clock).await
+    }
+}

@@ -1,0 +1,343 @@
+//! What the ledger knows of a caller besides its rows: who it is, its plan, and where its periods begin.
+//!
+//! A period ends where the next begins, so periods can neither overlap nor leave a gap.
+
+use bytes::{Buf, BufMut};
+use tower_quota_core::{Day, KeyHash, Limit, Micros, Period, TimeZone};
+
+use crate::policy::Allowance;
+
+/// The most by which the store's clock is taken to be ahead of an instance's.
+const SKEW: Micros = Micros::from_seconds(600);
+const MINUTE: u64 = 60_000_000;
+
+/// A caller as one request shows it.
+pub(crate) struct Sighting {
+    pub(crate) key: KeyHash,
+    /// In UTC.
+    pub(crate) now: Micros,
+    pub(crate) allowance: Allowance,
+    /// That of the limit under which it is counted.
+    pub(crate) period: Period,
+    pub(crate) billing_day: u8,
+    /// When its open window ends, if a store has said so.
+    pub(crate) ends: Option<Micros>,
+}
+
+/// Who a caller is and what it was last allowed.
+#[derive(Default)]
+pub(crate) struct Profile {
+    /// The text of each part of its label.
+    pub(crate) texts: Vec<String>,
+    /// `None` if it had the policy's own limit, which may have changed since.
+    pub(crate) allowance: Option<Allowance>,
+}
+
+/// Where one period ends and the next begins. It keeps its date through a change of time zone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Boundary {
+    pub(crate) time: Micros,
+    pub(crate) day: Day,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Before {
+    Known(Boundary),
+    /// The caller was not seen in that period. It began where the calendar says, but not before this.
+    Idle(Boundary),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Note {
+    /// When it last changed.
+    pub(super) seen: Micros,
+    /// Of the period before.
+    pub(super) before: Before,
+    pub(crate) start: Boundary,
+    pub(crate) end: Boundary,
+    /// That of the period after, as the calendar stood. With it, a merge needs no calendar, and so has the same
+    /// result whenever a store makes it.
+    pub(super) next_end: Boundary,
+    /// `end` is that of a store's window, and not only the calendar's.
+    pub(super) is_exact: bool,
+    /// The length of the period in days, or 0 for a month.
+    pub(super) days: u16,
+    pub(crate) billing_day: u8,
+    /// The columns that imports have written.
+    pub(super) imports: Vec<u32>,
+    /// As bytes, since a merge has no need to read it.
+    pub(super) profile: Vec<u8>,
+}
+
+impl Sighting {
+    /// Differs if the caller's note would, on the same day.
+    #[inline]
+    pub(super) fn digest(&self) -> u64 {
+        let (count, burst) = match self.allowance {
+            Allowance::Limited(limit) => (limit.count(), limit.burst() ^ limit.period().length().0),
+            Allowance::Unlimited => (0, 0),
+            Allowance::Blocked => (0, 1),
+        };
+        let words = [
+            count,
+            burst,
+            self.period.length().0,
+            self.billing_day.into(),
+            self.ends.unwrap_or_default().0,
+        ];
+        words
+            .into_iter()
+            .fold(0, |sum, word| (sum.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+    }
+}
+
+impl Boundary {
+    /// `time` is a midnight, if perhaps in an earlier time zone.
+    pub(super) fn at(zone: &TimeZone, time: Micros) -> Self {
+        Self { time, day: zone.day(time + Micros(Micros::DAY.0 / 2)) }
+    }
+
+    /// A change of time zone must not put a period's last day before its first.
+    fn after(self, earlier: Self) -> Self {
+        Self { day: self.day.max(earlier.day), ..self }
+    }
+
+    /// About a period of `days` later.
+    fn plus(self, days: u16) -> Self {
+        let days = if days == 0 { 28 } else { days };
+        Self {
+            time: self.time + Micros(u64::from(days) * Micros::DAY.0),
+            day: Day(self.day.0 + u32::from(days)),
+        }
+    }
+}
+
+/// A period that is not of whole days is noted as one day.
+pub(super) fn days_of(period: Period) -> u16 {
+    if period.is_dated() { (period.length().0 / Micros::DAY.0) as u16 } else { 1 }
+}
+
+fn period_of(days: u16) -> Period {
+    if days == 0 { Period::Month } else { Period::Seconds(u32::from(days) * 86_400) }
+}
+
+impl Note {
+    pub(crate) fn new(zone: &TimeZone, sighting: &Sighting, profile: &Profile) -> Self {
+        let (days, ends) =
+            (days_of(sighting.period), sighting.ends.filter(|_| sighting.period.is_dated()));
+        // A request that has outlasted its window shows the caller as it was in that window.
+        let seen = ends.map_or(sighting.now, |ends| sighting.now.min(ends - Micros(1)));
+        let window = zone.window(period_of(days), sighting.billing_day, seen);
+        let (period, end) = (period_of(days), ends.unwrap_or(window.end));
+        let next_end = match end == window.end {
+            true => window.next_end,
+            false => zone.window(period, sighting.billing_day, end + period.sliver()).end,
+        };
+        Self {
+            seen,
+            before: Before::Idle(Boundary::default()),
+            start: Boundary::at(zone, window.start),
+            end: Boundary::at(zone, end),
+            next_end: Boundary::at(zone, next_end),
+            is_exact: ends.is_some(),
+            days,
+            billing_day: sighting.billing_day,
+            imports: Vec::new(),
+            profile: profile.to_bytes(),
+        }
+    }
+
+    /// See [`Book::merge`](tower_quota_core::ledger::Book::merge).
+    pub(super) fn merge(kept_bytes: &[u8], new_bytes: &[u8]) -> Vec<u8> {
+        let (Some(mut kept), Some(new)) =
+            (Self::from_bytes(kept_bytes), Self::from_bytes(new_bytes))
+        else {
+            return new_bytes.into();
+        };
+        // A first import knows where the periods began, which a request can only guess.
+        let is_first_import = kept.imports.is_empty() && !new.imports.is_empty();
+        let mut merged =
+            if is_first_import { new.followed_by(&kept) } else { kept.followed_by(&new) };
+        merged.imports = [&kept.imports[..], &new.imports].concat();
+        merged.imports.sort_unstable();
+        merged.imports.dedup();
+        // A note that says nothing new is not written again.
+        let seen = std::mem::replace(&mut kept.seen, merged.seen);
+        if merged == kept {
+            merged.seen = seen;
+        }
+        merged.to_bytes()
+    }
+
+    /// This caller once `next` has been seen of it.
+    pub(crate) fn followed_by(&self, next: &Self) -> Self {
+        let mut note = self.clone();
+        if next.seen < self.seen || next.end.time <= self.start.time {
+            // It has been overtaken, but may know better where the caller's first period began.
+            if self.before == Before::Idle(Boundary::default()) && next.end.time == self.end.time {
+                note.start = self.start.min(next.start);
+            }
+            return note;
+        }
+        let is_same_kind = next.days == self.days;
+        // The store can be in the next window a moment before this instance is.
+        let is_ahead = is_same_kind
+            && next.is_exact
+            && next.end >= self.next_end
+            && next.seen + SKEW >= self.end.time;
+        let takes_end = if next.seen >= self.end.time || is_ahead {
+            note.turn_to(next);
+            true
+        } else if is_same_kind {
+            // Only a reset gives an open window another end.
+            next.is_exact
+        } else {
+            // After a change of plan, the period runs to the later of the two ends.
+            next.end > self.end
+        };
+        if takes_end {
+            // By the calendar alone, a period could be a sliver that a counter would join to the next.
+            let is_sliver =
+                !next.is_exact && next.end.time <= note.start.time + period_of(next.days).sliver();
+            let end = if is_sliver { next.next_end } else { next.end };
+            if end.time != note.end.time {
+                note.end = end.after(note.start);
+            }
+            note.next_end =
+                if is_sliver { note.end.plus(next.days) } else { next.next_end.after(note.end) };
+            (note.days, note.is_exact) = (next.days, next.is_exact);
+        } else if !is_same_kind {
+            note.next_end = note.end.plus(next.days);
+        }
+        Self {
+            seen: next.seen,
+            billing_day: next.billing_day,
+            profile: next.profile.clone(),
+            ..note
+        }
+    }
+
+    /// Begins the period that `next` is in. One that has been reported as begun keeps its start.
+    fn turn_to(&mut self, next: &Self) {
+        let Self { start, end, next_end, .. } = *self;
+        (self.before, self.start) =
+            match next.start.time <= next_end.time + period_of(next.days).sliver() {
+                _ if next.seen < next_end.time => (Before::Known(start), end),
+                true => (Before::Known(end), next_end),
+                false => (Before::Idle(next_end), next.start.after(next_end)),
+            };
+    }
+
+    /// The caller at the time `now`, by what was last seen of it.
+    pub(crate) fn at(&self, zone: &TimeZone, now: Micros) -> Self {
+        let (key, allowance, period) =
+            (KeyHash::default(), Allowance::Unlimited, period_of(self.days));
+        let sighting =
+            Sighting { key, now, allowance, period, billing_day: self.billing_day, ends: None };
+        self.followed_by(&Self::new(zone, &sighting, &Profile::default()))
+    }
+
+    /// Where the period before began.
+    pub(crate) fn before(&self, zone: &TimeZone) -> Boundary {
+        let (Before::Known(earliest) | Before::Idle(earliest)) = self.before;
+        if let Before::Known(_) = self.before {
+            return earliest;
+        }
+        let period = period_of(self.days);
+        let last_moment = self.start.time - period.sliver() - Micros(1);
+        Boundary::at(zone, zone.window(period, self.billing_day, last_moment).start).max(earliest)
+    }
+
+    pub(crate) fn profile(&self) -> Profile {
+        Profile::from_bytes(&self.profile).unwrap_or_default()
+    }
+
+    /// Orders notes by when they were seen.
+    pub(super) fn seen_in(bytes: &[u8]) -> Option<[u8; 9]> {
+        bytes.first_chunk().copied()
+    }
+
+    /// Big-endian: a format of 1, `seen`, four boundaries, flags, and then the other fields in order. A boundary
+    /// is its minutes since 1970, and by how many days its date is past that of UTC.
+    pub(super) fn to_bytes(&self) -> Vec<u8> {
+        let (Before::Known(before) | Before::Idle(before)) = self.before;
+        let mut bytes = Vec::with_capacity(34 + 4 * self.imports.len() + self.profile.len());
+        bytes.put_u8(1);
+        bytes.put_u64(self.seen.0);
+        for Boundary { time, day } in [before, self.start, self.end, self.next_end] {
+            bytes.put_u32((time.0 / MINUTE) as u32);
+            bytes.put_i8(day.0.wrapping_sub((time.0 / Micros::DAY.0) as u32) as i8);
+        }
+        bytes.put_u8(u8::from(self.is_exact) | u8::from(self.before == Before::Known(before)) << 1);
+        bytes.put_u16(self.days);
+        bytes.put_u8(self.billing_day);
+        bytes.put_u8(self.imports.len().min(255) as u8);
+        self.imports.iter().take(255).for_each(|&column| bytes.put_u32(column));
+        bytes.extend(&self.profile);
+        bytes
+    }
+
+    pub(super) fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let mut bytes = bytes.strip_prefix(&[1]).filter(|rest| rest.len() >= 33)?;
+        let seen = Micros(bytes.get_u64());
+        let [before, start, end, next_end] = [(); 4].map(|()| {
+            let time = Micros(u64::from(bytes.get_u32()) * MINUTE);
+            Boundary {
+                time,
+                day: Day(
+                    ((time.0 / Micros::DAY.0) as u32).wrapping_add_signed(bytes.get_i8().into())
+                ),
+            }
+        });
+        let flags = bytes.get_u8();
+        Some(Self {
+            seen,
+            before: if flags & 2 > 0 { Before::Known(before) } else { Before::Idle(before) },
+            start,
+            end,
+            next_end,
+            is_exact: flags & 1 > 0,
+            days: bytes.get_u16().min(366),
+            billing_day: bytes.get_u8(),
+            imports: (0..bytes.get_u8())
+                .map(|_| bytes.try_get_u32().ok())
+                .collect::<Option<_>>()?,
+            profile: bytes.into(),
+        })
+    }
+}
+
+impl Profile {
+    /// Texts, each behind its 16-bit length: the allowance, a burst that is not its count, and the label's.
+    pub(super) fn to_bytes(&self) -> Vec<u8> {
+        let limit = self.allowance.and_then(Allowance::limit);
+        let burst = limit
+            .filter(|limit| limit.burst() != limit.count())
+            .map(|limit| limit.burst().to_string());
+        let first = [self.allowance.map(|allowance| allowance.to_string()), burst]
+            .map(Option::unwrap_or_default);
+        let mut bytes = Vec::with_capacity(32);
+        for text in first.iter().chain(&self.texts) {
+            bytes.put_u16(text.len() as u16);
+            bytes.extend(text.bytes());
+        }
+        bytes
+    }
+
+    fn from_bytes(mut bytes: &[u8]) -> Option<Self> {
+        let mut texts = std::iter::from_fn(|| {
+            let length = bytes.try_get_u16().ok()?;
+            str::from_utf8(bytes.split_off(..length.into())?).ok()
+        });
+        let allowance =
+            Some(texts.next()?).filter(|text| !text.is_empty()).and_then(|text| text.parse().ok());
+        let with_burst = |limit: Limit, burst: &str| limit.with_burst(burst.parse().ok()?).ok();
+        let burst = texts.next()?;
+        let limited =
+            allowance.and_then(Allowance::limit).and_then(|limit| with_burst(limit, burst));
+        Some(Self {
+            allowance: limited.map(Allowance::from).or(allowance),
+            texts: texts.map(str::to_owned).collect(),
+        })
+    }
+}
