@@ -145,11 +145,9 @@ impl Redis {
         keys
     }
 
-    /// How often the script that decides has been run by its digest. Each look at the orders is
-    /// another script's call, and one `ZSCORE`.
+    /// How often a script has been run by its digest.
     pub fn script_calls(&self) -> u64 {
-        let stats: String = self.run("INFO commandstats");
-        calls_in(&stats, "evalsha").saturating_sub(calls_in(&stats, "zscore"))
+        self.calls_of("evalsha")
     }
 
     /// How often the server has run `command`, in scripts too.

@@ -2,7 +2,6 @@
 //!
 //! A store only adds numbers up and keeps each caller's latest note. The limiter gives both their meaning.
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -75,21 +74,19 @@ pub struct Batch {
 }
 
 /// A store's ledger. Its replies may be awaited on any runtime.
-pub trait Ledger: fmt::Debug + Send + Sync + 'static {
+pub trait Ledger: Send + Sync + 'static {
     /// Writes each batch, and says how many of its rows have gone to [`OVERFLOW`]. A batch that fails is
     /// given again before any later one for its shard, and must count only once.
     fn append(&self, batches: Vec<Arc<Batch>>) -> Answer<Vec<Result<usize, StoreError>>>;
 
     /// The note of each caller in a shard, or of the one with `key`.
-    fn notes(&self, book: &Book, shard: u8, key: Option<KeyHash>)
-    -> Reply<Vec<(KeyHash, Vec<u8>)>>;
+    fn notes(&self, book: Book, shard: u8, key: Option<KeyHash>) -> Reply<Vec<(KeyHash, Vec<u8>)>>;
 
     /// A shard's rows on these days, each once and in any order.
-    fn rows(&self, book: &Book, shard: u8, only: Option<Only>, days: Range<Day>)
-    -> Reply<Vec<Row>>;
+    fn rows(&self, book: Book, shard: u8, only: Option<Only>, days: Range<Day>) -> Reply<Vec<Row>>;
 
     /// Removes the rows from before `day`, and the notes of the callers who then have none.
-    fn expire(&self, book: &Book, shard: u8, day: Day) -> Reply<()>;
+    fn expire(&self, book: Book, shard: u8, day: Day) -> Reply<()>;
 
     /// What release 0.2 has left in this store, if it can have used it.
     fn earlier(&self) -> Option<&dyn Earlier> {
@@ -99,8 +96,10 @@ pub trait Ledger: fmt::Debug + Send + Sync + 'static {
 
 /// The bytes in which release 0.2 kept usage, for the limiter to import.
 pub trait Earlier: Send + Sync {
-    /// Tells this store's counters from another's.
-    fn source(&self) -> u32;
+    /// Tells the counters in one instance's store from another's.
+    fn source(&self) -> u32 {
+        0
+    }
 
     /// The records of a list whose ids start with `prefix`.
     fn records(&self, list: &str, prefix: &[u8]) -> Reply<Vec<Record>>;

@@ -114,7 +114,7 @@ pub enum OnFailure {
 ///
 /// Rules with the same name, algorithm and key share their state, which is how spending
 /// survives a reload.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Rule {
     /// The policy's name. Letter case makes no difference.

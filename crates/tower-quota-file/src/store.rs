@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use tower_quota_core::ledger::Ledger;
 use tower_quota_core::{
     Adjust, Answer, Charge, Clock, Counters, End, KeyHash, KeyPart, MemoryRecords, MemoryStore,
-    Orders, Outcome, Receipt, Record, Records, Reply, Rule, Store, StoreError,
+    ORDERS, Orders, Outcome, Receipt, Record, Records, Reply, Rule, Store, StoreError,
 };
 
 use crate::clock::EpochClock;
@@ -216,17 +216,17 @@ impl Store for FileStore {
 }
 
 impl Records for FileStore {
-    fn put(&self, list: &str, record: Record) -> Reply<()> {
+    fn put(&self, record: Record) -> Reply<()> {
         let mut unsaved = lock(&self.0.lists.unsaved);
-        if let Answer::Ready(Err(error)) = self.0.lists.memory.put(list, record.clone()) {
+        if let Answer::Ready(Err(error)) = self.0.lists.memory.put(record.clone()) {
             return Answer::Ready(Err(error));
         }
-        unsaved.push((list.to_owned(), record));
+        unsaved.push((ORDERS.to_owned(), record));
         self.flush()
     }
 
-    fn read(&self, list: &str, prefix: &[u8]) -> Reply<Vec<Record>> {
-        self.0.lists.memory.read(list, prefix)
+    fn read(&self, prefix: &[u8]) -> Reply<Vec<Record>> {
+        self.0.lists.memory.read(prefix)
     }
 
     fn orders(&self) -> Arc<Orders> {

@@ -81,11 +81,8 @@ impl Request {
 
     /// `None` if the charges have to be grouped anew, because Redis has turned out to be a cluster.
     async fn attempt(&mut self) -> Result<Option<Queued>, StoreError> {
-        let mut order = SmallVec::<[(u16, usize); 3]>::new();
-        self.charges
-            .iter()
-            .enumerate()
-            .for_each(|(index, charge)| order.push((self.opened.link.hash_slot(charge), index)));
+        let slots = self.charges.iter().map(|charge| self.opened.link.hash_slot(charge));
+        let mut order: SmallVec<[(u16, usize); 3]> = slots.zip(0..).collect();
         order.sort_unstable();
         // A place in a leaky bucket's queue cannot always be given back, so it is taken last.
         let is_leaky = |&&(_, index): &&(u16, usize)| {

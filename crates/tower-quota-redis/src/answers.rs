@@ -69,16 +69,12 @@ impl<'a> Answers<'a> {
     pub(crate) fn next(
         &mut self,
         job: &Job,
-        starts_run: bool,
         mut report: impl FnMut(&Target, &Seen),
     ) -> Option<Answered> {
-        if starts_run {
+        if job.starts_run {
             let admitted = self.bytes.try_get_u16_le().ok()?.into();
-            self.run = (
-                admitted,
-                self.bytes
-                    .split_off(..if admitted > 0 { job.charges.len() * BUCKET } else { 0 })?,
-            );
+            let length = if admitted > 0 { job.charges.len() * BUCKET } else { 0 };
+            self.run = (admitted, self.bytes.split_off(..length)?);
         }
         let mut reply = JobReply::default();
         if self.run.0 > 0 {
@@ -112,7 +108,7 @@ fn in_run(
     left: u64,
     report: &mut impl FnMut(&Target, &Seen),
 ) -> Outcome {
-    let [units, part, at, expires] = [(); 4].map(|()| bucket.get_f64_le() as u64);
+    let [units, part, at, expires] = numbers(&mut bucket);
     let mut tally = tally(charge, [units.saturating_sub(left * charge.cost), part, at, expires]);
     let terms = Terms::new(charge.rule(), charge, Now::default());
     let mut meter = Meter::new(&terms, &mut tally, Now::default());
@@ -121,6 +117,10 @@ fn in_run(
         report(charge, &Seen { tally, ..Seen::default() });
     }
     Outcome { standing, receipt, ..Outcome::default() }
+}
+
+fn numbers<const N: usize>(doubles: &mut &[u8]) -> [u64; N] {
+    std::array::from_fn(|_| doubles.get_f64_le() as u64)
 }
 
 fn tally(charge: &Target, [units, part, at, expires]: [u64; 4]) -> Tally {
@@ -142,29 +142,13 @@ fn read(
     reply: &mut JobReply,
 ) -> Option<Seen> {
     let code = answer.get_u8();
-    let [
-        time,
-        remaining,
-        mut reset,
-        period,
-        at,
-        expires,
-        generation,
-        units,
-        part,
-        in_flight,
-        blocked_for,
-        used,
-        previous,
-        owned,
-    ] = [(); 14].map(|()| answer.get_f64_le() as u64);
+    let [time, remaining, mut reset, period] = numbers(&mut answer);
+    let [at, expires, generation, units, part] = numbers(&mut answer);
+    let [in_flight, blocked_for, used, previous, owned] = numbers(&mut answer);
     if charge.is_slot() {
         let full = code == REFUSED && reset >= charge.rule().max_queue;
-        reply.queued = reply.queued.and(Queued {
-            arrival: Micros(at),
-            rounds: reset / charge.limit.count(),
-            full,
-        });
+        let (arrival, rounds) = (Micros(at), reset / charge.limit.count());
+        reply.queued = reply.queued.and(Queued { arrival, rounds, full });
         reset = 0;
     }
     reply.no_room.extend((code == NO_ROOM).then_some(charge.charge.policy));

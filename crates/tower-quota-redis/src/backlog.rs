@@ -46,20 +46,18 @@ impl Backlog {
     }
 
     pub(crate) fn count_before(&self, serial: u64) -> usize {
-        self.by_state
-            .values()
-            .filter(|owed| owed.serial < serial)
-            .map(|owed| owed.records.len())
-            .sum()
+        let earlier = self.by_state.values().filter(|owed| owed.serial < serial);
+        earlier.map(|owed| owed.records.len()).sum()
     }
 
     /// Takes a `Spend` or a `Block`. Returns false if that needs a new record and there is no room.
     pub(crate) fn add(&mut self, mut job: Job, has_room: bool) -> bool {
-        let (record, charge) = match (job.operation, job.charges.pop()) {
-            (Operation::Spend { amount, at }, Some(charge)) => {
-                (Change::Spend { amount, at, grant: charge.open_grant }, charge)
+        let Some(charge) = job.charges.pop() else { return false };
+        let record = match job.operation {
+            Operation::Spend { amount, at } => {
+                Change::Spend { amount, at, grant: charge.open_grant }
             }
-            (Operation::Block { until }, Some(charge)) => (Change::Block { until }, charge),
+            Operation::Block { until } => Change::Block { until },
             _ => return false,
         };
         if !has_room && !self.contains(&charge) {
@@ -126,7 +124,7 @@ impl Backlog {
                 }
                 Change::Block { until } => Operation::Block { until },
             };
-            Job::new(operation, charge, serial)
+            Job::new(operation, vec![charge], serial)
         }));
     }
 
@@ -226,7 +224,7 @@ mod tests {
         let mut backlog = Backlog::default();
         for (index, &(amount, second)) in spending.iter().enumerate() {
             let spend = Operation::Spend { amount, at: Micros::from_seconds(second) };
-            backlog.add(Job::new(spend, charge.clone(), second), has_room || index == 0);
+            backlog.add(Job::new(spend, vec![charge.clone()], second), has_room || index == 0);
         }
         backlog
     }

@@ -62,9 +62,12 @@ impl Lanes {
     }
 }
 
+/// A lane, the journal of its call, and what has become of that.
+type Finished = (u16, Arc<str>, Result<Vec<u8>, Unanswered>);
+
+#[derive(Clone, Copy, PartialEq)]
 enum Event {
     Jobs,
-    Finished(u16, Arc<str>, Result<Vec<u8>, Unanswered>),
     Overdue,
     Tick,
     NewRoutes,
@@ -81,18 +84,19 @@ pub(crate) struct Driver<'a> {
     arrived: Vec<Job>,
     outgoing: Vec<(u16, Outgoing)>,
     jobs_wait: bool,
-    next_sweep: Instant,
+    next_sweep: Option<Instant>,
 }
 
 impl<'a> Driver<'a> {
-    pub(crate) fn new(
+    /// Runs until another driver takes over, or until the store is closed and nothing is left.
+    pub(crate) async fn run(
         link: &'a Arc<Link>,
         routes: &'a Routes,
         number: u64,
         is_exiting: bool,
-    ) -> Self {
-        let (touched, arrived, outgoing) = <_>::default();
-        Self {
+    ) {
+        let (touched, arrived, outgoing, jobs_wait, next_sweep) = <_>::default();
+        let driver = Self {
             link,
             routes,
             number,
@@ -100,17 +104,12 @@ impl<'a> Driver<'a> {
             touched,
             arrived,
             outgoing,
-            jobs_wait: false,
-            next_sweep: Instant::now(),
-        }
-    }
-
-    /// Runs until another driver takes over, or until the store is closed and nothing is left.
-    pub(crate) async fn run(self) {
-        let (link, routes) = (self.link, self.routes);
+            jobs_wait,
+            next_sweep,
+        };
         tokio::select! {
             biased;
-            () = self.drive() => {}
+            () = driver.drive() => {}
             () = routes.supervise() => {}
             () = records::serve(link, routes) => {}
         }
@@ -119,7 +118,7 @@ impl<'a> Driver<'a> {
     async fn drive(mut self) {
         let (link, routes) = (self.link, self.routes);
         let send = async |lane: u16, Outgoing { slot, journal, invocation }| {
-            Event::Finished(lane, journal, routes.run(slot, &invocation).await)
+            (lane, journal, routes.run(slot, &invocation).await)
         };
         let (mut calls, mut table) = (FuturesUnordered::new(), routes.subscribe());
         let (mut tick, mut overdue) = (pin!(sleep(TICK)), pin!(sleep(Duration::ZERO)));
@@ -129,11 +128,11 @@ impl<'a> Driver<'a> {
                 if !self.handle(event) {
                     return;
                 }
-                for (lane, outgoing) in self.outgoing.drain(..) {
+                for (lane, outgoing) in std::mem::take(&mut self.outgoing) {
                     let mut call = Box::pin(send(lane, outgoing));
                     match poll_immediate(&mut call).await {
                         None => calls.push(call),
-                        Some(event) => events.push(event),
+                        Some(finished) => events.push(self.finish(finished)),
                     }
                 }
             }
@@ -156,23 +155,18 @@ impl<'a> Driver<'a> {
                     (is_timing, self.jobs_wait) = (false, false);
                     Event::Overdue
                 }
-                Some(event) = calls.next() => event,
+                Some(finished) = calls.next() => {
+                    let event = self.finish(finished);
+                    // Those just answered get to ask again before the next call leaves. Otherwise both
+                    // calls leave and return together, and each side idles in turn.
+                    if !calls.is_empty() {
+                        tokio::task::yield_now().await;
+                    }
+                    event
+                }
                 () = link.has_jobs.notified() => Event::Jobs,
                 _ = table.changed() => Event::NewRoutes,
             });
-            if let Some(event @ Event::Finished(..)) =
-                events.pop_if(|event| matches!(event, Event::Finished(..)))
-            {
-                if !self.finish(event) {
-                    return;
-                }
-                // Those just answered get to ask again before the next call leaves. Otherwise both
-                // calls leave and return together, and each side idles in turn.
-                if !calls.is_empty() {
-                    tokio::task::yield_now().await;
-                }
-                events.push(Event::Jobs);
-            }
         }
     }
 
@@ -180,35 +174,23 @@ impl<'a> Driver<'a> {
         self.is_exiting || self.link.is_closed.load(SeqCst)
     }
 
-    /// Returns false if another driver has taken over.
-    fn finish(&mut self, event: Event) -> bool {
-        let mut lanes = lock(&self.link.lanes);
-        if let (Event::Finished(slot, journal, result), true) = (event, lanes.driver == self.number)
-        {
+    fn finish(&mut self, (slot, journal, result): Finished) -> Event {
+        let result = result.as_deref().map_err(|&why| match why {
             // Only the jobs of the one lane for a single server can be split further.
-            let result = result.map_err(|why| {
-                if why == Unanswered::SeveralSlots && slot != ANY_SLOT {
-                    Unanswered::NotRun
-                } else {
-                    why
-                }
-            });
-            lanes.change(slot, |lane| {
-                lane.finish(self.link, &journal, result.as_deref().map_err(|why| *why))
-            });
+            Unanswered::SeveralSlots if slot != ANY_SLOT => Unanswered::NotRun,
+            why => why,
+        });
+        let mut lanes = lock(&self.link.lanes);
+        if lanes.driver == self.number {
+            lanes.change(slot, |lane| lane.finish(self.link, &journal, result));
             self.touched.push(slot);
         }
-        lanes.driver == self.number
+        Event::Jobs
     }
 
     /// Works out the calls to send. Returns false if another driver has taken over.
     fn handle(&mut self, event: Event) -> bool {
-        let (link, overdue) = (self.link, matches!(event, Event::Overdue));
-        let (is_tick, concerns_all) =
-            (matches!(event, Event::Tick), !matches!(event, Event::Jobs | Event::Finished(..)));
-        if matches!(event, Event::Finished(..)) {
-            self.finish(event);
-        }
+        let (link, overdue, is_tick) = (self.link, event == Event::Overdue, event == Event::Tick);
         if is_tick {
             link.renew_holds(|charge| !self.routes.is_down(link.hash_slot(charge)));
         }
@@ -225,18 +207,13 @@ impl<'a> Driver<'a> {
         link.take_jobs(&mut arrived);
         arrived.drain(..).for_each(|job| self.dispatch(lanes, job));
         self.arrived = arrived;
-        if is_tick && Instant::now() >= self.next_sweep {
+        if is_tick && Some(Instant::now()) >= self.next_sweep {
             self.sweep(lanes);
         }
-        if concerns_all {
+        if event != Event::Jobs {
             let is_closing = self.is_closing();
-            self.touched.extend(
-                lanes
-                    .by_slot
-                    .iter()
-                    .filter(|(_, lane)| is_closing || !lane.is_idle())
-                    .map(|(&slot, _)| slot),
-            );
+            let due = lanes.by_slot.iter().filter(|(_, lane)| is_closing || !lane.is_idle());
+            self.touched.extend(due.map(|(&slot, _)| slot));
         }
         self.touched.dedup();
         while let Some(slot) = self.touched.pop() {
@@ -289,6 +266,6 @@ impl<'a> Driver<'a> {
         }
         lanes.records = lanes.by_slot.values().map(|lane| lane.backlog.len()).sum();
         self.link.health.backlog(lanes.records);
-        self.next_sweep = Instant::now() + SWEEP;
+        self.next_sweep = Some(Instant::now() + SWEEP);
     }
 }

@@ -60,7 +60,7 @@ impl Exit {
         let Some((runtime, routes)) = &self.runtime else { return };
         let number = lock(&link.lanes).take_over();
         runtime.block_on(async {
-            let mut driver = pin!(Driver::new(link, routes, number, true).run());
+            let mut driver = pin!(Driver::run(link, routes, number, true));
             tokio::select! {
                 // It has finished, or a driver on another runtime carries on.
                 () = &mut driver => drop(flushed(link, u64::MAX).await),

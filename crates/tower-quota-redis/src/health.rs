@@ -166,11 +166,8 @@ impl Health {
             ),
             Some(Failure::Other(cause)) => {
                 // A server's error can repeat the command that it did not understand.
-                let passwords = config
-                    .seeds
-                    .iter()
-                    .chain(&config.sentinels)
-                    .filter_map(|seed| seed.redis_settings().password());
+                let servers = config.seeds.iter().chain(&config.sentinels);
+                let passwords = servers.filter_map(|seed| seed.redis_settings().password());
                 let cause =
                     passwords.fold(cause.clone(), |cause, password| cause.replace(password, "***"));
                 tracing::warn!(target: "tower_quota", ?cause, "Redis is unavailable, so `on_failure` decides");

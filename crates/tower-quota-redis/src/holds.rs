@@ -44,7 +44,7 @@ impl Holds {
         });
         due.map(move |(&(ticket, _), hold)| {
             hold.due = Some(now + RENEWAL);
-            Job::new(Operation::Renew(ticket), hold.charge.clone(), u64::MAX)
+            Job::new(Operation::Renew(ticket), vec![hold.charge.clone()], u64::MAX)
         })
     }
 }

@@ -51,11 +51,13 @@ pub(crate) struct Job {
     pub(crate) serial: u64,
     /// Dropped unanswered if Redis cannot be used.
     pub(crate) reply: Option<oneshot::Sender<JobReply>>,
+    /// In its call, it is the first of a run of equal admissions, which the script takes as one operation.
+    pub(crate) starts_run: bool,
 }
 
 impl Job {
-    pub(crate) fn new(operation: Operation, charge: Target, serial: u64) -> Self {
-        Self { operation, charges: vec![charge], serial, reply: None }
+    pub(crate) fn new(operation: Operation, charges: Vec<Target>, serial: u64) -> Self {
+        Self { operation, charges, serial, reply: None, starts_run: false }
     }
 
     /// Whether it has to reach Redis however long that takes.
@@ -82,24 +84,7 @@ pub(crate) struct JobReply {
     /// The policies for whose keys a full Redis has no room.
     pub(crate) no_room: Vec<usize>,
     /// The admission that this answers, until its caller [takes](JobReply::take) the outcomes.
-    pub(crate) admission: Option<Admission>,
-}
-
-/// What it takes to undo an admission.
-pub(crate) struct Admission {
-    link: Arc<Link>,
-    ticket: u64,
-    charges: Vec<Target>,
-    serial: u64,
-}
-
-impl Admission {
-    pub(crate) fn of(link: &Arc<Link>, job: Job) -> Option<Self> {
-        let Job { operation: Operation::Admit(ticket), charges, serial, .. } = job else {
-            return None;
-        };
-        Some(Self { link: Arc::clone(link), ticket: ticket.id, charges, serial })
-    }
+    pub(crate) admission: Option<(Arc<Link>, Job)>,
 }
 
 impl JobReply {
@@ -111,12 +96,14 @@ impl JobReply {
     /// The jobs that take back an admission whose caller has gone. If it `was_lost`, the caller has
     /// been decided in its own process instead.
     pub(crate) fn undo(&mut self, was_lost: bool) -> Vec<Job> {
-        let Some(Admission { link, ticket, charges, serial }) = self.admission.take() else {
+        let Some((link, Job { operation: Operation::Admit(ticket), charges, serial, .. })) =
+            self.admission.take()
+        else {
             return Vec::new();
         };
         let undo = |(charge, outcome): (Target, &Outcome)| {
             let operation = match charge.is_slot() {
-                true => Operation::Release(ticket),
+                true => Operation::Release(ticket.id),
                 // That decision takes this one's place in the queue, wherever it is.
                 false if was_lost && charge.algorithm() == Algorithm::LeakyBucket => {
                     Operation::Refund { amount: charge.cost, at: outcome.receipt?.at }
@@ -127,7 +114,7 @@ impl JobReply {
                     at: link.server_now(),
                 },
             };
-            Some(Job::new(operation, charge, serial))
+            Some(Job::new(operation, vec![charge], serial))
         };
         charges.into_iter().zip(&self.outcomes).filter_map(undo).collect()
     }
@@ -135,7 +122,7 @@ impl JobReply {
 
 impl Drop for JobReply {
     fn drop(&mut self) {
-        if let Some(link) = self.admission.as_ref().map(|admission| Arc::clone(&admission.link)) {
+        if let Some(link) = self.admission.as_ref().map(|(link, _)| Arc::clone(link)) {
             self.undo(false).into_iter().for_each(|job| link.submit(job));
         }
     }

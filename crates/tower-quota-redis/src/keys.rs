@@ -14,6 +14,7 @@ use tower_quota_core::Algorithm::{
 };
 use tower_quota_core::{Algorithm, Charge, KeyHash, Period, Rule};
 
+pub(crate) type Name = smallvec::SmallVec<[u8; 96]>;
 pub(crate) type StateId = (u64, KeyHash, Period);
 
 /// A rule, with its part of the names.
@@ -28,7 +29,7 @@ pub(crate) struct NamedRule {
     /// `}:POLICY:RULE:`
     middle: String,
     /// `RULE` under a fixed window, and then under each other algorithm that can have months.
-    pub(crate) siblings: Vec<u32>,
+    pub(crate) siblings: [u32; 5],
 }
 
 /// A charge together with its policy.
@@ -53,18 +54,14 @@ impl NamedRule {
             .name
             .to_ascii_lowercase()
             .replace(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c), "_");
-        let others = [TokenBucket, LeakyBucket, SlidingWindow, SlidingLog];
+        let with_months = [FixedWindow, TokenBucket, LeakyBucket, SlidingWindow, SlidingLog];
         Self {
             rule: rule.clone(),
             id: id(rule.algorithm),
             month_id: id(FixedWindow),
             needs_notes: false.into(),
             middle: format!("}}:{name}:{:08x}:", id(rule.algorithm) as u32),
-            siblings: [FixedWindow]
-                .into_iter()
-                .chain(others)
-                .map(|other| id(other) as u32)
-                .collect(),
+            siblings: with_months.map(|other| id(other) as u32),
         }
     }
 }
@@ -98,7 +95,8 @@ impl Target {
             || self.algorithm() == TokenBucket
     }
 
-    pub(crate) fn write_name(&self, name: &mut Vec<u8>, prefix: &str, suffix: &str) {
+    pub(crate) fn name(&self, prefix: &str, suffix: &str) -> Name {
+        let mut name = Name::new();
         for piece in [prefix.as_bytes(), b":1:{", &tag(self.key), self.policy.middle.as_bytes()] {
             name.extend_from_slice(piece);
         }
@@ -108,6 +106,7 @@ impl Target {
             Period::Month => write!(name, "month{suffix}"),
             Period::AtOnce => write!(name, "now{suffix}"),
         };
+        name
     }
 }
 

@@ -16,10 +16,9 @@ use tower_quota_core::Seen;
 use crate::answers::{Answered, Answers};
 use crate::backlog::Backlog;
 use crate::health::Loss;
-use crate::job::{Admission, Job, JobReply, Operation};
+use crate::job::{Job, JobReply, Operation};
 use crate::keys;
 use crate::link::Link;
-use crate::packing::Sent;
 use crate::routes::Unanswered;
 use crate::script::Invocation;
 
@@ -57,7 +56,7 @@ struct Channel {
 }
 
 struct Call {
-    jobs: Vec<Sent>,
+    jobs: Vec<Job>,
     sent: Instant,
     status: Status,
 }
@@ -124,7 +123,7 @@ impl Lane {
 
     /// How many of the jobs from before `serial` Redis has yet to confirm.
     pub(crate) fn unconfirmed(&self, serial: u64) -> usize {
-        let sent = self.calls().flat_map(|call| &call.jobs).map(|sent| &sent.job);
+        let sent = self.calls().flat_map(|call| &call.jobs);
         let jobs = self.jobs.iter().filter(|job| job.is_owed()).chain(sent);
         jobs.filter(|job| job.serial < serial).count() + self.backlog.count_before(serial)
     }
@@ -137,10 +136,9 @@ impl Lane {
 
     /// For a driver that takes over from one whose answers will not be read.
     pub(crate) fn mark_calls_unconfirmed(&mut self) {
-        self.channels
-            .iter_mut()
-            .filter_map(|channel| channel.call.as_mut())
-            .for_each(|call| call.status = Status::InDoubt);
+        for call in self.channels.iter_mut().filter_map(|channel| channel.call.as_mut()) {
+            call.status = Status::InDoubt;
+        }
     }
 
     /// Takes out all that has not been sent.
@@ -186,20 +184,15 @@ impl Lane {
             self.backlog.take_oldest(BACKLOG_JOBS, &mut jobs);
         }
         let key = jobs.first()?.charges[0].key;
-        let free =
-            self.channels.iter().position(|channel| channel.call.is_none()).unwrap_or_else(|| {
-                let journal = keys::journal(&link.config.prefix, key).into();
-                self.channels.push(Channel {
-                    journal,
-                    slot: keys::hash_slot(key),
-                    number: 0,
-                    call: None,
-                });
-                self.channels.len() - 1
-            });
+        let free = self.channels.iter().position(|channel| channel.call.is_none());
+        let free = free.unwrap_or_else(|| {
+            let (journal, slot) = (keys::journal(&link.config.prefix, key), keys::hash_slot(key));
+            self.channels.push(Channel { journal: journal.into(), slot, number: 0, call: None });
+            self.channels.len() - 1
+        });
         let channel = &mut self.channels[free];
         channel.number += 1;
-        let (jobs, invocation) = Invocation::of(link, jobs, &channel.journal, channel.number);
+        let invocation = Invocation::of(link, &mut jobs, &channel.journal, channel.number);
         (channel.call, self.last_call) =
             (Some(Call { jobs, sent: now, status: Status::Sent }), now);
         Some(Outgoing { slot: channel.slot, journal: Arc::clone(&channel.journal), invocation })
@@ -219,11 +212,8 @@ impl Lane {
             return self.next_call(link, &mut false);
         }
         call.status = Status::Recalling;
-        Some(Outgoing {
-            slot: *slot,
-            journal: Arc::clone(journal),
-            invocation: Invocation::recall(journal, Some(*number)),
-        })
+        let invocation = Invocation::recall(journal, Some(*number));
+        Some(Outgoing { slot: *slot, journal: Arc::clone(journal), invocation })
     }
 
     /// Takes in what became of the call, or the recall, that used `journal`.
@@ -241,7 +231,7 @@ impl Lane {
         let Some(mut call) = self.channels[index].call.take() else { return };
         let recalled = call.status != Status::Sent;
         if result.is_err_and(|why| recalled || why == Unanswered::MayHaveRun) {
-            call.jobs.iter_mut().for_each(|sent| sent.job.reply = None);
+            call.jobs.iter_mut().for_each(|job| job.reply = None);
             self.channels[index].call = Some(Call { status: Status::InDoubt, ..call });
             if recalled {
                 self.rest();
@@ -254,13 +244,9 @@ impl Lane {
         }
         let jobs = call.jobs;
         match result {
-            Ok([]) | Err(Unanswered::SeveralSlots) => {
-                self.put_back(jobs.into_iter().map(|sent| sent.job).collect())
-            }
+            Ok([]) | Err(Unanswered::SeveralSlots) => self.put_back(jobs),
             Err(_) => {
-                self.put_back(
-                    jobs.into_iter().map(|sent| Job { reply: None, ..sent.job }).collect(),
-                );
+                self.put_back(jobs.into_iter().map(|job| Job { reply: None, ..job }).collect());
                 self.rest();
             }
             Ok(bytes) => self.deliver(link, bytes, jobs, recalled),
@@ -288,13 +274,13 @@ impl Lane {
     }
 
     /// Answers that were `recalled` are old, so they say nothing of where a key stands now.
-    fn deliver(&mut self, link: &Arc<Link>, bytes: &[u8], jobs: Vec<Sent>, recalled: bool) {
+    fn deliver(&mut self, link: &Arc<Link>, bytes: &[u8], jobs: Vec<Job>, recalled: bool) {
         let (mut answers, mut again) = (Answers::new(bytes), Vec::new());
         if let (Some(now), false) = (answers.server_now, recalled) {
             link.set_server_now(now);
         }
         let mut is_full = Instant::now() < self.full_until;
-        for Sent { mut job, starts_run } in jobs {
+        for mut job in jobs {
             let report = |charge: &keys::Target, seen: &Seen| {
                 let is_partial = seen.is_partial || is_full || self.backlog.contains(charge);
                 if !recalled {
@@ -302,7 +288,7 @@ impl Lane {
                 }
             };
             let is_change = job.is_owed();
-            let answered = answers.next(&job, starts_run, report);
+            let answered = answers.next(&job, report);
             if matches!(&answered, Some(Answered::Ran(reply)) if !reply.no_room.is_empty()) {
                 link.health.warn_out_of_memory();
                 (is_full, self.full_until) = (true, Instant::now() + FULL_FOR);
@@ -317,7 +303,9 @@ impl Lane {
                 }
                 Some(Answered::Ran(mut reply)) => {
                     let sender = job.reply.take();
-                    reply.admission = Admission::of(link, job);
+                    if let Operation::Admit(_) = job.operation {
+                        reply.admission = Some((Arc::clone(link), job));
+                    }
                     let unread: Option<JobReply> = match sender {
                         Some(sender) => sender.send(reply).err(),
                         None => Some(reply),

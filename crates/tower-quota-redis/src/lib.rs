@@ -35,6 +35,7 @@ mod probe;
 mod records;
 mod routes;
 mod script;
+mod sets;
 mod store;
 mod tls;
 

@@ -87,11 +87,7 @@ impl Link {
     }
 
     pub(crate) fn routes(&self) -> Routes {
-        Routes::new(
-            self.config.clone(),
-            Some(Arc::clone(&self.health)),
-            Arc::clone(&self.is_cluster),
-        )
+        Routes::new(self.config.clone(), Some(self.health.clone()), self.is_cluster.clone())
     }
 
     pub(crate) fn is_cluster(&self) -> bool {
@@ -124,7 +120,7 @@ impl Link {
         charges: Vec<Target>,
     ) -> oneshot::Receiver<JobReply> {
         let (reply, receiver) = oneshot::channel();
-        self.submit(Job { operation, charges, serial: 0, reply: Some(reply) });
+        self.submit(Job { reply: Some(reply), ..Job::new(operation, charges, 0) });
         receiver
     }
 
@@ -151,7 +147,7 @@ impl Link {
 
     /// Sends an operation that nobody waits for.
     pub(crate) fn tell(self: &Arc<Self>, operation: Operation, charge: Target) {
-        self.submit(Job::new(operation, charge, 0));
+        self.submit(Job::new(operation, vec![charge], 0));
     }
 
     /// Frees a slot or a place in its queue.
@@ -214,7 +210,7 @@ impl Link {
         let task = async move {
             let link = Arc::clone(&guard.link);
             let number = guard.take_over();
-            Driver::new(&link, &link.routes(), number, false).run().await;
+            Driver::run(&link, &link.routes(), number, false).await;
         };
         if let Ok(runtime) = Handle::try_current() {
             runtime.spawn(task);

@@ -88,26 +88,26 @@ impl Node {
         self.answer(patience, command.query_async(&mut self.connection.clone())).await
     }
 
-    /// Runs a script. `asking` is for a slot that is on its way to this node.
-    pub(crate) async fn run(
+    /// `asking` is for a slot that is on its way to this node.
+    pub(crate) async fn run<T: FromRedisValue>(
         &self,
         invocation: &Invocation,
         asking: bool,
         patience: Duration,
-    ) -> Result<RedisResult<Vec<u8>>, Failure> {
+    ) -> Result<RedisResult<T>, Failure> {
         let mut connection = self.connection.clone();
         if asking {
             let mut both = redis::pipe();
-            both.cmd("ASKING").add_command(invocation.command(true));
+            both.cmd("ASKING").add_command(invocation.with_source());
             let answers =
                 self.answer(patience, connection.send_packed_commands(&both, 1, 1)).await?;
             let last =
                 answers.and_then(|mut answers| answers.pop().unwrap_or_default().extract_error());
             return Ok(last.and_then(|answer| Ok(redis::from_redis_value(answer)?)));
         }
-        match self.answer(patience, invocation.command(false).query_async(&mut connection)).await? {
+        match self.answer(patience, invocation.command.query_async(&mut connection)).await? {
             Err(error) if error.code() == Some("NOSCRIPT") => {
-                self.ask(&invocation.command(true), patience).await
+                self.ask(&invocation.with_source(), patience).await
             }
             answer => Ok(answer),
         }

@@ -3,11 +3,10 @@
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bytes::BufMut;
 use tower_quota_core::{Algorithm, End, Micros, Receipt};
 
 use crate::job::{Job, Operation};
-use crate::keys::{StateId, Target};
+use crate::keys::{Name, StateId, Target};
 use crate::link::Link;
 
 /// An end that has waited longer than this is dated, so that it counts in its own window.
@@ -25,13 +24,6 @@ const REFUND: u64 = 7;
 const RESET: u64 = 8;
 const RELEASE: u64 = 9;
 const RENEW: u64 = 10;
-
-/// A job in a call.
-pub(crate) struct Sent {
-    pub(crate) job: Job,
-    /// It is the first of a run of equal admissions, which the script takes as one operation.
-    pub(crate) starts_run: bool,
-}
 
 /// The coarsest part of a unit in which a bucket's level is always whole.
 fn grain(charge: &Target) -> u64 {
@@ -55,11 +47,6 @@ fn is_plain(charge: &Target) -> bool {
         && (fits(1) || fits(grain(charge)))
 }
 
-/// Whether two charges are one and the same to the script.
-fn is_same(a: &Target, b: &Target) -> bool {
-    a.key == b.key && has_terms_of(a, b)
-}
-
 fn has_terms_of(a: &Target, b: &Target) -> bool {
     std::ptr::eq(a.rule(), b.rule())
         && (a.limit, a.cost, a.refundable, a.limits_vary, a.billing_day)
@@ -77,13 +64,8 @@ pub(crate) struct Array {
 impl Array {
     fn push(&mut self, number: u64) {
         self.len += 1;
-        if let Ok(small) = u16::try_from(number) {
-            self.items.put_u8(0xcd);
-            self.items.put_u16(small);
-        } else {
-            self.items.put_u8(0xcb);
-            self.items.put_f64(number.min(1 << 52) as f64);
-        }
+        // Writing to memory cannot fail.
+        let _ = rmp::encode::write_uint(&mut self.items, number.min(1 << 52));
     }
 
     fn push_packed(&mut self, packed: &[u8]) {
@@ -106,43 +88,36 @@ pub(crate) struct Call<'a> {
     /// A charge for each of `terms`.
     charges_with_terms: Vec<&'a Target>,
     /// Values come first in `KEYS`, then sorted sets.
-    pub(crate) values: Names,
-    pub(crate) sets: Names,
+    pub(crate) values: Vec<Name>,
+    pub(crate) sets: Vec<Name>,
     /// The whole call has one time, so only the notes tell the script that a charge came after a reset.
     has_reset: bool,
     known: HashMap<(StateId, &'static str), u64>,
 }
 
 impl<'a> Call<'a> {
-    /// The call for `jobs`, and for each whether it [starts a run](Sent::starts_run).
+    /// The call for `jobs`, and for each whether it [starts a run](Job::starts_run).
     pub(crate) fn of(link: &Link, jobs: &'a [Job]) -> (Self, Vec<bool>) {
-        let (mut call, mut runs) =
-            (Self { now: link.server_now(), ..Self::default() }, vec![false; jobs.len()]);
+        let (mut call, mut runs) = (Self { now: link.server_now(), ..Self::default() }, Vec::new());
         let admits = |job: &Job| matches!(job.operation, Operation::Admit(_));
-        let mut first = 0;
-        while let Some(job) = jobs.get(first) {
+        while let Some(rest @ [job, ..]) = jobs.get(runs.len()..) {
             // A run of equal plain admissions is one operation, which is what makes a hot key cheap.
-            runs[first] = admits(job) && job.charges.iter().all(is_plain);
-            if runs[first] {
+            if admits(job) && job.charges.iter().all(is_plain) {
+                let is_same = |(a, b): (&Target, &Target)| a.key == b.key && has_terms_of(a, b);
                 let equal = |other: &&Job| {
-                    let same = other.charges.iter().zip(&job.charges).all(|(a, b)| is_same(a, b));
+                    let same = other.charges.iter().zip(&job.charges).all(is_same);
                     admits(other) && other.charges.len() == job.charges.len() && same
                 };
-                let times = jobs[first..].iter().take_while(equal).count();
-                call.push_plain(&link.config.prefix, &job.charges, times);
-                first += times;
+                let times = rest.iter().take_while(equal).count();
+                call.push_charges(&link.config.prefix, PLAIN, &job.charges);
+                call.operations.push(times as u64);
+                runs.extend((0..times).map(|place| place == 0));
             } else {
                 call.push(link, job.operation, &job.charges);
-                first += 1;
+                runs.push(false);
             }
         }
         (call, runs)
-    }
-
-    /// Adds `times` admissions of the same charges, which are all [plain](is_plain).
-    fn push_plain(&mut self, prefix: &str, charges: &'a [Target], times: usize) {
-        self.push_charges(prefix, PLAIN, charges);
-        self.operations.push(times as u64);
     }
 
     fn push(&mut self, link: &Link, operation: Operation, charges: &'a [Target]) {
@@ -177,11 +152,10 @@ impl<'a> Call<'a> {
         self.operations.push(charges.len() as u64);
         for charge in charges {
             let mut place = |suffix| {
-                let identity = (charge.id(), suffix);
-                *self
-                    .known
-                    .entry(identity)
-                    .or_insert_with(|| self.values.add(prefix, charge, suffix))
+                *self.known.entry((charge.id(), suffix)).or_insert_with(|| {
+                    self.values.push(charge.name(prefix, suffix));
+                    self.values.len() as u64
+                })
             };
             let has_notes = !charge.is_slot()
                 && (charge.refundable
@@ -191,12 +165,10 @@ impl<'a> Call<'a> {
                     || code > PEEK
                     || self.has_reset);
             let (value, notes) = (place(""), if has_notes { place(":notes") } else { 0 });
-            for number in [self.terms_of(charge), value, self.sets.ends.len() as u64 + 1, notes] {
+            for number in [self.terms_of(charge), value, self.sets.len() as u64 + 1, notes] {
                 self.operations.push(number);
             }
-            for suffix in shape(charge).1 {
-                self.sets.add(prefix, charge, suffix);
-            }
+            self.sets.extend(shape(charge).1.iter().map(|suffix| charge.name(prefix, suffix)));
         }
     }
 
@@ -213,40 +185,33 @@ impl<'a> Call<'a> {
         let is_dated = charge.algorithm() == Algorithm::FixedWindow && limit.period().is_dated();
         let window = is_dated.then(|| rule.window(charge, self.now));
         let window = window.map_or([0; 3], |it| [it.start.0, it.end.0, it.next_end.0]);
-        let kind = [
+        let numbers = [
             algorithm,
             rule.shadow.into(),
             charge.refundable.into(),
             sets.contains(&":queue").into(),
-        ];
-        let amounts = [
             limit.count(),
             rule.algorithm.capacity(limit, rule.max_wait),
             period,
             charge.cost,
             rule.block_for.0,
+            grain,
+            period / grain,
+            limit.count() / grain,
+            rule.expects_refunds.into(),
+            (charge.limits_vary && algorithm <= 2).into(),
+            rule.max_queue,
+            rule.leases.into(),
+            (rule.keeps_previous && charge.algorithm() == Algorithm::FixedWindow).into(),
+            charge.tracks_pending().into(),
+            rule.linger(limit).0,
+            limit.period().sliver().0,
         ];
-        kind.into_iter()
-            .chain(amounts)
-            .chain([grain, period / grain, limit.count() / grain])
-            .chain([
-                rule.expects_refunds.into(),
-                (charge.limits_vary && algorithm <= 2).into(),
-                rule.max_queue,
-                rule.leases.into(),
-                (rule.keeps_previous && charge.algorithm() == Algorithm::FixedWindow).into(),
-                charge.tracks_pending().into(),
-                rule.linger(limit).0,
-                limit.period().sliver().0,
-            ])
-            .chain(window)
-            .chain(
-                [charge.ended_grant, charge.open_grant]
-                    .iter()
-                    .flat_map(|end| [end.at.0, end.capacity]),
-            )
-            .chain(charge.policy.siblings.iter().filter(|_| is_dated).map(|&rule| rule.into()))
-            .for_each(|number| terms.push(number));
+        let grants = [charge.ended_grant, charge.open_grant].map(|end| [end.at.0, end.capacity]);
+        let siblings = charge.policy.siblings.iter().filter(|_| is_dated).map(|&rule| rule.into());
+        for number in numbers.into_iter().chain(window).chain(grants.concat()).chain(siblings) {
+            terms.push(number);
+        }
         self.terms.push_packed(&terms.packed());
         self.charges_with_terms.push(charge);
         self.charges_with_terms.len() as u64
@@ -267,31 +232,5 @@ fn shape(charge: &Target) -> (u64, &'static [&'static str]) {
             (6, &[":slots", ":queue", ":waiting"])
         }
         Algorithm::Concurrency | Algorithm::Adaptive => (6, &[":slots"]),
-    }
-}
-
-/// The names of keys, end to end.
-#[derive(Default)]
-pub(crate) struct Names {
-    pub(crate) text: Vec<u8>,
-    pub(crate) ends: Vec<usize>,
-}
-
-impl Names {
-    pub(crate) fn add_name(&mut self, name: &[u8]) {
-        self.text.extend_from_slice(name);
-        self.ends.push(self.text.len());
-    }
-
-    /// Adds a key and returns its place, counted from 1 as in Lua.
-    fn add(&mut self, prefix: &str, charge: &Target, suffix: &str) -> u64 {
-        charge.write_name(&mut self.text, prefix, suffix);
-        self.ends.push(self.text.len());
-        self.ends.len() as u64
-    }
-
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &[u8]> {
-        let starts = [0].iter().chain(&self.ends);
-        starts.zip(&self.ends).map(|(&start, &end)| &self.text[start..end])
     }
 }

@@ -1,6 +1,7 @@
 //! Checking that a node takes writes, and that it keeps them.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
 use std::ops::RangeInclusive;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -9,7 +10,7 @@ use redis::cmd;
 
 use crate::config::RedisConfig;
 use crate::health::{Failure, Health, Loss};
-use crate::keys::{self, hash_slot_of};
+use crate::keys::hash_slot_of;
 use crate::lock;
 use crate::node::Node;
 
@@ -26,15 +27,11 @@ const SCRIPT: &str = "
 /// the other soon expires, so whatever a server evicts by, one of them is among the first to go.
 const LIVES: [u64; 2] = [3600, 20];
 
+#[derive(Default)]
 pub(crate) struct Probes {
-    name: u64,
+    /// Gives this process's keys their name.
+    name: RandomState,
     written: Mutex<HashMap<String, Instant>>,
-}
-
-impl Default for Probes {
-    fn default() -> Self {
-        Self { name: keys::random(), written: Mutex::default() }
-    }
 }
 
 impl Probes {
@@ -50,14 +47,12 @@ impl Probes {
     ) -> Result<(), Failure> {
         let tag = (0..1_000_000)
             .map(|n: u32| n.to_string())
-            .find(|tag| slots.contains(&hash_slot_of(tag.as_bytes())));
+            .find(|tag| slots.contains(&hash_slot_of(tag.as_bytes())))
+            .unwrap_or_default();
         let patience = if is_new { config.timeout } else { config.patience() };
-        let name = format!("{}:1:{{{}}}:{:x}", config.prefix, tag.unwrap_or_default(), self.name);
+        let name = format!("{}:1:{{{}}}:{:x}", config.prefix, tag, self.name.hash_one(0));
         let touch = |life| self.touch(node, format!("{name}:{life}:probe"), life, is_new, patience);
-        let policy = async {
-            is_new.then_some(())?;
-            eviction_policy(node, patience).await
-        };
+        let policy = async { if is_new { eviction_policy(node, patience).await } else { None } };
         let (long, short, policy) = tokio::join!(touch(LIVES[0]), touch(LIVES[1]), policy);
         let was_dropped = long? | short?;
         if let Some(health) = health {

@@ -1,13 +1,11 @@
 //! The list of orders, and the task that carries its operations and watches it.
-//!
-//! Every operation can be repeated, so none needs a journal.
 
-use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bytes::{Buf, BufMut};
+use bytes::BufMut;
+use redis::cmd;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::timeout;
 use tower_quota_core::ledger::Ledger;
@@ -20,14 +18,14 @@ use crate::ledger::RedisLedger;
 use crate::link::Link;
 use crate::lock;
 use crate::routes::Routes;
-use crate::script::{Invocation, RECORDS};
-use crate::store::{out_of_memory, unavailable};
+use crate::script::RECORDS;
+use crate::sets::Sets;
+use crate::store::unavailable;
 
 type Asker = oneshot::Sender<Result<Vec<Record>, StoreError>>;
 
 /// With the time to read them, a change to the orders is in force within a second.
 const POLL: Duration = Duration::from_millis(400);
-const PAGE: usize = 1000;
 
 /// What the lists share with the driver.
 #[derive(Default)]
@@ -60,16 +58,16 @@ impl RedisRecords {
 }
 
 impl Records for RedisRecords {
-    fn put(&self, _: &str, record: Record) -> Reply<()> {
+    fn put(&self, record: Record) -> Reply<()> {
         self.ask(ListRequest::PutOrder(record)).map(|reply| reply.map(drop))
     }
 
-    fn read(&self, _: &str, prefix: &[u8]) -> Reply<Vec<Record>> {
+    fn read(&self, prefix: &[u8]) -> Reply<Vec<Record>> {
         self.ask(ListRequest::Read(prefix.to_owned()))
     }
 
     fn ledger(&self) -> Option<Arc<dyn Ledger>> {
-        Some(Arc::new(RedisLedger::new(&self.0.config)))
+        Some(Arc::new(RedisLedger::new(&self.0)))
     }
 
     fn orders(&self) -> Arc<Orders> {
@@ -85,7 +83,7 @@ impl Records for RedisRecords {
 
 /// Runs for as long as it is polled.
 pub(crate) async fn serve(link: &Link, routes: &Routes) {
-    let (server, lists) = (Server { link, routes }, &link.lists);
+    let (server, lists) = (Server { link, sets: Sets { routes, tag: ORDERS.into() } }, &link.lists);
     let (mut version, mut next_poll) = (None, tokio::time::Instant::now());
     loop {
         let asked = std::mem::take(&mut *lock(&lists.asked));
@@ -99,7 +97,7 @@ pub(crate) async fn serve(link: &Link, routes: &Routes) {
         for (request, reply) in asked.into_iter().filter(|(_, reply)| !reply.is_closed()) {
             drop(reply.send(match request {
                 ListRequest::LoadOrders => is_loaded.clone().map(|()| Vec::new()),
-                ListRequest::Read(prefix) => server.list().read(&prefix).await,
+                ListRequest::Read(prefix) => read(&server.sets, &prefix).await,
                 ListRequest::PutOrder(record) => {
                     server.put_order(record).await.map(|()| Vec::new())
                 }
@@ -111,24 +109,21 @@ pub(crate) async fn serve(link: &Link, routes: &Routes) {
 
 struct Server<'a> {
     link: &'a Link,
-    routes: &'a Routes,
+    sets: Sets<'a>,
 }
 
 impl Server<'_> {
-    fn list(&self) -> List<'_> {
-        List { routes: self.routes, prefix: &self.link.config.prefix, name: ORDERS }
-    }
-
     /// If Redis cannot be reached, the orders stay as they were last seen.
-    async fn refresh(&self, known: &mut Option<Vec<u8>>) -> Result<(), StoreError> {
-        let orders = &self.link.lists.orders;
+    async fn refresh(&self, known: &mut Option<Option<f64>>) -> Result<(), StoreError> {
+        let (sets, orders) = (&self.sets, &self.link.lists.orders);
         let refresh = async {
-            let version = self.list().call(vec!["version".into()]).await?;
-            if known.as_ref() != Some(&version) {
-                orders.replace(if version.is_empty() {
+            let version =
+                sets.run(None, cmd("ZSCORE").arg((sets.key("version"), "version"))).await?;
+            if *known != Some(version) {
+                orders.replace(if version.is_none() {
                     Vec::new()
                 } else {
-                    self.list().read(&[]).await?
+                    read(sets, &[]).await?
                 });
                 *known = Some(version);
             }
@@ -145,53 +140,18 @@ impl Server<'_> {
     async fn put_order(&self, record: Record) -> Result<(), StoreError> {
         let now = self.link.server_now();
         let member = if record.expires > now { encode(&record) } else { Vec::new() };
-        let numbers =
-            [now.0, MAX_ORDERS as u64, keys::random() >> 16].map(|n| n.to_string().into());
-        let arguments = ["put".into(), record.id.clone(), member].into_iter().chain(numbers);
-        match &self.list().call(arguments.collect()).await?[..] {
-            b"" => self.link.lists.orders.put(record, self.link.server_now()),
-            b"oom" => Err(out_of_memory()),
-            _ => Err(Orders::full()),
+        let mut call = RECORDS.call(&["list", "version"].map(|name| self.sets.key(name)));
+        call.arg((&record.id, member, now.0, MAX_ORDERS, keys::random() >> 16));
+        match self.sets.run(Some(&RECORDS), &mut call).await? {
+            true => self.link.lists.orders.put(record, self.link.server_now()),
+            false => Err(Orders::full()),
         }
     }
 }
 
-/// One list in Redis.
-pub(crate) struct List<'a> {
-    pub(crate) routes: &'a Routes,
-    pub(crate) prefix: &'a str,
-    pub(crate) name: &'a str,
-}
-
-impl List<'_> {
-    async fn call(&self, arguments: Vec<Vec<u8>>) -> Result<Vec<u8>, StoreError> {
-        let keys = ["list", "version"]
-            .map(|suffix| format!("{}:1:{{{}}}:{suffix}", self.prefix, self.name));
-        let (slot, call) = (
-            keys::hash_slot_of(self.name.as_bytes()),
-            Invocation::of_keys(&RECORDS, &keys, arguments),
-        );
-        self.routes.run(slot, &call).await.map_err(|_| unavailable())
-    }
-
-    pub(crate) async fn read(&self, prefix: &[u8]) -> Result<Vec<Record>, StoreError> {
-        let (mut records, mut last) = (Vec::new(), Vec::new());
-        loop {
-            let page = self
-                .call(vec!["read".into(), prefix.into(), last.clone(), PAGE.to_string().into()])
-                .await?;
-            let (mut page, mut members) = (&page[..], 0);
-            while let Some(member) =
-                page.try_get_u32().ok().and_then(|length| page.split_off(..length as usize))
-            {
-                (last, members) = (member.to_vec(), members + 1);
-                records.extend(decode(member));
-            }
-            if members < PAGE {
-                return Ok(records);
-            }
-        }
-    }
+/// The records of a list whose ids start with `prefix`.
+pub(crate) async fn read(list: &Sets<'_>, prefix: &[u8]) -> Result<Vec<Record>, StoreError> {
+    Ok(list.members("list", [prefix; 2]).await?.iter().filter_map(|bytes| decode(bytes)).collect())
 }
 
 fn encode(Record { id, value, expires }: &Record) -> Vec<u8> {
@@ -210,10 +170,4 @@ fn decode(member: &[u8]) -> Option<Record> {
         value: value.into(),
         expires: Micros(f64::from_be_bytes(*expires) as u64),
     })
-}
-
-impl fmt::Debug for RedisRecords {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("RedisRecords").field(&self.0.config).finish()
-    }
 }

@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use redis::ConnectionInfo;
+use redis::{ConnectionInfo, FromRedisValue};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
+use tower_quota_core::StoreError;
 
 use crate::config::RedisConfig;
 use crate::discover::{Discovery, Layout, Primary};
@@ -17,6 +18,7 @@ use crate::lock;
 use crate::node::{Node, host_or, sibling, unless_stalled};
 use crate::probe::Probes;
 use crate::script::Invocation;
+use crate::store::{out_of_memory, unavailable};
 
 const CHECK_WHILE_UP: Duration = Duration::from_secs(1);
 const CHECK_WHILE_DOWN: Duration = Duration::from_millis(250);
@@ -34,14 +36,22 @@ pub(crate) enum Unanswered {
     NotRun,
     /// It did not run, because the server has turned out to be a cluster.
     SeveralSlots,
+    /// The server has refused its first write.
+    OutOfMemory,
     MayHaveRun,
 }
 
+impl From<Unanswered> for StoreError {
+    fn from(why: Unanswered) -> Self {
+        if why == Unanswered::OutOfMemory { out_of_memory() } else { unavailable() }
+    }
+}
+
 pub(crate) struct Routes {
-    config: RedisConfig,
+    pub(crate) config: RedisConfig,
     /// `None` for further connections to the same servers, whose failures would be told twice.
     health: Option<Arc<Health>>,
-    is_cluster: Arc<AtomicBool>,
+    pub(crate) is_cluster: Arc<AtomicBool>,
     table: watch::Sender<Table>,
     /// The first attempt to connect has ended, one way or the other.
     has_started: AtomicBool,
@@ -57,16 +67,8 @@ impl Routes {
         health: Option<Arc<Health>>,
         is_cluster: Arc<AtomicBool>,
     ) -> Self {
-        Self {
-            config,
-            health,
-            is_cluster,
-            table: <_>::default(),
-            has_started: <_>::default(),
-            redirected: <_>::default(),
-            probes: <_>::default(),
-            stale: <_>::default(),
-        }
+        let (table, has_started, redirected, probes, stale) = <_>::default();
+        Self { config, health, is_cluster, table, has_started, redirected, probes, stale }
     }
 
     pub(crate) fn subscribe(&self) -> watch::Receiver<Table> {
@@ -77,13 +79,13 @@ impl Routes {
         self.has_started.load(Relaxed) && self.node(slot.min(16383)).is_none()
     }
 
-    /// Runs a script once, or not at all: it is sent again only where the server has said that it
+    /// Runs a command once, or not at all: it is sent again only where the server has said that it
     /// did not run.
-    pub(crate) async fn run(
+    pub(crate) async fn run<T: FromRedisValue>(
         &self,
         slot: u16,
         invocation: &Invocation,
-    ) -> Result<Vec<u8>, Unanswered> {
+    ) -> Result<T, Unanswered> {
         let mut node = match self.node(slot) {
             Some(node) => Some(node),
             None => Box::pin(self.first_connection(slot)).await,
@@ -92,6 +94,10 @@ impl Routes {
         while let Some(current) = node {
             let error = match current.run(invocation, asking, self.config.timeout).await {
                 Ok(Ok(answers)) => return Ok(answers),
+                // Inside a script, older servers give this refusal no code of its own.
+                Ok(Err(error)) if error.to_string().contains("used memory > 'maxmemory'") => {
+                    return Err(Unanswered::OutOfMemory);
+                }
                 Ok(Err(error)) => error,
                 Err(silence) => return Err(self.fail(&current, &silence)),
             };
@@ -122,10 +128,8 @@ impl Routes {
 
     fn node(&self, slot: u16) -> Option<Arc<Node>> {
         let table = self.table.borrow();
-        table
-            .iter()
-            .find(|(slots, node)| slots.contains(&slot) && node.is_usable())
-            .map(|(_, node)| Arc::clone(node))
+        let found = table.iter().find(|(slots, node)| slots.contains(&slot) && node.is_usable());
+        found.map(|(_, node)| Arc::clone(node))
     }
 
     /// Only the first connection is waited for. Later ones are made in the background, and calls fail meanwhile.

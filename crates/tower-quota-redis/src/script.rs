@@ -2,11 +2,11 @@
 
 use std::sync::LazyLock;
 
-use redis::Cmd;
+use redis::{Arg, Cmd, cmd};
 
 use crate::job::Job;
 use crate::link::Link;
-use crate::packing::{Call, Names, Sent};
+use crate::packing::Call;
 
 pub(crate) struct Script {
     source: &'static str,
@@ -16,6 +16,11 @@ pub(crate) struct Script {
 impl Script {
     fn new(source: &'static str) -> Self {
         Self { source, digest: redis::Script::new(source).get_hash().to_owned() }
+    }
+
+    /// The command that runs it on `keys`, to which the arguments have yet to be added.
+    pub(crate) fn call(&self, keys: &[impl redis::ToRedisArgs]) -> Cmd {
+        cmd("EVALSHA").arg((&self.digest, keys.len(), keys)).take()
     }
 }
 
@@ -41,68 +46,40 @@ pub(crate) static RECORDS: LazyLock<Script> =
     LazyLock::new(|| Script::new(include_str!("lua/records.lua")));
 
 pub(crate) struct Invocation {
-    script: &'static Script,
-    keys: [Names; 2],
-    arguments: Vec<Vec<u8>>,
+    /// The script that `command` calls, if it calls one.
+    pub(crate) script: Option<&'static Script>,
+    pub(crate) command: Cmd,
 }
 
 impl Invocation {
     /// The call that runs `jobs`, and leaves its answers in `journal` under `number`.
-    pub(crate) fn of(link: &Link, jobs: Vec<Job>, journal: &str, number: u64) -> (Vec<Sent>, Self) {
-        let (mut call, runs) = Call::of(link, &jobs);
-        call.values.add_name(journal.as_bytes());
-        let arguments = vec![
-            call.operations.packed(),
-            call.terms.packed(),
-            call.values.ends.len().to_string().into(),
-            link.simulated
-                .as_ref()
-                .map(|clock| clock.now().utc.0.to_string())
-                .unwrap_or_default()
-                .into(),
-            number.to_be_bytes().into(),
-            link.name.to_string().into(),
-        ];
-        let invocation = Self { script: &BATCH, keys: [call.values, call.sets], arguments };
-        (
-            jobs.into_iter().zip(runs).map(|(job, starts_run)| Sent { job, starts_run }).collect(),
-            invocation,
-        )
+    pub(crate) fn of(link: &Link, jobs: &mut [Job], journal: &str, number: u64) -> Self {
+        let (call, runs) = Call::of(link, jobs);
+        let values = call.values.iter().map(|name| &name[..]).chain([journal.as_bytes()]);
+        let keys: Vec<_> = values.chain(call.sets.iter().map(|name| &name[..])).collect();
+        let now = link.simulated.as_ref().map_or(0, |clock| clock.now().utc.0);
+        let mut command = BATCH.call(&keys);
+        command.arg((call.operations.packed(), call.terms.packed(), call.values.len() + 1));
+        command.arg((now, &number.to_be_bytes(), link.name));
+        jobs.iter_mut().zip(runs).for_each(|(job, starts_run)| job.starts_run = starts_run);
+        Self { script: Some(&BATCH), command }
     }
 
     /// Asks what became of the call with this `number`. With none, it deletes the journal.
     pub(crate) fn recall(journal: &str, number: Option<u64>) -> Self {
-        let number = number.map(|number| number.to_be_bytes().into()).unwrap_or_default();
-        Self::of_keys(&RECALL, &[journal], vec![number])
+        let number = number.map(|number| number.to_be_bytes().to_vec()).unwrap_or_default();
+        Self { script: Some(&RECALL), command: RECALL.call(&[journal]).arg(number).take() }
     }
 
-    pub(crate) fn of_keys(
-        script: &'static Script,
-        keys: &[impl AsRef<[u8]>],
-        arguments: Vec<Vec<u8>>,
-    ) -> Self {
-        let mut names = Names::default();
-        keys.iter().for_each(|key| names.add_name(key.as_ref()));
-        Self { script, keys: [names, Names::default()], arguments }
-    }
-
-    /// By digest, or with the source for a server that has lost it.
-    pub(crate) fn command(&self, with_source: bool) -> Cmd {
-        let (name, script) = if with_source {
-            ("EVAL", self.script.source)
-        } else {
-            ("EVALSHA", &*self.script.digest)
-        };
-        let keys: usize = self.keys.iter().map(|names| names.ends.len()).sum();
-        let pieces = self.keys.iter().map(|names| &names.text).chain(&self.arguments);
-        let mut command =
-            Cmd::with_capacity(keys + 9, pieces.map(Vec::len).sum::<usize>() + script.len() + 16);
-        command.arg(name).arg(script).arg(keys);
-        self.keys
-            .iter()
-            .flat_map(Names::iter)
-            .chain(self.arguments.iter().map(|argument| &argument[..]))
-            .for_each(|bytes| _ = command.arg(bytes));
+    /// The command for a server that may not have the script.
+    pub(crate) fn with_source(&self) -> Cmd {
+        let Some(script) = self.script else { return self.command.clone() };
+        let mut command = cmd("EVAL").arg(script.source).take();
+        for argument in self.command.args_iter().skip(2) {
+            if let Arg::Simple(bytes) = argument {
+                command.arg(bytes);
+            }
+        }
         command
     }
 }

@@ -63,25 +63,22 @@ impl RedisStore {
     /// A store that has the server decide on `clock` too. This is for tests: processes whose
     /// clocks differ would refill each other's quotas.
     pub fn simulated(config: RedisConfig, clock: Arc<dyn Clock>) -> Self {
-        Self {
-            in_use: Arc::new(InUse(Arc::new(Link::new(config, Some(Arc::clone(&clock)))))),
-            clock,
-        }
+        let link = Arc::new(Link::new(config, Some(Arc::clone(&clock))));
+        Self { in_use: Arc::new(InUse(link)), clock }
     }
 }
 
 impl Store for RedisStore {
     fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
+        let link = Arc::clone(&self.in_use.0);
+        let hash_key = blake3::derive_key("tower-quota partition 1", link.config.prefix.as_bytes());
         Arc::new(Handle(Arc::new(Opened {
-            link: Arc::clone(&self.in_use.0),
+            link,
             _in_use: Arc::clone(&self.in_use),
             clock: Arc::clone(&self.clock),
             rules: rules.to_vec(),
             policies: rules.iter().map(NamedRule::new).map(Arc::new).collect(),
-            hash_key: blake3::derive_key(
-                "tower-quota partition 1",
-                self.in_use.0.config.prefix.as_bytes(),
-            ),
+            hash_key,
         })))
     }
 
@@ -113,10 +110,8 @@ impl Opened {
         let (mut receiver, link) =
             (self.link.ask(operation, vec![self.target(charge)]), Arc::clone(&self.link));
         Answer::Pending(Box::pin(async move {
-            link.reply(&mut receiver)
-                .await
-                .and_then(|mut reply| reply.take().pop())
-                .ok_or_else(unavailable)
+            let reply = link.reply(&mut receiver).await;
+            reply.and_then(|mut reply| reply.take().pop()).ok_or_else(unavailable)
         }))
     }
 

@@ -13,7 +13,7 @@ pub(super) fn advance(terms: &Terms, stored: Tally, now: Now) -> Tally {
     let [left, next] = terms.ends.unwrap_or([until_boundary(now.utc, terms.period), terms.period]);
     // After new dates, or a step back of the wall clock, a boundary can lie just after the last window's
     // end. The sliver up to it joins the next window, and grants no quota of its own.
-    let (has_ended, margin) = (stored.expires > Micros::ZERO, stored.expires + terms.sliver());
+    let (has_ended, margin) = (stored.expires > Micros::ZERO, stored.expires + terms.kind.sliver());
     let expires = if has_ended && at + left <= margin { at + left + next } else { at + left };
     let is_next = has_ended && terms.is_next(stored.expires, expires);
     let previous = if terms.keeps_previous && is_next { stored.units() } else { 0 };
@@ -43,7 +43,7 @@ pub(super) fn change_earlier(
 ) {
     let left = tally.expires - tally.at;
     // A window with more than a period left began with a sliver.
-    let length = if left > terms.period { left + terms.sliver() } else { terms.period };
+    let length = if left > terms.period { left + terms.kind.sliver() } else { terms.period };
     if age + left <= length {
         tally.spent = change(tally.units()).into();
     } else if terms.keeps_previous && age + left <= length + terms.period {

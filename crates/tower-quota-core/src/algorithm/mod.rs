@@ -83,11 +83,7 @@ impl Terms {
 
     /// Whether the window that has the end `later` came straight after the one that had `earlier`.
     fn is_next(&self, earlier: Micros, later: Micros) -> bool {
-        earlier < later && later <= earlier + self.period + self.sliver()
-    }
-
-    fn sliver(&self) -> Micros {
-        self.kind.sliver()
+        earlier < later && later <= earlier + self.period + self.kind.sliver()
     }
 
     #[inline]
@@ -97,7 +93,7 @@ impl Terms {
 }
 
 /// When spending took place that a store hears of late. See [`Adjust::Spend`](crate::Adjust::Spend).
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Earlier {
     pub(crate) age: Micros,
     pub(crate) refill_delay: Micros,
@@ -189,11 +185,8 @@ impl<'a> Meter<'a> {
                 bucket::time_to_drain(terms, bucket::scaled(terms, remaining))
             }
         };
-        let previous = if terms.keeps_previous || terms.algorithm == SlidingWindow {
-            tally.previous
-        } else {
-            0
-        };
+        let has_previous = terms.keeps_previous || terms.algorithm == SlidingWindow;
+        let previous = if has_previous { tally.previous } else { 0 };
         let window = terms.period.ceil_seconds() as u32;
         Standing { remaining, used, previous, reset, window, ..Standing::default() }
     }
@@ -214,41 +207,24 @@ impl<'a> Meter<'a> {
         Receipt::new(tally.at, tally.expires.0, 0)
     }
 
-    /// Spends what still counts of `amount`.
-    pub(crate) fn spend_earlier(&mut self, amount: u64, earlier: Earlier) {
+    /// Spends what still counts of `amount`, or gives that back if it `is_refund`.
+    pub(crate) fn change_earlier(&mut self, amount: u64, is_refund: bool, earlier: Earlier) {
         let Self { terms, tally, log } = self;
         let (amount, age) = (amount.min(MAX_SPENT), earlier.age);
-        let add = |units: u64| (units + amount).min(MAX_SPENT);
+        let change = |units: u64| match is_refund {
+            true => units.saturating_sub(amount),
+            false => (units + amount).min(MAX_SPENT),
+        };
         match (terms.algorithm, log) {
+            (TokenBucket | LeakyBucket, _) if is_refund => bucket::give_back(terms, tally, amount),
             (TokenBucket | LeakyBucket, _) => bucket::spend_earlier(terms, tally, amount, earlier),
             (FixedWindow, _) | (SlidingLog, None) => {
-                fixed_window::change_earlier(terms, tally, age, add)
+                fixed_window::change_earlier(terms, tally, age, change)
             }
-            (SlidingWindow, _) => sliding_window::change_earlier(terms, tally, age, add),
+            (SlidingWindow, _) => sliding_window::change_earlier(terms, tally, age, change),
             (SlidingLog, Some(log)) if age < terms.period => {
-                **tally = log.spend(terms, tally.at, age, amount)
-            }
-            (SlidingLog | Concurrency | Adaptive, _) => {}
-        }
-    }
-
-    /// The step for [`Adjust::Refund`](crate::Adjust::Refund).
-    pub(crate) fn refund_earlier(&mut self, amount: u64, age: Micros) {
-        let Self { terms, tally, log } = self;
-        match (terms.algorithm, log) {
-            (TokenBucket | LeakyBucket, _) => {
-                bucket::set(terms, tally, tally.spent.saturating_sub(bucket::scaled(terms, amount)))
-            }
-            (FixedWindow, _) | (SlidingLog, None) => {
-                fixed_window::change_earlier(terms, tally, age, |units| {
-                    units.saturating_sub(amount)
-                })
-            }
-            (SlidingWindow, _) => sliding_window::change_earlier(terms, tally, age, |units| {
-                units.saturating_sub(amount)
-            }),
-            (SlidingLog, Some(log)) if age < terms.period => {
-                **tally = log.refund_since(terms, tally.at, age, amount)
+                let step = if is_refund { Log::refund_since } else { Log::spend };
+                **tally = step(log, terms, tally.at, age, amount);
             }
             (SlidingLog | Concurrency | Adaptive, _) => {}
         }
@@ -277,7 +253,11 @@ impl<'a> Meter<'a> {
         let Self { terms, tally, log } = self;
         match (terms.algorithm, log) {
             (TokenBucket, _) => bucket::refund(terms, tally, receipt, cost, amount, end),
-            (LeakyBucket, _) => bucket::leave_queue(terms, tally, receipt, amount),
+            // Those behind any place but the last keep their times, so it would be given out twice.
+            (LeakyBucket, _) if receipt.mark != tally.expires.0 => {
+                bucket::give_back(terms, tally, 0)
+            }
+            (LeakyBucket, _) => bucket::give_back(terms, tally, amount),
             (FixedWindow | SlidingWindow, _) | (SlidingLog, None) => {
                 fixed_window::refund(terms, tally, receipt, amount)
             }

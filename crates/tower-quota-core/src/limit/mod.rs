@@ -55,11 +55,8 @@ impl Period {
     /// Its length, or the most that a month has.
     #[inline]
     pub fn longest(self) -> Micros {
-        if self == Self::Month {
-            Micros::from_seconds(31 * DAY as u64 + 3600)
-        } else {
-            self.length()
-        }
+        const MONTH: Micros = Micros::from_seconds(31 * DAY as u64 + 3600);
+        if self == Self::Month { MONTH } else { self.length() }
     }
 
     /// Whether it is a month or whole days, which a time zone can align.

@@ -105,9 +105,9 @@ impl MemoryStore {
             let table =
                 Arc::new(Table::new(serial.fetch_add(1, Relaxed), name, max_keys, saved.is_some()));
             sweeper.add(&table);
-            saved.iter().for_each(|saved| {
-                lock(saved).push(Saved { identity: identity.clone(), table: Arc::clone(&table) })
-            });
+            if let Some(saved) = saved {
+                lock(saved).push(Saved { identity: identity.clone(), table: Arc::clone(&table) });
+            }
             by_identity.insert(identity, Arc::downgrade(&table));
             table
         })
@@ -122,11 +122,8 @@ impl MemoryStore {
                 table
             })
         };
-        Opened {
-            store: Arc::clone(&self.0),
-            rules: rules.into(),
-            tables: rules.iter().map(tables).collect(),
-        }
+        let tables = rules.iter().map(tables).collect();
+        Opened { store: Arc::clone(&self.0), rules: rules.into(), tables }
     }
 }
 

@@ -36,10 +36,8 @@ impl MemoryStore {
     /// The keys of the rule with this identity, to restore them before it is opened.
     pub fn to_restore(&self, identity: &str) -> Saved {
         let name = identity.split(':').next().unwrap_or_default();
-        Saved {
-            identity: identity.to_owned(),
-            table: self.table(identity.to_owned(), name, DEFAULT_MAX_KEYS),
-        }
+        let table = self.table(identity.to_owned(), name, DEFAULT_MAX_KEYS);
+        Saved { identity: identity.to_owned(), table }
     }
 }
 
@@ -48,10 +46,9 @@ impl Saved {
     /// earlier save failed. A removed key has an empty state. All these keys stay in `unsaved`.
     pub fn changes(&self, unsaved: &mut Vec<u64>, mut save: impl FnMut(u64, &State)) {
         let has_repeats = !unsaved.is_empty();
-        self.table
-            .changes
-            .iter()
-            .for_each(|changes| unsaved.extend(std::mem::take(&mut *lock(changes))));
+        if let Some(changes) = &self.table.changes {
+            unsaved.extend(std::mem::take(&mut *lock(changes)));
+        }
         if has_repeats {
             unsaved.sort_unstable();
             unsaved.dedup();

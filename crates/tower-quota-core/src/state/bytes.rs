@@ -10,14 +10,8 @@ impl State {
     /// Everything but the queue of waiting requests. The times in it are the store's monotonic
     /// ones, so a store that outlives its process needs a clock that does too.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let words_of = |tally: &Tally| {
-            [
-                tally.at.0,
-                tally.expires.0,
-                tally.spent as u64,
-                tally.previous,
-                (tally.spent >> 64) as u64,
-            ]
+        let words_of = |&Tally { spent, previous, at, expires }: &Tally| {
+            [at.0, expires.0, spent as u64, previous, (spent >> 64) as u64]
         };
         let rank = self.read_rank();
         let [a, b, c, d] = rank.generation.to_le_bytes();

@@ -144,10 +144,9 @@ impl Request {
     fn ask(&self, tier: Tier) -> Reply<Vec<Outcome>> {
         let (tiers, part) = (&self.tiers, self.part(tier));
         if !self.is_refused() && !self.places.contains(&Tier::Closed) {
-            return if tier != Tier::Remote {
-                tiers.admit_here(tier, &part)
-            } else {
-                tiers.remote.admit(&part)
+            return match tier {
+                Tier::Remote => tiers.remote.admit(&part),
+                _ => tiers.admit_here(tier, &part),
             };
         }
         let peek = |charge| {
@@ -193,10 +192,9 @@ impl Request {
 
     fn take_back(&mut self) {
         for (charge, outcome) in self.charges.iter().zip(&mut self.outcomes) {
-            outcome
-                .receipt
-                .take()
-                .map(|receipt| self.tiers.end_in_its_tier(charge, receipt, End::NeverRan));
+            if let Some(receipt) = outcome.receipt.take() {
+                drop(self.tiers.end_in_its_tier(charge, receipt, End::NeverRan));
+            }
         }
     }
 }

@@ -195,10 +195,8 @@ impl Holder {
             (standing?, Receipt { received: milliseconds(asked), ..receipt? });
         // The store decided after the time of asking, so its window cannot end before this.
         let expires = asked + (Micros(receipt.mark) - receipt.at);
-        let (last, window_ends) = match tiers.rules[charge.policy]
-            .algorithm
-            .for_limit(&charge.limit)
-        {
+        let algorithm = tiers.rules[charge.policy].algorithm.for_limit(&charge.limit);
+        let (last, window_ends) = match algorithm {
             Algorithm::FixedWindow => (expires, Some(tiers.clock.now().monotonic + standing.reset)),
             Algorithm::SlidingWindow => (expires - charge.limit.period().length(), None),
             _ => (asked + LIFE, None),

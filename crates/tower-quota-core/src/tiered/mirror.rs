@@ -46,14 +46,6 @@ pub(super) fn rehashed(counters: &(impl Counters + ?Sized), charge: &Charge) -> 
     Charge { key: counters.hash(&[KeyPart::Value(words.as_flattened().into())]), ..*charge }
 }
 
-impl PartialEq for Mirror {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
-}
-
-impl Eq for Mirror {}
-
 impl fmt::Debug for Mirror {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if self.0.is_some() { "Mirror" } else { "NoMirror" })

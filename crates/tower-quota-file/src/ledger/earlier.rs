@@ -72,7 +72,11 @@ fn each_counter(
     let mut rows = query.query([rules])?;
     while let Some(row) = rows.next()? {
         let batch = Batch { rule: row.get(0)?, skew: row.get(1)?, keys: row.get(2)? };
-        batch.each(|key, bytes| Some(visit(&batch, key, bytes))).ok_or(Cause::Damaged)?;
+        let visit = |key, bytes: &[u8]| {
+            visit(&batch, key, bytes);
+            Some(())
+        };
+        batch.each(visit).ok_or(Cause::Damaged)?;
     }
     Ok(())
 }

@@ -64,13 +64,7 @@ impl Ledger for FileStore {
         })
     }
 
-    fn notes(
-        &self,
-        book: &Book,
-        shard: u8,
-        key: Option<KeyHash>,
-    ) -> Reply<Vec<(KeyHash, Vec<u8>)>> {
-        let book = *book;
+    fn notes(&self, book: Book, shard: u8, key: Option<KeyHash>) -> Reply<Vec<(KeyHash, Vec<u8>)>> {
         self.run(move |file| {
             let callers = transaction(file, false, |chunks| {
                 chunks.callers(&book, (book.id as i64, shard), key)
@@ -79,21 +73,14 @@ impl Ledger for FileStore {
         })
     }
 
-    fn rows(
-        &self,
-        book: &Book,
-        shard: u8,
-        only: Option<Only>,
-        days: Range<Day>,
-    ) -> Reply<Vec<Row>> {
+    fn rows(&self, book: Book, shard: u8, only: Option<Only>, days: Range<Day>) -> Reply<Vec<Row>> {
         let (shard, days) = ((book.id as i64, shard), days.start.0.into()..days.end.0.into());
         self.run(move |file| {
             transaction(file, false, |chunks| chunks.rows(shard, only.map(|only| only.key), days))
         })
     }
 
-    fn expire(&self, book: &Book, shard: u8, day: Day) -> Reply<()> {
-        let book = *book;
+    fn expire(&self, book: Book, shard: u8, day: Day) -> Reply<()> {
         self.run(move |file| {
             if file.is_tool { Ok(()) } else { lock(&file.writing).expire(file, &book, shard, day) }
         })

@@ -1,5 +1,6 @@
 //! Appending to the ledger, and merging a shard once most of it is repeats.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -84,7 +85,7 @@ impl Writing {
     }
 
     fn known(&mut self, file: &OpenFile, shard: Shard) -> Result<&mut Known, Cause> {
-        if !self.0.contains_key(&shard) {
+        if let Entry::Vacant(place) = self.0.entry(shard) {
             let mut known = Known::default();
             let read = transaction(file, false, |chunks| {
                 chunks
@@ -92,7 +93,7 @@ impl Writing {
             });
             // Old damage must not stop new usage from being saved.
             read.or_else(|cause| if let Cause::Damaged = cause { Ok(()) } else { Err(cause) })?;
-            self.0.insert(shard, known);
+            place.insert(known);
         }
         Ok(self.0.entry(shard).or_default())
     }

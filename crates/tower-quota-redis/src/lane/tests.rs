@@ -23,7 +23,7 @@ struct Bench {
 pub(crate) fn job(operation: Operation, key: u64, serial: u64) -> Job {
     let policy = Arc::new(NamedRule::new(&Rule::new("p", Algorithm::FixedWindow)));
     let charge = Charge::new(0, KeyHash([key, 0]), "9/min".parse().unwrap(), 1);
-    Job::new(operation, Target { policy, charge }, serial)
+    Job::new(operation, vec![Target { policy, charge }], serial)
 }
 
 /// What the script answers for one job, at this time of the server.

@@ -251,12 +251,12 @@ end
 ---@param amount number
 ---@param time number
 function fixed.refund_earlier(m, amount, time)
-  fixed.spend_earlier(m, -amount, time)
+  m.algorithm.spend_earlier(m, -amount, time)
 end
 
 -- Sliding windows: `part` is the window before. The tally expires a period after this one ends.
 
-local sliding = { spend = fixed.spend, refund = fixed.refund }
+local sliding = { spend = fixed.spend, refund = fixed.refund, refund_earlier = fixed.refund_earlier }
 
 ---@param m Meter
 ---@param at number
@@ -291,15 +291,8 @@ end
 ---@param time number
 function sliding.spend_earlier(m, amount, time)
   if time >= m.expires - 2 * m.period then
-    fixed.spend(m, amount)
+    m.spent = max(min(m.spent + amount, MAX_SPENT), 0)
   elseif time >= m.expires - 3 * m.period then
-    m.part = min(m.part + amount, MAX_SPENT)
+    m.part = max(min(m.part + amount, MAX_SPENT), 0)
   end
-end
-
----@param m Meter
----@param amount number
----@param time number
-function sliding.refund_earlier(m, amount, time)
-  sliding.refund(m, amount, { at = time, mark = time - time % m.period + 2 * m.period, generation = 0, ran = true })
 end

@@ -6,7 +6,7 @@
 use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
-use tower_quota_core::{Charge, Micros, ORDERS, Record, StoreError};
+use tower_quota_core::{Charge, Micros, Record, StoreError};
 
 use super::active::ActivePolicies;
 use super::active_policy::ActivePolicy;
@@ -138,7 +138,7 @@ impl ActivePolicies {
         charge: &Charge,
     ) -> Result<(), StoreError> {
         let (records, now) = (&self.lasting.records, self.lasting.clock.now().utc);
-        for record in records.read(ORDERS, &self.order_prefix(charge)).await? {
+        for record in records.read(&self.order_prefix(charge)).await? {
             let order = Order::from_record(&self.policies[charge.policy], &record);
             if let Some(order) = order.filter(|order| {
                 granted(order) > 0 && !order.is_over(now) && order.unopened.is_none()
@@ -146,14 +146,14 @@ impl ActivePolicies {
                 let value = Order { unopened: Some(now), ..order }
                     .to_record(Vec::new(), Micros::ZERO)
                     .value;
-                records.put(ORDERS, Record { value, ..record }).await?;
+                records.put(Record { value, ..record }).await?;
             }
         }
         Ok(())
     }
 
     pub(super) async fn delete_order(&self, record: Record) -> Result<(), StoreError> {
-        self.lasting.records.put(ORDERS, Record { expires: Micros::ZERO, ..record }).await
+        self.lasting.records.put(Record { expires: Micros::ZERO, ..record }).await
     }
 }
 

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use tower_quota_core::{Algorithm, Charge, MAX_COUNT, Micros, ORDERS};
+use tower_quota_core::{Algorithm, Charge, MAX_COUNT, Micros};
 
 use super::Limiter;
 use super::active::ActivePolicies;
@@ -153,7 +153,7 @@ impl Limiter {
     /// The grants, overrides and bans in force, by policy and then from the oldest.
     pub async fn orders(&self) -> Result<Vec<Order>, LimiterError> {
         let active = self.active();
-        let (records, mut all) = (active.lasting.records.read(ORDERS, &[]).await?, Vec::new());
+        let (records, mut all) = (active.lasting.records.read(&[]).await?, Vec::new());
         let now = active.lasting.clock.now().utc;
         for policy in &active.policies {
             let (id, first) = (policy.id.to_be_bytes(), all.len());
@@ -178,7 +178,7 @@ impl Limiter {
         let KnownCaller { charge, .. } = active.look_up(policy, &caller).await?;
         let (prefix, mut had_one) =
             ([&active.order_prefix(&charge)[..], &[like.tag()]].concat(), false);
-        for record in active.lasting.records.read(ORDERS, &prefix).await? {
+        for record in active.lasting.records.read(&prefix).await? {
             let order = Order::from_record(&active.policies[charge.policy], &record);
             if order.is_some_and(|order| !order.is_over(active.lasting.clock.now().utc)) {
                 active.delete_order(record).await?;
@@ -212,7 +212,7 @@ impl ActivePolicies {
         let number = if granted(order) > 0 { RandomState::new().hash_one(0) } else { 0 };
         let id =
             [&self.order_prefix(charge)[..], &[order.kind.tag()], &number.to_be_bytes()].concat();
-        Ok(self.lasting.records.put(ORDERS, order.to_record(id, lingers)).await?)
+        Ok(self.lasting.records.put(order.to_record(id, lingers)).await?)
     }
 
     fn after(&self, span: Option<Duration>) -> Result<Option<Micros>, LimiterError> {

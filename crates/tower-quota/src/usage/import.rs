@@ -130,7 +130,7 @@ pub(super) async fn once(
     let only = Some(Only { key: ABOUT, columns: vec![import.column()] });
     if import.is_done()
         || ledger
-            .rows(&book.stored, 0, only, Day(0)..Day(u32::MAX))
+            .rows(book.stored, 0, only, Day(0)..Day(u32::MAX))
             .await?
             .iter()
             .any(|row| row.column == import.column())
@@ -175,7 +175,7 @@ pub(super) async fn again(
         let first = callers.iter().flat_map(|found| &found.totals).map(|total| total.0).min();
         let mut rows = HashMap::<_, Vec<_>>::new();
         for row in ledger
-            .rows(&book.stored, shard, None, first.unwrap_or(Day(u32::MAX))..Day(u32::MAX))
+            .rows(book.stored, shard, None, first.unwrap_or(Day(u32::MAX))..Day(u32::MAX))
             .await?
         {
             rows.entry(row.key).or_default().extend((row.column % 2 == USED).then_some(row));

@@ -118,7 +118,7 @@ impl Bookkeeper {
         match &self.way {
             _ if days.is_empty() => Ok(Vec::new()),
             Way::Memory(memory) => Ok(memory.rows(book, shard, only.map(|only| only.key), &days)),
-            Way::Store(writer) => writer.ledger().rows(&book.stored, shard, only, days).await,
+            Way::Store(writer) => writer.ledger().rows(book.stored, shard, only, days).await,
         }
     }
 
@@ -131,7 +131,7 @@ impl Bookkeeper {
         self.prepare(book, shard).await?;
         let notes = match &self.way {
             Way::Memory(memory) => memory.notes(book, shard, key),
-            Way::Store(writer) => writer.ledger().notes(&book.stored, shard, key).await?,
+            Way::Store(writer) => writer.ledger().notes(book.stored, shard, key).await?,
         };
         Ok(notes.into_iter().filter_map(|(key, note)| Some((key, Note::from_bytes(&note)?))))
     }

@@ -68,23 +68,21 @@ impl Step<'_> {
             }
             Adjust::Spend { amount, age, refill_delay } => {
                 let since_grant = self.since(self.charge.open_grant).filter(|&since| since < age);
-                let earlier = Earlier { age, refill_delay, since_grant };
-                self.set_aside();
-                if self.tracks_settled() {
-                    self.with_settled(|settled| settled.spend_earlier(amount, earlier));
-                }
-                self.meter().spend_earlier(amount, earlier);
-                self.keep();
+                self.change_earlier(amount, false, Earlier { age, refill_delay, since_grant });
             }
             Adjust::Refund { amount, age } => {
-                self.set_aside();
-                if self.tracks_settled() && !self.charge.refundable {
-                    self.with_settled(|settled| settled.refund_earlier(amount, age));
-                }
-                self.meter().refund_earlier(amount, age);
-                self.keep();
+                self.change_earlier(amount, true, Earlier { age, ..Earlier::default() })
             }
         }
+    }
+
+    fn change_earlier(&mut self, amount: u64, is_refund: bool, earlier: Earlier) {
+        self.set_aside();
+        if self.tracks_settled() && !(is_refund && self.charge.refundable) {
+            self.with_settled(|settled| settled.change_earlier(amount, is_refund, earlier));
+        }
+        self.meter().change_earlier(amount, is_refund, earlier);
+        self.keep();
     }
 
     fn reset(&mut self) {

@@ -205,11 +205,8 @@ impl<'a> Step<'a> {
     #[inline(always)]
     fn meter(&mut self) -> Meter<'_> {
         let is_log = self.terms.algorithm == Algorithm::SlidingLog;
-        Meter {
-            terms: &self.terms,
-            tally: &mut self.current,
-            log: is_log.then(|| &mut self.state.rare_mut().log),
-        }
+        let log = is_log.then(|| &mut self.state.rare_mut().log);
+        Meter { terms: &self.terms, tally: &mut self.current, log }
     }
 
     /// Stores `current`, and returns where the key then stands.
@@ -217,11 +214,8 @@ impl<'a> Step<'a> {
     fn keep(&mut self) -> Standing {
         let standing = self.standing();
         let (capacity, throttled) = (self.terms.capacity, u64::from(Rank::THROTTLED));
-        let used = if standing.remaining < self.charge.cost.max(1) {
-            capacity
-        } else {
-            capacity - standing.remaining
-        };
+        let is_throttled = standing.remaining < self.charge.cost.max(1);
+        let used = if is_throttled { capacity } else { capacity - standing.remaining };
         let rank = self.state.rank();
         rank.share = match self.charge.limit.is_unlimited() {
             // An unlimited key has spent no fraction of anything, so it ranks by the logarithm of its usage.

@@ -24,22 +24,15 @@ impl Step<'_> {
         let (terms, now) = (self.terms, self.now.monotonic);
         self.current =
             Tally { at: now, expires: now + (seen.tally.expires - seen.tally.at), ..seen.tally };
-        let in_flight = if terms.is_bucket() {
-            bucket::scaled(&terms, seen.in_flight)
-        } else {
-            seen.in_flight.into()
-        };
+        let unit = if terms.is_bucket() { bucket::scaled(&terms, 1) } else { 1 };
+        let in_flight = unit * u128::from(seen.in_flight);
         let settled = Tally { spent: self.current.spent.saturating_sub(in_flight), ..self.current };
         let (is_log, tracks_settled) =
             (terms.algorithm == Algorithm::SlidingLog, self.tracks_settled());
-        if is_log
-            || tracks_settled
-            || seen.blocked_for > Micros::ZERO
-            || self.state.full().is_some()
-        {
+        let is_blocked = seen.blocked_for > Micros::ZERO;
+        if is_log || tracks_settled || is_blocked || self.state.full().is_some() {
             let record = self.state.full_mut();
-            record.blocked_until =
-                if seen.blocked_for > Micros::ZERO { now + seen.blocked_for } else { Micros::ZERO };
+            record.blocked_until = if is_blocked { now + seen.blocked_for } else { Micros::ZERO };
             record.settled = if tracks_settled { settled } else { Tally::default() };
             if is_log {
                 let rare = record.rare.get_or_insert_default();

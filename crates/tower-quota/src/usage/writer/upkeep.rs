@@ -82,13 +82,13 @@ fn retrying<F>(
 /// Goes by the book's last day before `today`, so that a clock which is wrong for a while removes nothing.
 async fn expire(shared: Arc<Shared>, book: Arc<Book>, today: Day) -> Result<(), StoreError> {
     let only = Some(Only { key: ABOUT, columns: vec![IS_OPEN] });
-    let days = shared.ledger.rows(&book.stored, 0, only, Day(0)..today).await?;
+    let days = shared.ledger.rows(book.stored, 0, only, Day(0)..today).await?;
     let Some(last) = days.iter().filter(|row| row.column == IS_OPEN).map(|row| row.day).max()
     else {
         return Ok(());
     };
     for shard in 0..SHARDS {
-        shared.ledger.expire(&book.stored, shard, book.oldest_day(last)).await?;
+        shared.ledger.expire(book.stored, shard, book.oldest_day(last)).await?;
     }
     Ok(())
 }
