@@ -213,6 +213,7 @@ pub(crate) fn extras(report: &mut Report) -> Result<(), Error> {
     let settings = [
         "limit = '1000/day'",
         "limit = '1000/month'",
+        "limit = '1000/month'\nmeter = true",
         "limit = '1000/month'\nmeter = true\nlabel = 'ip'\nthresholds = 80",
         "algorithm = 'concurrency'\nlimit = 100",
         "algorithm = 'adaptive'",
@@ -228,9 +229,23 @@ pub(crate) fn extras(report: &mut Report) -> Result<(), Error> {
         runtime.block_on(with_bans.limiter().ban("policy-0", format!("10.0.0.{other}"), None))?;
     }
     routers.push(hello().layer(with_bans).with_state(()));
-    let results = added(&routers, &|key| Setup::ADMITTING.request(key), USUAL);
+    let mut results = added(&routers, &|key| Setup::ADMITTING.request(key), USUAL);
+    routers.truncate(1);
+    for grants in [1, 100] {
+        let layer = RateLimitLayer::new(Setup::ADMITTING.policy_file().parse()?);
+        for _ in 0..grants {
+            runtime.block_on(layer.limiter().grant("policy-0", "198.18.0.0", 2_000_000))?;
+        }
+        routers.push(hello().layer(layer).with_state(()));
+    }
+    results.extend(&added(&routers, &|_| Setup::ADMITTING.request(0), USUAL)[1..]);
     let names = settings.iter().map(|settings| format!("`{}`", settings.replace('\n', ", ")));
-    let names = names.chain(["The first, while 100 other callers are banned".to_owned()]);
+    let with_orders = [
+        "while 100 other callers are banned",
+        "for one caller with a grant",
+        "for one caller with 100 grants",
+    ];
+    let names = names.chain(with_orders.map(|orders| format!("The first, {orders}")));
     let row = |(name, (time, _)): (String, &(f64, u32))| format!("{name} | {time:.0}");
     report.table("One policy | ns added", &names.zip(&results[1..]).map(row).collect::<Vec<_>>())
 }

@@ -7,10 +7,12 @@
 mod algorithms;
 mod allocator;
 mod client;
+mod command;
 mod contenders;
 mod file;
 mod layer;
 mod leases;
+mod ledger;
 mod load;
 mod memory;
 mod overload;
@@ -39,6 +41,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("heap", memory::heap),
     ("flood", memory::flood),
     ("file", file::beside_memory),
+    ("ledger", ledger::many_callers),
     ("redis", redis::decisions),
     ("leases", leases::beside_exact),
     ("overload", overload::surge),

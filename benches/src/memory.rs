@@ -77,7 +77,7 @@ pub(crate) fn heap(report: &mut Report) -> Result<(), Error> {
             "limit = '10/day'\nalgorithm = 'sliding-log'",
         ),
         ours(
-            "Heap per address, with `meter` and its list of callers",
+            "Heap per address, with `meter` and its ledger in memory",
             "limit = '10/day'\nmeter = true",
         ),
         row("Longest request while growing", &|contender| {

@@ -4,12 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::net::Ipv4Addr;
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::thread;
-use std::time::{Duration, Instant};
 
-use crate::Error;
 use crate::report::{Report, median};
+use crate::{Error, command};
 
 const POLICIES: &str = "
     [[policy]]
@@ -77,35 +74,13 @@ fn write_crowd(to: impl Write, lines: u64) -> io::Result<()> {
 
 /// The seconds that a replay takes, and its peak resident memory in MB.
 fn measure(folder: &Path, policies: &str, lines: u64) -> Result<[f64; 2], Error> {
-    let (program, start) = (std::env::current_exe()?.with_file_name("tower-quota"), Instant::now());
-    let mut process = Command::new(program)
-        .args(["replay", "--json", policies, "access.log"])
-        .current_dir(folder)
-        .stdout(Stdio::piped())
-        .spawn()?;
-    let mut peak = 0.0;
-    while process.try_wait()?.is_none() {
-        let status =
-            fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap_or_default();
-        let kilobytes = status
-            .split("VmHWM:")
-            .nth(1)
-            .and_then(|rest| rest.split_whitespace().next()?.parse().ok());
-        peak = kilobytes.unwrap_or(peak);
-        thread::sleep(Duration::from_millis(10));
-    }
-    let (seconds, output) = (start.elapsed().as_secs_f64(), process.wait_with_output()?);
-    let is_whole = String::from_utf8(output.stdout)?.contains(&format!("\"requests\": {lines},"));
-    if is_whole { Ok([seconds, peak / 1000.0]) } else { Err("lines were lost".into()) }
+    let run = command::run(folder, &["replay", "--json", policies, "access.log"])?;
+    let is_whole = run.output.contains(&format!("\"requests\": {lines},"));
+    if is_whole { Ok([run.seconds, run.megabytes]) } else { Err("lines were lost".into()) }
 }
 
 pub(crate) fn speed_and_memory(report: &mut Report) -> Result<(), Error> {
-    let build = Command::new(env!("CARGO"))
-        .args(["build", "--quiet", "--release", "-p", "tower-quota-cli"])
-        .status()?;
-    if !build.success() {
-        return Err("the command did not build".into());
-    }
+    command::build()?;
     let (folder, mut rows) = (tempfile::tempdir()?, Vec::new());
     fs::write(folder.path().join("two.toml"), POLICIES)?;
     fs::write(folder.path().join("three.toml"), format!("{POLICIES}{DAILY}"))?;

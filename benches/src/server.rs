@@ -38,6 +38,12 @@ impl Server {
         Ok(stats.lines().filter_map(calls).sum())
     }
 
+    pub(crate) fn used_memory(&self) -> Result<u64, Error> {
+        let mut connection = redis::Client::open(&*self.url)?.get_connection()?;
+        let info: redis::InfoDict = redis::cmd("INFO").arg("memory").query(&mut connection)?;
+        Ok(info.get("used_memory").ok_or("the server does not say how much memory it uses")?)
+    }
+
     /// Another way to the server, on which each command takes `delay` longer.
     pub(crate) fn url_with_delay(&self, delay: Duration) -> Result<String, Error> {
         let (listener, server) =

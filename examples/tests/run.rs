@@ -138,6 +138,10 @@ async fn saas_sells_a_month_with_a_warning_and_a_usage_endpoint() {
         usage("pro-key").await,
         serde_json::json!({ "limit": "10/month", "used": 10, "remaining": 0, "last_month": 0 })
     );
+    let daily = text(saas.get("/usage/daily").bearer_auth("pro-key")).await;
+    let daily: Vec<serde_json::Value> = serde_json::from_str(&daily).unwrap();
+    assert_eq!(daily.iter().map(|day| day["used"].as_u64().unwrap()).sum::<u64>(), 10);
+    assert!(daily[0]["day"].as_str().unwrap().parse::<tower_quota::Day>().is_ok());
     text(saas.get("/export").bearer_auth("enterprise-key")).await;
     assert_eq!(usage("enterprise-key").await["used"], 1);
     assert_eq!(saas.get("/export").bearer_auth("unpaid-key").send().await.unwrap().status(), 403);

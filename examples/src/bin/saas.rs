@@ -1,9 +1,10 @@
 //! A multi-tenant API that sells a monthly quota: authentication, plans, billing dates, a warning at
-//! 80%, a usage endpoint, live reload, CORS and metrics. `docs/quotas.md` walks through it.
+//! 80%, usage endpoints, live reload, CORS and metrics. `docs/quotas.md` walks through it.
 //!
 //!     cargo run -p examples --bin saas
 //!     curl -i -H 'authorization: Bearer free-key' 'http://127.0.0.1:3000/orders/[1-6]'
 //!     curl -H 'authorization: Bearer free-key' http://127.0.0.1:3000/usage
+//!     curl -H 'authorization: Bearer free-key' http://127.0.0.1:3000/usage/daily
 //!     curl http://127.0.0.1:3000/metrics
 
 use std::net::SocketAddr;
@@ -43,6 +44,7 @@ async fn main() -> Result<(), examples::Error> {
         .route("/orders/{id}", get(async || "an order\n").put(async || "saved\n"))
         .route("/export", get(async || "every order\n"))
         .route("/usage", get(usage))
+        .route("/usage/daily", get(usage_by_day))
         .with_state(limiter)
         .layer(layers)
         .route("/metrics", get(async move || prometheus.render()));
@@ -91,4 +93,17 @@ async fn usage(
     Ok(Json(
         json!({ "limit": standing.limit.to_string(), "used": standing.used, "remaining": remaining, "last_month": standing.previous }),
     ))
+}
+
+/// The customer's usage on each day of this billing month and the last.
+async fn usage_by_day(
+    State(limiter): State<Limiter>,
+    Extension(caller): Extension<Caller>,
+) -> Result<Json<Value>, StatusCode> {
+    let unavailable = |_| StatusCode::SERVICE_UNAVAILABLE;
+    let usage = limiter.usage("monthly", caller.clone()).await.map_err(unavailable)?;
+    let (last, this) = usage.previous_days.zip(usage.days).ok_or(StatusCode::NOT_FOUND)?;
+    let daily = limiter.usage_by_day("monthly", caller, *last.start()..=*this.end());
+    let days = daily.await.map_err(unavailable)?.days.into_iter();
+    Ok(Json(days.map(|(day, used)| json!({ "day": day.to_string(), "used": used })).collect()))
 }
