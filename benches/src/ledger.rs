@@ -27,7 +27,7 @@ pub(crate) fn many_callers(report: &mut Report) -> Result<(), Error> {
         }
     }
     report.table(
-        "Store, callers | missing | stored for each | written for a request | exit | `export --from` | `export`",
+        "Store, callers | missing | stored for each | written for a request | exit | `export --daily` | `export`",
         &rows,
     )
 }
@@ -44,7 +44,7 @@ fn row(redis: Option<&Server>, callers: u32) -> Result<String, Error> {
     let (written, exit) = serve(&policies, callers)?;
 
     let (mut missing, mut exports) = (0, Vec::new());
-    for dates in [&["--daily"][..], &["--from", "2026-01-01"], &[]] {
+    for dates in [&["--daily"][..], &[]] {
         let run =
             command::run(folder.path(), &[&["export", "policies.toml", "p"], dates].concat())?;
         let mut lines = run.output.lines().map(|line| line.split(',').collect::<Vec<_>>());
@@ -64,7 +64,7 @@ fn row(redis: Option<&Server>, callers: u32) -> Result<String, Error> {
         Some(server) => ("Redis", server.used_memory()?, "-".to_owned()),
         None => ("File", database.metadata()?.len(), format!("{written:.0} B")),
     };
-    let (each, exports) = (bytes / u64::from(callers), exports[1..].join(" | "));
+    let (each, exports) = (bytes / u64::from(callers), exports.join(" | "));
     Ok(format!("{name}, {callers} | {missing} | {each} B | {written} | {exit:.1} s | {exports}"))
 }
 

@@ -2,7 +2,8 @@
 
 use std::io::{self, Write};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use tokio::runtime::Runtime;
@@ -69,22 +70,34 @@ impl Live {
         find(&self.settings, name)
     }
 
-    /// Gives `take` the rows of each page that `read` gives, and prints its warnings.
-    pub(crate) fn each_page<T>(
+    /// Gives `take` the rows of each page that `read` gives, and prints its warnings. The next page is read meanwhile.
+    pub(crate) fn each_page<T: Send>(
         &self,
-        read: impl AsyncFn(Cursor) -> Result<Page<T>, LimiterError>,
+        read: impl AsyncFn(Cursor) -> Result<Page<T>, LimiterError> + Send,
         mut take: impl FnMut(Vec<T>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut next = Some(Cursor::default());
-        while let Some(cursor) = next {
-            let page = self.runtime.block_on(read(cursor))?;
-            for warning in &page.warnings {
-                let _ = writeln!(io::stderr(), "warning: {warning}");
+        let (sender, pages) = mpsc::sync_channel(0);
+        let read_all = move || {
+            let mut next = Some(Cursor::default());
+            while let Some(cursor) = next {
+                let page = self.runtime.block_on(read(cursor));
+                next = page.as_ref().ok().and_then(|page| page.next);
+                if sender.send(page).is_err() {
+                    break;
+                }
             }
-            next = page.next;
-            take(page.rows)?;
-        }
-        Ok(())
+        };
+        thread::scope(|scope| {
+            thread::Builder::new().spawn_scoped(scope, read_all)?;
+            for page in pages {
+                let page = page?;
+                for warning in &page.warnings {
+                    let _ = writeln!(io::stderr(), "warning: {warning}");
+                }
+                take(page.rows)?;
+            }
+            Ok(())
+        })
     }
 
     /// Fails if the policy's spending is out of reach. Its orders are in Redis all the same.

@@ -311,9 +311,8 @@ impl Policy {
         Self { timezone: Some(timezone), ..self }
     }
 
-    /// Whether usage is kept for billing; false by default. Unlimited callers are then counted too,
-    /// each period's total can be read during the next, and the callers can be listed. It implies a
-    /// fixed window.
+    /// Whether each caller's usage is kept by day for billing, that of unlimited callers too; false by default.
+    /// It implies a fixed window where no algorithm is named.
     pub fn meter(self, meter: bool) -> Self {
         Self { meter, ..self }
     }
