@@ -148,6 +148,24 @@ async fn replies<const N: usize>(settings: &str, methods: [&str; N]) -> Vec<Repl
     replies
 }
 
+#[tokio::test]
+async fn the_first_call_of_a_method_is_billed_to_that_method() {
+    let api = Api::new(&one("limit = '9/day'; key = 'route'; meter = true; label = 'route'"));
+    let (_reporter, service) = tonic_health::server::health_reporter();
+    let app = tonic::service::Routes::new(service).into_axum_router().layer(api.layer.clone());
+    for _ in 0..2 {
+        let head = call("POST", "/grpc.health.v1.Health/Check");
+        let head = head.header("content-type", "application/grpc").0;
+        app.clone().oneshot(head.map(|()| Body::from(vec![0; 5]))).await.unwrap();
+    }
+    let all = api.layer.limiter().all_usage("p").await.unwrap();
+    let rows: Vec<_> = all
+        .iter()
+        .map(|row| (row.caller.to_string(), row.standing.as_ref().unwrap().used))
+        .collect();
+    assert_eq!(rows, [("route=/grpc.health.v1.Health/Check".to_owned(), 2)]);
+}
+
 #[tokio::test(start_paused = true)]
 async fn the_first_call_of_a_method_shows_and_spends_that_methods_own_quota() {
     let reply = replies("limit = '5/day'", ["A", "B", "Check"]).await.remove(2);

@@ -22,6 +22,7 @@ in_every_store! {
     every_rate_algorithm_and_period_is_metered_for_unlimited_callers_too
     a_401_adds_no_row_and_a_failure_uses_none_of_an_own_unit
     a_request_that_never_ran_is_not_billed_and_one_that_was_dropped_is
+    an_error_of_the_service_is_billed_as_a_500_would_be
     a_running_cost_arrives_each_second_and_on_its_own_days
     resets_and_changes_of_the_policy_leave_it_whole
     age_removes_usage_and_labels_but_never_within_two_periods
@@ -169,6 +170,31 @@ async fn a_request_that_never_ran_is_not_billed_and_one_that_was_dropped_is(plac
         _ = has_started.recv() => {}
     }
     assert_eq!(ledger(&app).await, ["acme 0:3"]);
+}
+
+async fn an_error_of_the_service_is_billed_as_a_500_would_be(place: &Place) {
+    for (unit, rows) in [("", &["acme 0:7"][..]), ("unit = 'tokens'", &[])] {
+        let app = place.app(&file(&format!("limit = '99/day'; cost = 7; {unit}")));
+        let fails = service_fn(async |_| Err::<Response<Body>, _>("broken"));
+        assert!(app.layer.layer(fails).oneshot(on("acme", "").request()).await.is_err());
+        assert_eq!(ledger(&app).await, rows);
+        assert_eq!(app.limiter.status("p", "acme").await.unwrap().unwrap().remaining, 92);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn usage_ages_out_after_meter_is_turned_off() {
+    let (place, metered) = (Place::redis(), file("limit = '9/day'"));
+    let (app, server) = (place.app(&metered), place.redis.as_ref().unwrap());
+    let has_first_day = || server.keys().iter().any(|key| key.ends_with(":2026-01-01"));
+    for (wait, is_kept) in [(0, true), (399, true), (1, true), (1, true), (1, false)] {
+        app.advance(wait * DAY).await;
+        app.admitted(&on("acme", ""), 1).await;
+        app.limiter.flush().await.unwrap();
+        eventually("the first day is kept for 400", async || has_first_day() == is_kept).await;
+        app.reload(&metered.replace("meter = true", "algorithm = 'fixed-window'"));
+    }
 }
 
 async fn a_running_cost_arrives_each_second_and_on_its_own_days(place: &Place) {

@@ -242,6 +242,29 @@ async fn a_cluster_keeps_it_on_all_nodes_and_a_user_needs_no_further_rights() {
 }
 
 #[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_flush_gives_up_on_a_node_that_is_down_although_the_others_take_usage() {
+    let (mut nodes, clock) = (cluster(0), ManualClock::new());
+    nodes.iter().for_each(|node| node.run("CONFIG SET cluster-require-full-coverage no"));
+    let config = RedisConfig::url(&nodes[0].url()).unwrap();
+    let limiter = limiter(RedisStore::simulated(config, Arc::new(clock.clone())), &clock, "");
+    spend(&limiter, 0..50, 1).await;
+    catch_up(&limiter).await;
+    nodes[2].kill();
+    spend(&limiter, 0..50, 1).await;
+    let traffic = async {
+        for _ in 0..1000 {
+            spend(&limiter, 0..50, 1).await;
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    tokio::select! {
+        result = limiter.flush() => assert!(result.is_err()),
+        () = traffic => panic!("the flush has not ended"),
+    }
+}
+
+#[tokio::test]
 async fn the_file_merges_repeats_and_reports_damage() {
     let (folder, clock) = (tempfile::tempdir().unwrap(), ManualClock::new());
     let path = folder.path().join("quota.db");

@@ -268,4 +268,13 @@ async fn what_old_instances_serve_during_a_deploy_counts_toward_the_limit_and_is
         let rows = imported(&limiter).await;
         assert!(rows[0] == "acme 0:700 31:630 33:21" && rows[1..] == IMPORTED[1..], "{rows:?}");
     }
+
+    // It serves 5 more, and has to guess when the period began. Here its guess is a day late.
+    write(server, line.unwrap(), |value| {
+        value[..8].copy_from_slice(&656f64.to_le_bytes());
+        let dates = f64::from_le_bytes(value[72..].try_into().unwrap());
+        value[72..].copy_from_slice(&(dates + f64::from(96 << 14)).to_le_bytes());
+    });
+    assert_eq!(limiter.import_usage("monthly").await.unwrap(), 5);
+    assert_eq!(imported(&limiter).await[0], "acme 0:700 31:635 33:21");
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use tower_quota_core::Charge;
 
+use super::account::Account;
 use super::active::ActivePolicies;
 use super::facts::RequestFacts;
 
@@ -22,6 +23,8 @@ pub(super) struct Unproven {
     path: Arc<str>,
     /// Its charges as they would be if the method exists.
     charges: Vec<Charge>,
+    /// The same for its accounts in the ledger.
+    pub(super) accounts: Vec<Account>,
 }
 
 impl GrpcMethods {
@@ -46,7 +49,10 @@ impl Unproven {
             let proven =
                 |charge: &Charge| active.charge(facts, &active.policies[charge.policy], &[]).ok();
             let charges = charges.iter().filter_map(proven).collect();
-            Box::new(Self { path: facts.request.path().sent.into(), charges })
+            let listing = active.policies.iter().filter(|policy| policy.book.is_some());
+            let accounts =
+                listing.filter_map(|policy| active.account(facts, policy).ok()).collect();
+            Box::new(Self { path: facts.request.path().sent.into(), charges, accounts })
         })
     }
 

@@ -1,6 +1,6 @@
 //! Telling the [ledger](crate::usage) who has called, who was refused, and what each request came to cost.
 
-use http::Response;
+use http::{Response, StatusCode};
 use tower_quota_core::{Charge, Cost, Micros, Outcome, Standing};
 use tower_quota_wire::{REQUESTS, effective_status};
 
@@ -17,27 +17,31 @@ pub(super) enum Unbilled {
     Nothing,
     Everything,
     /// Its running cost under some of its accounts, each with what has been billed of it.
-    Streams(Vec<(usize, u64)>),
+    Streams(Vec<(Account, u64)>),
 }
 
 impl Unbilled {
-    /// Bills what a response settles. A running cost stays open.
+    /// Bills what a response settles. A running cost stays open. An account in `moved` takes the place of
+    /// the one that the request was decided under.
     #[cold]
     pub(super) fn bill_response<B>(
         &mut self,
         pass: &Pass,
         outcomes: &[Outcome],
+        moved: &[Account],
         response: &Response<B>,
     ) {
         let status = effective_status(response.status(), response.headers());
         let running = response.extensions().get::<RunningCost>().map(RunningCost::total);
         let (cost, mut streams) = (response.extensions().get::<Cost>(), Vec::new());
-        for (index, account) in pass.metered().filter(|_| status != 401) {
+        for account in pass.metered().filter(|_| status != 401) {
+            let is_same_policy = |other: &&Account| other.charge.policy == account.charge.policy;
+            let account = moved.iter().find(is_same_policy).unwrap_or(account);
             let policy = &pass.active.policies[account.charge.policy];
             let price = match cost.and_then(|cost| cost.get(&policy.unit)) {
                 _ if !policy.counts(|| status) => 0,
                 _ if running.as_ref().is_some_and(|total| total.get(&policy.unit).is_some()) => {
-                    streams.push((index, 0));
+                    streams.push((account.clone(), 0));
                     continue;
                 }
                 Some(price) => price,
@@ -50,11 +54,18 @@ impl Unbilled {
         *self = if streams.is_empty() { Self::Nothing } else { Self::Streams(streams) };
     }
 
+    pub(super) fn bill_failure(&mut self, pass: &Pass, outcomes: &[Outcome]) {
+        if let Self::Everything = self {
+            let mut failure = Response::new(());
+            *failure.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
+            self.bill_response(pass, outcomes, &[], &failure);
+        }
+    }
+
     /// Bills what the running costs have grown by.
     pub(super) fn bill_streams(&mut self, pass: &Pass, outcomes: &[Outcome], total: &Cost) {
         let Self::Streams(streams) = self else { return };
-        for (index, billed) in streams {
-            let account = &pass.accounts[*index];
+        for (account, billed) in streams {
             let total = total.get(&pass.active.policies[account.charge.policy].unit).unwrap_or(0);
             pass.bill(account, outcomes, total.saturating_sub(*billed));
             *billed = total.max(*billed);
@@ -70,7 +81,7 @@ impl Unbilled {
         price: impl Fn(&str) -> Option<u64>,
     ) {
         if let Self::Everything = std::mem::take(self) {
-            for (_, account) in pass.metered() {
+            for account in pass.metered() {
                 let price = price(&pass.active.policies[account.charge.policy].unit);
                 pass.bill(account, outcomes, price.unwrap_or(account.charge.cost));
             }
@@ -79,14 +90,14 @@ impl Unbilled {
 }
 
 impl Pass {
-    pub(super) fn metered(&self) -> impl Iterator<Item = (usize, &Account)> {
+    pub(super) fn metered(&self) -> impl Iterator<Item = &Account> {
         let is_metered = |account: &Account| {
             self.active.policies[account.charge.policy]
                 .book
                 .as_ref()
                 .is_some_and(|book| book.is_metered)
         };
-        self.accounts.iter().enumerate().filter(move |(_, account)| is_metered(account))
+        self.accounts.iter().filter(move |account| is_metered(account))
     }
 
     /// Adds to a column of the ledger, under the limit and in the window that the request was decided in.
@@ -118,7 +129,7 @@ impl ActivePolicies {
         standing: Option<&Standing>,
     ) -> Sighting {
         Sighting {
-            key: charge.key,
+            key: account.charge.key,
             now: self.lasting.clock.now().utc,
             allowance: account.allowance,
             period: charge.limit.period(),

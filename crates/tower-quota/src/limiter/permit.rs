@@ -195,9 +195,6 @@ impl Permit {
         self.running = extensions
             .get::<RunningCost>()
             .map(|cost| Running::new(cost.clone(), &self.pass, &self.outcomes));
-        if let Unbilled::Everything = self.unbilled {
-            self.unbilled.bill_response(&self.pass, &self.outcomes, response);
-        }
         let cost =
             extensions.get::<Cost>().inspect(|cost| self.pass.active.warn_of_unknown_units(cost));
         let succeeded = || Grpc::is_success(response.status(), response.headers());
@@ -205,6 +202,10 @@ impl Permit {
             .unproven
             .take()
             .filter(|unproven| succeeded() && unproven.learn(&self.pass.active));
+        if let Unbilled::Everything = self.unbilled {
+            let moved = proven.as_ref().map_or(&[][..], |proven| &proven.accounts);
+            self.unbilled.bill_response(&self.pass, &self.outcomes, moved, response);
+        }
 
         let mut pending = Vec::new();
         for index in 0..self.outcomes.len() {
@@ -236,6 +237,14 @@ impl Permit {
             }
         }
         (!pending.is_empty()).then(|| gather(pending))
+    }
+
+    /// The inner service has failed, which is billed as an answer of 500 would be.
+    #[cold]
+    pub(crate) fn fail(mut self) {
+        if self.pass.handler_ran() {
+            self.unbilled.bill_failure(&self.pass, &self.outcomes);
+        }
     }
 
     /// Takes newer standings. The verdicts and the receipts stay.

@@ -155,7 +155,11 @@ impl ActivePolicies {
 
     /// The caller's account under a policy that applies.
     #[inline(always)]
-    fn account(&self, facts: &impl Facts, policy: &ActivePolicy) -> Result<Account, Skip> {
+    pub(super) fn account(
+        &self,
+        facts: &impl Facts,
+        policy: &ActivePolicy,
+    ) -> Result<Account, Skip> {
         let mut key = KeyParts::new();
         facts.key(policy, &mut key)?;
         let allowance = allowance(facts, policy, &key)?;

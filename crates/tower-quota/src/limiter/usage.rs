@@ -164,7 +164,7 @@ impl Limiter {
             let Asked { charge, outcome, .. } = active.ask(found.clone());
             let sighting = active.as_now(&found, &charge, &outcome.await?);
             active.lasting.bookkeeper.add(book, &sighting, REFUSED, 0, || note.profile());
-            active.lasting.bookkeeper.flush().await?;
+            active.lasting.bookkeeper.catch_up(charge.key).await;
         }
         Ok(())
     }

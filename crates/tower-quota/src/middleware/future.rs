@@ -93,7 +93,13 @@ where
                 Projected::Running { future, permit } => {
                     let answer = ready!(future.poll(cx));
                     let mut permit = permit.take().expect("ResponseFuture polled after completion");
-                    let response = answer?;
+                    let response = match answer {
+                        Ok(response) => response,
+                        Err(error) => {
+                            permit.fail();
+                            return Poll::Ready(Err(error));
+                        }
+                    };
                     let Some(standings) = permit.settle_by(&response) else {
                         return Poll::Ready(Ok(finish(permit, response)));
                     };

@@ -31,6 +31,8 @@ pub(crate) struct Book {
     pub(super) limit: Limit,
     /// For how many days a row is kept after its own.
     pub(super) keep: u32,
+    /// The same for the policy's other book, which it has left if `meter` was turned on or off.
+    keep_other: u32,
     pub(super) max_keys: usize,
     pub(super) import: Import,
     /// The last day on which an overflow was logged.
@@ -48,13 +50,16 @@ impl Book {
         is_metered: bool,
     ) -> Self {
         let zone = policy.timezone.as_ref().unwrap_or_else(|| TimeZone::utc());
+        let keep =
+            |usage| policy.days_kept(if usage { settings.keep_usage } else { Duration::ZERO });
         Self {
             stored: ledger::Book { id: id ^ u64::from(!is_metered), merge: Note::merge },
             name: policy.name.clone(),
             is_metered,
             zone: zone.clone(),
             limit: policy.effective_limit(),
-            keep: policy.days_kept(if is_metered { settings.keep_usage } else { Duration::ZERO }),
+            keep: keep(is_metered),
+            keep_other: keep(!is_metered),
             max_keys: settings.max_keys,
             import: Import::new(id, rule, keeper.beside_counters(policy.local)),
             overflow_logged: 0.into(),
@@ -70,6 +75,15 @@ impl Book {
     /// The oldest day that is kept on `today`.
     pub(super) fn oldest_day(&self, today: Day) -> Day {
         Day(today.0.saturating_sub(self.keep))
+    }
+
+    /// Both of the policy's books, each with the oldest day that it keeps on `today`.
+    pub(super) fn with_other(&self, today: Day) -> [(ledger::Book, Day); 2] {
+        let other = ledger::Book { id: self.stored.id ^ 1, ..self.stored };
+        [
+            (self.stored, self.oldest_day(today)),
+            (other, Day(today.0.saturating_sub(self.keep_other))),
+        ]
     }
 
     pub(super) fn report_overflow(&self, rows: usize, today: Day) {

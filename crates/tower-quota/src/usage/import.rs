@@ -269,16 +269,12 @@ async fn find(
             let counter =
                 if is_current { current.as_ref() } else { copy.as_ref().or(current.as_ref()) };
             let Some(counter) = counter else { continue };
-            let starts = counter.starts.or_else(|| {
-                let copied = copy
-                    .as_ref()
-                    .filter(|copy| copy.end == counter.end)
-                    .and_then(|copy| copy.starts);
-                let start = zone
-                    .window(listed.charged.period(), listed.billing_day, counter.end - Micros(1))
-                    .start;
-                is_current.then(|| copied.unwrap_or([start; 2]))
-            });
+            // Where this release has written in between, an old instance could only guess the dates.
+            let copied = copy.as_ref().filter(|copy| copy.end == counter.end);
+            let stored = copied.and_then(|copy| copy.starts).or(counter.starts);
+            let last_moment = counter.end - Micros(1);
+            let by_calendar = zone.window(listed.charged.period(), listed.billing_day, last_moment);
+            let starts = stored.or(Some([by_calendar.start; 2]).filter(|_| is_current));
             let Some([before, start]) = starts else { continue };
             let [before, start, end] =
                 [before, start, counter.end].map(|time| Boundary::at(zone, time));

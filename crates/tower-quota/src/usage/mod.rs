@@ -12,7 +12,7 @@ mod writer;
 use std::sync::Arc;
 
 use tower_quota_core::ledger::{Ledger, Row};
-use tower_quota_core::{Clock, Store, StoreError};
+use tower_quota_core::{Clock, KeyHash, Store, StoreError};
 
 pub(crate) use self::book::{Book, REFUSED, USED};
 pub(crate) use self::import::has_fired;
@@ -91,6 +91,13 @@ impl Bookkeeper {
         match &self.way {
             Way::Memory(_) => Ok(()),
             Way::Store(writer) => writer.flush().await,
+        }
+    }
+
+    /// Tries once to deliver what waits for the caller's shard.
+    pub(crate) async fn catch_up(&self, key: KeyHash) {
+        if let Some(writer) = self.writer() {
+            writer.catch_up(book::shard_of(key)).await;
         }
     }
 

@@ -46,7 +46,7 @@ struct Delivery<'a> {
     numbering: Numbering,
     unconfirmed: Vec<Arc<Batch>>,
     upkeep: Upkeep,
-    /// When the store last took a batch.
+    /// When the store last took all that it was given, or a batch that had failed before.
     progress: Instant,
     is_failing: bool,
 }
@@ -79,7 +79,9 @@ impl Delivery<'_> {
     /// Succeeds if the store has all that was pending at the start.
     async fn send_all(&mut self) -> Result<(), StoreError> {
         // A shard whose last batch fails again is held up, and the others go on.
+        let failed = self.unconfirmed.len();
         let repeated = self.send().await;
+        let has_progressed = self.unconfirmed.len() < failed;
         let held_up = std::mem::take(&mut self.unconfirmed);
         let Shared { pending, books, .. } = &**self.shared;
         let mut taken = Vec::new();
@@ -101,6 +103,9 @@ impl Delivery<'_> {
         self.unconfirmed = taken;
         let sent = self.send().await;
         self.unconfirmed.extend(held_up);
+        if has_progressed || self.unconfirmed.is_empty() {
+            self.progress = Instant::now();
+        }
         repeated.and(sent)
     }
 
@@ -114,7 +119,6 @@ impl Delivery<'_> {
         self.unconfirmed.retain(|batch| {
             match results.next().unwrap_or_else(|| Err(StoreError::new("no answer"))) {
                 Ok(overflowed) => {
-                    self.progress = Instant::now();
                     self.shared.pending.confirm(batch.shard, batch.rows.len());
                     if let (Some(book), 1..) =
                         (lock(&self.shared.books).get(&batch.book.id), overflowed)

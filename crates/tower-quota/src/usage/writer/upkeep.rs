@@ -88,7 +88,9 @@ async fn expire(shared: Arc<Shared>, book: Arc<Book>, today: Day) -> Result<(), 
         return Ok(());
     };
     for shard in 0..SHARDS {
-        shared.ledger.expire(book.stored, shard, book.oldest_day(last)).await?;
+        for (stored, oldest) in book.with_other(last) {
+            shared.ledger.expire(stored, shard, oldest).await?;
+        }
     }
     Ok(())
 }
