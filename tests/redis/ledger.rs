@@ -257,6 +257,7 @@ async fn resets_and_changes_of_the_policy_leave_it_whole(place: &Place) {
         app.admitted(&on("acme", ""), 1).await;
         assert_eq!(ledger(&app).await, ["acme 0:8"]);
     }
+    assert_eq!(between(&app.limiter, "p", [0, 40]).await.1, [UsageWarning::NoLongerMetered]);
 }
 
 async fn age_removes_usage_and_labels_but_never_within_two_periods(place: &Place) {

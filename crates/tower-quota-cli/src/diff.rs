@@ -64,6 +64,14 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
         match old.find(&policy.name).or_else(|| Some(gone.remove(gone.iter().position(alike)?))) {
             Some(before) => {
                 compare_policies(&mut changes, (before, &old), (policy, &new));
+                let kept = policy.days_kept(new.keep_usage);
+                if before.is_metered() && kept < before.days_kept(old.keep_usage) {
+                    let name = &policy.name;
+                    changes.0.push((
+                        false,
+                        format!("{name}: this removes usage older than {kept} days for good"),
+                    ));
+                }
                 changes
                     .0
                     .extend(resets::of((before, &old), (policy, &new)).map(|reset| (false, reset)));

@@ -32,13 +32,13 @@ pub(crate) struct Arguments {
     file: PathBuf,
     /// A policy with `label` or `meter`; for dates, one with `meter`
     policy: String,
-    /// The first day, such as 2026-01-01, in the policy's time zone
+    /// The first day, such as 2026-01-01, in the policy's time zone; by default the ledger's first
     #[arg(long, value_name = "DATE")]
     from: Option<Day>,
-    /// The last day, which is included
+    /// The last day, which is included; by default today
     #[arg(long, value_name = "DATE")]
     to: Option<Day>,
-    /// Write a row for each caller and day
+    /// Write a row for each caller and day; with no dates, for all days
     #[arg(long)]
     daily: bool,
     /// What to write
@@ -83,8 +83,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
         let days = from.unwrap_or(Day(0))..=to.unwrap_or(Day(u32::MAX));
         let read = async |cursor| {
             let mut page = live.limiter.usage_between(&policy.name, days.clone(), cursor).await?;
-            page.warnings.retain(|warning| {
-                from.is_some() || !matches!(warning, UsageWarning::BeforeFirstDay(Some(_)))
+            // With no `--from`, the dates begin with the ledger, unless they end before it.
+            page.warnings.retain(|warning| match warning {
+                UsageWarning::BeforeFirstDay(Some(first)) => from.is_some() || days.end() < first,
+                _ => true,
             });
             Ok(page)
         };

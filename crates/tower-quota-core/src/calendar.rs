@@ -39,7 +39,7 @@ pub struct Day(pub u32);
 
 /// The text is not a date.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("write a date from 1970 on as year-month-day, like 2026-01-31")]
+#[error("write a date that exists, from 1970 on, as year-month-day, like 2026-01-31")]
 #[non_exhaustive]
 pub struct InvalidDay;
 

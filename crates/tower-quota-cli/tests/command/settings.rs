@@ -80,6 +80,7 @@ fn check_explain_diff_and_replay_know_how_long_usage_is_kept() {
         ("check p.toml", "kept for 732 days"),
         ("explain p.toml GET /", "kept for 732 days"),
         ("diff p.toml short.toml", "kept for 93 days"),
+        ("diff p.toml short.toml", "removes usage older than 93 days"),
         ("docs p.toml", "2 requests per"),
         ("schema", "keep_usage"),
     ] {

@@ -72,6 +72,9 @@ impl Limiter {
             (active.metered_book(policy).await?, &active.lasting.bookkeeper, Page::at(cursor));
         if cursor == Cursor::default() {
             page.warnings = keeper.warnings(&book, &days).await?;
+            if !policy.definition.is_metered() {
+                page.warnings.push(UsageWarning::NoLongerMetered);
+            }
         }
         for (key, account) in keeper.part(&book, cursor.0, |_| days).await? {
             let label =

@@ -22,6 +22,8 @@ pub enum UsageWarning {
     CutsImport(RangeInclusive<Day>),
     /// So many units are in no caller's row, because too much usage was waiting for the store.
     Lost(Day, u64),
+    /// The policy has usage from when it had `meter`, but has none now.
+    NoLongerMetered,
 }
 
 impl fmt::Display for UsageWarning {
@@ -41,6 +43,9 @@ impl fmt::Display for UsageWarning {
                 "the dates cut an imported period: the usage from {0} to {1} that an earlier release counted is all on {0}",
                 days.start(),
                 days.end()
+            ),
+            Self::NoLongerMetered => f.write_str(
+                "the policy no longer has `meter`, so its usage since then is not in the ledger",
             ),
             Self::Lost(day, units) => write!(
                 f,
