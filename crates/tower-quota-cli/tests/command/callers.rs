@@ -233,6 +233,7 @@ async fn exports_days(store: &str) {
         "{}",
         ran.err
     );
+    assert!(folder.run("export p.toml days --to 2020-01-01").err.contains("first day"));
     for (options, code, cause) in [
         ("--from 01/02/2026", 2, "year-month-day"),
         ("--to 2026-02-30", 2, "year-month-day"),

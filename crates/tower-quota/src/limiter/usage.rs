@@ -1,5 +1,6 @@
 //! Reading where callers stand, and what they have used in this period and the one before.
 
+use std::collections::VecDeque;
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -22,7 +23,7 @@ use crate::policy::Allowance;
 use crate::usage::{Account, Book, Note, Part, Profile, REFUSED, Sighting, USED};
 
 /// How many callers are asked about at once.
-const BATCH: usize = 500;
+const ASKED_AHEAD: usize = 500;
 
 /// All that is known of one caller under one policy.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -122,20 +123,19 @@ impl Limiter {
         };
         let mut page = Page::at(cursor);
         let part: Vec<_> = keeper.part(book, cursor.shard(), days).await?.into_iter().collect();
-        for callers in part.chunks(BATCH) {
-            let ask = |(key, account): &(_, Account)| {
-                active.ask(KnownCaller::from_note(policy, *key, account.note.clone()))
-            };
-            for (asked, (_, account)) in
-                callers.iter().map(ask).collect::<Vec<_>>().into_iter().zip(callers)
-            {
-                let (usage, is_recent) = active.report(asked, account).await?;
-                let has_spent = usage
-                    .standing
-                    .as_ref()
-                    .is_some_and(|standing| standing.used > 0 || standing.previous > 0);
-                page.rows.extend((is_recent || has_spent).then_some(usage));
-            }
+        let mut unasked = part.iter().map(|(key, account)| {
+            (active.ask(KnownCaller::from_note(policy, *key, account.note.clone())), account)
+        });
+        // The store works on the next callers while one is reported.
+        let mut asked: VecDeque<_> = unasked.by_ref().take(ASKED_AHEAD).collect();
+        while let Some((caller, account)) = asked.pop_front() {
+            asked.extend(unasked.next());
+            let (usage, is_recent) = active.report(caller, account).await?;
+            let has_spent = usage
+                .standing
+                .as_ref()
+                .is_some_and(|standing| standing.used > 0 || standing.previous > 0);
+            page.rows.extend((is_recent || has_spent).then_some(usage));
         }
         if book.is_metered && cursor == Cursor::default() {
             let longest = policy
