@@ -13,8 +13,7 @@ use crate::time::Micros;
 
 const EPOCH: Date = date(1970, 1, 1);
 const FIRST_MONDAY: i32 = 4;
-/// Every time zone is whole quarters of an hour from UTC.
-const QUARTER_HOUR: u64 = 900_000_000;
+const QUARTER_HOUR: u64 = Micros::QUARTER_HOUR.0;
 
 /// An IANA time zone, such as `Europe/Berlin`.
 #[derive(Clone)]

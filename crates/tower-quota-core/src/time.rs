@@ -10,6 +10,8 @@ impl Micros {
     pub const ZERO: Self = Self(0);
     /// One second.
     pub const SECOND: Self = Self(1_000_000);
+    /// Every time zone is a whole number of these from UTC.
+    pub const QUARTER_HOUR: Self = Self::from_seconds(900);
     /// Twenty-four hours.
     pub const DAY: Self = Self::from_seconds(86_400);
 
@@ -17,6 +19,12 @@ impl Micros {
     #[inline]
     pub const fn from_seconds(seconds: u64) -> Self {
         Self(seconds.saturating_mul(Self::SECOND.0))
+    }
+
+    /// The nearest multiple of `step`.
+    #[inline]
+    pub const fn nearest(self, step: Self) -> Self {
+        Self(self.0.saturating_add(step.0 / 2) / step.0 * step.0)
     }
 
     /// The span in seconds, rounded up so that waiting that long is always enough.

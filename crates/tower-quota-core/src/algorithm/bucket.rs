@@ -98,6 +98,12 @@ pub(super) fn refund(
     set(terms, tally, tally.spent.saturating_sub(scaled(terms, amount).min(still_counts)));
 }
 
+/// Only the last place in a queue is given back. Those behind any other keep their times, so that
+/// place would be given out twice.
+pub(super) fn leave_queue(terms: &Terms, tally: &mut Tally, receipt: Receipt, amount: u64) {
+    give_back(terms, tally, if receipt.mark == tally.expires.0 { amount } else { 0 });
+}
+
 pub(super) fn give_back(terms: &Terms, tally: &mut Tally, amount: u64) {
     set(terms, tally, tally.spent.saturating_sub(scaled(terms, amount)));
 }

@@ -253,11 +253,7 @@ impl<'a> Meter<'a> {
         let Self { terms, tally, log } = self;
         match (terms.algorithm, log) {
             (TokenBucket, _) => bucket::refund(terms, tally, receipt, cost, amount, end),
-            // Those behind any place but the last keep their times, so it would be given out twice.
-            (LeakyBucket, _) if receipt.mark != tally.expires.0 => {
-                bucket::give_back(terms, tally, 0)
-            }
-            (LeakyBucket, _) => bucket::give_back(terms, tally, amount),
+            (LeakyBucket, _) => bucket::leave_queue(terms, tally, receipt, amount),
             (FixedWindow | SlidingWindow, _) | (SlidingLog, None) => {
                 fixed_window::refund(terms, tally, receipt, amount)
             }

@@ -4,7 +4,6 @@ use std::fmt;
 
 use crate::algorithm::Tally;
 use crate::charge::Charge;
-use crate::key::KeyPart;
 use crate::memory::Opened;
 use crate::store::Counters;
 use crate::time::Micros;
@@ -39,11 +38,9 @@ impl Mirror {
     }
 }
 
-/// The same charge for a store in this process. The key is hashed again under that store's secret,
-/// since a remote store's hash is the same for everyone.
+/// The same charge for a store in this process.
 pub(super) fn rehashed(counters: &(impl Counters + ?Sized), charge: &Charge) -> Charge {
-    let words = charge.key.0.map(u64::to_le_bytes);
-    Charge { key: counters.hash(&[KeyPart::Value(words.as_flattened().into())]), ..*charge }
+    Charge { key: charge.key.rehashed(counters), ..*charge }
 }
 
 impl fmt::Debug for Mirror {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use rusqlite::params;
 use tower_quota_core::ledger::{Earlier, Stored};
 use tower_quota_core::{
-    Algorithm, Charge, Day, KeyHash, KeyPart, Limit, Micros, Record, Reply, Rule, Saved, Store,
+    Algorithm, Charge, Day, KeyHash, Limit, Micros, Record, Reply, Rule, Saved, Store,
 };
 
 use super::chunks::Chunks;
@@ -28,7 +28,7 @@ pub(crate) fn copy_counters(database: &mut Database) -> Result<(), Cause> {
     let secret = database.secret;
     let transaction = database.connection.transaction()?;
     let chunks = Chunks { connection: &transaction, secret };
-    if chunks.has("ledger")? || chunks.has("batches_to_import")? {
+    if !has_lists(&chunks)? || chunks.has("ledger")? || chunks.has("batches_to_import")? {
         return Ok(());
     }
     let mut rules = Vec::new();
@@ -50,11 +50,16 @@ pub(crate) fn copy_counters(database: &mut Database) -> Result<(), Cause> {
     Ok(transaction.commit()?)
 }
 
-/// Removes the lists and the copy once they are older than any usage that is kept.
+/// Only listed callers are imported, so a file with no list has nothing to import.
+fn has_lists(chunks: &Chunks<'_>) -> rusqlite::Result<bool> {
+    chunks.connection.prepare(&format!("SELECT 1 FROM {LISTS}"))?.exists([])
+}
+
+/// Removes the lists' records that had expired by `day`, and the copy with the last of them.
 pub(super) fn expire(chunks: &Chunks<'_>, day: Day) -> Result<(), Cause> {
     let time = (u64::from(day.0) * Micros::DAY.0) as i64;
     if chunks.connection.execute(&format!("DELETE FROM {LISTS} AND expires < ?"), [time])? > 0
-        && !chunks.connection.prepare(&format!("SELECT 1 FROM {LISTS}"))?.exists([])?
+        && !has_lists(chunks)?
     {
         chunks.connection.execute("DROP TABLE IF EXISTS batches_to_import", [])?;
     }
@@ -114,12 +119,8 @@ impl Earlier for FileStore {
             }
             let table = file.memory.saved().into_iter().find(|table| table.identity == identity);
             let (hasher, skew) = (file.memory.open(&[]), file.clock.skew());
-            let find = |&(mut key, limit): &(KeyHash, Limit)| {
-                // Beside Redis, a local policy's key is hashed a second time.
-                if rule.local {
-                    key = hasher
-                        .hash(&[KeyPart::Value(key.0.map(u64::to_le_bytes).as_flattened().into())]);
-                }
+            let find = |&(key, limit): &(KeyHash, Limit)| {
+                let key = if rule.local { key.rehashed(&*hasher) } else { key };
                 let key = Saved::key(&Charge::new(0, key, limit, 0));
                 let (copy, copy_skew) = copies
                     .get(&identity)

@@ -34,11 +34,15 @@ struct Known {
 }
 
 impl Known {
+    fn count_repeat(&mut self, day: Day) {
+        self.repeats += 1;
+        self.repeated_days.insert(day);
+    }
+
     /// Counts an entry about a caller. Returns false if it is new, and `most` others have been on that day.
     fn admit(&mut self, key: u64, [first, last]: [Day; 2], most: usize) -> bool {
         if self.keys.contains(&key) {
-            self.repeats += 1;
-            self.repeated_days.insert(last);
+            self.count_repeat(last);
             return true;
         }
         let new = self.new_callers.entry(first).or_default();
@@ -62,14 +66,12 @@ impl Writing {
             for (row, note) in &batch.rows {
                 let (mut row, days) = (*row, [row.day; 2]);
                 if note.is_empty() {
-                    known.repeats += 1;
-                    known.repeated_days.insert(row.day);
+                    known.count_repeat(row.day);
                 } else if known.admit(row.key.0[0], days, NEW_CALLERS) {
                     push_caller(unsaved.entry((shard, NOTES)).or_default(), row.key, days, note);
                 } else {
                     (row, count) = (Row { key: OVERFLOW, ..row }, count + 1);
-                    known.repeats += 1;
-                    known.repeated_days.insert(row.day);
+                    known.count_repeat(row.day);
                 }
                 push_row(unsaved.entry((shard, row.day.0.into())).or_default(), &row);
             }

@@ -68,15 +68,7 @@ impl ActivePolicies {
             let name = policy.name().to_ascii_lowercase();
             policy.id = counters.hash(&[(*name).into(), (*rule.key).into()]).0[0];
             let is_metered = policy.definition.is_metered();
-            let book = || {
-                Book::new(
-                    &lasting.bookkeeper,
-                    settings,
-                    &settings.policies[policy.index],
-                    (policy.id, rule),
-                    is_metered,
-                )
-            };
+            let book = || policy.new_book(&lasting.bookkeeper, settings, rule, is_metered);
             policy.book = policy.definition.lists_callers().then(book).map(Arc::new);
         }
         lasting.bookkeeper.open(policies.iter().filter_map(|policy| policy.book.clone()).collect());
@@ -108,13 +100,7 @@ impl ActivePolicies {
     /// One of the two books that a policy can have, whichever it writes to.
     pub(super) fn book(&self, policy: &ActivePolicy, is_metered: bool) -> Book {
         let (settings, rule) = (self.source.settings(), &self.rules[policy.index]);
-        Book::new(
-            &self.lasting.bookkeeper,
-            settings,
-            &settings.policies[policy.index],
-            (policy.id, rule),
-            is_metered,
-        )
+        policy.new_book(&self.lasting.bookkeeper, settings, rule, is_metered)
     }
 
     pub(super) fn find(&self, name: &str) -> Result<&ActivePolicy, NoSuchPolicy> {

@@ -16,7 +16,7 @@ use crate::address::{self, Prefixes};
 use crate::pattern::Patterns;
 use crate::policy::{Allowance, Key, Mode, PLAN, Policy, Settings, Source};
 use crate::request::as_read;
-use crate::usage::Book;
+use crate::usage::{Book, Bookkeeper};
 use crate::word;
 
 pub(super) struct ActivePolicy {
@@ -176,6 +176,16 @@ impl ActivePolicy {
         (rule.key, rule.max_keys, rule.local) = (own.key.clone(), own.max_keys, own.local);
         self.claims = Some(rules.len());
         rules.push(rule);
+    }
+
+    pub(super) fn new_book(
+        &self,
+        keeper: &Bookkeeper,
+        settings: &Settings,
+        rule: &Rule,
+        is_metered: bool,
+    ) -> Book {
+        Book::new(keeper, settings, &settings.policies[self.index], (self.id, rule), is_metered)
     }
 
     /// Whether the ledger or events need to know who its callers are.

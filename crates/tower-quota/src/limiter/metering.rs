@@ -152,6 +152,6 @@ impl ActivePolicies {
 #[inline]
 pub(super) fn window_end(charge: &Charge, standing: &Standing) -> Option<Micros> {
     let period = charge.limit.period();
-    let step = if period.is_dated() { Micros::from_seconds(900) } else { period.length() }.0;
-    (standing.ends > Micros::ZERO).then(|| Micros((standing.ends.0 + step / 2) / step * step))
+    let step = if period.is_dated() { Micros::QUARTER_HOUR } else { period.length() };
+    (standing.ends > Micros::ZERO).then(|| standing.ends.nearest(step))
 }

@@ -21,7 +21,7 @@ use super::pending::Rows;
 use super::writer::Numbering;
 use crate::policy::Allowance;
 
-const QUARTER_HOUR: u64 = 900_000_000;
+const QUARTER_HOUR: u64 = Micros::QUARTER_HOUR.0;
 /// A list is read in 256 parts, and this many at once.
 const PARTS: u8 = 16;
 /// Usage that a counter has is in the ledger after this long.
@@ -417,12 +417,9 @@ fn read_counter(stored: &Stored, period: Period) -> Option<Counter> {
     };
     let starts = (starts[0] != starts[1])
         .then(|| starts.map(|quarters| Micros(quarters.saturating_mul(QUARTER_HOUR))));
-    let end = if period.is_dated() {
-        end.saturating_add(QUARTER_HOUR / 2) / QUARTER_HOUR * QUARTER_HOUR
-    } else {
-        end
-    };
-    Some(Counter { spent, previous, at: Micros(at), end: Micros(end), starts })
+    let end =
+        if period.is_dated() { Micros(end).nearest(Micros::QUARTER_HOUR) } else { Micros(end) };
+    Some(Counter { spent, previous, at: Micros(at), end, starts })
 }
 
 /// Whether that release has fired the event `name` in the charge's open period. `hash` gives the key of a claim.
