@@ -105,25 +105,46 @@ pub(crate) fn headline(report: &mut Report) -> Result<(), Error> {
 }
 
 pub(crate) fn setups(report: &mut Report) -> Result<(), Error> {
-    let usual = Setup::ADMITTING;
+    let (one, three) = (Setup::ADMITTING, Setup::THREE);
+    let (two_threads, million) = (Load { threads: 2, ..USUAL }, Load { keys: 1_000_000, ..USUAL });
     let mut rows = Vec::new();
-    for (label, setup, keys) in [
-        ("One busy key", Setup { burst: 2_000_000, ..usual }, 1),
+    for (label, setup, load) in [
+        ("A service behind a proxy", Setup::SERVICE, USUAL),
+        ("The same, 2 threads", Setup::SERVICE, two_threads),
+        ("1 policy, 2 threads", one, two_threads),
+        ("3 policies, 2 threads", three, two_threads),
+        ("1 policy, 1M addresses", one, million),
+        ("3 policies, 1M addresses", three, million),
+        ("One busy key", Setup { burst: 2_000_000, ..one }, Load { keys: 1, ..USUAL }),
         (
             "2 policies, one in an `only` layer",
-            Setup { policies: 2, feature: Feature::Only, ..usual },
-            USUAL.keys,
+            Setup { policies: 2, feature: Feature::Only, ..one },
+            USUAL,
         ),
-        ("Behind a proxy", Setup { feature: Feature::Proxy, ..usual }, USUAL.keys),
-        (
-            "`count_statuses`, all refunded",
-            Setup { feature: Feature::CountStatuses, ..usual },
-            USUAL.keys,
-        ),
+        ("Behind a proxy", Setup { feature: Feature::Proxy, ..one }, USUAL),
+        ("`count_statuses`, all refunded", Setup { feature: Feature::CountStatuses, ..one }, USUAL),
     ] {
-        rows.push(row(label, &compare(setup, Load { keys, ..USUAL })?));
+        rows.push(row(label, &compare(setup, load)?));
     }
     report.table(&format!("ns added | {COLUMNS}"), &rows)
+}
+
+pub(crate) fn refusals(report: &mut Report) -> Result<(), Error> {
+    let mut rows = Vec::new();
+    for (label, policies) in [("1 policy", 1), ("3 policies, which all refuse", 3)] {
+        let router = |setup| Contender::TowerQuota.router(Setup { policies, ..setup });
+        let routers = [
+            Contender::Bare.router(Setup::ADMITTING),
+            router(Setup::ADMITTING),
+            router(Setup::REFUSING),
+        ];
+        let results = added(&routers, &|key| Setup::ADMITTING.request(key), USUAL);
+        let [_, (admitted, 0), (refused, 1..)] = results[..] else {
+            return Err(format!("the limiters decided wrongly: {results:?}").into());
+        };
+        rows.push(format!("{label} | {admitted:.0} | {refused:.0} | {:.2}", refused / admitted));
+    }
+    report.table("ns added | admitted | refused | ratio", &rows)
 }
 
 pub(crate) fn matrix(report: &mut Report) -> Result<(), Error> {

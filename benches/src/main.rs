@@ -10,6 +10,7 @@ mod client;
 mod command;
 mod contenders;
 mod file;
+mod instructions;
 mod layer;
 mod leases;
 mod ledger;
@@ -33,6 +34,8 @@ type Error = Box<dyn std::error::Error>;
 const SECTIONS: &[(&str, Section)] = &[
     ("layer", layer::headline),
     ("setups", layer::setups),
+    ("refusals", layer::refusals),
+    ("instructions", instructions::by_stage),
     ("extras", layer::extras),
     ("matrix", layer::matrix),
     ("policies", layer::many_policies),
@@ -53,6 +56,9 @@ const SECTIONS: &[(&str, Section)] = &[
 ];
 
 fn main() -> ExitCode {
+    if let Ok(case) = std::env::var(instructions::CASE) {
+        return instructions::run_case(&case);
+    }
     let (flags, chosen): (Vec<_>, Vec<_>) =
         std::env::args().skip(1).partition(|argument| argument == "--write");
     let names: Vec<_> = SECTIONS.iter().map(|(name, _)| *name).collect();

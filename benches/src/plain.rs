@@ -12,13 +12,13 @@ use arc_swap::ArcSwap;
 use axum::body::Body;
 use axum::extract::ConnectInfo;
 use dashmap::DashMap;
-use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
 use http_body_util::Limited;
 use nohash_hasher::BuildNoHashHasher;
 use smallvec::SmallVec;
 use tower::Service;
 
-use crate::contenders::{API_KEY, Feature, Setup};
+use crate::contenders::{API_KEY, By, Setup, tenant_and_route};
 
 const DAY: u64 = 86_400_000_000;
 
@@ -28,8 +28,7 @@ pub(crate) struct Policies {
     /// Each policy's name, and for each key the time at which its bucket is full again.
     buckets: Vec<(String, FullAt)>,
     count: u64,
-    /// The header whose whole value is the key, in place of the address.
-    header: Option<HeaderName>,
+    keys: Vec<By>,
     hasher: std::hash::RandomState,
     start: Instant,
 }
@@ -40,14 +39,11 @@ pub(crate) struct Plain<S>(pub(crate) S, pub(crate) Arc<ArcSwap<Policies>>);
 pub(crate) fn policies(setup: Setup) -> Arc<ArcSwap<Policies>> {
     let buckets =
         (0..setup.policies).map(|n| (format!("policy-{n}"), DashMap::default())).collect();
-    let proxy =
-        (setup.feature == Feature::Proxy).then(|| HeaderName::from_static("x-forwarded-for"));
-    let header = proxy.or(setup.by_api_key.then(|| API_KEY.clone()));
     let (count, start) = (setup.burst.into(), Instant::now());
     Arc::new(ArcSwap::from_pointee(Policies {
         buckets,
         count,
-        header,
+        keys: setup.keys(),
         hasher: <_>::default(),
         start,
     }))
@@ -66,47 +62,62 @@ impl<S: Service<Request<Body>, Response = Response<Body>, Future: Unpin>> Servic
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         let policies = self.1.load_full();
-        let key = match policies.header.as_ref().and_then(|name| request.headers().get(name)) {
-            Some(key) => policies.hasher.hash_one(key),
-            None => policies.hasher.hash_one(
-                request.extensions().get::<ConnectInfo<SocketAddr>>().map(|peer| peer.ip()),
-            ),
-        };
-        let (now, step) = (policies.start.elapsed().as_micros() as u64, DAY / policies.count);
+        let (admitted, left) = policies.store(&policies.select(&request));
+        Answer { inner: admitted.then(|| self.0.call(request)), left, policies }
+    }
+}
+
+type Numbers = SmallVec<[u64; 4]>;
+
+/// The stages are functions of their own, so that their instructions can be counted.
+impl Policies {
+    /// The hash of each policy's key.
+    #[inline(never)]
+    fn select(&self, request: &Request<Body>) -> Numbers {
+        let (headers, extensions) = (request.headers(), request.extensions());
+        let mut hashes = Numbers::new();
+        for (index, by) in self.keys.iter().enumerate() {
+            hashes.push(match by {
+                _ if index > 0 && *by == self.keys[0] => hashes[0],
+                By::Address => {
+                    let peer = extensions.get::<ConnectInfo<SocketAddr>>();
+                    self.hasher.hash_one(peer.map(|peer| peer.ip()))
+                }
+                By::ForwardedAddress => {
+                    let name = const { HeaderName::from_static("x-forwarded-for") };
+                    self.hasher.hash_one(headers.get(name))
+                }
+                By::ApiKey => self.hasher.hash_one(headers.get(&API_KEY)),
+                By::TenantAndRoute => self.hasher.hash_one(tenant_and_route(extensions)),
+            });
+        }
+        hashes
+    }
+
+    /// Whether the request is admitted, and what is left under each policy.
+    #[inline(never)]
+    fn store(&self, keys: &[u64]) -> (bool, Numbers) {
+        let (now, step) = (self.start.elapsed().as_micros() as u64, DAY / self.count);
+        let buckets = self.buckets.iter().zip(keys);
         let mut full: SmallVec<[_; 4]> =
-            policies.buckets.iter().map(|(_, map)| map.entry(key).or_insert(0)).collect();
+            buckets.map(|((_, map), &key)| map.entry(key).or_insert(0)).collect();
         let admitted = full.iter().all(|full| full.max(now) + step <= now + DAY);
         let left = full.drain(..).map(|mut full| {
             *full = full.max(now) + if admitted { step } else { 0 };
             (now + DAY - *full) / step
         });
-        let left = left.collect();
-        drop(full);
-        Answer { inner: admitted.then(|| self.0.call(request)), left, policies }
+        (admitted, left.collect())
     }
-}
 
-pub(crate) struct Answer<F> {
-    inner: Option<F>,
-    left: SmallVec<[u64; 4]>,
-    policies: Arc<Policies>,
-}
-
-impl<F: Future<Output = Result<Response<Body>, E>> + Unpin, E> Future for Answer<F> {
-    type Output = Result<Response<Limited<Body>>, E>;
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut response = match &mut self.inner {
-            Some(inner) => std::task::ready!(Pin::new(inner).poll(cx))?,
-            None => axum::response::IntoResponse::into_response(StatusCode::TOO_MANY_REQUESTS),
-        };
-        let (count, mut text) = (self.policies.count, Vec::with_capacity(128));
+    #[inline(never)]
+    fn headers(&self, headers: &mut HeaderMap, left: &[u64]) {
+        let (count, mut text) = (self.count, Vec::with_capacity(128));
         for (name, standing) in [
             (const { HeaderName::from_static("ratelimit") }, true),
             (const { HeaderName::from_static("ratelimit-policy") }, false),
         ] {
             text.clear();
-            for ((policy, _), &left) in self.policies.buckets.iter().zip(&self.left) {
+            for ((policy, _), &left) in self.buckets.iter().zip(left) {
                 let parameters = if standing {
                     [("\";r=", left), (";t=", left * 86_400 / count)]
                 } else {
@@ -119,10 +130,26 @@ impl<F: Future<Output = Result<Response<Body>, E>> + Unpin, E> Future for Answer
                     text.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
                 }
             }
-            response
-                .headers_mut()
-                .append(name, HeaderValue::from_bytes(&text[2..]).expect("ASCII"));
+            headers.append(name, HeaderValue::from_bytes(&text[2..]).expect("ASCII"));
         }
+    }
+}
+
+pub(crate) struct Answer<F> {
+    inner: Option<F>,
+    left: Numbers,
+    policies: Arc<Policies>,
+}
+
+impl<F: Future<Output = Result<Response<Body>, E>> + Unpin, E> Future for Answer<F> {
+    type Output = Result<Response<Limited<Body>>, E>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut response = match &mut self.inner {
+            Some(inner) => std::task::ready!(Pin::new(inner).poll(cx))?,
+            None => axum::response::IntoResponse::into_response(StatusCode::TOO_MANY_REQUESTS),
+        };
+        self.policies.headers(response.headers_mut(), &self.left);
         Poll::Ready(Ok(response.map(|body| Limited::new(body, usize::MAX))))
     }
 }

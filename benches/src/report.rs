@@ -25,6 +25,10 @@ impl Report {
         Self { section, write }
     }
 
+    pub(crate) fn writes(&self) -> bool {
+        self.write
+    }
+
     /// Prints a Markdown table, whose cells are separated by ` | `, and puts it between this
     /// section's two marks in `performance.md`.
     pub(crate) fn table(&self, head: &str, rows: &[String]) -> Result<(), Error> {

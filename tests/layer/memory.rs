@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use tower_quota::{Algorithm, MemoryStore};
 use tower_quota_core::conformance::Subject;
+use tower_quota_core::internal::Saved;
 use tower_quota_core::{Charge, Micros, State};
 use tower_quota_tests::api::now;
 
@@ -277,7 +278,7 @@ fn a_log_that_has_been_refunded_in_full_is_dropped() {
 /// A receipt refunds only under its own generation, so a key that comes back needs a new one.
 #[test]
 fn a_new_key_gets_no_generation_that_a_reset_or_a_restored_key_has() {
-    let store = MemoryStore::for_saving(Arc::new(tower_quota::ManualClock::new()), [1, 2]);
+    let store = Saved::store(Arc::new(tower_quota::ManualClock::new()), [1, 2]);
     let s = Subject::new(|_| store.clone());
     let policy = s.open("p", Algorithm::FixedWindow, |_| {});
     let charge = |key| s.charge(policy, key, "9/min", 1);
@@ -285,7 +286,7 @@ fn a_new_key_gets_no_generation_that_a_reset_or_a_restored_key_has() {
     generation("a");
     now(s.reset(charge("a")));
     assert!(generation("a") < generation("b"));
-    store.saved()[0].restore(7, Some(State::new(1000)));
+    Saved::all(&store)[0].restore(7, Some(State::new(1000)));
     assert!(generation("c") > 1000);
 }
 

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use proptest::prelude::*;
 use tower_quota::store::{
-    Adjust, Answer, Charge, Counters, End, KeyHash, KeyPart, Outcome, Receipt, Reply, Rule, State,
-    Step, StoreError, refusing,
+    Adjust, Answer, Charge, Counters, End, KeyHash, KeyPart, Outcome, Receipt, Records, Reply,
+    Rule, State, Step, StoreError, refusing,
 };
 use tower_quota::{Algorithm, Clock, Limiter, ManualClock, MemoryStore, Period, Store};
 use tower_quota_tests::api::{Api, get, now, policies, policy};
@@ -57,6 +57,14 @@ impl Store for Database {
     fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
         Arc::new(Self { rules: rules.to_vec(), ..self.clone() })
     }
+
+    fn flush(&self) -> Reply<()> {
+        Answer::Ready(Ok(()))
+    }
+
+    fn records(&self) -> Option<Arc<dyn Records>> {
+        None
+    }
 }
 
 impl Counters for Database {
@@ -66,8 +74,7 @@ impl Counters for Database {
 
     fn admit(&self, charges: &[Charge]) -> Reply<Vec<Outcome>> {
         self.change(charges, |steps| {
-            let judge =
-                |step: &mut Step<'_>| Outcome { verdict: step.judge(), ..Outcome::default() };
+            let judge = |step: &mut Step<'_>| Outcome::from(step.judge());
             let judged: Vec<_> = steps.iter_mut().map(judge).collect();
             let admitted = refusing(&self.rules, charges, &judged).next().is_none();
             let conclude = |(step, Outcome { verdict, .. }): (&mut Step<'_>, _)| match admitted

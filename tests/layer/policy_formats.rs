@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use http::Method;
 use tower_quota::{
-    Algorithm, Allowance, ClientIp, Condition, Exemption, Format, Limit, Policies, Policy,
-    RouteCost, Source,
+    Algorithm, Allowance, Case, ClientIp, Condition, Exemption, Format, Limit, Policies, Policy,
+    Source,
 };
 
 const TOML: &str = include_str!("../../examples/policies/api.toml");
@@ -99,7 +99,7 @@ fn the_builder_makes_what_a_file_does_and_is_validated_alike() {
         .methods([Method::POST])
         .algorithm(Algorithm::SlidingWindow)
         .when("plan", Condition::Present)
-        .costs([RouteCost { paths: vec!["/bulk".into()], methods: vec![], cost: 5 }])
+        .costs([Case::new(5).paths(["/bulk"])])
         .plan("pro", Limit::per_minute(1200).unwrap())
         .plan("enterprise", Allowance::Unlimited)
         .override_for("acme", Limit::per_second(9).unwrap())

@@ -163,8 +163,10 @@ async fn a_grant_that_ends_during_an_outage_leaves_no_debt() {
         let config = tower_quota::RedisConfig::url(&proxy.url())
             .unwrap()
             .with_timeout(Duration::from_secs(30));
-        let store =
-            tower_quota::RedisStore::simulated(config.unwrap(), std::sync::Arc::new(clock.clone()));
+        let store = tower_quota_redis::internal::simulated(
+            config.unwrap(),
+            std::sync::Arc::new(clock.clone()),
+        );
         let file = one(&format!("limit = '5/4s'; key = 'manual'; algorithm = '{algorithm}'"));
         let limiter = Limiter::builder(policies(&file)).clock(clock.clone()).store(store).build();
         let spend = async |cost| limiter.check("p", Caller::from("acme").cost(cost)).await;

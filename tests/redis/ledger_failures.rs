@@ -29,7 +29,10 @@ fn limiter(store: impl Store, clock: &ManualClock, settings: &str) -> Limiter {
 }
 
 fn behind(proxy: &Proxy, clock: &ManualClock) -> RedisStore {
-    RedisStore::simulated(RedisConfig::url(&proxy.url()).unwrap(), Arc::new(clock.clone()))
+    tower_quota_redis::internal::simulated(
+        RedisConfig::url(&proxy.url()).unwrap(),
+        Arc::new(clock.clone()),
+    )
 }
 
 async fn spend(limiter: &Limiter, callers: std::ops::Range<usize>, cost: u64) {
@@ -58,6 +61,10 @@ impl<S: Store> Store for OneShard<S> {
 
     fn is_remote(&self) -> bool {
         false
+    }
+
+    fn flush(&self) -> Reply<()> {
+        tower_quota_core::Answer::Ready(Ok(()))
     }
 }
 
@@ -218,7 +225,7 @@ async fn a_cluster_keeps_it_on_all_nodes_and_a_user_needs_no_further_rights() {
     let rights = "~quota:* +eval +evalsha +time +mget +setex +del +exists +expire +@sortedset +@connection +cluster|slots";
     nodes.iter().for_each(|node| node.run(&format!("ACL SETUSER app on >secret {rights}")));
     let config = RedisConfig::url(&nodes[0].url().replace("//", "//app:secret@")).unwrap();
-    let store = RedisStore::simulated(
+    let store = tower_quota_redis::internal::simulated(
         config.with_timeout(Duration::from_secs(30)).unwrap(),
         Arc::new(clock.clone()),
     );
@@ -247,7 +254,11 @@ async fn a_flush_gives_up_on_a_node_that_is_down_although_the_others_take_usage(
     let (mut nodes, clock) = (cluster(0), ManualClock::new());
     nodes.iter().for_each(|node| node.run("CONFIG SET cluster-require-full-coverage no"));
     let config = RedisConfig::url(&nodes[0].url()).unwrap();
-    let limiter = limiter(RedisStore::simulated(config, Arc::new(clock.clone())), &clock, "");
+    let limiter = limiter(
+        tower_quota_redis::internal::simulated(config, Arc::new(clock.clone())),
+        &clock,
+        "",
+    );
     spend(&limiter, 0..50, 1).await;
     catch_up(&limiter).await;
     nodes[2].kill();

@@ -46,7 +46,7 @@ const PATIENT: &str = "timeout = '30s'";
 fn simulated(server: &Redis, clock: ManualClock) -> RedisStore {
     let config =
         RedisConfig::url(&server.url()).unwrap().with_timeout(Duration::from_secs(30)).unwrap();
-    RedisStore::simulated(config, Arc::new(clock))
+    tower_quota_redis::internal::simulated(config, Arc::new(clock))
 }
 
 /// Memory, and Redis as a limiter uses it.
@@ -73,6 +73,14 @@ impl Standalone {
 impl Store for Standalone {
     fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
         self.0.open(rules)
+    }
+
+    fn flush(&self) -> tower_quota_core::Reply<()> {
+        self.0.flush()
+    }
+
+    fn records(&self) -> Option<Arc<dyn tower_quota_core::Records>> {
+        self.0.records()
     }
 }
 

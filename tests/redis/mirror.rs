@@ -20,6 +20,14 @@ impl Store for Unreliable<RedisStore> {
     fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
         Arc::new(Unreliable(self.0.open(rules), Arc::clone(&self.1)))
     }
+
+    fn flush(&self) -> Reply<()> {
+        Answer::Ready(Ok(()))
+    }
+
+    fn records(&self) -> Option<Arc<dyn tower_quota_core::Records>> {
+        None
+    }
 }
 
 impl Counters for Unreliable<Arc<dyn Counters>> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use metrics_exporter_prometheus::PrometheusBuilder;
-use tower_quota::{Caller, Limiter, ManualClock, RedisConfig, RedisStore};
+use tower_quota::{Caller, Limiter, ManualClock, RedisConfig};
 use tower_quota_tests::api::{get, one, policies, policy};
 use tower_quota_tests::logs::Logs;
 use tower_quota_tests::proxy::{Fault, Proxy};
@@ -36,7 +36,7 @@ impl Pair {
                 .unwrap()
                 .with_timeout(timeout)
                 .unwrap();
-            let store = RedisStore::simulated(config, Arc::new(clock.clone()));
+            let store = tower_quota_redis::internal::simulated(config, Arc::new(clock.clone()));
             Instance(
                 Limiter::builder(policies(file)).clock(clock.clone()).store(store).build().into(),
             )

@@ -8,7 +8,6 @@ use futures_util::future::BoxFuture;
 use tower::{Layer, Service, service_fn};
 use tower_quota::{
     Caller, FileStore, Limiter, LimiterBuilder, ManualClock, RateLimitLayer, RedisConfig,
-    RedisStore,
 };
 use tower_quota_tests::api::{Call, Reply, handler, policies, send};
 use tower_quota_tests::redis::Redis;
@@ -101,7 +100,8 @@ impl Place {
             let config = RedisConfig::url(&server.url()).unwrap();
             let config = config.with_prefix(fastrand::u64(..).to_string()).unwrap();
             let config = config.with_timeout(Duration::from_secs(30)).unwrap();
-            builder = builder.store(RedisStore::simulated(config, Arc::new(clock.clone())));
+            builder = builder
+                .store(tower_quota_redis::internal::simulated(config, Arc::new(clock.clone())));
         }
         let limiter = builder.build();
         App { layer: limiter.clone().into(), limiter, clock }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tower_quota::{Algorithm, Clock, RedisConfig, RedisStore};
+use tower_quota::{Algorithm, Clock, RedisConfig};
 use tower_quota_core::conformance::Subject;
 use tower_quota_core::{Adjust, Charge, Micros, Now, Verdict};
 use tower_quota_tests::proxy::Proxy;
@@ -117,7 +117,9 @@ async fn boundaries_that_are_not_those_of_the_servers_time_open_no_window() {
     let server = Redis::start();
     let proxy = Proxy::to(server.port);
     let config = RedisConfig::url(&proxy.url()).unwrap().with_timeout(Duration::from_secs(30));
-    let s = Subject::new(|clock| RedisStore::simulated(config.unwrap(), Arc::new(clock)));
+    let s = Subject::new(|clock| {
+        tower_quota_redis::internal::simulated(config.unwrap(), Arc::new(clock))
+    });
     let policy = s.open("p", Algorithm::FixedWindow, |_| {});
     let january = s.clock.now().utc;
     let day = |days: u64| january + Micros::from_seconds(days * DAY);

@@ -48,6 +48,14 @@ impl Store for Remote<MemoryStore> {
         *self.1.rules.lock().unwrap() = rules.to_vec();
         Arc::new(Remote(self.0.open(rules), Arc::clone(&self.1)))
     }
+
+    fn flush(&self) -> Reply<()> {
+        Answer::Ready(Ok(()))
+    }
+
+    fn records(&self) -> Option<Arc<dyn tower_quota_core::Records>> {
+        None
+    }
 }
 
 impl Counters for Remote<Arc<dyn Counters>> {

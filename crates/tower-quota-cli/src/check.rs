@@ -91,7 +91,7 @@ fn describe(policy: &Policy, settings: &Settings) -> Vec<String> {
                 words::subnet(policy).as_deref().unwrap_or("address")
             ),
             (Some(Missing::Skip), _) => "is not limited",
-            (Some(Missing::Reject), _) => "is a 400",
+            (Some(_), _) => "is a 400",
         };
         sentences.push(format!(
             "The {name} comes from `{}`; a request without one {absent}.",

@@ -86,7 +86,7 @@ pub(crate) fn seconds(limit: &Limit) -> u64 {
     match limit.period() {
         Period::Seconds(seconds) => seconds.into(),
         Period::Month => 2_629_746,
-        Period::AtOnce => 1,
+        _ => 1,
     }
 }
 

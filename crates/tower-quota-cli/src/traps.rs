@@ -114,11 +114,7 @@ fn hides(strict: &Policy, lax: &Policy, settings: &Settings) -> bool {
     let limit = strict.effective_limit();
     let at_once = match strict.effective_algorithm() {
         Algorithm::FixedWindow | Algorithm::SlidingWindow => 2 * limit.count(),
-        Algorithm::TokenBucket
-        | Algorithm::LeakyBucket
-        | Algorithm::SlidingLog
-        | Algorithm::Concurrency
-        | Algorithm::Adaptive => strict.capacity(&limit),
+        _ => strict.capacity(&limit),
     };
     comparable
         && lax.limits().all(|other| {
@@ -139,6 +135,7 @@ fn hides(strict: &Policy, lax: &Policy, settings: &Settings) -> bool {
                 (_, Algorithm::FixedWindow | Algorithm::SlidingLog) => {
                     within(1) <= other.count().into()
                 }
+                _ => false,
             }
         })
 }

@@ -19,7 +19,7 @@ pub(crate) fn period(limit: &Limit) -> String {
             span.strip_prefix("1 ").map_or(span.clone(), str::to_owned)
         }
         Period::Month => "calendar month".to_owned(),
-        Period::AtOnce => "moment".to_owned(),
+        _ => "moment".to_owned(),
     }
 }
 
@@ -51,8 +51,8 @@ pub(crate) fn amount(policy: &Policy, limit: &Limit) -> String {
 pub(crate) fn allowance(policy: &Policy, allowance: Allowance) -> String {
     match allowance {
         Allowance::Limited(limit) => amount(policy, &limit),
-        Allowance::Unlimited => "unlimited".to_owned(),
         Allowance::Blocked => "refused with 403".to_owned(),
+        other => other.to_string(),
     }
 }
 
@@ -111,6 +111,7 @@ pub(crate) fn condition((name, condition): &(String, Condition), code: Code) -> 
         Condition::OneOf(values) => {
             format!("{name} is {}", list(values.iter().map(|value| code(value)), "or"))
         }
+        other => format!("{name} is {other:?}"),
     }
 }
 
@@ -248,6 +249,7 @@ pub(crate) fn worst_case(policy: &Policy) -> String {
         Algorithm::Adaptive => {
             "a surge runs unchecked until its first requests are answered late".to_owned()
         }
+        _ => format!("{} at once", number(capacity)),
     }
 }
 

@@ -13,7 +13,7 @@ use crate::time::Micros;
 
 const EPOCH: Date = date(1970, 1, 1);
 const FIRST_MONDAY: i32 = 4;
-const QUARTER_HOUR: u64 = Micros::QUARTER_HOUR.0;
+const QUARTER_HOUR: u64 = crate::time::QUARTER_HOUR.0;
 
 /// An IANA time zone, such as `Europe/Berlin`.
 #[derive(Clone)]

@@ -3,7 +3,6 @@
 use crate::key::KeyHash;
 use crate::limit::{Limit, Period};
 use crate::priority::Priority;
-use crate::rule::Rule;
 use crate::time::Micros;
 
 /// What one request asks of one policy.
@@ -67,6 +66,11 @@ impl Charge {
         self.limit.period() == Period::AtOnce
     }
 
+    #[inline]
+    pub(crate) fn has_grants(&self) -> bool {
+        self.ended_grant.at.0 | self.open_grant.at.0 != 0
+    }
+
     /// Whether it has to be [ended](crate::Counters::end) even if its price stays as it is.
     #[inline]
     pub fn must_end(&self) -> bool {
@@ -76,6 +80,7 @@ impl Charge {
 
 /// A store's answer to one charge.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Outcome {
     /// What this policy says, whatever the request's other policies say.
     pub verdict: Verdict,
@@ -87,17 +92,25 @@ pub struct Outcome {
     pub starts_block: bool,
 }
 
+/// An outcome with no standing and no receipt.
+impl From<Verdict> for Outcome {
+    fn from(verdict: Verdict) -> Self {
+        Self { verdict, ..Self::default() }
+    }
+}
+
 /// What is left of a key's quota, and when it resets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Standing {
     /// Whole units that can be spent now.
     pub remaining: u64,
     /// Whole units that count now. They can be more than the limit, and leave out what is leased.
     pub used: u64,
     /// The sum of the key's refundable charges in flight. It is given only for such a charge, under a
-    /// rule that [asks](Rule::reports_pending).
+    /// rule that [asks](crate::Rule::reports_pending).
     pub pending: u64,
-    /// The total of the window before, under a sliding window or a rule that [keeps it](Rule::keeps_previous).
+    /// The total of the window before, under a sliding window or a rule that [keeps it](crate::Rule::keeps_previous).
     pub previous: u64,
     /// If `remaining` covers the cost, the span over which to spread it; otherwise the time until
     /// the cost fits. Zero for concurrency.
@@ -185,25 +198,4 @@ impl Receipt {
     pub fn with_id(self, id: u64) -> Self {
         Self { id, ..self }
     }
-}
-
-/// The charges that stop a request, with their outcomes. A shadow policy's never do.
-#[inline]
-pub fn refusing<'a>(
-    rules: &'a [Rule],
-    charges: &'a [Charge],
-    outcomes: &'a [Outcome],
-) -> impl Iterator<Item = (&'a Charge, &'a Outcome)> + Clone {
-    let decided = charges.iter().zip(outcomes);
-    decided.filter(|(charge, outcome)| outcome.verdict.is_refusal() && !rules[charge.policy].shadow)
-}
-
-/// How long after its arrival a request may still wait for slots. `None` unless it is refused,
-/// and only by concurrency policies that have a queue.
-#[inline]
-pub fn queue_time(rules: &[Rule], charges: &[Charge], outcomes: &[Outcome]) -> Option<Micros> {
-    let waits = refusing(rules, charges, outcomes).map(|(charge, _)| {
-        if charge.is_slot() { rules[charge.policy].max_wait } else { Micros::ZERO }
-    });
-    waits.min().filter(|&wait| wait > Micros::ZERO)
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::watch;
 
-use crate::store::BoxFuture;
+use crate::answer::BoxFuture;
 use crate::time::{Micros, Now};
 
 /// The source of time for a store and for queues.

@@ -2,8 +2,6 @@ use std::borrow::Cow;
 use std::fmt;
 use std::net::IpAddr;
 
-use crate::store::Counters;
-
 /// One part of a key's value. An address never equals a value, whatever the value's bytes.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum KeyPart<'a> {
@@ -71,12 +69,6 @@ impl KeyHash {
     #[inline]
     pub fn to_bytes(self) -> [u8; 16] {
         (u128::from(self.0[0]) << 64 | u128::from(self.0[1])).to_be_bytes()
-    }
-
-    /// A remote store's key as `counters` in this process know it. It is hashed again under their secret,
-    /// since a remote store's hash is the same for everyone.
-    pub fn rehashed(self, counters: &(impl Counters + ?Sized)) -> Self {
-        counters.hash(&[KeyPart::Value(self.0.map(u64::to_le_bytes).as_flattened().into())])
     }
 
     /// The reverse of [`to_bytes`](Self::to_bytes).

@@ -5,12 +5,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::answer::{Answer, Reply, StoreError};
 use crate::calendar::Day;
 use crate::key::KeyHash;
 use crate::limit::Limit;
-use crate::records::Record;
+use crate::orders::Record;
 use crate::rule::Rule;
-use crate::store::{Answer, Reply, StoreError};
 
 /// A book is written and read in this many parts, each with a share of the callers.
 pub const SHARDS: u8 = 64;
@@ -89,12 +89,14 @@ pub trait Ledger: Send + Sync + 'static {
     fn expire(&self, book: Book, shard: u8, day: Day) -> Reply<()>;
 
     /// What release 0.2 has left in this store, if it can have used it.
+    #[doc(hidden)]
     fn earlier(&self) -> Option<&dyn Earlier> {
         None
     }
 }
 
 /// The bytes in which release 0.2 kept usage, for the limiter to import.
+#[doc(hidden)]
 pub trait Earlier: Send + Sync {
     /// Tells the counters in one instance's store from another's.
     fn source(&self) -> u32 {
@@ -111,6 +113,7 @@ pub trait Earlier: Send + Sync {
 
 /// A counter's bytes, which are empty if there is none.
 #[derive(Debug)]
+#[doc(hidden)]
 pub enum Stored {
     /// The value of a Redis key.
     Doubles(Vec<u8>),

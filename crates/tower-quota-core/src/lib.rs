@@ -18,7 +18,9 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod algorithm;
+mod answer;
 mod calendar;
+mod change;
 mod charge;
 mod clock;
 #[cfg(feature = "conformance")]
@@ -28,32 +30,49 @@ mod key;
 pub mod ledger;
 mod limit;
 mod memory;
-pub mod overload;
+mod orders;
+mod overload;
 mod priority;
+mod random;
 mod records;
 mod rule;
 mod state;
 mod store;
+mod sync;
+mod tally;
 mod tiered;
 mod time;
 
-pub use algorithm::{Meter, Tally, Terms};
+pub use answer::{Answer, BoxFuture, Reply, StoreError};
 pub use calendar::{Day, InvalidDay, TimeZone, UnknownTimeZone, Window};
-pub use charge::{Charge, GrantEnd, Outcome, Receipt, Standing, Verdict, queue_time, refusing};
+pub use change::{Adjust, End};
+pub use charge::{Charge, GrantEnd, Outcome, Receipt, Standing, Verdict};
 pub use clock::{Clock, ManualClock, SystemClock};
 pub use cost::Cost;
 pub use key::{KeyHash, KeyPart};
 pub use limit::{Limit, LimitError, MAX_COUNT, Period, parse_count, parse_duration};
-pub use memory::{MemoryStore, Saved};
+pub use memory::MemoryStore;
+pub use orders::{Orders, Record};
 pub use priority::Priority;
-pub use records::{MAX_ORDERS, MemoryRecords, ORDERS, Orders, Record, Records};
-pub use rule::{Algorithm, DEFAULT_MAX_KEYS, OnFailure, Rule};
+pub use records::{MemoryRecords, Records};
+pub use rule::{Algorithm, DEFAULT_MAX_KEYS, OnFailure, Rule, queue_time, refusing};
 pub use state::{State, Step};
-pub use store::{Adjust, Answer, BoxFuture, Counters, End, Reply, Store, StoreError};
-pub use tiered::{Seen, Tiered};
+pub use store::{Counters, Store};
+pub use tally::{Seen, Tally};
+pub use tiered::Tiered;
 pub use time::{Micros, Now};
 
-/// Locks a mutex whose contents a panic cannot leave half-changed.
-fn lock<T>(mutex: &memory::Mutex<T>) -> memory::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+/// What tower-quota's other crates need. It can change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::algorithm::{Counter, Terms};
+    pub use crate::memory::Saved;
+    pub use crate::orders::{MAX_ORDERS, ORDERS};
+    pub use crate::random::random;
+    pub use crate::store::rehashed;
+    pub use crate::time::QUARTER_HOUR;
+
+    pub mod overload {
+        pub use crate::overload::*;
+    }
 }

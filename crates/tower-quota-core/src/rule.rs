@@ -1,9 +1,10 @@
 use std::fmt;
+use std::sync::Arc;
 
 use crate::calendar::{TimeZone, Window};
-use crate::charge::Charge;
+use crate::charge::{Charge, Outcome};
 use crate::limit::{Limit, MAX_COUNT, Period};
-use crate::tiered::{Mirror, Seen};
+use crate::tally::Seen;
 use crate::time::Micros;
 
 /// How many keys of a policy are kept in memory unless the rule says otherwise.
@@ -11,6 +12,7 @@ pub const DEFAULT_MAX_KEYS: usize = 1_000_000;
 
 /// How spending is counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Algorithm {
     /// Admits a burst at once and refills at the steady rate.
     #[default]
@@ -26,7 +28,7 @@ pub enum Algorithm {
     /// Counts requests in flight.
     Concurrency,
     /// Finds by itself how many requests in flight a service can take. It is kept in the process,
-    /// and no store is asked: see [`Gate`](crate::overload::Gate).
+    /// and no store is asked.
     Adaptive,
 }
 
@@ -76,7 +78,13 @@ impl Algorithm {
     /// The most that an idle key can spend at once. `max_wait` sizes a leaky bucket.
     #[inline]
     pub fn capacity(self, limit: &Limit, max_wait: Micros) -> u64 {
-        match self.for_limit(limit) {
+        self.for_limit(limit).own_capacity(limit, max_wait)
+    }
+
+    /// The same, for a limit that this algorithm counts.
+    #[inline(always)]
+    pub(crate) fn own_capacity(self, limit: &Limit, max_wait: Micros) -> u64 {
+        match self {
             Self::TokenBucket => limit.burst(),
             Self::LeakyBucket => {
                 let period = u128::from(limit.period().length().0);
@@ -100,6 +108,7 @@ impl fmt::Display for Algorithm {
 
 /// What decides while a remote store cannot be reached.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum OnFailure {
     /// This process carries on from what it last saw, and tells the store afterwards.
     #[default]
@@ -148,7 +157,19 @@ pub struct Rule {
     /// A process may take a share of a busy key's quota ahead. It does so as one refundable charge,
     /// which a standing does not count as used.
     pub leases: bool,
-    pub(crate) mirror: Mirror,
+    pub(crate) observer: Observer,
+}
+
+type Observe = dyn Fn(&Charge, &Seen) + Send + Sync;
+
+/// Where a rule's reports go. It is no part of what the rule says.
+#[derive(Clone, Default)]
+pub(crate) struct Observer(pub(crate) Option<Arc<Observe>>);
+
+impl fmt::Debug for Observer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.0.is_some() { "Observer" } else { "NoObserver" })
+    }
 }
 
 impl Rule {
@@ -170,15 +191,18 @@ impl Rule {
             timezone: None,
             keeps_previous: false,
             leases: false,
-            mirror: Mirror::default(),
+            observer: Observer::default(),
         }
     }
 
     /// Tells this process where a key stands, so that it can carry on from there in an outage.
     ///
     /// A remote store calls this after each operation, in the order in which they ran.
+    /// [`Step::seen`](crate::Step::seen) gives what to report.
     pub fn report(&self, charge: &Charge, seen: &Seen) {
-        self.mirror.observe(charge, seen);
+        if let Some(observe) = &self.observer.0 {
+            observe(charge, seen);
+        }
     }
 
     /// Text that is equal for exactly the rules that share all their state.
@@ -202,11 +226,36 @@ impl Rule {
     /// For how long the state of `limit` is kept after it has expired, because the next window needs it.
     #[inline]
     pub fn linger(&self, limit: &Limit) -> Micros {
-        let period = limit.period();
-        match self.algorithm.for_limit(limit) {
+        self.linger_under(self.algorithm.for_limit(limit), limit.period())
+    }
+
+    #[inline(always)]
+    pub(crate) fn linger_under(&self, algorithm: Algorithm, period: Period) -> Micros {
+        match algorithm {
             Algorithm::FixedWindow if self.keeps_previous => period.longest(),
             Algorithm::FixedWindow if period.is_dated() => period.sliver(),
             _ => Micros::ZERO,
         }
     }
+}
+
+/// The charges that stop a request, with their outcomes. A shadow policy's never do.
+#[inline]
+pub fn refusing<'a>(
+    rules: &'a [Rule],
+    charges: &'a [Charge],
+    outcomes: &'a [Outcome],
+) -> impl Iterator<Item = (&'a Charge, &'a Outcome)> + Clone {
+    let decided = charges.iter().zip(outcomes);
+    decided.filter(|(charge, outcome)| outcome.verdict.is_refusal() && !rules[charge.policy].shadow)
+}
+
+/// How long after its arrival a request may still wait for slots. `None` unless it is refused,
+/// and only by concurrency policies that have a queue.
+#[inline]
+pub fn queue_time(rules: &[Rule], charges: &[Charge], outcomes: &[Outcome]) -> Option<Micros> {
+    let waits = refusing(rules, charges, outcomes).map(|(charge, _)| {
+        if charge.is_slot() { rules[charge.policy].max_wait } else { Micros::ZERO }
+    });
+    waits.min().filter(|&wait| wait > Micros::ZERO)
 }

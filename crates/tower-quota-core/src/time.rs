@@ -5,13 +5,14 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Micros(pub u64);
 
+/// Every time zone is a whole number of these from UTC.
+pub const QUARTER_HOUR: Micros = Micros::from_seconds(900);
+
 impl Micros {
     /// No time at all.
     pub const ZERO: Self = Self(0);
     /// One second.
     pub const SECOND: Self = Self(1_000_000);
-    /// Every time zone is a whole number of these from UTC.
-    pub const QUARTER_HOUR: Self = Self::from_seconds(900);
     /// Twenty-four hours.
     pub const DAY: Self = Self::from_seconds(86_400);
 

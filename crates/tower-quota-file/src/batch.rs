@@ -5,6 +5,7 @@ use std::hash::Hasher;
 
 use bytes::{Buf, BufMut};
 use siphasher::sip::SipHasher13;
+use tower_quota_core::internal::Saved;
 use tower_quota_core::{MemoryStore, Micros, State};
 
 pub(crate) struct Batch {
@@ -43,7 +44,7 @@ impl Batch {
     }
 
     pub(crate) fn restore(&self, memory: &MemoryStore) -> Option<()> {
-        let rule = memory.to_restore(&self.rule);
+        let rule = Saved::to_restore(memory, &self.rule);
         self.each(|key, bytes| {
             let mut state = State::from_bytes(bytes)?;
             state.take_over(self.skew);

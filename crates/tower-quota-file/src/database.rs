@@ -5,12 +5,12 @@
 //! load. Appending takes time in proportion to what has changed.
 
 use std::fs::{File, OpenOptions, TryLockError};
-use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::time::Duration;
 
 use rusqlite::{Connection, MAIN_DB, OpenFlags, TransactionBehavior, params};
-use tower_quota_core::{Micros, ORDERS, Record};
+use tower_quota_core::internal::{ORDERS, random};
+use tower_quota_core::{Micros, Record};
 
 use crate::batch::Batch;
 use crate::error::Cause;
@@ -147,7 +147,7 @@ pub(crate) fn record(row: &rusqlite::Row<'_>) -> rusqlite::Result<Record> {
 fn create(connection: &Connection, path: &Path) -> Result<(), Cause> {
     #[cfg(unix)]
     std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
-    let [low, high] = [0, 1].map(|n| RandomState::new().hash_one((n, path)) as i64);
+    let [low, high] = [random() as i64, random() as i64];
     Ok(connection.execute_batch(&format!(
         "BEGIN;
          PRAGMA application_id = {APPLICATION};

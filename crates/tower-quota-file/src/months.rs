@@ -3,9 +3,10 @@
 
 use std::sync::Arc;
 
+use tower_quota_core::internal::Saved;
 use tower_quota_core::{
     Adjust, Algorithm, Charge, Counters, End, KeyHash, KeyPart, MemoryStore, Outcome, Period,
-    Receipt, Reply, Rule, Saved, State, Store,
+    Receipt, Reply, Rule, State, Store,
 };
 
 pub(crate) struct Months {
@@ -16,7 +17,7 @@ pub(crate) struct Months {
 
 impl Months {
     pub(crate) fn open(memory: &MemoryStore, rules: &[Rule]) -> Arc<dyn Counters> {
-        let saved = memory.saved();
+        let saved = Saved::all(memory);
         let tables = |rule: &Rule| {
             let others =
                 Algorithm::ALL.into_iter().filter(|&other| other != Algorithm::FixedWindow);
@@ -24,7 +25,7 @@ impl Months {
                 saved.iter().find(|table| table.identity == rule.identity_under(other)).cloned()
             };
             (
-                memory.to_restore(&rule.identity_under(Algorithm::FixedWindow)),
+                Saved::to_restore(memory, &rule.identity_under(Algorithm::FixedWindow)),
                 others.filter_map(find).collect(),
             )
         };

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tower_quota_core::{Clock, MemoryStore, Micros, ORDERS, Record, Records, Saved, StoreError};
+use tower_quota_core::internal::{ORDERS, Saved};
+use tower_quota_core::{Clock, MemoryStore, Micros, Record, Records, StoreError};
 
 use crate::batch::Batch;
 use crate::clock::EpochClock;
@@ -125,7 +126,7 @@ impl Saver {
     fn save_changes(&mut self) -> rusqlite::Result<()> {
         self.last_save = Instant::now();
         let (mut batches, records) = (Vec::new(), lock(&self.lists.unsaved).clone());
-        for rule in self.memory.saved().into_iter().filter(|_| !self.is_tool) {
+        for rule in Saved::all(&self.memory).into_iter().filter(|_| !self.is_tool) {
             let mut batch = self.batch(&rule);
             let unsaved = self.unsaved.entry(rule.identity.clone()).or_default();
             let (mut kept, mut gone) = (Vec::new(), 0);
@@ -148,7 +149,7 @@ impl Saver {
     /// Appends every key, and then deletes all that came before. Changes are saved on time meanwhile.
     fn rewrite(&mut self) -> rusqlite::Result<()> {
         let (last, before, mut whole) = (lock(&self.database).last()?, self.logged, 0);
-        for rule in self.memory.saved() {
+        for rule in Saved::all(&self.memory) {
             let (mut part, mut has_more) = (0, true);
             while has_more {
                 let mut batch = self.batch(&rule);

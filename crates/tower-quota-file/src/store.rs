@@ -8,10 +8,11 @@ use std::thread::{self, JoinHandle};
 
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
+use tower_quota_core::internal::{ORDERS, Saved};
 use tower_quota_core::ledger::Ledger;
 use tower_quota_core::{
     Adjust, Answer, Charge, Clock, Counters, End, KeyHash, KeyPart, MemoryRecords, MemoryStore,
-    ORDERS, Orders, Outcome, Receipt, Record, Records, Reply, Rule, Store, StoreError,
+    Orders, Outcome, Receipt, Record, Records, Reply, Rule, Store, StoreError,
 };
 
 use crate::clock::EpochClock;
@@ -98,7 +99,7 @@ impl OpenFile {
     fn load(path: PathBuf, is_tool: bool) -> Result<Self, Cause> {
         let (mut database, clock, mut logged) =
             (Database::open(&path, is_tool)?, Arc::<EpochClock>::default(), 0);
-        let memory = MemoryStore::for_saving(clock.clone(), database.secret);
+        let memory = Saved::store(clock.clone(), database.secret);
         database.load(|batch| {
             logged += batch.keys.len();
             batch.restore(&memory)
@@ -231,6 +232,10 @@ impl Records for FileStore {
 
     fn orders(&self) -> Arc<Orders> {
         self.0.lists.memory.orders()
+    }
+
+    fn load_orders(&self) -> Reply<()> {
+        self.0.lists.memory.load_orders()
     }
 
     fn ledger(&self) -> Option<Arc<dyn Ledger>> {

@@ -3,23 +3,17 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Buf;
+use tower_quota_core::internal::{Counter, Terms};
 use tower_quota_core::{
-    Algorithm, End, Meter, Micros, Now, Outcome, Receipt, Seen, Standing, Tally, Terms, Verdict,
+    Algorithm, End, Micros, Now, Outcome, Receipt, Seen, Standing, Tally, Verdict,
 };
 
 use crate::job::{Job, JobReply, Operation};
 use crate::keys::Target;
+use crate::protocol::{Code, Field, State};
 
-const AGAIN: u8 = 0;
-const ADMITTED: u8 = 1;
-const COMMITTED: u8 = 2;
-const REFUSED: u8 = 3;
-const TOO_LARGE: u8 = 4;
-const NO_ROOM: u8 = 5;
-const STARTS_BLOCK: u8 = 6;
-const DONE: u8 = 7;
-const AGAIN_WITH_NOTES: u8 = 8;
-const BUCKET: usize = 5 * 8;
+const BUCKET: usize = State::ALL.len() * size_of::<f64>();
+const VERDICT: usize = 1 + Field::ALL.len() * size_of::<f64>();
 
 /// What a refused slot learns about its wait.
 #[derive(Clone, Copy, Debug, Default)]
@@ -83,16 +77,18 @@ impl<'a> Answers<'a> {
                 .map(|(charge, bucket)| in_run(charge, bucket, self.run.0, &mut report))
                 .collect();
             self.run.0 -= 1;
-        } else if matches!(*self.bytes.first()?, AGAIN | AGAIN_WITH_NOTES | DONE) {
-            let code = self.bytes.get_u8();
-            for charge in job.charges.iter().filter(|_| code == AGAIN_WITH_NOTES) {
+        } else if let code @ (Code::Again | Code::AgainWithNotes | Code::Done) =
+            code(*self.bytes.first()?)?
+        {
+            self.bytes.advance(1);
+            for charge in job.charges.iter().filter(|_| code == Code::AgainWithNotes) {
                 charge.policy.needs_notes.store(true, Relaxed);
             }
-            return Some(if code == DONE { Answered::Ran(reply) } else { Answered::Again });
+            return Some(if code == Code::Done { Answered::Ran(reply) } else { Answered::Again });
         } else {
             for charge in &job.charges {
                 let seen =
-                    read(self.bytes.split_off(..1 + 14 * 8)?, job.operation, charge, &mut reply)?;
+                    read(self.bytes.split_off(..VERDICT)?, job.operation, charge, &mut reply)?;
                 report(charge, &seen);
             }
         }
@@ -108,15 +104,23 @@ fn in_run(
     left: u64,
     report: &mut impl FnMut(&Target, &Seen),
 ) -> Outcome {
-    let [units, part, at, expires] = numbers(&mut bucket);
+    let state: [_; State::ALL.len()] = numbers(&mut bucket);
+    let [units, part, at, expires] =
+        [State::Spent, State::Part, State::At, State::Expires].map(|field| state[field as usize]);
     let mut tally = tally(charge, [units.saturating_sub(left * charge.cost), part, at, expires]);
     let terms = Terms::new(charge.rule(), charge, Now::default());
-    let mut meter = Meter::new(&terms, &mut tally, Now::default());
-    let (receipt, standing) = (Some(meter.spend(charge.cost)), Some(meter.standing(charge.cost)));
+    let mut counter = Counter::new(&terms, &mut tally, Now::default());
+    let mut outcome = Outcome::default();
+    outcome.receipt = Some(counter.spend(charge.cost));
+    outcome.standing = Some(counter.standing(charge.cost));
     if left == 1 {
         report(charge, &Seen { tally, ..Seen::default() });
     }
-    Outcome { standing, receipt, ..Outcome::default() }
+    outcome
+}
+
+fn code(byte: u8) -> Option<Code> {
+    Code::ALL.get(usize::from(byte)).copied()
 }
 
 fn numbers<const N: usize>(doubles: &mut &[u8]) -> [u64; N] {
@@ -129,7 +133,7 @@ fn tally(charge: &Target, [units, part, at, expires]: [u64; 4]) -> Tally {
             (u128::from(units) * u128::from(charge.limit.period().length().0) + u128::from(part), 0)
         }
         Algorithm::FixedWindow | Algorithm::SlidingWindow => (units.into(), part),
-        Algorithm::SlidingLog | Algorithm::Concurrency | Algorithm::Adaptive => (units.into(), 0),
+        _ => (units.into(), 0),
     };
     Tally { spent, previous, at: Micros(at), expires: Micros(expires) }
 }
@@ -141,20 +145,20 @@ fn read(
     charge: &Target,
     reply: &mut JobReply,
 ) -> Option<Seen> {
-    let code = answer.get_u8();
-    let [time, remaining, mut reset, period] = numbers(&mut answer);
-    let [at, expires, generation, units, part] = numbers(&mut answer);
-    let [in_flight, blocked_for, used, previous, owned] = numbers(&mut answer);
+    let code = code(answer.get_u8())?;
+    let fields: [_; Field::ALL.len()] = numbers(&mut answer);
+    let field = |name: Field| fields[name as usize];
+    let (at, expires, mut reset) = (field(Field::At), field(Field::Expires), field(Field::Reset));
     if charge.is_slot() {
-        let full = code == REFUSED && reset >= charge.rule().max_queue;
+        let full = code == Code::Refused && reset >= charge.rule().max_queue;
         let (arrival, rounds) = (Micros(at), reset / charge.limit.count());
         reply.queued = reply.queued.and(Queued { arrival, rounds, full });
         reset = 0;
     }
-    reply.no_room.extend((code == NO_ROOM).then_some(charge.charge.policy));
+    reply.no_room.extend((code == Code::NoRoom).then_some(charge.charge.policy));
     let receipt = match operation {
-        Operation::Admit(ticket) if code == COMMITTED => {
-            Some(Receipt::new(Micros(at), expires, generation).with_id(ticket.id))
+        Operation::Admit(ticket) if code == Code::Committed => {
+            Some(Receipt::new(Micros(at), expires, field(Field::Generation)).with_id(ticket.id))
         }
         // A place that was given back has moved the end of the queue forward.
         Operation::End { receipt, end: End::NeverRan, .. } => {
@@ -163,29 +167,32 @@ fn read(
         }
         _ => None,
     };
-    reply.outcomes.push(Outcome {
-        verdict: match code {
-            ADMITTED | COMMITTED | NO_ROOM => Verdict::Admitted { delay: Micros(time) },
-            REFUSED | STARTS_BLOCK => Verdict::Refused { wait: Micros(time) },
-            TOO_LARGE => Verdict::TooLarge,
-            _ => return None,
-        },
-        standing: Some(Standing {
-            remaining,
-            used,
-            pending: if charge.rule().reports_pending && charge.refundable { owned } else { 0 },
-            previous,
-            reset: Micros(reset),
-            window: Micros(period).ceil_seconds() as u32,
-            ends: Micros(if charge.algorithm() == Algorithm::FixedWindow { expires } else { 0 }),
-        }),
-        starts_block: code == STARTS_BLOCK,
-        receipt,
+    let mut outcome = Outcome::from(match code {
+        Code::Admitted | Code::Committed | Code::NoRoom => {
+            Verdict::Admitted { delay: Micros(field(Field::Time)) }
+        }
+        Code::Refused | Code::StartsBlock => Verdict::Refused { wait: Micros(field(Field::Time)) },
+        Code::TooLarge => Verdict::TooLarge,
+        Code::Again | Code::AgainWithNotes | Code::Done => return None,
     });
+    (outcome.receipt, outcome.starts_block) = (receipt, code == Code::StartsBlock);
+    let standing = outcome.standing.insert(Standing::default());
+    standing.remaining = field(Field::Remaining);
+    standing.used = field(Field::Used);
+    standing.previous = field(Field::Previous);
+    standing.reset = Micros(reset);
+    standing.window = Micros(field(Field::Period)).ceil_seconds() as u32;
+    if charge.rule().reports_pending && charge.refundable {
+        standing.pending = field(Field::Owned);
+    }
+    if charge.algorithm() == Algorithm::FixedWindow {
+        standing.ends = Micros(expires);
+    }
+    reply.outcomes.push(outcome);
     Some(Seen {
-        tally: tally(charge, [units, part, at, expires]),
-        in_flight,
-        blocked_for: Micros(blocked_for),
-        is_partial: code == NO_ROOM,
+        tally: tally(charge, [field(Field::Spent), field(Field::Part), at, expires]),
+        in_flight: field(Field::InFlight),
+        blocked_for: Micros(field(Field::BlockedFor)),
+        is_partial: code == Code::NoRoom,
     })
 }

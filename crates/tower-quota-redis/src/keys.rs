@@ -3,7 +3,6 @@
 //! A name is `PREFIX:1:{HASH}:POLICY:RULE:PERIOD`, where 1 is the layout's version. The braces put
 //! all that is kept for one caller in one slot of a cluster.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -12,6 +11,7 @@ use std::sync::atomic::AtomicBool;
 use tower_quota_core::Algorithm::{
     FixedWindow, LeakyBucket, SlidingLog, SlidingWindow, TokenBucket,
 };
+use tower_quota_core::internal::random;
 use tower_quota_core::{Algorithm, Charge, KeyHash, Period, Rule};
 
 pub(crate) type Name = smallvec::SmallVec<[u8; 96]>;
@@ -104,7 +104,7 @@ impl Target {
         let _ = match self.limit.period() {
             Period::Seconds(seconds) => write!(name, "{seconds}{suffix}"),
             Period::Month => write!(name, "month{suffix}"),
-            Period::AtOnce => write!(name, "now{suffix}"),
+            _ => write!(name, "now{suffix}"),
         };
         name
     }
@@ -118,10 +118,6 @@ pub(crate) fn words(hash: blake3::Hash) -> [u64; 2] {
 /// A name for a journal in the same slot as `key`, which no other process has.
 pub(crate) fn journal(prefix: &str, key: KeyHash) -> String {
     format!("{prefix}:1:{{{}}}:{:x}:journal", String::from_utf8_lossy(&tag(key)), random())
-}
-
-pub(crate) fn random() -> u64 {
-    RandomState::new().hash_one(0)
 }
 
 /// The cluster slot of a caller's keys.

@@ -32,6 +32,7 @@ mod link;
 mod node;
 mod packing;
 mod probe;
+mod protocol;
 mod records;
 mod routes;
 mod script;
@@ -42,6 +43,12 @@ mod tls;
 pub use config::{RedisConfig, RedisConfigError};
 pub use store::RedisStore;
 pub use tls::RedisTls;
+
+/// What tower-quota's own tests need. It can change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::store::simulated;
+}
 
 /// Locks a mutex whose contents a panic cannot leave half-changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

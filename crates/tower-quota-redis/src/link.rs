@@ -8,6 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::timeout;
+use tower_quota_core::internal::random;
 use tower_quota_core::{Charge, Clock, Micros};
 
 use crate::config::{RedisConfig, Topology};
@@ -69,7 +70,7 @@ impl Link {
             config,
             simulated,
             health: Arc::default(),
-            name: keys::random() >> 12,
+            name: random() >> 12,
             lanes: Mutex::default(),
             holds: Mutex::default(),
             lists: ListQueue::default(),
@@ -80,7 +81,7 @@ impl Link {
             heartbeat: 0.into(),
             is_closed: false.into(),
             exit: Mutex::default(),
-            tickets: (keys::random() >> 1).into(),
+            tickets: (random() >> 1).into(),
             origin: Instant::now(),
             server_origin: Micros::from(utc).0.into(),
         }

@@ -8,22 +8,10 @@ use tower_quota_core::{Algorithm, End, Micros, Receipt};
 use crate::job::{Job, Operation};
 use crate::keys::{Name, StateId, Target};
 use crate::link::Link;
+use crate::protocol::{Detail, Kind, Op, Part, Term};
 
 /// An end that has waited longer than this is dated, so that it counts in its own window.
 const LATE: Micros = Micros(100_000);
-
-// The operations, as `batch.lua` and `operations.lua` number them.
-const PLAIN: u64 = 0;
-const ADMIT: u64 = 1;
-const PEEK: u64 = 2;
-const SETTLE: u64 = 3;
-const CANCEL: u64 = 4;
-const SPEND: u64 = 5;
-const BLOCK: u64 = 6;
-const REFUND: u64 = 7;
-const RESET: u64 = 8;
-const RELEASE: u64 = 9;
-const RENEW: u64 = 10;
 
 /// The coarsest part of a unit in which a bucket's level is always whole.
 fn grain(charge: &Target) -> u64 {
@@ -68,13 +56,27 @@ impl Array {
         let _ = rmp::encode::write_uint(&mut self.items, number.min(1 << 52));
     }
 
-    fn push_packed(&mut self, packed: &[u8]) {
+    /// As a string, since the Lua in Redis reads no other kind of bytes.
+    fn push_bytes(&mut self, bytes: &[u8]) {
         self.len += 1;
-        self.items.extend_from_slice(packed);
+        let _ = rmp::encode::write_str_len(&mut self.items, bytes.len() as u32);
+        self.items.extend_from_slice(bytes);
+    }
+
+    fn push_array(&mut self, array: &Self) {
+        self.len += 1;
+        array.write(&mut self.items);
+    }
+
+    fn write(&self, bytes: &mut Vec<u8>) {
+        let _ = rmp::encode::write_array_len(bytes, self.len);
+        bytes.extend_from_slice(&self.items);
     }
 
     pub(crate) fn packed(&self) -> Vec<u8> {
-        [&[0xdd][..], &self.len.to_be_bytes(), &self.items].concat()
+        let mut bytes = Vec::with_capacity(5 + self.items.len());
+        self.write(&mut bytes);
+        bytes
     }
 }
 
@@ -109,7 +111,7 @@ impl<'a> Call<'a> {
                     admits(other) && other.charges.len() == job.charges.len() && same
                 };
                 let times = rest.iter().take_while(equal).count();
-                call.push_charges(&link.config.prefix, PLAIN, &job.charges);
+                call.push_charges(&link.config.prefix, Op::Plain, &job.charges);
                 call.operations.push(times as u64);
                 runs.extend((0..times).map(|place| place == 0));
             } else {
@@ -124,31 +126,41 @@ impl<'a> Call<'a> {
         let (none, now) = (Receipt::default(), Micros::ZERO);
         let (code, id, receipt, amount, happened) = match operation {
             Operation::Admit(ticket) => {
-                (ADMIT, ticket.id, Receipt::new(ticket.arrival, 0, 0), 0, now)
+                (Op::Admit, ticket.id, Receipt::new(ticket.arrival, 0, 0), 0, now)
             }
-            Operation::Peek => (PEEK, 0, none, 0, now),
-            Operation::End { receipt, end: End::Price(price), at } => {
-                (SETTLE, 0, receipt, price, if at + LATE < link.server_now() { at } else { now })
-            }
-            Operation::End { receipt, end: End::NeverRan, .. } => (CANCEL, 0, receipt, 0, now),
-            Operation::Spend { amount, at } => (SPEND, 0, none, amount, at),
-            Operation::Block { until } => (BLOCK, 0, none, 0, until),
-            Operation::Refund { amount, at } => (REFUND, 0, none, amount, at),
-            Operation::Reset => (RESET, 0, none, 0, now),
-            Operation::Release(id) => (RELEASE, id, none, 0, now),
-            Operation::Renew(id) => (RENEW, id, none, 0, now),
+            Operation::Peek => (Op::Peek, 0, none, 0, now),
+            Operation::End { receipt, end: End::Price(price), at } => (
+                Op::Settle,
+                0,
+                receipt,
+                price,
+                if at + LATE < link.server_now() { at } else { now },
+            ),
+            Operation::End { receipt, end: End::NeverRan, .. } => (Op::Cancel, 0, receipt, 0, now),
+            Operation::Spend { amount, at } => (Op::Spend, 0, none, amount, at),
+            Operation::Block { until } => (Op::Block, 0, none, 0, until),
+            Operation::Refund { amount, at } => (Op::Refund, 0, none, amount, at),
+            Operation::Reset => (Op::Reset, 0, none, 0, now),
+            Operation::Release(id) => (Op::Release, id, none, 0, now),
+            Operation::Renew(id) => (Op::Renew, id, none, 0, now),
         };
         self.push_charges(&link.config.prefix, code, charges);
-        // A string of 8 bytes, big-endian so that waiters of one microsecond sort by their ids.
-        self.operations.push_packed(&[&[0xa8][..], &id.to_be_bytes()].concat());
-        for number in [receipt.at.0, receipt.mark, receipt.generation, amount, happened.0] {
-            self.operations.push(number);
+        for detail in Detail::ALL {
+            match detail {
+                // Big-endian, so that waiters of one microsecond sort by their ids.
+                Detail::Id => self.operations.push_bytes(&id.to_be_bytes()),
+                Detail::Time => self.operations.push(receipt.at.0),
+                Detail::Mark => self.operations.push(receipt.mark),
+                Detail::Generation => self.operations.push(receipt.generation),
+                Detail::Amount => self.operations.push(amount),
+                Detail::Happened => self.operations.push(happened.0),
+            }
         }
     }
 
-    fn push_charges(&mut self, prefix: &str, code: u64, charges: &'a [Target]) {
-        self.has_reset |= code == RESET;
-        self.operations.push(code);
+    fn push_charges(&mut self, prefix: &str, code: Op, charges: &'a [Target]) {
+        self.has_reset |= code == Op::Reset;
+        self.operations.push(code.into());
         self.operations.push(charges.len() as u64);
         for charge in charges {
             let mut place = |suffix| {
@@ -162,10 +174,16 @@ impl<'a> Call<'a> {
                     || charge.limits_vary
                     || charge.policy.needs_notes.load(Relaxed)
                     || charge.rule().expects_refunds
-                    || code > PEEK
+                    || code > Op::Peek
                     || self.has_reset);
             let (value, notes) = (place(""), if has_notes { place(":notes") } else { 0 });
-            for number in [self.terms_of(charge), value, self.sets.len() as u64 + 1, notes] {
+            for part in Part::ALL {
+                let number = match part {
+                    Part::Terms => self.terms_of(charge),
+                    Part::Value => value,
+                    Part::Sets => self.sets.len() as u64 + 1,
+                    Part::Notes => notes,
+                };
                 self.operations.push(number);
             }
             self.sets.extend(shape(charge).1.iter().map(|suffix| charge.name(prefix, suffix)));
@@ -179,58 +197,70 @@ impl<'a> Call<'a> {
         {
             return index as u64 + 1;
         }
-        let (rule, limit, (algorithm, sets)) = (charge.rule(), &charge.limit, shape(charge));
+        let (rule, limit, (kind, sets)) = (charge.rule(), &charge.limit, shape(charge));
         let (period, grain, mut terms) =
             (charge.limit.period().length().0, grain(charge), Array::default());
         let is_dated = charge.algorithm() == Algorithm::FixedWindow && limit.period().is_dated();
         let window = is_dated.then(|| rule.window(charge, self.now));
-        let window = window.map_or([0; 3], |it| [it.start.0, it.end.0, it.next_end.0]);
-        let numbers = [
-            algorithm,
-            rule.shadow.into(),
-            charge.refundable.into(),
-            sets.contains(&":queue").into(),
-            limit.count(),
-            rule.algorithm.capacity(limit, rule.max_wait),
-            period,
-            charge.cost,
-            rule.block_for.0,
-            grain,
-            period / grain,
-            limit.count() / grain,
-            rule.expects_refunds.into(),
-            (charge.limits_vary && algorithm <= 2).into(),
-            rule.max_queue,
-            rule.leases.into(),
-            (rule.keeps_previous && charge.algorithm() == Algorithm::FixedWindow).into(),
-            charge.tracks_pending().into(),
-            rule.linger(limit).0,
-            limit.period().sliver().0,
-        ];
-        let grants = [charge.ended_grant, charge.open_grant].map(|end| [end.at.0, end.capacity]);
-        let siblings = charge.policy.siblings.iter().filter(|_| is_dated).map(|&rule| rule.into());
-        for number in numbers.into_iter().chain(window).chain(grants.concat()).chain(siblings) {
+        for term in Term::ALL {
+            let number = match term {
+                Term::Kind => kind.into(),
+                Term::Shadow => rule.shadow.into(),
+                Term::Refundable => charge.refundable.into(),
+                Term::Queues => sets.contains(&":queue").into(),
+                Term::Count => limit.count(),
+                Term::Capacity => rule.algorithm.capacity(limit, rule.max_wait),
+                Term::Period => period,
+                Term::Cost => charge.cost,
+                Term::BlockFor => rule.block_for.0,
+                Term::Grain => grain,
+                Term::GrainsInUnit => period / grain,
+                Term::Drain => limit.count() / grain,
+                Term::ExpectsRefunds => rule.expects_refunds.into(),
+                Term::LimitsVary => {
+                    (charge.limits_vary && matches!(kind, Kind::Bucket | Kind::Leaky)).into()
+                }
+                Term::MaxQueue => rule.max_queue,
+                Term::Leases => rule.leases.into(),
+                Term::KeepsPrevious => (rule.keeps_previous && kind == Kind::Fixed).into(),
+                Term::TracksPending => charge.tracks_pending().into(),
+                Term::Linger => rule.linger(limit).0,
+                Term::Sliver => limit.period().sliver().0,
+                Term::WindowStart => window.map_or(0, |window| window.start.0),
+                Term::WindowEnd => window.map_or(0, |window| window.end.0),
+                Term::NextWindowEnd => window.map_or(0, |window| window.next_end.0),
+                Term::EndedGrant => charge.ended_grant.at.0,
+                Term::CapacityAfterEndedGrant => charge.ended_grant.capacity,
+                Term::OpenGrant => charge.open_grant.at.0,
+                Term::CapacityAfterOpenGrant => charge.open_grant.capacity,
+                Term::Siblings => break,
+            };
             terms.push(number);
         }
-        self.terms.push_packed(&terms.packed());
+        for &sibling in charge.policy.siblings.iter().filter(|_| is_dated) {
+            terms.push(sibling.into());
+        }
+        self.terms.push_array(&terms);
         self.charges_with_terms.push(charge);
         self.charges_with_terms.len() as u64
     }
 }
 
-/// The algorithm's number in the script, and the sorted sets that it keeps.
-fn shape(charge: &Target) -> (u64, &'static [&'static str]) {
+/// The algorithm in the script, and the sorted sets that it keeps.
+fn shape(charge: &Target) -> (Kind, &'static [&'static str]) {
     let rule = charge.rule();
     match charge.algorithm() {
-        Algorithm::TokenBucket => (1, &[]),
-        Algorithm::LeakyBucket => (2, &[]),
-        Algorithm::FixedWindow => (3, &[]),
-        Algorithm::SlidingWindow => (4, &[]),
-        Algorithm::SlidingLog if rule.block_for > Micros::ZERO => (5, &[":log", ":settled"]),
-        Algorithm::SlidingLog => (5, &[":log"]),
-        Algorithm::Concurrency if rule.max_wait > Micros::ZERO => {
-            (6, &[":slots", ":queue", ":waiting"])
+        Algorithm::TokenBucket => (Kind::Bucket, &[]),
+        Algorithm::LeakyBucket => (Kind::Leaky, &[]),
+        Algorithm::FixedWindow => (Kind::Fixed, &[]),
+        Algorithm::SlidingWindow => (Kind::Sliding, &[]),
+        Algorithm::SlidingLog if rule.block_for > Micros::ZERO => {
+            (Kind::Log, &[":log", ":settled"])
         }
-        Algorithm::Concurrency | Algorithm::Adaptive => (6, &[":slots"]),
+        Algorithm::SlidingLog => (Kind::Log, &[":log"]),
+        Algorithm::Concurrency if rule.max_wait > Micros::ZERO => {
+            (Kind::Slots, &[":slots", ":queue", ":waiting"])
+        }
+        _ => (Kind::Slots, &[":slots"]),
     }
 }

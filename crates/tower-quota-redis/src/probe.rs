@@ -1,9 +1,9 @@
 //! Checking that a node takes writes, and that it keeps them.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
 use std::ops::RangeInclusive;
 use std::sync::Mutex;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use redis::cmd;
@@ -30,7 +30,7 @@ const LIVES: [u64; 2] = [3600, 20];
 #[derive(Default)]
 pub(crate) struct Probes {
     /// Gives this process's keys their name.
-    name: RandomState,
+    name: OnceLock<u64>,
     written: Mutex<HashMap<String, Instant>>,
 }
 
@@ -50,7 +50,12 @@ impl Probes {
             .find(|tag| slots.contains(&hash_slot_of(tag.as_bytes())))
             .unwrap_or_default();
         let patience = if is_new { config.timeout } else { config.patience() };
-        let name = format!("{}:1:{{{}}}:{:x}", config.prefix, tag, self.name.hash_one(0));
+        let name = format!(
+            "{}:1:{{{}}}:{:x}",
+            config.prefix,
+            tag,
+            self.name.get_or_init(tower_quota_core::internal::random)
+        );
         let touch = |life| self.touch(node, format!("{name}:{life}:probe"), life, is_new, patience);
         let policy = async { if is_new { eviction_policy(node, patience).await } else { None } };
         let (long, short, policy) = tokio::join!(touch(LIVES[0]), touch(LIVES[1]), policy);

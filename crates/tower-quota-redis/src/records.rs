@@ -8,12 +8,10 @@ use bytes::BufMut;
 use redis::cmd;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::timeout;
+use tower_quota_core::internal::{MAX_ORDERS, ORDERS, random};
 use tower_quota_core::ledger::Ledger;
-use tower_quota_core::{
-    Answer, MAX_ORDERS, Micros, ORDERS, Orders, Record, Records, Reply, StoreError,
-};
+use tower_quota_core::{Answer, Micros, Orders, Record, Records, Reply, StoreError};
 
-use crate::keys;
 use crate::ledger::RedisLedger;
 use crate::link::Link;
 use crate::lock;
@@ -141,7 +139,7 @@ impl Server<'_> {
         let now = self.link.server_now();
         let member = if record.expires > now { encode(&record) } else { Vec::new() };
         let mut call = RECORDS.call(&["list", "version"].map(|name| self.sets.key(name)));
-        call.arg((&record.id, member, now.0, MAX_ORDERS, keys::random() >> 16));
+        call.arg((&record.id, member, now.0, MAX_ORDERS, random() >> 16));
         match self.sets.run(Some(&RECORDS), &mut call).await? {
             true => self.link.lists.orders.put(record, self.link.server_now()),
             false => Err(Orders::full()),

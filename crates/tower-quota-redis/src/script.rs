@@ -7,15 +7,16 @@ use redis::{Arg, Cmd, cmd};
 use crate::job::Job;
 use crate::link::Link;
 use crate::packing::Call;
+use crate::protocol::{Argv, with_numbers};
 
 pub(crate) struct Script {
-    source: &'static str,
+    source: String,
     digest: String,
 }
 
 impl Script {
-    fn new(source: &'static str) -> Self {
-        Self { source, digest: redis::Script::new(source).get_hash().to_owned() }
+    fn new(source: &str) -> Self {
+        Self { source: source.to_owned(), digest: redis::Script::new(source).get_hash().to_owned() }
     }
 
     /// The command that runs it on `keys`, to which the arguments have yet to be added.
@@ -24,21 +25,20 @@ impl Script {
     }
 }
 
-static BATCH: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(concat!(
-        include_str!("lua/prelude.lua"),
-        "local function general()\n",
-        include_str!("lua/numbers.lua"),
-        include_str!("lua/algorithms.lua"),
-        include_str!("lua/log.lua"),
-        include_str!("lua/notes.lua"),
-        include_str!("lua/slots.lua"),
-        include_str!("lua/state.lua"),
-        include_str!("lua/operations.lua"),
-        "end\n",
-        include_str!("lua/batch.lua"),
-    ))
-});
+pub(crate) const BATCH_SOURCE: &str = concat!(
+    include_str!("lua/prelude.lua"),
+    "local function general()\n",
+    include_str!("lua/numbers.lua"),
+    include_str!("lua/algorithms.lua"),
+    include_str!("lua/log.lua"),
+    include_str!("lua/notes.lua"),
+    include_str!("lua/slots.lua"),
+    include_str!("lua/state.lua"),
+    include_str!("lua/operations.lua"),
+    "end\n",
+    include_str!("lua/batch.lua"),
+);
+static BATCH: LazyLock<Script> = LazyLock::new(|| Script::new(&with_numbers(BATCH_SOURCE)));
 static RECALL: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/recall.lua")));
 pub(crate) static LEDGER: LazyLock<Script> =
     LazyLock::new(|| Script::new(include_str!("lua/ledger.lua")));
@@ -59,8 +59,16 @@ impl Invocation {
         let keys: Vec<_> = values.chain(call.sets.iter().map(|name| &name[..])).collect();
         let now = link.simulated.as_ref().map_or(0, |clock| clock.now().utc.0);
         let mut command = BATCH.call(&keys);
-        command.arg((call.operations.packed(), call.terms.packed(), call.values.len() + 1));
-        command.arg((now, &number.to_be_bytes(), link.name));
+        for argument in Argv::ALL {
+            match argument {
+                Argv::Operations => command.arg(call.operations.packed()),
+                Argv::Terms => command.arg(call.terms.packed()),
+                Argv::Values => command.arg(call.values.len() + 1),
+                Argv::Now => command.arg(now),
+                Argv::Number => command.arg(&number.to_be_bytes()),
+                Argv::Process => command.arg(link.name),
+            };
+        }
         jobs.iter_mut().zip(runs).for_each(|(job, starts_run)| job.starts_run = starts_run);
         Self { script: Some(&BATCH), command }
     }
@@ -74,7 +82,7 @@ impl Invocation {
     /// The command for a server that may not have the script.
     pub(crate) fn with_source(&self) -> Cmd {
         let Some(script) = self.script else { return self.command.clone() };
-        let mut command = cmd("EVAL").arg(script.source).take();
+        let mut command = cmd("EVAL").arg(&script.source).take();
         for argument in self.command.args_iter().skip(2) {
             if let Arg::Simple(bytes) = argument {
                 command.arg(bytes);

@@ -59,13 +59,13 @@ impl RedisStore {
     pub fn with_local_clock(config: RedisConfig, clock: Arc<dyn Clock>) -> Self {
         Self { in_use: Arc::new(InUse(Arc::new(Link::new(config, None)))), clock }
     }
+}
 
-    /// A store that has the server decide on `clock` too. This is for tests: processes whose
-    /// clocks differ would refill each other's quotas.
-    pub fn simulated(config: RedisConfig, clock: Arc<dyn Clock>) -> Self {
-        let link = Arc::new(Link::new(config, Some(Arc::clone(&clock))));
-        Self { in_use: Arc::new(InUse(link)), clock }
-    }
+/// A store that has the server decide on `clock` too. This is for tests: processes whose
+/// clocks differ would refill each other's quotas.
+pub fn simulated(config: RedisConfig, clock: Arc<dyn Clock>) -> RedisStore {
+    let link = Arc::new(Link::new(config, Some(Arc::clone(&clock))));
+    RedisStore { in_use: Arc::new(InUse(link)), clock }
 }
 
 impl Store for RedisStore {
@@ -181,6 +181,7 @@ impl Counters for Handle {
             }
             Adjust::Hold(id) => lock(&link.holds).hold(id, target, false),
             Adjust::Release(id) => link.release(id, target),
+            _ => return Answer::Ready(Err(StoreError::new("Redis cannot make this change"))),
         }
         Answer::Ready(Ok(()))
     }

@@ -25,7 +25,7 @@ mod write;
 
 pub use dialect::{Dialect, DialectConflict, Dialects};
 pub use grpc::{Grpc, effective_status};
-pub use problem::{PROBLEM_JSON, Problem, QUOTA_EXCEEDED, REDUCED_CAPACITY};
+pub use problem::{PROBLEM_JSON, Problem, ProblemHead, QUOTA_EXCEEDED, REDUCED_CAPACITY};
 #[cfg(feature = "read")]
 pub use read::{
     Fields, Pushback, QuotaShape, Reach, Reader, RefusalShape, Reported, Signal, Vendor,

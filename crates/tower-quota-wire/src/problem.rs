@@ -40,6 +40,10 @@ pub struct Problem<'a> {
     pub retry_safe: bool,
 }
 
+/// A problem's JSON up to the members that change from one refusal to the next.
+#[derive(Clone, Debug)]
+pub struct ProblemHead(Vec<u8>);
+
 impl Problem<'_> {
     /// The body as JSON.
     pub fn to_json(&self) -> Vec<u8> {
@@ -47,5 +51,40 @@ impl Problem<'_> {
         // Strings and numbers written to memory cannot fail.
         let _ = serde_json::to_writer(&mut json, self);
         json
+    }
+
+    /// Everything but `retry_after` and `retry_safe`, to make many bodies from.
+    pub fn head(self) -> ProblemHead {
+        let mut json = Self { retry_after: None, retry_safe: false, ..self }.to_json();
+        json.pop();
+        ProblemHead(json)
+    }
+}
+
+impl ProblemHead {
+    /// What [`Problem::to_json`] gives with these two members.
+    pub fn to_json(&self, retry_after: Option<u64>, retry_safe: bool) -> Vec<u8> {
+        let mut digits = itoa::Buffer::new();
+        let [name, seconds] =
+            retry_after.map_or(["", ""], |seconds| [",\"retry_after\":", digits.format(seconds)]);
+        let end = if retry_safe { ",\"retry_safe\":true}" } else { "}" };
+        // With no spare capacity, it becomes `Bytes` without another allocation.
+        [&self.0, name.as_bytes(), seconds.as_bytes(), end.as_bytes()].concat()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_body_made_from_its_head_is_the_same_as_one_made_whole() {
+        for (retry_after, retry_safe) in
+            [(None, false), (None, true), (Some(7), false), (Some(u64::MAX), true)]
+        {
+            let problem =
+                Problem { detail: "a \"quote\" }", retry_after, retry_safe, ..Problem::default() };
+            assert_eq!(problem.clone().head().to_json(retry_after, retry_safe), problem.to_json());
+        }
     }
 }

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use tower_quota_core::{Charge, Cost, Limit, Outcome, Verdict};
 
-use crate::{lock, word};
+use crate::lock;
+use crate::syntax::word;
 
 /// Who is calling, according to the app's own authentication. Insert it into the request's
 /// extensions in a layer that runs before the limiter.
@@ -145,6 +146,27 @@ impl RunningCost {
 
     pub(crate) fn set_ceiling(&self, ceiling: Cost) {
         lock(&self.0).ceiling = ceiling;
+    }
+}
+
+/// What a response says of its request's price.
+#[derive(Clone, Copy)]
+pub(crate) struct Answered<'a> {
+    /// A gRPC status counts as the HTTP one that it stands for.
+    pub(crate) status: u16,
+    pub(crate) cost: Option<&'a Cost>,
+    /// The total so far of its [`RunningCost`].
+    pub(crate) running: Option<&'a Cost>,
+}
+
+impl Answered<'_> {
+    pub(crate) fn price(&self, unit: &str) -> Option<u64> {
+        self.cost?.get(unit)
+    }
+
+    /// Whether the price in `unit` is known only when the body ends.
+    pub(crate) fn streams(&self, unit: &str) -> bool {
+        self.running.is_some_and(|total| total.get(unit).is_some())
     }
 }
 

@@ -40,43 +40,46 @@
 #![forbid(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod address;
+mod config;
+mod events;
 mod extension;
-mod file;
 mod limiter;
+mod matching;
 mod middleware;
-mod path;
-mod pattern;
-mod policy;
-mod request;
-mod spelling;
+mod orders;
+mod policies;
+mod response;
+mod shedding;
+mod support;
+mod syntax;
+mod telemetry;
 mod usage;
-mod word;
 
 /// What it takes to write a [`Store`] or a [`Clock`] of your own.
 pub mod store {
     pub use tower_quota_core::{
         Adjust, Answer, BoxFuture, Charge, Counters, End, GrantEnd, KeyHash, KeyPart,
-        MemoryRecords, Micros, Now, ORDERS, Orders, Outcome, Receipt, Record, Records, Reply, Rule,
-        Seen, Standing, State, Step, StoreError, Tally, Verdict, Window, ledger, queue_time,
-        refusing,
+        MemoryRecords, Micros, Now, Orders, Outcome, Receipt, Record, Records, Reply, Rule, Seen,
+        Standing, State, Step, StoreError, Tally, Verdict, Window, ledger, queue_time, refusing,
     };
 }
 
+pub use config::file::Format;
+pub use config::{
+    Allowance, Case, ClientIp, Condition, ConfigError, Exemption, Key, Missing, Mode, Overrides,
+    Policy, Settings, Source, StoreFile,
+};
+pub use events::{Event, EventKind};
 pub use extension::{Decision, Identity, RunningCost, Standing};
-pub use file::Format;
 #[cfg(feature = "watch")]
 pub use limiter::Watch;
-pub use limiter::{
-    Caller, Cursor, DailyUsage, Event, EventKind, Explanation, Fault, Label, Limiter,
-    LimiterBuilder, LimiterError, NoSuchPolicy, Order, OrderKind, Page, Permit, Refusal, Skip,
-    Usage,
-};
+pub use limiter::{Limiter, LimiterBuilder, LimiterError, Permit};
+pub use matching::{Caller, Explanation, Fault, Label, NoSuchPolicy, Skip};
 pub use middleware::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
-pub use policy::{
-    Allowance, Case, ClientIp, Condition, ConfigError, Exemption, Key, Missing, Mode, Overrides,
-    Policies, Policy, RouteCost, Settings, Source, StoreFile,
-};
+pub use orders::{Order, OrderKind};
+pub use policies::Policies;
+pub use response::Refusal;
+pub use support::{Cursor, DailyUsage, Page, Usage};
 pub use tower_quota_core::{
     Algorithm, Clock, Cost, Day, InvalidDay, Limit, LimitError, ManualClock, MemoryStore,
     OnFailure, Period, Priority, Store, SystemClock, TimeZone, UnknownTimeZone,

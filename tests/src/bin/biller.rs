@@ -15,8 +15,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tower::{Layer, ServiceExt, service_fn};
 use tower_quota::store::{Micros, Now};
 use tower_quota::{
-    Cost, FileStore, Identity, Limiter, ManualClock, RateLimitLayer, RedisConfig, RedisStore,
-    RunningCost,
+    Cost, FileStore, Identity, Limiter, ManualClock, RateLimitLayer, RedisConfig, RunningCost,
 };
 use tower_quota_tests::api::{get, handler, metered, send};
 
@@ -25,7 +24,9 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (arguments, clock): (Vec<_>, _) = (std::env::args().collect(), ManualClock::new());
     let builder = Limiter::builder(metered("UTC")).clock(clock.clone());
     let builder = match RedisConfig::url(&arguments[1]) {
-        Ok(config) => builder.store(RedisStore::simulated(config, Arc::new(clock.clone()))),
+        Ok(config) => {
+            builder.store(tower_quota_redis::internal::simulated(config, Arc::new(clock.clone())))
+        }
         Err(_) => {
             builder.store(FileStore::open(&arguments[1])?.with_clock(Arc::new(clock.clone())))
         }

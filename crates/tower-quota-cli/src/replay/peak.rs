@@ -102,7 +102,7 @@ impl Peak {
                 self.windows(gauge, time, kept) + cost
             }
             Algorithm::SlidingLog => self.log(gauge, time, kept) + cost,
-            Algorithm::TokenBucket | Algorithm::LeakyBucket => self.bucket(gauge, time, cost, kept),
+            _ => self.bucket(gauge, time, cost, kept),
         };
         self.count = self.count.max(needed);
     }

@@ -245,6 +245,14 @@ impl Store for Observed<MemoryStore> {
     fn is_remote(&self) -> bool {
         false
     }
+
+    fn flush(&self) -> Reply<()> {
+        self.inner.flush()
+    }
+
+    fn records(&self) -> Option<Arc<dyn tower_quota_core::Records>> {
+        None
+    }
 }
 
 impl Counters for Observed<Arc<dyn Counters>> {

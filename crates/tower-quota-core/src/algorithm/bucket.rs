@@ -4,8 +4,8 @@
 //! ever rounds.
 
 use super::{Earlier, HORIZON, MAX_SPENT, Tally, Terms, div_ceil};
+use crate::change::End;
 use crate::charge::Receipt;
-use crate::store::End;
 use crate::time::Micros;
 
 #[inline(always)]

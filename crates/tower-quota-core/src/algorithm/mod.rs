@@ -9,41 +9,18 @@ mod sliding_window;
 
 pub(crate) use sliding_log::Log;
 
+use crate::change::End;
 use crate::charge::{Charge, Receipt, Standing};
-use crate::limit::{MAX_COUNT, Period};
+use crate::limit::Period;
 use crate::rule::Algorithm::{
     self, Adaptive, Concurrency, FixedWindow, LeakyBucket, SlidingLog, SlidingWindow, TokenBucket,
 };
 use crate::rule::Rule;
-use crate::store::End;
+use crate::tally::{MAX_SPENT, Tally};
 use crate::time::{Micros, Now};
 
-/// Debt stops growing here, which keeps every figure exact in Redis's doubles too.
-const MAX_SPENT: u64 = 1000 * MAX_COUNT;
-/// No spending is remembered for longer than a century, for the same reason.
+/// No spending is remembered for longer than a century, so that times too are exact in Redis's doubles.
 const HORIZON: Micros = Micros::from_seconds(36_525 * 86_400);
-
-/// What a key has spent. It never holds the limit, so a new limit applies at once.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(Rust, packed(8))]
-pub struct Tally {
-    /// Units; for a bucket, units times the period's microseconds.
-    pub spent: u128,
-    /// Units of the window before, for a sliding window or a fixed one that keeps it.
-    pub previous: u64,
-    /// When it was last brought up to date.
-    pub at: Micros,
-    /// From this time on the tally counts as empty, whether or not it has been swept.
-    pub expires: Micros,
-}
-
-impl Tally {
-    /// The spending of anything but a bucket.
-    #[inline]
-    pub(crate) fn units(&self) -> u64 {
-        self.spent.min(MAX_SPENT.into()) as u64
-    }
-}
 
 /// A limit as one rule applies it.
 #[derive(Clone, Copy, Debug)]
@@ -63,10 +40,16 @@ impl Terms {
     /// The terms of the charge's limit under `rule`. A month is as long as the one that `now` is in.
     #[inline(always)]
     pub fn new(rule: &Rule, charge: &Charge, now: Now) -> Self {
-        let (limit, algorithm) = (&charge.limit, rule.algorithm.for_limit(&charge.limit));
+        Self::under(rule.algorithm.for_limit(&charge.limit), rule, charge, now)
+    }
+
+    /// The same, given the algorithm that counts the charge's limit.
+    #[inline(always)]
+    pub(crate) fn under(algorithm: Algorithm, rule: &Rule, charge: &Charge, now: Now) -> Self {
+        let limit = &charge.limit;
         let mut terms = Self {
             algorithm,
-            capacity: rule.algorithm.capacity(limit, rule.max_wait),
+            capacity: algorithm.own_capacity(limit, rule.max_wait),
             count: limit.count(),
             period: limit.period().length(),
             ends: None,
@@ -104,14 +87,14 @@ pub(crate) struct Earlier {
 /// One algorithm at work on one [`Tally`], with no blocks or charges in flight. Most stores want
 /// [`Step`](crate::Step), which adds those.
 #[derive(Debug)]
-pub struct Meter<'a> {
+pub struct Counter<'a> {
     pub(crate) terms: &'a Terms,
     pub(crate) tally: &'a mut Tally,
     /// The entries of a sliding log. Without them, it is counted as a fixed window.
     pub(crate) log: Option<&'a mut Log>,
 }
 
-impl<'a> Meter<'a> {
+impl<'a> Counter<'a> {
     /// Brings `tally` up to `now`.
     #[inline]
     pub fn new(terms: &'a Terms, tally: &'a mut Tally, now: Now) -> Self {

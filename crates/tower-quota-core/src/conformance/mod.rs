@@ -9,18 +9,20 @@
 #![expect(missing_docs, reason = "each test's name says what it checks")]
 
 mod endings;
+mod orders;
 mod rates;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::endings::*;
+pub use self::orders::*;
 pub use self::rates::*;
 use crate::Algorithm::{self, FixedWindow, LeakyBucket, SlidingLog, SlidingWindow, TokenBucket};
-use crate::memory::Mutex;
+use crate::sync::{Mutex, lock};
 use crate::{
     Adjust, BoxFuture, Charge, Counters, End, Limit, ManualClock, Micros, Outcome, Receipt, Rule,
-    Standing, Store, Verdict, lock,
+    Standing, Store, Verdict,
 };
 
 const RATES: [Algorithm; 5] = [TokenBucket, LeakyBucket, FixedWindow, SlidingWindow, SlidingLog];
@@ -73,6 +75,7 @@ macro_rules! conformance_tests {
             a_block_that_a_reload_adds_holds_for_known_keys
             a_block_on_request_only_ever_lengthens
             slots_are_held_until_released
+            orders_are_kept_replaced_and_deleted
         );
     };
     ($make:expr $(, #[$attribute:meta])?) => {

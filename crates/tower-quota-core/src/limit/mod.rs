@@ -33,6 +33,7 @@ pub struct Limit {
 
 /// The span that a limit's count is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Period {
     /// This many seconds.
     Seconds(u32),

@@ -4,9 +4,11 @@
 use super::Opened;
 use super::evict::make_room;
 use super::table::Table;
+use crate::answer::StoreError;
 use crate::charge::{Charge, Outcome};
-use crate::state::{Step, Waiter};
-use crate::store::StoreError;
+use crate::rule::Algorithm::{FixedWindow, SlidingWindow, TokenBucket};
+use crate::rule::Rule;
+use crate::state::{State, Step, Waiter};
 use crate::time::Now;
 
 /// A decision under way.
@@ -82,10 +84,7 @@ impl Opened {
         outcomes: &mut [Outcome],
         decision: &mut Decision<'_>,
     ) -> Result<(), &Table> {
-        let ([charge, other_charges @ ..], [outcome, other_outcomes @ ..]) = (charges, outcomes)
-        else {
-            return Ok(());
-        };
+        let Some(charge) = charges.first() else { return Ok(()) };
         let (table, rule) = (self.table_of(charge), &self.rules[charge.policy]);
         let mut locked = table
             .lock(Table::key(charge), || decision.overfilled.contains(&table.id))
@@ -94,23 +93,62 @@ impl Opened {
             // With a time from before the lock, a stalled thread could reopen a swept window.
             decision.now = self.store.clock.now();
         }
-        let mut step = Step::new(locked.state(), rule, charge, decision.now);
-        let verdict = step.judge_for(decision.waiter);
-        decision.admitted &= rule.shadow || !verdict.is_refusal();
-        if !other_charges.is_empty()
-            && let Err(full) = self.lock_and_decide(other_charges, other_outcomes, decision)
-        {
-            let keep = !locked.is_new;
-            locked.unlock(table, keep);
-            return Err(full);
+        let (state, now) = (locked.state(), decision.now);
+        let turn = Turn { counters: self, rule, charges, outcomes, decision };
+        let is_plain = Step::is_plain(state, rule, charge);
+        // The same code in each arm. The compiler makes a short copy of it for each constant.
+        let committed = match rule.algorithm.for_limit(&charge.limit) {
+            TokenBucket if is_plain => {
+                turn.take(Step::plain(TokenBucket, state, rule, charge, now), None)
+            }
+            FixedWindow if is_plain => {
+                turn.take(Step::plain(FixedWindow, state, rule, charge, now), None)
+            }
+            SlidingWindow if is_plain => {
+                turn.take(Step::plain(SlidingWindow, state, rule, charge, now), None)
+            }
+            _ => turn.take_any(state),
+        };
+        let keep = matches!(committed, Ok(true)) || !locked.is_new;
+        locked.unlock(table, keep);
+        committed.map(drop)
+    }
+}
+
+/// The part of a decision that is left once the key of the first of `charges` is locked.
+struct Turn<'s, 'a, 'w> {
+    counters: &'s Opened,
+    rule: &'a Rule,
+    charges: &'a [Charge],
+    outcomes: &'a mut [Outcome],
+    decision: &'a mut Decision<'w>,
+}
+
+impl<'s> Turn<'s, '_, '_> {
+    #[inline(never)]
+    fn take_any(self, state: &mut State) -> Result<bool, &'s Table> {
+        let (step, waiter) = (
+            Step::new(state, self.rule, &self.charges[0], self.decision.now),
+            self.decision.waiter,
+        );
+        self.take(step, waiter)
+    }
+
+    /// Returns whether the charge was committed.
+    #[inline(always)]
+    fn take(self, mut step: Step<'_>, waiter: Option<&Waiter>) -> Result<bool, &'s Table> {
+        let Self { counters, rule, charges, outcomes, decision } = self;
+        let verdict = step.judge_for(waiter);
+        let is_refusing = verdict.is_refusal() && !rule.shadow;
+        decision.admitted &= !is_refusing;
+        if charges.len() > 1 {
+            counters.lock_and_decide(&charges[1..], &mut outcomes[1..], decision)?;
         }
-        if let Some(waiter) = decision.waiter {
-            decision.turned_away |= !step.queue(waiter, verdict.is_refusal() && !rule.shadow);
+        if let Some(waiter) = waiter {
+            decision.turned_away |= !step.queue(waiter, is_refusing);
         }
         let commit = decision.admitted && !verdict.is_refusal();
-        *outcome = if commit { step.commit(verdict) } else { step.decline(verdict) };
-        let keep = commit || !locked.is_new;
-        locked.unlock(table, keep);
-        Ok(())
+        outcomes[0] = if commit { step.commit(verdict) } else { step.decline(verdict) };
+        Ok(commit)
     }
 }

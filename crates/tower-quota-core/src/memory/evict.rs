@@ -6,8 +6,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::table::Table;
-use crate::lock;
 use crate::state::{Rank, State};
+use crate::sync::lock;
 use crate::time::Micros;
 
 const SAMPLE: usize = 2048;

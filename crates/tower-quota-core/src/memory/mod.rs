@@ -5,13 +5,12 @@ mod evict;
 mod gauges;
 mod saved;
 mod sweep;
-mod sync;
 mod table;
 mod waiting;
 
 use std::collections::HashMap;
 use std::fmt;
-use std::hash::{BuildHasher, Hasher, RandomState};
+use std::hash::Hasher;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
@@ -20,18 +19,19 @@ use siphasher::sip::SipHasher13;
 use self::decide::Decision;
 pub use self::saved::Saved;
 use self::sweep::Sweeper;
-pub(crate) use self::sync::{Mutex, MutexGuard};
 use self::table::Table;
-use crate::charge::{Charge, Outcome, Receipt, queue_time};
+use crate::answer::{Answer, Reply, StoreError};
+use crate::change::{Adjust, End};
+use crate::charge::{Charge, Outcome, Receipt};
 use crate::clock::{Clock, SystemClock};
 use crate::key::{KeyHash, KeyPart};
 use crate::limit::Period;
-use crate::lock;
+use crate::random::random;
 use crate::records::{MemoryRecords, Records};
-use crate::rule::{Algorithm, Rule};
-use crate::state::{State, Step};
-use crate::store::{Adjust, Answer, Counters, End, Reply, Store, StoreError};
-use crate::time::Now;
+use crate::rule::{Algorithm, Rule, queue_time};
+use crate::state::Step;
+use crate::store::{Counters, Store};
+use crate::sync::{Mutex, lock};
 
 /// Keeps spending in this process. Clones share it.
 ///
@@ -71,8 +71,7 @@ impl MemoryStore {
     /// An empty store on `clock`.
     pub fn with_clock(clock: Arc<dyn Clock>) -> Self {
         // A model checker has to be able to repeat a run.
-        let random = RandomState::new();
-        let [k0, k1] = [0, 1].map(|n| if cfg!(shuttle) { n } else { random.hash_one(n) });
+        let [k0, k1] = [0, 1].map(|n| if cfg!(shuttle) { n } else { random() });
         Self::with_secret(clock, [k0, k1], false)
     }
 
@@ -132,6 +131,10 @@ impl Store for MemoryStore {
         Arc::new(self.open_tables(rules))
     }
 
+    fn flush(&self) -> Reply<()> {
+        Answer::Ready(Ok(()))
+    }
+
     fn records(&self) -> Option<Arc<dyn Records>> {
         Some(self.0.records.clone())
     }
@@ -153,6 +156,12 @@ impl Opened {
         &self.tables[charge.policy][usize::from(charge.limit.period() == Period::Month)]
     }
 
+    /// Equal for the charges whose policies share their state, in any version of the policies.
+    #[inline]
+    pub(crate) fn table_id(&self, charge: &Charge) -> u64 {
+        self.table_of(charge).id
+    }
+
     /// Runs `change` on the charge's key, and keeps the key only if it then holds something. If
     /// that `may_insert` a key, room is made for it first. Otherwise it changes nothing worth saving.
     pub(crate) fn update<T>(
@@ -161,20 +170,7 @@ impl Opened {
         may_insert: bool,
         change: impl FnOnce(Step<'_>) -> T,
     ) -> Reply<T> {
-        let step = |state: &mut State, now| {
-            change(Step::new(state, &self.rules[charge.policy], charge, now))
-        };
-        Answer::Ready(self.with_state(charge, may_insert, step))
-    }
-
-    #[inline]
-    pub(crate) fn with_state<T>(
-        &self,
-        charge: &Charge,
-        may_insert: bool,
-        change: impl FnOnce(&mut State, Now) -> T,
-    ) -> Result<T, StoreError> {
-        self.table(charge).map(|table| {
+        Answer::Ready(self.table(charge).map(|table| {
             let mut overfill = !may_insert;
             let mut locked = loop {
                 match table.lock(Table::key(charge), || overfill) {
@@ -183,7 +179,7 @@ impl Opened {
                 }
             };
             let now = self.store.clock.now();
-            let result = change(locked.state(), now);
+            let result = change(Step::new(locked.state(), &self.rules[charge.policy], charge, now));
             let keep = !locked.state().is_empty(now.monotonic);
             match may_insert {
                 true => locked.unlock(table, keep),
@@ -191,14 +187,16 @@ impl Opened {
             }
             self.store.sweeper.tick(now.monotonic);
             result
-        })
+        }))
     }
 }
 
 impl Counters for Opened {
     fn hash(&self, key: &[KeyPart<'_>]) -> KeyHash {
         let mut hasher = self.store.hasher;
-        key.iter().for_each(|part| part.write(|bytes| hasher.write(bytes)));
+        for part in key {
+            part.write(|bytes| hasher.write(bytes));
+        }
         KeyHash([hasher.finish(), 0])
     }
 

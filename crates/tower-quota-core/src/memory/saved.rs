@@ -7,11 +7,11 @@ use super::MemoryStore;
 use super::table::Table;
 use crate::charge::Charge;
 use crate::clock::Clock;
-use crate::lock;
 use crate::rule::DEFAULT_MAX_KEYS;
 use crate::state::{Rank, State};
+use crate::sync::lock;
 
-/// The keys of one rule, in a store made by [`MemoryStore::for_saving`].
+/// The keys of one rule, in a store made by [`Saved::store`].
 ///
 /// A key here is a number that stands for a key's hash and its period.
 #[derive(Clone, Debug)]
@@ -21,27 +21,25 @@ pub struct Saved {
     pub(super) table: Arc<Table>,
 }
 
-impl MemoryStore {
+impl Saved {
     /// An empty store that notes which keys change, and keeps the keys of rules that are no longer
     /// open. Keys are hashed under `secret`, so save that with them.
-    pub fn for_saving(clock: Arc<dyn Clock>, secret: [u64; 2]) -> Self {
-        Self::with_secret(clock, secret, true)
+    pub fn store(clock: Arc<dyn Clock>, secret: [u64; 2]) -> MemoryStore {
+        MemoryStore::with_secret(clock, secret, true)
     }
 
     /// The keys of every rule. There are none unless the store was made for saving.
-    pub fn saved(&self) -> Vec<Saved> {
-        self.0.saved.iter().flat_map(|saved| lock(saved).clone()).collect()
+    pub fn all(store: &MemoryStore) -> Vec<Self> {
+        store.0.saved.iter().flat_map(|saved| lock(saved).clone()).collect()
     }
 
     /// The keys of the rule with this identity, to restore them before it is opened.
-    pub fn to_restore(&self, identity: &str) -> Saved {
+    pub fn to_restore(store: &MemoryStore, identity: &str) -> Self {
         let name = identity.split(':').next().unwrap_or_default();
-        let table = self.table(identity.to_owned(), name, DEFAULT_MAX_KEYS);
-        Saved { identity: identity.to_owned(), table }
+        let table = store.table(identity.to_owned(), name, DEFAULT_MAX_KEYS);
+        Self { identity: identity.to_owned(), table }
     }
-}
 
-impl Saved {
     /// Calls `save` for each key that has changed since the last call, and for each in `unsaved`, whose
     /// earlier save failed. A removed key has an empty state. All these keys stay in `unsaved`.
     pub fn changes(&self, unsaved: &mut Vec<u64>, mut save: impl FnMut(u64, &State)) {

@@ -4,9 +4,8 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use super::sync::Mutex;
 use super::table::{Map, Table};
-use crate::lock;
+use crate::sync::{Mutex, lock};
 use crate::time::Micros;
 
 /// The rest between two rounds over every table.

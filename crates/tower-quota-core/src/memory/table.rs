@@ -5,11 +5,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::gauges::Gauges;
-use super::sync::{AtomicUsize, DashMap, Entry, Mutex, OccupiedEntry, VacantEntry};
 use crate::charge::Charge;
 use crate::limit::Period;
-use crate::lock;
 use crate::state::{Rank, State};
+use crate::sync::{AtomicUsize, DashMap, Entry, Mutex, OccupiedEntry, VacantEntry, lock};
 
 /// At `max_keys`, each of a map's two shards then fills about three quarters of 8,192 buckets:
 /// little waste, and room enough that none has to double.

@@ -1,16 +1,17 @@
 //! A request that waits for concurrency slots.
 
-use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Poll;
+
+use futures_util::future::select;
 
 use super::Opened;
 use super::decide::Decision;
-use crate::charge::{Charge, Outcome, queue_time};
+use crate::answer::{Answer, Reply, StoreError};
+use crate::charge::{Charge, Outcome};
+use crate::rule::queue_time;
 use crate::state::Waiter;
-use crate::store::{Answer, Reply, StoreError};
 use crate::time::Micros;
 
 /// A request in one or more queues, which it leaves when dropped.
@@ -45,13 +46,8 @@ pub(super) fn wait_for_slots(
     // decision is returned with no await between.
     Answer::Pending(Box::pin(async move {
         loop {
-            let mut timeout = waiting.counters.store.clock.sleep_until(deadline);
-            let mut woken = pin!(waiting.waiter.signal.wake.notified());
-            poll_fn(|cx| match woken.as_mut().poll(cx) {
-                Poll::Pending => timeout.as_mut().poll(cx),
-                ready => ready,
-            })
-            .await;
+            let timeout = waiting.counters.store.clock.sleep_until(deadline);
+            select(pin!(waiting.waiter.signal.wake.notified()), timeout).await;
             match waiting.try_again() {
                 Turn::Decided(outcomes) => return outcomes,
                 Turn::WaitUntil(next) => deadline = next,

@@ -3,7 +3,8 @@
 //! Stores keep these, so a word may be added at the end but none may change its meaning.
 
 use super::{Full, Rank, Rare, State};
-use crate::algorithm::{Log, Tally};
+use crate::algorithm::Log;
+use crate::tally::Tally;
 use crate::time::Micros;
 
 impl State {

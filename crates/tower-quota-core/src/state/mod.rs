@@ -6,9 +6,12 @@ mod step;
 
 pub(crate) use self::queue::{Queue, Waiter};
 pub use self::step::Step;
-use crate::algorithm::{Log, Tally};
-use crate::tiered::Lease;
+use crate::algorithm::{Log, Terms, bucket};
+use crate::tally::Tally;
 use crate::time::Micros;
+
+/// The most slower plans' buckets that one key keeps. Further ones share the last place.
+const MAX_SLOWER: usize = 4;
 
 /// The spending, block and requests in flight of one key, under one policy and one period.
 ///
@@ -89,8 +92,6 @@ struct Rare {
     /// A bucket as slower limits left it, before a faster one spent from the same key.
     slower: Vec<Tally>,
     queue: Queue,
-    /// What this process has taken ahead from a remote store.
-    lease: Option<Box<Lease>>,
 }
 
 impl State {
@@ -152,22 +153,6 @@ impl State {
         self.full().is_some_and(Full::is_pinned)
     }
 
-    /// Runs `change` on the key's lease. With none, that happens only if it `may_start` one.
-    #[inline]
-    pub(crate) fn with_lease<T>(
-        &mut self,
-        may_start: bool,
-        change: impl FnOnce(&mut Lease) -> T,
-    ) -> Option<T> {
-        if !may_start && self.rare().is_none_or(|rare| rare.lease.is_none()) {
-            return None;
-        }
-        let lease = &mut self.rare_mut().lease;
-        let result = change(lease.get_or_insert_default());
-        lease.take_if(|lease| lease.is_idle());
-        Some(result)
-    }
-
     /// How long the key stays blocked.
     #[inline]
     pub(crate) fn blocked_for(&self, now: Micros) -> Micros {
@@ -218,6 +203,17 @@ impl State {
         self.full_mut().tally = tally;
     }
 
+    /// Keeps a copy of the bucket, if a write under `terms` would erase a slower limit's spending.
+    fn save_slower_plans_bucket(&mut self, terms: &Terms, now: Micros) {
+        let tally = self.tally();
+        if bucket::is_slower(terms, &tally, now) {
+            let slower = &mut self.rare_mut().slower;
+            slower.retain(|earlier| earlier.expires > tally.expires);
+            slower.truncate(MAX_SLOWER - 1);
+            slower.push(tally);
+        }
+    }
+
     #[inline]
     fn full(&self) -> Option<&Full> {
         if let Form::Full(record) = &self.0 { Some(record) } else { None }
@@ -250,8 +246,7 @@ impl State {
 
 impl Full {
     fn is_pinned(&self) -> bool {
-        let is_awaited = |rare: &Rare| !rare.queue.is_empty() || rare.lease.is_some();
-        self.in_flight > 0 || self.rare.as_deref().is_some_and(is_awaited)
+        self.in_flight > 0 || self.rare.as_ref().is_some_and(|rare| !rare.queue.is_empty())
     }
 
     fn is_only_a_tally(&self) -> bool {
@@ -291,12 +286,5 @@ mod tests {
         Step::new(&mut state, &rule, &charge, Now::default())
             .end(outcome.receipt.unwrap(), End::Price(1));
         assert!(state.full().is_none());
-    }
-
-    #[test]
-    fn a_lease_that_has_nothing_keeps_no_key() {
-        let mut state = State::new(7);
-        state.with_lease(true, |_| {});
-        assert!(state.is_empty(Micros::ZERO));
     }
 }

@@ -11,9 +11,11 @@ use smallvec::SmallVec;
 
 use super::refusals::Asked;
 use super::{Tiers, milliseconds};
-use crate::charge::{Charge, Outcome, Tier, Verdict, refusing};
-use crate::rule::OnFailure;
-use crate::store::{Adjust, Answer, Counters, End, Reply, StoreError};
+use crate::answer::{Answer, Reply, StoreError};
+use crate::change::{Adjust, End};
+use crate::charge::{Charge, Outcome, Tier, Verdict};
+use crate::rule::{OnFailure, refusing};
+use crate::store::Counters;
 use crate::time::Micros;
 
 /// Takes back whatever it has committed when it is dropped.

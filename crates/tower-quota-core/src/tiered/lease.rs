@@ -1,9 +1,11 @@
-//! The shares of one key's quota that this process has paid for ahead. They are kept in the mirror,
-//! beside what it last saw of that key.
+//! The shares of one key's quota that this process has paid for ahead.
 
+use dashmap::{DashMap, Entry};
 use smallvec::SmallVec;
 
 use crate::charge::{Charge, Outcome, Receipt, Standing, Tier};
+use crate::key::KeyHash;
+use crate::limit::Period;
 use crate::time::Micros;
 
 /// A share is meant to last this long, and the next is asked for when half of it is spent.
@@ -13,8 +15,35 @@ const PART_OF_REMAINING: u64 = 32;
 /// A share for fewer requests than this saves too little.
 const FEWEST_REQUESTS: u64 = 8;
 
+/// The leases that have a share or are asking for one, by table, key and period. They outlast a reload.
 #[derive(Debug, Default)]
-pub(crate) struct Lease {
+pub(super) struct Leases(DashMap<(u64, KeyHash, Period), Lease>);
+
+impl Leases {
+    /// Runs `change` on the lease of the charge's key. With none, that happens only if it `may_start` one.
+    #[inline]
+    pub(super) fn change<T>(
+        &self,
+        table: u64,
+        charge: &Charge,
+        may_start: bool,
+        change: impl FnOnce(&mut Lease) -> T,
+    ) -> Option<T> {
+        let mut entry = match self.0.entry((table, charge.key, charge.limit.period())) {
+            Entry::Occupied(entry) => entry,
+            Entry::Vacant(vacant) if may_start => vacant.insert_entry(Lease::default()),
+            Entry::Vacant(_) => return None,
+        };
+        let result = change(entry.get_mut());
+        if entry.get().is_idle() {
+            entry.remove();
+        }
+        Some(result)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Lease {
     /// The oldest first.
     shares: SmallVec<[Share; 2]>,
     pub(super) is_asking: bool,
@@ -52,7 +81,7 @@ pub(super) fn share_size(units: u64, time: Micros, cost: u64, remaining: u64) ->
 }
 
 impl Lease {
-    pub(crate) fn is_idle(&self) -> bool {
+    pub(super) fn is_idle(&self) -> bool {
         self.shares.is_empty() && !self.is_asking
     }
 
@@ -109,5 +138,18 @@ impl Lease {
             share.drawn.saturating_sub(cost).saturating_add(price) <= share.charge.cost
         });
         share.map(|share| share.drawn = share.drawn.saturating_sub(cost) + price).is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lease_that_has_nothing_keeps_no_key() {
+        let charge = Charge::new(0, KeyHash::default(), "1/s".parse().unwrap(), 1);
+        let leases = Leases::default();
+        leases.change(0, &charge, true, |_| {});
+        assert_eq!(leases.change(0, &charge, false, |_| {}), None);
     }
 }

@@ -7,13 +7,11 @@ use std::sync::{Arc, OnceLock};
 use tokio::runtime::Handle;
 
 use super::lease::{Followup, Lease, Share, share_size};
-use super::mirror::rehashed;
 use super::{Tiers, milliseconds};
+use crate::change::End;
 use crate::charge::{Charge, Outcome, Receipt, Standing};
-use crate::lock;
-use crate::memory::Mutex;
 use crate::rule::Algorithm;
-use crate::store::End;
+use crate::sync::{Mutex, lock};
 use crate::time::Micros;
 
 /// A share goes back after this long, which is also how late a reset or a block elsewhere can be felt.
@@ -60,28 +58,34 @@ impl Tiers {
         may_start: bool,
         change: impl FnOnce(&mut Lease, Micros) -> T,
     ) -> Option<T> {
-        let change = |state: &mut crate::State, now: crate::Now| {
-            state.with_lease(may_start, |lease| change(lease, now.monotonic))
-        };
-        self.mirror.with_state(&rehashed(&self.mirror, charge), may_start, change).ok().flatten()
+        let change = |lease: &mut Lease| change(lease, self.clock.now().monotonic);
+        self.leases.change(self.mirror.table_id(charge), charge, may_start, change)
     }
 
     /// Admits the charge from a share, if there is one.
     #[inline]
     pub(super) fn draw(self: &Arc<Self>, charge: &Charge) -> Option<Outcome> {
-        self.rules[charge.policy].leases.then_some(())?;
+        if !self.rules[charge.policy].leases {
+            return None;
+        }
         let mut followup = Followup::default();
         let outcome =
             self.with_lease(charge, false, |lease, now| lease.draw(charge, now, &mut followup))?;
-        followup.finished.into_iter().for_each(|share| self.give_back(charge, &share));
-        followup.wanted.into_iter().for_each(|size| self.ask_for_share(charge, size));
+        for share in &followup.finished {
+            self.give_back(charge, share);
+        }
+        if let Some(size) = followup.wanted {
+            self.ask_for_share(charge, size);
+        }
         outcome
     }
 
     /// Admits a request from shares, if they can pay for all of it.
     #[inline]
     pub(super) fn draw_all(self: &Arc<Self>, charges: &[Charge]) -> Option<Vec<Outcome>> {
-        charges.iter().all(|charge| self.rules[charge.policy].leases).then_some(())?;
+        if !charges.iter().all(|charge| self.rules[charge.policy].leases) {
+            return None;
+        }
         let outcomes: Vec<_> = charges.iter().map_while(|charge| self.draw(charge)).collect();
         if outcomes.len() == charges.len() {
             return Some(outcomes);

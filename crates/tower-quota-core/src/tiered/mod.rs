@@ -4,27 +4,29 @@ mod admit;
 mod lease;
 mod leasing;
 mod mirror;
+mod records;
 mod refusals;
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
 use self::admit::Request;
-pub(crate) use self::lease::Lease;
+use self::lease::Leases;
 use self::leasing::Leasing;
-pub(crate) use self::mirror::Mirror;
-pub use self::mirror::Seen;
 use self::mirror::rehashed;
+use self::records::TieredRecords;
 use self::refusals::Refusals;
+use crate::answer::{Answer, Reply};
+use crate::change::{Adjust, End};
 use crate::charge::{Charge, Outcome, Receipt, Tier};
 use crate::clock::Clock;
 use crate::key::{KeyHash, KeyPart};
-use crate::lock;
-use crate::memory::{MemoryStore, Mutex, Opened};
+use crate::memory::{MemoryStore, Opened};
+use crate::random::random;
 use crate::records::Records;
 use crate::rule::{Algorithm, OnFailure, Rule};
-use crate::store::{Adjust, Answer, Counters, End, Reply, Store};
+use crate::store::{Counters, Store};
+use crate::sync::{Mutex, lock};
 use crate::time::Micros;
 
 /// Wraps a remote store, and decides what that store is not asked or cannot answer: policies that
@@ -40,6 +42,7 @@ pub struct Tiered {
     local: Arc<dyn Store>,
     mirror: MemoryStore,
     clock: Arc<dyn Clock>,
+    leases: Arc<Leases>,
     /// The versions of the policies that may hold shares.
     leasing: Mutex<Vec<Weak<Tiers>>>,
 }
@@ -51,6 +54,7 @@ struct Tiers {
     mirror: Opened,
     clock: Arc<dyn Clock>,
     refusals: Refusals,
+    leases: Arc<Leases>,
     leasing: Leasing,
     /// For shares, and slots taken in an outage. It starts at random, so that processes give out different ids.
     next_id: AtomicU64,
@@ -64,6 +68,7 @@ impl Tiered {
             local,
             mirror: MemoryStore::with_clock(Arc::clone(&clock)),
             clock,
+            leases: Arc::default(),
             leasing: Mutex::default(),
         }
     }
@@ -81,7 +86,7 @@ impl Store for Tiered {
     fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
         let (mirror, mut reporting) = (self.mirror.open_tables(rules), rules.to_vec());
         for rule in reporting.iter_mut().filter(|rule| rule.on_failure == OnFailure::Local) {
-            rule.mirror = Mirror(Some(mirror.clone()));
+            rule.observer = mirror::observer(mirror.clone());
         }
         let tiers = Arc::new(Tiers {
             rules: rules.to_vec(),
@@ -90,8 +95,9 @@ impl Store for Tiered {
             mirror,
             clock: Arc::clone(&self.clock),
             refusals: Refusals::default(),
+            leases: Arc::clone(&self.leases),
             leasing: Leasing::default(),
-            next_id: (RandomState::new().hash_one(0) >> 1).into(),
+            next_id: (random() >> 1).into(),
         });
         let mut leasing = lock(&self.leasing);
         leasing.retain(|tiers| tiers.strong_count() > 0);
@@ -100,17 +106,15 @@ impl Store for Tiered {
     }
 
     fn records(&self) -> Option<Arc<dyn Records>> {
-        self.remote.records().or_else(|| self.local.records())
+        let local = self.local.records();
+        let shared = self.remote.records().or_else(|| local.clone())?;
+        Some(Arc::new(TieredRecords { shared, local: local.and_then(|local| local.ledger()) }))
     }
 
     fn flush(&self) -> Reply<()> {
         lock(&self.leasing).iter().filter_map(Weak::upgrade).for_each(|tiers| tiers.end_leases());
         let (local, remote) = (self.local.flush(), self.remote.flush());
         Answer::Pending(Box::pin(async { local.await.and(remote.await) }))
-    }
-
-    fn local(&self) -> Option<Arc<dyn Store>> {
-        Some(Arc::clone(&self.local))
     }
 
     fn is_remote(&self) -> bool {
@@ -161,7 +165,9 @@ impl Tiers {
             true => Some(Adjust::Release(receipt.id)),
             false => self.repricing(charge, end.price(), Micros(u64::from(age) * 1000)),
         };
-        change.into_iter().for_each(|change| self.adjust_mirror(charge, change));
+        if let Some(change) = change {
+            self.adjust_mirror(charge, change);
+        }
         self.remote.end(charge, receipt, end)
     }
 

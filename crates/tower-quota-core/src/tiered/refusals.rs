@@ -6,8 +6,7 @@
 use std::collections::HashMap;
 
 use crate::charge::{Charge, Outcome, Verdict};
-use crate::lock;
-use crate::memory::Mutex;
+use crate::sync::{Mutex, lock};
 use crate::time::Micros;
 
 const LONGEST: Micros = Micros::SECOND;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
 use fastrand::Rng;
-use tower_quota_core::overload::{Arrival, Ending, Gate, Place, Seat};
+use tower_quota_core::internal::overload::{Arrival, Ending, Gate, Place, Seat};
 use tower_quota_core::{Micros, Priority};
 
 /// How times of service scatter around their mean.

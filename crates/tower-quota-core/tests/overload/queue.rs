@@ -1,7 +1,7 @@
 //! The order of the gate's queue, under a ceiling of one request in flight.
 
 use tower_quota_core::Micros;
-use tower_quota_core::overload::{Arrival, Ending, Gate, Place, Seat};
+use tower_quota_core::internal::overload::{Arrival, Ending, Gate, Place, Seat};
 
 struct Line {
     gate: Gate<u64>,

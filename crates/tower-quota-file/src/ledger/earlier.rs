@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use rusqlite::params;
+use tower_quota_core::internal::{Saved, rehashed};
 use tower_quota_core::ledger::{Earlier, Stored};
 use tower_quota_core::{
-    Algorithm, Charge, Day, KeyHash, Limit, Micros, Record, Reply, Rule, Saved, Store,
+    Algorithm, Charge, Day, KeyHash, Limit, Micros, Record, Reply, Rule, Store,
 };
 
 use super::chunks::Chunks;
@@ -117,10 +118,11 @@ impl Earlier for FileStore {
                 let counters = transaction(file, false, |chunks| read_counters(chunks, &identity))?;
                 copies.insert(identity.clone(), counters);
             }
-            let table = file.memory.saved().into_iter().find(|table| table.identity == identity);
+            let table =
+                Saved::all(&file.memory).into_iter().find(|table| table.identity == identity);
             let (hasher, skew) = (file.memory.open(&[]), file.clock.skew());
             let find = |&(key, limit): &(KeyHash, Limit)| {
-                let key = if rule.local { key.rehashed(&*hasher) } else { key };
+                let key = if rule.local { rehashed(key, &*hasher) } else { key };
                 let key = Saved::key(&Charge::new(0, key, limit, 0));
                 let (copy, copy_skew) = copies
                     .get(&identity)

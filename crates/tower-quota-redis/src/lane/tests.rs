@@ -154,6 +154,14 @@ impl Store for Unreachable {
         self.0.get_or_init(|| rules[0].clone());
         RedisStore::new(RedisConfig::url("redis://127.0.0.1:1").unwrap()).open(rules)
     }
+
+    fn flush(&self) -> tower_quota_core::Reply<()> {
+        tower_quota_core::Answer::Ready(Ok(()))
+    }
+
+    fn records(&self) -> Option<Arc<dyn tower_quota_core::Records>> {
+        None
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,9 +1,9 @@
 -- Buckets and windows, step for step as in the memory store.
 --
--- A meter is a charge's terms (count, capacity, period) together with a tally (spent, part, at,
+-- A counter is a charge's terms (count, capacity, period) together with a tally (spent, part, at,
 -- expires). `advance` brings the tally up to `at`; nothing is stored until it is copied back.
 
----@class Meter
+---@class Counter
 ---@field algorithm table
 ---@field key integer The place of its state in KEYS
 ---@field aux integer The place of its first sorted set
@@ -11,7 +11,7 @@
 ---@field capacity number
 ---@field period number
 ---@field cost number
----@field terms number[] As `packing.rs` packs them
+---@field terms number[] By `Term`
 ---@field spent number
 ---@field part number
 ---@field at number
@@ -25,12 +25,9 @@
 ---@field generation number
 ---@field ran boolean Whether the request reached its handler
 
--- Places in a charge's terms.
-local LEASES, KEEPS_PREVIOUS, TRACKS_PENDING, LINGER, SLIVER, WINDOW, GRANTS, SIBLINGS = 16, 17, 18, 19, 20, 21, 24, 28
-
 -- Buckets: `spent` whole units and `part` of `period` more. `count` parts drain each microsecond.
 
----@param m Meter
+---@param m Counter
 ---@param whole number
 ---@param part number
 ---@return number
@@ -39,7 +36,7 @@ local function time_to_drain(m, whole, part)
   return min(time + ceil((rest + part) / m.count), HORIZON)
 end
 
----@param m Meter
+---@param m Counter
 ---@param whole number
 ---@param part number
 ---@param other_whole number
@@ -55,7 +52,7 @@ end
 
 local bucket = {}
 
----@param m Meter
+---@param m Counter
 ---@param at number
 function bucket.advance(m, at)
   if at >= m.expires then
@@ -66,13 +63,13 @@ function bucket.advance(m, at)
   m.at = at
 end
 
----@param m Meter
+---@param m Counter
 ---@return number
 function bucket.used(m)
   return m.part > 0 and m.spent + 1 or m.spent
 end
 
----@param m Meter
+---@param m Counter
 ---@param cost number
 ---@return number
 function bucket.wait(m, cost)
@@ -81,7 +78,7 @@ function bucket.wait(m, cost)
   return min(time_to_drain(m, excess, m.part), m.expires - m.at)
 end
 
----@param m Meter
+---@param m Counter
 ---@param cost number
 function bucket.spend(m, cost)
   m.spent = m.spent + cost
@@ -91,7 +88,7 @@ end
 
 -- Each `spend_earlier` spends what still counts of `amount`, which was admitted at `time`. For a
 -- bucket, that is when it began to refill, and `grant_end` is the end of the grant that it came from.
----@param m Meter
+---@param m Counter
 ---@param amount number
 ---@param time number
 ---@param grant_end number?
@@ -107,7 +104,7 @@ function bucket.spend_earlier(m, amount, time, grant_end)
   bucket.cap(m, whole, part)
 end
 
----@param m Meter
+---@param m Counter
 ---@param amount number
 ---@param counts number
 ---@param counts_part number
@@ -117,7 +114,7 @@ local function give_back(m, amount, counts, counts_part)
   m.expires = m.at + time_to_drain(m, m.spent, m.part)
 end
 
----@param m Meter
+---@param m Counter
 ---@param amount number
 ---@param receipt Receipt
 function bucket.refund(m, amount, receipt)
@@ -129,13 +126,13 @@ function bucket.refund(m, amount, receipt)
 end
 
 -- Each `refund_earlier` gives back `amount`, which was admitted at `time` and has no receipt.
----@param m Meter
+---@param m Counter
 ---@param amount number
 function bucket.refund_earlier(m, amount)
   give_back(m, amount, amount, 0)
 end
 
----@param m Meter
+---@param m Counter
 ---@param whole number
 ---@param part number
 function bucket.cap(m, whole, part)
@@ -146,26 +143,26 @@ end
 
 -- Keeps what a faster limit has spent until this one has refilled it, but for no longer than it
 -- takes to refill a period's worth. A tally is spent, part, at and expires.
----@param m Meter
+---@param m Counter
 ---@param tally number[]
 ---@return boolean changed
 function bucket.extend_expiry(m, tally)
-  if now >= tally[4] then return false end
+  if now >= tally[State.Expires] then return false end
   local most = max(m.count, m.capacity)
-  local expires = tally[3] + (tally[1] >= most and time_to_drain(m, most, 0) or time_to_drain(m, tally[1], tally[2]))
-  if expires <= tally[4] then return false end
-  tally[4] = expires
+  local expires = tally[State.At] + (tally[State.Spent] >= most and time_to_drain(m, most, 0) or time_to_drain(m, tally[State.Spent], tally[State.Part]))
+  if expires <= tally[State.Expires] then return false end
+  tally[State.Expires] = expires
   return true
 end
 
 -- Raises `m` to the level of `tally`, if that is the fuller as this limit sees it.
----@param m Meter
+---@param m Counter
 ---@param tally number[]
 function bucket.fill(m, tally)
-  if m.at >= tally[4] then return end
-  local whole, part = less(m, tally[1], tally[2], mul_div(max(m.at - tally[3], 0), m.count, m.period))
+  if m.at >= tally[State.Expires] then return end
+  local whole, part = less(m, tally[State.Spent], tally[State.Part], mul_div(max(m.at - tally[State.At], 0), m.count, m.period))
   if whole > m.spent or whole == m.spent and part > m.part then m.spent, m.part = whole, part end
-  m.expires = max(m.expires, tally[4])
+  m.expires = max(m.expires, tally[State.Expires])
 end
 
 local leaky = {
@@ -173,7 +170,7 @@ local leaky = {
   spend_earlier = bucket.spend_earlier, refund_earlier = bucket.refund_earlier,
 }
 
----@param m Meter
+---@param m Counter
 ---@param amount number
 ---@param receipt Receipt
 function leaky.refund(m, amount, receipt)
@@ -185,12 +182,12 @@ end
 
 local fixed = {}
 
----@param m Meter
+---@param m Counter
 ---@param at number
 function fixed.advance(m, at)
-  local t, ends, next_ends = m.terms, m.terms[WINDOW + 1], m.terms[WINDOW + 2]
+  local t, ends, next_ends = m.terms, m.terms[Term.WindowEnd], m.terms[Term.NextWindowEnd]
   if ends > 0 then
-    m.period = ends - t[WINDOW]
+    m.period = ends - t[Term.WindowStart]
   else
     ends = at - at % m.period + m.period
     next_ends = ends + m.period
@@ -198,56 +195,56 @@ function fixed.advance(m, at)
   m.at = at
   if at < m.expires then return end
   -- A sliver just after the last window's end joins the next window.
-  local margin = m.expires > 0 and m.expires + t[SLIVER] or -m.period
+  local margin = m.expires > 0 and m.expires + t[Term.Sliver] or -m.period
   if ends <= margin then ends = next_ends end
-  m.spent, m.part, m.expires = 0, t[KEEPS_PREVIOUS] == 1 and ends <= margin + m.period and m.spent or 0, ends
+  m.spent, m.part, m.expires = 0, t[Term.KeepsPrevious] == 1 and ends <= margin + m.period and m.spent or 0, ends
 end
 
----@param m Meter
+---@param m Counter
 ---@return number
 function fixed.used(m)
   return m.spent
 end
 
----@param m Meter
+---@param m Counter
 ---@param cost number
 ---@return number
 function fixed.wait(m, cost)
   return m.spent + cost <= m.count and 0 or m.expires - m.at
 end
 
----@param m Meter
+---@param m Counter
 ---@param cost number
 function fixed.spend(m, cost)
   m.spent = min(m.spent + cost, MAX_SPENT)
 end
 
----@param m Meter
+---@param m Counter
 ---@param amount number
 ---@param time number
 function fixed.spend_earlier(m, amount, time)
   local start = m.expires - m.period
   -- A window with more than a period left began with a sliver.
-  if m.at < start then start = m.at - m.terms[SLIVER] end
+  if m.at < start then start = m.at - m.terms[Term.Sliver] end
   if time >= start then
     m.spent = max(min(m.spent + amount, MAX_SPENT), 0)
-  elseif time >= start - m.period and m.terms[KEEPS_PREVIOUS] == 1 then
+  elseif time >= start - m.period and m.terms[Term.KeepsPrevious] == 1 then
     m.part = max(min(m.part + amount, MAX_SPENT), 0)
   end
 end
 
----@param m Meter
+---@param m Counter
 ---@param amount number
 ---@param receipt Receipt
 function fixed.refund(m, amount, receipt)
   if receipt.mark == m.expires then
     m.spent = max(m.spent - amount, 0)
-  elseif receipt.mark < m.expires and m.expires <= receipt.mark + m.period + m.terms[SLIVER] then
+  elseif receipt.mark < m.expires and m.expires <= receipt.mark + m.period + m.terms[Term.Sliver] then
     m.part = max(m.part - amount, 0)
   end
 end
 
----@param m Meter
+---@param m Counter
 ---@param amount number
 ---@param time number
 function fixed.refund_earlier(m, amount, time)
@@ -258,7 +255,7 @@ end
 
 local sliding = { spend = fixed.spend, refund = fixed.refund, refund_earlier = fixed.refund_earlier }
 
----@param m Meter
+---@param m Counter
 ---@param at number
 function sliding.advance(m, at)
   if at >= m.expires then
@@ -269,14 +266,14 @@ function sliding.advance(m, at)
   m.at = at
 end
 
----@param m Meter
+---@param m Counter
 ---@return number
 function sliding.used(m)
   local fading, rest = mul_div(m.part, m.expires - m.period - m.at, m.period)
   return m.spent + fading + (rest > 0 and 1 or 0)
 end
 
----@param m Meter
+---@param m Counter
 ---@param cost number
 ---@return number
 function sliding.wait(m, cost)
@@ -286,7 +283,7 @@ function sliding.wait(m, cost)
   return left + m.period - mul_div(room, m.period, m.spent)
 end
 
----@param m Meter
+---@param m Counter
 ---@param amount number
 ---@param time number
 function sliding.spend_earlier(m, amount, time)

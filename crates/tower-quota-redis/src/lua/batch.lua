@@ -11,16 +11,16 @@ local levels = {}
 ---@return number
 local function admit_plain(first, last, times)
   local input, terms, stored, levels, now = input, terms, stored, levels, now
-  for cursor = first, last, 4 do
-    local t, key, notes, level = terms[input[cursor]], input[cursor + 1], input[cursor + 3], 0
-    local value, capacity, unit = stored[key], t[6], t[11]
+  for cursor = first, last, Part.LEN do
+    local t, key, notes, level = terms[input[cursor + Part.Terms]], input[cursor + Part.Value], input[cursor + Part.Notes], 0
+    local value, capacity, unit = stored[key], t[Term.Capacity], t[Term.GrainsInUnit]
     if states[key] or notes ~= 0 and stored[notes] then return 0 end
     if value then
       if #value ~= 40 then return 0 end
       local spent, part, at, expires, blocked = unpack_from(SHORT, value)
-      if blocked ~= 0 and (blocked > now or blocked == SHARED and t[14] == 0) then return 0 end
+      if blocked ~= 0 and (blocked > now or blocked == SHARED and t[Term.LimitsVary] == 0) then return 0 end
       if expires > now then
-        local grain, drain = t[10], t[12]
+        local grain, drain = t[Term.Grain], t[Term.Drain]
         level = spent * unit + part / grain
         -- An expiry that is not this level's has been written under another limit.
         local slack = (expires - at) * drain - level
@@ -32,7 +32,7 @@ local function admit_plain(first, last, times)
     elseif full then
       return 0
     end
-    local room, step = capacity * unit - level, t[8] * unit
+    local room, step = capacity * unit - level, t[Term.Cost] * unit
     if room < times * step then
       if room < step then return 0 end
       times = (room - room % step) / step
@@ -40,13 +40,13 @@ local function admit_plain(first, last, times)
     levels[cursor - first + 1] = level
   end
   local answers, expiries, place = answers, expiries, answered
-  for cursor = first, last, 4 do
-    local t, key = terms[input[cursor]], input[cursor + 1]
-    local unit, drain = t[11], t[12]
-    local level = levels[cursor - first + 1] + times * t[8] * unit
+  for cursor = first, last, Part.LEN do
+    local t, key = terms[input[cursor + Part.Terms]], input[cursor + Part.Value]
+    local unit, drain = t[Term.GrainsInUnit], t[Term.Drain]
+    local level = levels[cursor - first + 1] + times * t[Term.Cost] * unit
     local part, rounded = level % unit, level + drain - 1
     local expires = now + (rounded - rounded % drain) / drain
-    local value = pack(SHORT, (level - part) / unit, part * t[10], now, expires, t[14] * SHARED)
+    local value = pack(SHORT, (level - part) / unit, part * t[Term.Grain], now, expires, t[Term.LimitsVary] * SHARED)
     place = place + 1
     stored[key], expiries[key], answers[place] = value, expires, value
   end
@@ -57,23 +57,24 @@ end
 local cursor, run, finish = 1, nil, nil
 while input[cursor] do
   local operation, count, first = input[cursor], input[cursor + 1], cursor + 2
-  cursor = first + 4 * count
+  cursor = first + Part.LEN * count
   local times = 1
-  if operation == 0 then
+  if operation == Op.Plain then
     answered = answered + 1
     local heading = answered
-    local admitted = admit_plain(first, cursor - 4, input[cursor])
+    local admitted = admit_plain(first, cursor - Part.LEN, input[cursor])
     answers[heading], times = admitted == 1 and '\1\0' or pack('<H', admitted), input[cursor] - admitted
   end
   if times > 0 then
     if not run then run, finish = general() end
-    if operation == 0 then
-      for _ = 1, times do run(1, first, count, nil, 0, 0, 0, 0, 0) end
+    if operation == Op.Plain then
+      for _ = 1, times do run(Op.Admit, first, count, nil, 0, 0, 0, 0, 0) end
     else
-      run(operation, first, count, unpack(input, cursor, cursor + 5))
+      run(operation, first, count, input[cursor + Detail.Id], input[cursor + Detail.Time], input[cursor + Detail.Mark],
+        input[cursor + Detail.Generation], input[cursor + Detail.Amount], input[cursor + Detail.Happened])
     end
   end
-  cursor = cursor + (operation == 0 and 1 or 6)
+  cursor = cursor + (operation == Op.Plain and 1 or Detail.LEN)
 end
 
 local vacated = finish and finish()

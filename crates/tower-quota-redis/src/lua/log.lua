@@ -9,7 +9,7 @@ local reads_left, FEW = 10000, 16
 local is_pruned, waits = {}, {}
 
 -- Drops old entries, as many as this call can afford. `log.is_ready` says if that was all.
----@param m Meter
+---@param m Counter
 ---@param at number
 function log.advance(m, at)
   m.at = at
@@ -24,7 +24,7 @@ function log.advance(m, at)
   reads_left, is_pruned[m.log] = reads_left - #aged, #aged < most
 end
 
----@param m Meter
+---@param m Counter
 ---@return boolean
 function log.is_ready(m)
   return is_pruned[m.log]
@@ -32,7 +32,7 @@ end
 
 -- The time of the entry with which `excess` units will have aged out. Past the entries that this
 -- call can afford to read, each is taken to hold one unit, so the time is never too early.
----@param m Meter
+---@param m Counter
 ---@param excess number
 ---@return number?
 local function time_of_unit(m, excess)
@@ -53,7 +53,7 @@ local function time_of_unit(m, excess)
   return entry and (unpack_from('<d', entry))
 end
 
----@param m Meter
+---@param m Counter
 ---@param cost number
 ---@return number
 function log.wait(m, cost)
@@ -65,7 +65,7 @@ function log.wait(m, cost)
   return known[excess] + m.period - m.at
 end
 
----@param m Meter
+---@param m Counter
 ---@param time number
 ---@param by number
 local function change_entry(m, time, by)
@@ -79,7 +79,7 @@ local function change_entry(m, time, by)
   m.spent, waits[m.log] = max(m.spent + after - before, 0), nil
 end
 
----@param m Meter
+---@param m Counter
 ---@param amount number
 ---@param time number
 function log.spend_earlier(m, amount, time)
@@ -91,13 +91,13 @@ function log.spend_earlier(m, amount, time)
   call('EXPIRE', m.log, (lifetime(m.expires)))
 end
 
----@param m Meter
+---@param m Counter
 ---@param cost number
 function log.spend(m, cost)
   log.spend_earlier(m, cost, m.at)
 end
 
----@param m Meter
+---@param m Counter
 ---@param amount number
 ---@param receipt Receipt
 function log.refund(m, amount, receipt)
@@ -108,7 +108,7 @@ function log.refund(m, amount, receipt)
 end
 
 -- Takes `amount` off the first few entries from about `time`, since another clock has timed it.
----@param m Meter
+---@param m Counter
 ---@param amount number
 ---@param time number
 function log.refund_earlier(m, amount, time)

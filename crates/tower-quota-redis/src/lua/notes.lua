@@ -37,7 +37,7 @@ function notes.of(key)
     end
     for place = start, #value - 31, 32 do
       local tally = { unpack_from('<dddd', value, place) }
-      if tally[4] > now then n.slower[#n.slower + 1] = tally end
+      if tally[State.Expires] > now then n.slower[#n.slower + 1] = tally end
     end
   end
   all_notes[key] = n
@@ -53,7 +53,7 @@ end
 ---@param n Notes
 ---@return number[]?
 function notes.own(n)
-  local name = tonumber(ARGV[6])
+  local name = tonumber(ARGV[Argv.Process])
   for _, owner in ipairs(n.owners) do
     if owner[NAME] == name and owner[SUM] > 0 then return owner end
   end
@@ -63,14 +63,14 @@ end
 -- Open the key first, since this can drop tallies that still count for `c`.
 ---@param c Charge
 ---@param p number[]
-function notes.set_aside(c, p)
-  p[5] = p[5] > now and p[5] or SHARED
-  if p[4] <= max(now, p[3] + time_to_drain(c, p[1], p[2])) then return end
+function notes.save_slower_plans_bucket(c, p)
+  p[State.Blocked] = p[State.Blocked] > now and p[State.Blocked] or SHARED
+  if p[State.Expires] <= max(now, p[State.At] + time_to_drain(c, p[State.Spent], p[State.Part])) then return end
   local kept = {}
   for _, earlier in ipairs(c.notes.slower) do
-    if earlier[4] > p[4] and #kept < MAX_SLOWER - 1 then kept[#kept + 1] = earlier end
+    if earlier[State.Expires] > p[State.Expires] and #kept < MAX_SLOWER - 1 then kept[#kept + 1] = earlier end
   end
-  kept[#kept + 1] = { p[1], p[2], p[3], p[4] }
+  kept[#kept + 1] = { p[State.Spent], p[State.Part], p[State.At], p[State.Expires] }
   c.notes.slower = kept
   notes.change(c.notes)
 end
@@ -84,7 +84,7 @@ function notes.save()
     local expires = (n.reset > 0 or #pieces > 1) and n.expires or 0
     pieces[1] = pack('<ddd', n.reset, n.expires, #pieces - 1)
     for _, tally in ipairs(n.slower) do
-      pieces[#pieces + 1], expires = pack('<dddd', unpack(tally)), max(expires, tally[4])
+      pieces[#pieces + 1], expires = pack('<dddd', unpack(tally)), max(expires, tally[State.Expires])
     end
     if stored[key] or expires > now then stored[key], expiries[key] = table.concat(pieces), expires end
   end

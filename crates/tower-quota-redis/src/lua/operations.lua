@@ -1,13 +1,12 @@
 -- Every operation on any policy. This is the end of the function `general`, which starts with
 -- `numbers.lua` and which a batch of plain admissions never calls.
 
-local ADMIT, PEEK, SETTLE, CANCEL, SPEND, BLOCK, REFUND, RESET, RELEASE, RENEW = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
-local ADMITTED, COMMITTED, REFUSED, TOO_LARGE, NO_ROOM, STARTS_BLOCK = 1, 2, 3, 4, 5, 6
--- An operation has not run and should be sent again, perhaps with notes; or it has nothing to tell.
-local AGAIN, AGAIN_WITH_NOTES, DONE = '\0', '\8', '\7'
-local ANSWER = '<Bdddddddddddddd'
+local ANSWER = '<B' .. string.rep('d', Field.LEN)
 local IMPORT_SECONDS = '8640000'
-local ALGORITHMS = { bucket, leaky, fixed, sliding, log, slots }
+local ALGORITHMS = {
+  [Kind.Bucket] = bucket, [Kind.Leaky] = leaky, [Kind.Fixed] = fixed,
+  [Kind.Sliding] = sliding, [Kind.Log] = log, [Kind.Slots] = slots,
+}
 
 -- Sets what the charge's own policy says: `verdict`, and `time`, its wait or its delay.
 ---@param c Charge
@@ -22,41 +21,41 @@ local function judge(c, id, arrival)
     extend_bucket_expiry(c)
     open_key(c)
     if c.cost > c.capacity then
-      c.verdict, c.time = TOO_LARGE, 0
+      c.verdict, c.time = Code.TooLarge, 0
       return
     end
     wait = algorithm.wait(c, c.cost)
     if wait > SECOND and c.expects_refunds and pending(c) > 0 and fits_without_pending(c) then wait = SECOND end
   end
-  local blocked = states[c.key][BLOCKED] - now
+  local blocked = states[c.key][State.Blocked] - now
   if wait > 0 or blocked > 0 then
-    c.verdict, c.time = REFUSED, max(wait, blocked)
+    c.verdict, c.time = Code.Refused, max(wait, blocked)
   else
-    c.verdict, c.time = ADMITTED, algorithm == leaky and c.cost > 0 and time_to_drain(c, c.spent, c.part) or 0
+    c.verdict, c.time = Code.Admitted, algorithm == leaky and c.cost > 0 and time_to_drain(c, c.spent, c.part) or 0
   end
 end
 
 ---@param c Charge
 ---@param id string?
 local function commit(c, id)
-  c.verdict = COMMITTED
+  c.verdict = Code.Committed
   if c.algorithm == slots then
     slots.hold(c, id)
     c.held = c.held + 1
     return
   end
   local p = states[c.key]
-  local tracked = c.refundable and c.cost > 0 and c.terms[TRACKS_PENDING] == 1
-  if c.limits_vary then notes.set_aside(c, p) end
+  local tracked = c.refundable and c.cost > 0 and c.terms[Term.TracksPending] == 1
+  if c.limits_vary then notes.save_slower_plans_bucket(c, p) end
   if not c.refundable then
     if tracks_settled(c) then with_settled(c, function(m) m.algorithm.spend(m, c.cost) end) end
   elseif tracked and c.algorithm == bucket and pending(c) == 0 then
-    p[6], p[7], p[8], p[9] = p[1], p[2], p[3], p[4]
+    for field = State.Spent, State.Expires do p[SETTLED + field] = p[field] end
   end
   c.algorithm.spend(c, c.cost)
   keep(c, 0)
   if tracked then
-    local owner = notes.own(c.notes) or { tonumber(ARGV[6]), 0, c.at }
+    local owner = notes.own(c.notes) or { tonumber(ARGV[Argv.Process]), 0, c.at }
     if owner[SUM] == 0 then table.insert(c.notes.owners, owner) end
     owner[LAST], owner[HOLD_END] = c.at, real_now + HOLD_TIME
     add_pending(c, owner, c.cost)
@@ -66,9 +65,9 @@ end
 ---@param c Charge
 local function decline(c)
   local p = states[c.key]
-  if c.verdict == REFUSED and c.block_for > 0 and p[BLOCKED] <= now and not fits_without_pending(c) then
+  if c.verdict == Code.Refused and c.block_for > 0 and p[State.Blocked] <= now and not fits_without_pending(c) then
     c.time = max(c.block_for, c.time)
-    p[BLOCKED], changed[c.key], c.verdict = now + c.time, true, STARTS_BLOCK
+    p[State.Blocked], changed[c.key], c.verdict = now + c.time, true, Code.StartsBlock
   end
 end
 
@@ -103,15 +102,15 @@ local function settle(c, price, receipt, time)
   if owner and c.refundable then add_pending(c, owner, -c.cost) end
   if repriced then
     open_key(c)
-    if c.limits_vary then notes.set_aside(c, p) end
+    if c.limits_vary then notes.save_slower_plans_bucket(c, p) end
     reprice(c)
-    if capped and #c.notes.slower == 0 then bucket.cap(c, p[SETTLED + 1] + p[PENDING], p[SETTLED + 2]) end
+    if capped and #c.notes.slower == 0 then bucket.cap(c, p[SETTLED + State.Spent] + p[PENDING], p[SETTLED + State.Part]) end
     keep(c, 0)
     for _, tally in ipairs(price < c.cost and c.notes.slower or {}) do
-      if receipt.at <= tally[3] then
-        local m = meter_like(c, unpack(tally))
+      if receipt.at <= tally[State.At] then
+        local m = counter_like(c, unpack(tally))
         reprice(m)
-        tally[1], tally[2] = m.spent, m.part
+        tally[State.Spent], tally[State.Part] = m.spent, m.part
         notes.change(c.notes)
       end
     end
@@ -128,7 +127,7 @@ local function change_earlier(c, step, amount, time)
   local function change(m) m.algorithm[step](m, min(amount, MAX_SPENT), time, c.grant_end) end
   extend_bucket_expiry(c)
   open_key(c)
-  if c.limits_vary then notes.set_aside(c, states[c.key]) end
+  if c.limits_vary then notes.save_slower_plans_bucket(c, states[c.key]) end
   if tracks_settled(c) then with_settled(c, change) end
   change(c)
   keep(c, 0)
@@ -156,9 +155,9 @@ end
 local function reset(c)
   local p, n = states[c.key], c.notes
   -- A window that has dates closes, so that the next goes by the dates as they are then.
-  local keeps_previous = c.terms[KEEPS_PREVIOUS] == 1 and c.terms[WINDOW + 1] == 0
+  local keeps_previous = c.terms[Term.KeepsPrevious] == 1 and c.terms[Term.WindowEnd] == 0
   if keeps_previous then open_key(c) end
-  local refundable_until = max(p[4] + kept[c.key], pending(c) > 0 and now + PENDING_GRACE or 0)
+  local refundable_until = max(p[State.Expires] + kept[c.key], pending(c) > 0 and now + PENDING_GRACE or 0)
   if refundable_until > now then n.reset, n.expires = max(now, n.reset + 1), max(n.expires, refundable_until) end
   n.owners, n.slower = {}, {}
   notes.change(n)
@@ -170,19 +169,22 @@ local function reset(c)
   if c.algorithm == log then call('DEL', KEYS[c.aux], KEYS[c.aux + (c.block_for > 0 and 1 or 0)]) end
 end
 
--- The verdict, its time, r, t, the period, a receipt, and the key's spending, units in flight,
--- time blocked, units used, previous total and owned sum.
--- A slot's t is its place in the queue.
+-- The fields of one answer. The table serves the next as well.
+local fields = {}
+
 ---@param c Charge
 ---@param arrival number
 ---@return string
 local function answer(c, arrival)
-  local algorithm, refused = c.algorithm, c.verdict == REFUSED or c.verdict == STARTS_BLOCK
-  local blocked_for = max(states[c.key][BLOCKED] - now, 0)
+  local algorithm, refused = c.algorithm, c.verdict == Code.Refused or c.verdict == Code.StartsBlock
+  local blocked_for = max(states[c.key][State.Blocked] - now, 0)
   if algorithm == slots then
     local queued = c.queues and call('ZCARD', KEYS[c.aux + 1]) or 0
     local free = blocked_for > 0 and 0 or max(c.capacity - c.held - queued, 0)
-    return pack(ANSWER, c.verdict, c.time, free, c.ahead, 0, arrival, 0, 0, 0, 0, 0, 0, c.held + queued, 0, 0)
+    for field = 1, Field.LEN do fields[field] = 0 end
+    fields[Field.Time], fields[Field.Remaining], fields[Field.Reset] = c.time, free, c.ahead
+    fields[Field.At], fields[Field.Used] = arrival, c.held + queued
+    return pack(ANSWER, c.verdict, unpack(fields))
   end
   local used, held, held_before = algorithm.used(c), leased(c)
   local remaining, span = c.capacity - used, nil
@@ -196,9 +198,13 @@ local function answer(c, arrival)
   else
     span = time_to_drain(c, remaining, 0)
   end
-  return pack(ANSWER, c.verdict, c.time, remaining, span, c.period, c.at, c.expires, c.notes.reset,
-    c.spent, c.part, pending(c), blocked_for, max(used - held, 0),
-    (c.terms[KEEPS_PREVIOUS] == 1 or algorithm == sliding) and max(c.part - held_before, 0) or 0, owned(c))
+  local f, has_previous = fields, c.terms[Term.KeepsPrevious] == 1 or algorithm == sliding
+  f[Field.Time], f[Field.Remaining], f[Field.Reset], f[Field.Period] = c.time, remaining, span, c.period
+  f[Field.At], f[Field.Expires], f[Field.Generation] = c.at, c.expires, c.notes.reset
+  f[Field.Spent], f[Field.Part], f[Field.InFlight], f[Field.BlockedFor] = c.spent, c.part, pending(c), blocked_for
+  f[Field.Used], f[Field.Owned] = max(used - held, 0), owned(c)
+  f[Field.Previous] = has_previous and max(c.part - held_before, 0) or 0
+  return pack(ANSWER, c.verdict, unpack(f))
 end
 
 ---@param charges Charge[]
@@ -210,18 +216,18 @@ local function admit(charges, count, id, arrival)
   for index = 1, count do
     local c = charges[index]
     judge(c, id, arrival)
-    if c.verdict ~= ADMITTED and not c.shadow then admitted, patient = false, patient and c.queues end
+    if c.verdict ~= Code.Admitted and not c.shadow then admitted, patient = false, patient and c.queues end
   end
   for index = 1, admitted and full and count or 0 do
     local c = charges[index]
-    if c.verdict == ADMITTED and c.cost > 0 and lacks_room(c) then c.verdict, admitted = NO_ROOM, false end
+    if c.verdict == Code.Admitted and c.cost > 0 and lacks_room(c) then c.verdict, admitted = Code.NoRoom, false end
   end
   for index = 1, count do
     local c = charges[index]
     if c.queues then
-      if patient and c.verdict == REFUSED and not c.shadow then slots.join(c, id, arrival) else slots.leave(c, id) end
+      if patient and c.verdict == Code.Refused and not c.shadow then slots.join(c, id, arrival) else slots.leave(c, id) end
     end
-    if admitted and c.verdict == ADMITTED then
+    if admitted and c.verdict == Code.Admitted then
       commit(c, id)
     elseif c.algorithm ~= slots then
       decline(c)
@@ -242,54 +248,56 @@ local charges = {}
 ---@param amount number
 ---@param happened number When a change was made, or a block ends; 0 for now
 local function run(operation, first, count, id, time, mark, generation, amount, happened)
-  local result = DONE
+  local result = Code.Done
   for index = 1, count do
-    local c, cursor = charges[index] or {}, first + 4 * (index - 1)
-    local t = terms[input[cursor]]
-    c.key, c.aux, c.algorithm = input[cursor + 1], input[cursor + 2] + ARGV[3], ALGORITHMS[t[1]]
-    c.shadow, c.refundable, c.queues = t[2] == 1, t[3] == 1, t[4] == 1
-    c.count, c.capacity, c.period, c.nominal_period, c.cost, c.block_for = t[5], t[6], t[7], t[7], t[8], t[9]
-    c.expects_refunds, c.limits_vary, c.max_queue, c.notes = t[13] == 1, t[14] == 1, t[15], notes.of(input[cursor + 3])
-    charges[index], c.terms, c.grant_end, kept[c.key] = c, t, nil, t[LINGER]
+    local c, cursor = charges[index] or {}, first + Part.LEN * (index - 1)
+    local t = terms[input[cursor + Part.Terms]]
+    c.key, c.aux = input[cursor + Part.Value], input[cursor + Part.Sets] + ARGV[Argv.Values]
+    c.algorithm, c.notes = ALGORITHMS[t[Term.Kind]], notes.of(input[cursor + Part.Notes])
+    c.shadow, c.refundable, c.queues = t[Term.Shadow] == 1, t[Term.Refundable] == 1, t[Term.Queues] == 1
+    c.count, c.capacity, c.cost, c.block_for = t[Term.Count], t[Term.Capacity], t[Term.Cost], t[Term.BlockFor]
+    c.period, c.nominal_period, c.max_queue = t[Term.Period], t[Term.Period], t[Term.MaxQueue]
+    c.expects_refunds, c.limits_vary = t[Term.ExpectsRefunds] == 1, t[Term.LimitsVary] == 1
+    charges[index], c.terms, c.grant_end, kept[c.key] = c, t, nil, t[Term.Linger]
     -- The client had this server's time wrong, which the answer corrects.
-    if t[WINDOW + 1] > 0 and (now < t[WINDOW] or now >= t[WINDOW + 1]) then result = AGAIN end
+    if t[Term.WindowEnd] > 0 and (now < t[Term.WindowStart] or now >= t[Term.WindowEnd]) then result = Code.Again end
     if not states[c.key] then load(c) end
     c.is_new = not (stored[c.key] or changed[c.key] or moved[c.key])
-    if t[GRANTS] + t[GRANTS + 2] > 0 then end_grants(c) end
-    c.limits_vary = c.limits_vary or states[c.key][BLOCKED] == SHARED
-    if c.limits_vary and c.notes.key == 0 then result = AGAIN_WITH_NOTES end
-    if operation < RESET and not is_ready(c) then result = AGAIN end
+    if t[Term.EndedGrant] + t[Term.OpenGrant] > 0 then end_grants(c) end
+    c.limits_vary = c.limits_vary or states[c.key][State.Blocked] == SHARED
+    if c.limits_vary and c.notes.key == 0 then result = Code.AgainWithNotes end
+    if operation < Op.Reset and not is_ready(c) then result = Code.Again end
   end
 
   local c, arrival, no_room = charges[1], time > 0 and time or now, false
   answered = answered + 1
-  answers[answered] = result
-  if result ~= DONE then return end
-  if operation == RELEASE then return slots.release(c, id) end
-  if operation == RENEW then return renew(c, id) end
+  if result ~= Code.Done or operation == Op.Release or operation == Op.Renew then answers[answered] = string.char(result) end
+  if result ~= Code.Done then return end
+  if operation == Op.Release then return slots.release(c, id) end
+  if operation == Op.Renew then return renew(c, id) end
   -- A process that reports on its own charge is alive.
-  local own = (operation == SETTLE or operation == CANCEL) and notes.own(c.notes)
+  local own = (operation == Op.Settle or operation == Op.Cancel) and notes.own(c.notes)
   if own then own[HOLD_END] = real_now + HOLD_TIME end
-  for index = 1, operation < RESET and count or 0 do settle_for_the_dead(charges[index]) end
+  for index = 1, operation < Op.Reset and count or 0 do settle_for_the_dead(charges[index]) end
 
-  if operation == ADMIT then
+  if operation == Op.Admit then
     admit(charges, count, id, arrival)
-  elseif operation == SETTLE or operation == CANCEL then
-    local receipt = { at = time, mark = mark, generation = generation, ran = operation == SETTLE }
+  elseif operation == Op.Settle or operation == Op.Cancel then
+    local receipt = { at = time, mark = mark, generation = generation, ran = operation == Op.Settle }
     settle(c, amount, receipt, happened > 0 and happened or nil)
-  elseif operation == SPEND then
+  elseif operation == Op.Spend then
     no_room = lacks_room(c)
     if not no_room then change_earlier(c, 'spend_earlier', amount, happened) end
-  elseif operation == REFUND then
+  elseif operation == Op.Refund then
     if happened > c.notes.reset then change_earlier(c, 'refund_earlier', amount, happened) end
-  elseif operation == BLOCK then
+  elseif operation == Op.Block then
     no_room = full and c.is_new
-    if not no_room then states[c.key][BLOCKED], changed[c.key] = max(states[c.key][BLOCKED], happened), true end
-  elseif operation == RESET then
+    if not no_room then states[c.key][State.Blocked], changed[c.key] = max(states[c.key][State.Blocked], happened), true end
+  elseif operation == Op.Reset then
     reset(c)
   end
-  if operation ~= ADMIT then judge(c, id, now) end
-  if no_room then c.verdict = NO_ROOM end
+  if operation ~= Op.Admit then judge(c, id, now) end
+  if no_room then c.verdict = Code.NoRoom end
   for index = 1, count do answers[answered + index - 1] = answer(charges[index], arrival) end
   answered = answered + count - 1
 end
@@ -303,8 +311,8 @@ local function finish()
     local p = states[key]
     -- A charge that outlives its own spending still has to find that it is pending.
     local pending_until = (p[PENDING] or 0) > 0 and now + PENDING_GRACE or 0
-    expiries[key] = max(p[4] + kept[key], p[BLOCKED], p[SETTLED + 4] or 0, pending_until)
-    stored[key] = pack(p[SETTLED + 1] and LONG or SHORT, unpack(p))
+    expiries[key] = max(p[State.Expires] + kept[key], p[State.Blocked], p[SETTLED + State.Expires] or 0, pending_until)
+    stored[key] = pack(p[SETTLED + State.Spent] and LONG or SHORT, unpack(p))
     local old = to_import[key]
     if old and redis.pcall('EXISTS', old[1]) == 0 then call('SETEX', old[1], IMPORT_SECONDS, old[2]) end
     vacated[#vacated + 1] = moved[key]

@@ -1,9 +1,9 @@
 -- One batch of operations, each as atomic as if it ran alone. `script.rs` joins these files, `packing.rs` packs
--- the input and `answers.rs` reads the answers. Times are microseconds since the Unix epoch.
+-- the input and `answers.rs` reads the answers. `protocol.rs` defines the names with a capital letter and a dot, and
+-- says what each field holds. Times are microseconds since the Unix epoch.
 --
--- ARGV[1] holds the operations and ARGV[2] their terms. The first ARGV[3] keys hold states:
--- each is read once, and written once if it has changed. The last of them is the journal, which
--- keeps this call's number (ARGV[5]) and answers for `recall.lua`. ARGV[6] names the process.
+-- Each key that holds a value is read once, and written once if it has changed. The journal keeps this call's
+-- number and answers for `recall.lua`.
 
 local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
 local SECOND = 1000000
@@ -15,8 +15,8 @@ local function digits(number)
   return string.format('%d', number)
 end
 
--- ARGV[4] is the time for tests and simulations. Their keys outlive it, since it may stand still.
-local now, grace = tonumber(ARGV[4]) or 0, 3600
+-- A simulation's keys outlive its time, since that may stand still.
+local now, grace = tonumber(ARGV[Argv.Now]) or 0, 3600
 if now == 0 then
   local time = call('TIME')
   now, grace = time[1] * SECOND + time[2], 0
@@ -48,20 +48,20 @@ end
 local SHARED = 1
 local SHORT, LONG = '<ddddd', '<dddddddddd'
 
-local input, terms = cmsgpack.unpack(ARGV[1]), cmsgpack.unpack(ARGV[2])
-local stored = call('MGET', unpack(KEYS, 1, tonumber(ARGV[3])))
+local input, terms = cmsgpack.unpack(ARGV[Argv.Operations]), cmsgpack.unpack(ARGV[Argv.Terms])
+local stored = call('MGET', unpack(KEYS, 1, tonumber(ARGV[Argv.Values])))
 -- By key: the numbers of states that have been unpacked, and the expiry of changed ones.
 local states, expiries = {}, {}
-local answers, answered = { pack('<c8c1d', ARGV[5], 'D', now) }, 1
+local answers, answered = { pack('<c8c1d', ARGV[Argv.Number], 'D', now) }, 1
 
 local journal, JOURNAL_SECONDS = KEYS[#stored], '86400'
 if stored[#stored] == 'closed' then return '' end
 -- A server checks `maxmemory` only at a script's first write, so that write tells whether it is
 -- full. If so, a DEL lifts the check, and this call adds no new key's state.
-local refusal = redis.pcall('SETEX', journal, JOURNAL_SECONDS, ARGV[5] .. 'S').err
+local refusal = redis.pcall('SETEX', journal, JOURNAL_SECONDS, ARGV[Argv.Number] .. 'S').err
 local full, holds_slots = refusal ~= nil, false
 if refusal then
   if not string.find(refusal, 'OOM', 1, true) then return { err = refusal } end
   call('DEL', journal)
-  call('SETEX', journal, JOURNAL_SECONDS, ARGV[5] .. 'S')
+  call('SETEX', journal, JOURNAL_SECONDS, ARGV[Argv.Number] .. 'S')
 end

@@ -1,7 +1,7 @@
 -- Concurrency. `c.aux` is the index of a sorted set of holds by expiry. A policy with a queue has
 -- two more after it: waiters by arrival, and the same waiters by expiry.
 
----@class Charge: Meter
+---@class Charge: Counter
 ---@field nominal_period number 0 for a month, where `period` becomes this month's length
 ---@field block_for number
 ---@field shadow boolean

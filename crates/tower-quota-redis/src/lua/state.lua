@@ -1,8 +1,8 @@
 -- Reading and changing the state of one key: its tallies, and its charges in flight.
 
 local PENDING_GRACE = 600 * SECOND
--- BLOCKED and PENDING are indexes into a state. SETTLED is an offset: the settled tally is at 6 to 9.
-local BLOCKED, SETTLED, PENDING = 5, 5, 10
+-- A long state has its settled tally after the offset SETTLED, and then its refundable charges at PENDING.
+local SETTLED, PENDING = State.LEN, 2 * State.LEN
 -- By key: whether it has changed, how long it is kept after it expires, the sibling key that it was
 -- read from, and the value that is to be saved for the import.
 local changed, kept, moved, to_import = {}, {}, {}, {}
@@ -30,42 +30,42 @@ end
 local function load(c)
   local key, value = c.key, stored[c.key]
   local p = state_of(value)
-  for place = SIBLINGS, c.nominal_period == 0 and p[4] <= now and #c.terms or 0 do
+  for place = Term.Siblings, c.nominal_period == 0 and p[State.Expires] <= now and #c.terms or 0 do
     local other = redis.pcall('MGET', sibling(c, place))[1]
-    if other and state_of(other)[4] > p[4] then p, value, moved[key] = state_of(other), other, sibling(c, place) end
+    if other and state_of(other)[State.Expires] > p[State.Expires] then p, value, moved[key] = state_of(other), other, sibling(c, place) end
   end
   -- Release 0.2 kept a metered window's dates here. Its totals have to outlast this release's first write.
-  if (p[PENDING] or 0) < 0 and c.terms[SIBLINGS] then
-    to_import[key], p[PENDING] = { sibling(c, SIBLINGS) .. ':import', value }, 0
-    if c.block_for == 0 then p = { unpack(p, 1, BLOCKED) } end
+  if (p[PENDING] or 0) < 0 and c.terms[Term.Siblings] then
+    to_import[key], p[PENDING] = { sibling(c, Term.Siblings) .. ':import', value }, 0
+    if c.block_for == 0 then p = { unpack(p, 1, State.Blocked) } end
   end
   states[key] = p
 end
 
----@param m Meter
+---@param m Counter
 ---@param base number
 local function keep(m, base)
   local p = states[m.key]
-  p[base + 1], p[base + 2], p[base + 3], p[base + 4] = m.spent, m.part, m.at, m.expires
+  p[base + State.Spent], p[base + State.Part], p[base + State.At], p[base + State.Expires] = m.spent, m.part, m.at, m.expires
   changed[m.key] = true
 end
 
--- Makes `m` the meter of the tally at `base`. A clock that steps back refills nothing.
----@param m Meter
+-- Makes `m` the counter of the tally at `base`. A clock that steps back refills nothing.
+---@param m Counter
 ---@param base number
 local function open(m, base)
   local p = states[m.key]
-  m.spent, m.part, m.at, m.expires = p[base + 1] or 0, p[base + 2] or 0, p[base + 3] or 0, p[base + 4] or 0
+  m.spent, m.part, m.at, m.expires = p[base + State.Spent] or 0, p[base + State.Part] or 0, p[base + State.At] or 0, p[base + State.Expires] or 0
   if m.algorithm ~= log then return m.algorithm.advance(m, m.at > now and m.at or now) end
   m.log, m.pruned = KEYS[base == 0 and m.aux or m.aux + 1], false
   log.advance(m, max(m.at, now))
   if m.pruned then keep(m, base) end
 end
 
--- A meter with the terms of `c` and this tally.
+-- A counter with the terms of `c` and this tally.
 ---@param c Charge
----@return Meter
-local function meter_like(c, spent, part, at, expires)
+---@return Counter
+local function counter_like(c, spent, part, at, expires)
   return {
     algorithm = c.algorithm, key = c.key, aux = c.aux, cost = c.cost, count = c.count, capacity = c.capacity,
     terms = c.terms, period = c.nominal_period, spent = spent, part = part, at = at, expires = expires,
@@ -73,10 +73,10 @@ local function meter_like(c, spent, part, at, expires)
 end
 
 ---@param c Charge
----@param step fun(m: Meter): number?
+---@param step fun(m: Counter): number?
 ---@return number?
 local function with_settled(c, step)
-  local m = meter_like(c, 0, 0, 0, 0)
+  local m = counter_like(c, 0, 0, 0, 0)
   open(m, SETTLED)
   local result = step(m)
   keep(m, SETTLED)
@@ -84,7 +84,7 @@ local function with_settled(c, step)
   return result
 end
 
--- Makes `c` the meter of its key, with what slower limits have left.
+-- Makes `c` the counter of its key, with what slower limits have left.
 ---@param c Charge
 local function open_key(c)
   c.period = c.nominal_period
@@ -99,7 +99,7 @@ local function extend_bucket_expiry(c)
   local p = states[c.key]
   if bucket.extend_expiry(c, p) then
     changed[c.key] = true
-    if (p[SETTLED + 4] or 0) > now then p[SETTLED + 4] = p[4] end
+    if (p[SETTLED + State.Expires] or 0) > now then p[SETTLED + State.Expires] = p[State.Expires] end
   end
   for _, tally in ipairs(c.notes.slower) do
     if bucket.extend_expiry(c, tally) then notes.change(c.notes) end
@@ -113,7 +113,7 @@ end
 ---@param at number
 ---@param capacity number
 local function write_off(c, p, base, at, capacity)
-  local m = meter_like(c, unpack(p, base + 1, base + 4))
+  local m = counter_like(c, unpack(p, base + State.Spent, base + State.Expires))
   if c.algorithm == bucket and m.at < at then
     bucket.advance(m, at)
     if bucket.used(m) <= capacity then return end
@@ -123,19 +123,19 @@ local function write_off(c, p, base, at, capacity)
   elseif c.algorithm == sliding and m.expires == at + 2 * m.period then
     m.part = min(m.part, capacity)
   end
-  p[base + 1], p[base + 2], p[base + 3], p[base + 4] = m.spent, m.part, m.at, m.expires
+  p[base + State.Spent], p[base + State.Part], p[base + State.At], p[base + State.Expires] = m.spent, m.part, m.at, m.expires
 end
 
 -- The terms have the last grant that has ended, and then the next. Nothing is stored for this alone.
 ---@param c Charge
 local function end_grants(c)
   local t, p = c.terms, states[c.key]
-  for place = GRANTS, GRANTS + 2, 2 do
+  for place = Term.EndedGrant, Term.OpenGrant, 2 do
     local at, capacity = t[place], t[place + 1]
     if at > 0 and at <= now then
       for base = 0, p[PENDING] and SETTLED or 0, SETTLED do write_off(c, p, base, at, capacity) end
       for _, tally in ipairs(c.notes.slower) do write_off(c, tally, 0, at, capacity) end
-      if place > GRANTS and c.algorithm == bucket then c.capacity, c.grant_end = min(c.capacity, capacity), at end
+      if place > Term.EndedGrant and c.algorithm == bucket then c.capacity, c.grant_end = min(c.capacity, capacity), at end
     end
   end
 end
@@ -161,7 +161,7 @@ end
 ---@return number
 ---@return number
 local function leased(c)
-  if c.terms[LEASES] == 0 then return 0, 0 end
+  if c.terms[Term.Leases] == 0 then return 0, 0 end
   local earlier, start = 0, c.expires - c.period * (c.algorithm == sliding and 2 or 1)
   for _, owner in ipairs(c.algorithm ~= bucket and c.notes.owners or {}) do
     if owner[LAST] < start and start <= now then earlier = earlier + owner[SUM] end
@@ -185,7 +185,7 @@ local function add_pending(c, owner, by)
   end
   owner[SUM] = max(owner[SUM] + by, 0)
   -- The notes have to last as long as the state does.
-  n.expires = max(n.expires, now + PENDING_GRACE, p[4], p[BLOCKED], p[SETTLED + 4] or 0, p[4] + kept[c.key])
+  n.expires = max(n.expires, now + PENDING_GRACE, p[State.Expires], p[State.Blocked], p[SETTLED + State.Expires] or 0, p[State.Expires] + kept[c.key])
   notes.change(n)
 end
 
@@ -193,7 +193,7 @@ end
 ---@param c Charge
 local function shorten(c)
   local p = states[c.key]
-  if p[PENDING] == 0 and c.block_for == 0 then states[c.key] = { unpack(p, 1, BLOCKED) } end
+  if p[PENDING] == 0 and c.block_for == 0 then states[c.key] = { unpack(p, 1, State.Blocked) } end
 end
 
 -- The charges of a process that has died stay charged, and stop counting as in flight.
@@ -217,7 +217,7 @@ local function is_ready(c)
   if c.algorithm ~= log then return true end
   local ready = true
   for base = 0, c.block_for > 0 and SETTLED or 0, SETTLED do
-    local m = meter_like(c, 0, 0, 0, 0)
+    local m = counter_like(c, 0, 0, 0, 0)
     open(m, base)
     ready = ready and log.is_ready(m)
   end
@@ -234,7 +234,7 @@ local function fits_without_pending(c)
     return false
   end
   for _, tally in ipairs(c.notes.slower) do
-    local m = meter_like(c, unpack(tally))
+    local m = counter_like(c, unpack(tally))
     bucket.advance(m, max(m.at, now))
     if bucket.wait(m, c.cost) > 0 then return false end
   end

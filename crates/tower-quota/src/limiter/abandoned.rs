@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tower_quota_core::{Answer, Charge, End, Outcome, Receipt, Reply};
 
-use super::active::ActivePolicies;
+use super::compiled::Compiled;
 
 /// Ends its charges when it is dropped.
 #[derive(Default)]
@@ -15,7 +15,7 @@ pub(super) struct Abandoned {
     /// The queues whose place is lost, or may be.
     queues: Vec<usize>,
     replies: Vec<(usize, Reply<Outcome>)>,
-    charges: Vec<(Arc<ActivePolicies>, Charge, Receipt)>,
+    charges: Vec<(Arc<Compiled>, Charge, Receipt)>,
 }
 
 impl Abandoned {
@@ -30,18 +30,19 @@ impl Abandoned {
     }
 
     /// Takes back a charge of a request that never ran, unless the caller may have to pay it.
-    pub(super) fn end(&mut self, active: &Arc<ActivePolicies>, charge: Charge, receipt: Receipt) {
-        if self.pays(active, &charge) {
-            self.charges.push((Arc::clone(active), charge, receipt));
+    pub(super) fn end(&mut self, compiled: &Arc<Compiled>, charge: Charge, receipt: Receipt) {
+        if self.pays(compiled, &charge) {
+            self.charges.push((Arc::clone(compiled), charge, receipt));
         } else {
-            drop(active.counters.end(&charge, receipt, End::NeverRan));
+            drop(compiled.counters.end(&charge, receipt, End::NeverRan));
         }
     }
 
     /// Whether the caller keeps this charge. Never under `count_statuses`, since there was no response.
-    fn pays(&self, active: &ActivePolicies, charge: &Charge) -> bool {
-        let policy = &active.policies[charge.policy];
-        let is_narrower = |&queue: &usize| policy.tells_apart_callers_of(&active.policies[queue]);
+    fn pays(&self, compiled: &Compiled, charge: &Charge) -> bool {
+        let (selectors, policy) = (&compiled.matcher.selectors, &compiled.policies[charge.policy]);
+        let is_narrower =
+            |&queue: &usize| selectors[charge.policy].tells_apart_callers_of(&selectors[queue]);
         !charge.is_slot()
             && policy.definition.count_statuses.is_empty()
             && self.queues.iter().any(is_narrower)
@@ -66,10 +67,10 @@ impl Drop for Abandoned {
                 drop(later);
             });
         }
-        for (active, charge, receipt) in &self.charges {
+        for (compiled, charge, receipt) in &self.charges {
             let end =
-                if self.pays(active, charge) { End::Price(charge.cost) } else { End::NeverRan };
-            drop(active.counters.end(charge, *receipt, end));
+                if self.pays(compiled, charge) { End::Price(charge.cost) } else { End::NeverRan };
+            drop(compiled.counters.end(charge, *receipt, end));
         }
     }
 }

@@ -1,20 +1,18 @@
 //! Spending from a handler or a worker.
 
-use std::future::poll_fn;
 use std::pin::pin;
-use std::task::Poll;
 use std::time::Duration;
 
-use tower_quota_core::{Micros, Outcome, Verdict};
+use futures_util::future::{Either, select};
+use smallvec::SmallVec;
+use tower_quota_core::{Answer, Micros, Outcome, Verdict};
 
 use super::Limiter;
-use super::admit::ask;
-use super::caller::Caller;
-use super::nested::{Asker, Pass};
+use super::admit::{Decided, resolved};
 use super::permit::Permit;
-use super::refusal::Refusal;
-use super::select::Selection;
-use super::skip::Fault;
+use super::state::{Asker, RequestState};
+use crate::matching::{Caller, Fault, Refunds};
+use crate::response::Refusal;
 
 /// How often [`Limiter::acquire`] looks for a free slot.
 const SLOT_POLL: Micros = Micros(50_000);
@@ -52,27 +50,34 @@ impl Limiter {
         &self,
         checks: impl IntoIterator<Item = (&str, impl Into<Caller>)>,
     ) -> Result<Permit, Refusal> {
-        let mut pass = Pass::new(self.active(), None, Asker::Handler);
-        let mut named = Vec::new();
+        resolved(self.decide_for(checks)).await.inspect(Permit::start)
+    }
+
+    fn decide_for<'a>(
+        &self,
+        checks: impl IntoIterator<Item = (&'a str, impl Into<Caller>)>,
+    ) -> Answer<Decided> {
+        let (mut state, mut named) =
+            (RequestState::new(self, None, Asker::Handler), SmallVec::<[usize; 4]>::new());
+        // Whoever holds the permit can refund the charge.
+        let scope = state.scope(Refunds::Anybody);
         for (name, caller) in checks {
-            let mut own = Selection::default();
-            let selected =
-                pass.active.find(name).map_err(Fault::UnknownPolicy).and_then(|policy| {
-                    if named.contains(&policy.index) {
-                        return Err(Fault::PolicyTwice);
-                    }
-                    named.push(policy.index);
-                    // Whoever holds the permit can refund the charge.
-                    pass.active
-                        .select(&caller.into(), [policy].into_iter(), true, &mut own)
-                        .map_err(|(_, fault)| fault)
-                });
-            pass.charges.append(&mut own.charges);
-            pass.accounts.append(&mut own.accounts);
-            selected.map_err(|fault| Refusal::from_fault(&pass, name, fault))?;
+            let matcher = &state.compiled.matcher;
+            let selected = matcher.find(name).map_err(Fault::UnknownPolicy).and_then(|policy| {
+                if named.contains(&policy.index) {
+                    return Err(Fault::PolicyTwice);
+                }
+                named.push(policy.index);
+                matcher
+                    .select_caller(&caller.into(), policy, &scope, &mut state.selection)
+                    .map_err(|unmatched| unmatched.1)
+            });
+            if let Err(fault) = selected {
+                return Answer::Ready(Err(state.compiled.responder.fault(name, fault)));
+            }
         }
-        pass.charges.sort_by_key(|charge| charge.policy);
-        ask(pass, 0, None).await.inspect(Permit::start)
+        state.selection.charges.sort_by_key(|charge| charge.policy);
+        state.ask(None)
     }
 
     /// Like [`check`](Self::check), but waits up to `patience` for quota. If the wait is known to be
@@ -86,23 +91,26 @@ impl Limiter {
         caller: impl Into<Caller>,
         patience: Duration,
     ) -> Result<Permit, Refusal> {
-        let (active, caller) = (self.active(), caller.into());
-        let clock = &*active.lasting.clock;
+        let (compiled, caller) = (self.compiled(), caller.into());
+        let clock = &*compiled.shared.clock;
         let deadline = clock.now().monotonic + LONGEST_WAIT.min(patience.into());
-        let found = active.find(policy).ok().filter(|policy| policy.shedder.is_none());
-        let Some(account) = found.and_then(|policy| active.account_of(&caller, policy).ok()) else {
+        let found =
+            compiled.matcher.find(policy).ok().filter(|policy| !policy.definition.is_adaptive());
+        let Some(account) =
+            found.and_then(|policy| compiled.matcher.account_of(&caller, policy).ok())
+        else {
             return self.check(policy, caller).await;
         };
 
-        let line = active.lasting.acquire_locks.for_key(account.charge.policy, account.charge.key);
-        let (mut turn, mut timeout) = (pin!(line.lock()), clock.sleep_until(deadline));
-        let turn = poll_fn(|cx| match turn.as_mut().poll(cx) {
-            Poll::Ready(turn) => Poll::Ready(Some(turn)),
-            Poll::Pending => timeout.as_mut().poll(cx).map(|()| None),
-        });
-        let turn = turn.await;
+        let line = compiled.shared.acquire_locks.for_key(account.charge.policy, account.charge.key);
+        let lock = pin!(line.lock());
+        let turn = match select(lock, clock.sleep_until(deadline)).await {
+            Either::Left((turn, _)) => Some(turn),
+            Either::Right(_) => None,
+        };
         // A refusal is logged and counted, and may start a block, so after the first one it only looks.
-        let mut looks_first = active.rules[account.charge.policy].block_for > Micros::ZERO;
+        let mut looks_first =
+            compiled.policies[account.charge.policy].rule.block_for > Micros::ZERO;
         loop {
             let looked = if looks_first { self.look(policy, &caller).await } else { None };
             let (wait, refusal) = match looked {
@@ -116,8 +124,8 @@ impl Limiter {
                 clock.now().monotonic + if account.charge.is_slot() { SLOT_POLL } else { wait };
             if wakes > deadline || turn.is_none() {
                 let from_look = || {
-                    let (_, pass, outcome) = looked?;
-                    Refusal::of(&pass, &Ok(vec![outcome]))
+                    let (_, state, outcome) = looked?;
+                    state.compiled.responder.refusal(&state.selection.charges, &Ok(vec![outcome]))
                 };
                 if let Some(refusal) = refusal.or_else(from_look) {
                     return Err(refusal);
@@ -130,15 +138,14 @@ impl Limiter {
     }
 
     /// If the store says that the caller has to wait: how long, and what it takes to refuse it.
-    async fn look(&self, policy: &str, caller: &Caller) -> Option<(Micros, Pass, Outcome)> {
-        let active = self.active();
-        let account = active.account_of(caller, active.find(policy).ok()?).ok()?;
-        let charge = active.charged_under_orders(account.charge, account.allowance).ok()??;
-        let outcome = active.counters.peek(&charge).await.ok()?;
+    async fn look(&self, policy: &str, caller: &Caller) -> Option<(Micros, RequestState, Outcome)> {
+        let mut state = RequestState::new(self, None, Asker::Handler);
+        let matcher = &state.compiled.matcher;
+        let policy = matcher.find(policy).ok().filter(|policy| !policy.rule.shadow)?;
+        let charge = state.adjusted(&matcher.account_of(caller, policy).ok()?)?;
+        let outcome = state.compiled.counters.peek(&charge).await.ok()?;
         let Verdict::Refused { wait } = outcome.verdict else { return None };
-        let is_enforced = !active.policies[charge.policy].is_shadow;
-        let mut pass = Pass::new(active, None, Asker::Handler);
-        pass.charges.push(charge);
-        is_enforced.then_some((wait, pass, outcome))
+        state.selection.charges.push(charge);
+        Some((wait, state, outcome))
     }
 }

@@ -1,8 +1,7 @@
 use tower_quota_core::{Day, StoreError};
 
-use super::skip::Fault;
-use crate::policy::{ConfigError, Settings};
-use crate::word::quote;
+use crate::config::ConfigError;
+use crate::matching::{Fault, NoSuchPolicy};
 
 /// Why a [`Limiter`](crate::Limiter) could not do what the app asked.
 #[derive(Debug, thiserror::Error)]
@@ -55,24 +54,4 @@ pub enum LimiterError {
     /// The file cannot be watched.
     #[error("cannot watch the policy file: {0}")]
     Watch(#[source] std::io::Error),
-}
-
-/// No policy has this name. The message lists the names that exist.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("there is no policy {}; the policies are {known}", quote(name))]
-pub struct NoSuchPolicy {
-    name: String,
-    known: String,
-}
-
-impl NoSuchPolicy {
-    pub(super) fn new(name: &str, settings: &Settings) -> Self {
-        let known: Vec<_> = settings.policies.iter().map(|policy| quote(&policy.name)).collect();
-        Self { name: name.to_owned(), known: known.join(", ") }
-    }
-
-    /// The name that was asked for.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
 }

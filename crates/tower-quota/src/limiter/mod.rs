@@ -2,79 +2,42 @@
 //! settles them.
 
 mod abandoned;
-mod account;
-mod active;
-mod active_policy;
 mod admit;
-mod background;
-mod caller;
 mod checks;
-mod conditions;
+mod compiled;
 mod error;
-mod event_hook;
-mod events;
 mod explain;
-mod facts;
-mod grpc_methods;
-mod headers;
 mod key_locks;
-mod known_caller;
-mod label;
-mod metering;
-mod nested;
-mod order_effect;
-mod orders;
-mod overload;
-mod pages;
 mod permit;
-mod processor;
-mod recent;
-mod refusal;
 mod running;
-mod select;
-mod shadow;
-mod shedder;
-mod skip;
-mod support;
-mod telemetry;
-mod usage;
+mod seams;
+mod settle;
+mod state;
 #[cfg(feature = "watch")]
 mod watch;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 
-use arc_swap::{ArcSwap, ArcSwapOption};
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue};
-use tower_quota_core::{Clock, MemoryRecords, Records, Store, SystemClock, Tiered};
+use tower_quota_core::{Clock, Store, SystemClock, Tiered};
 
-use self::active::ActivePolicies;
 pub(crate) use self::admit::Decided;
-use self::background::Background;
-pub use self::caller::Caller;
-pub use self::error::{LimiterError, NoSuchPolicy};
-use self::event_hook::EventHook;
-pub use self::events::{Event, EventKind};
-pub use self::explain::Explanation;
-use self::grpc_methods::GrpcMethods;
-use self::key_locks::KeyLocks;
-pub use self::label::Label;
-pub(crate) use self::nested::Asker;
-pub use self::orders::{Order, OrderKind};
-pub use self::pages::{Cursor, DailyUsage, Page};
-pub(crate) use self::permit::PendingOutcomes;
+pub(crate) use self::compiled::Compiled;
+use self::compiled::Shared;
+pub use self::error::LimiterError;
 pub use self::permit::Permit;
-use self::refusal::BodyHook;
-pub use self::refusal::Refusal;
-use self::shedder::Shedders;
-pub use self::skip::{Fault, Skip};
-pub use self::usage::Usage;
+pub(crate) use self::running::PendingOutcomes;
+pub(crate) use self::state::Asker;
 #[cfg(feature = "watch")]
 pub use self::watch::Watch;
+use crate::config::Key;
+use crate::events::{Event, EventHook};
 use crate::lock;
-use crate::policy::{Key, Policies};
-use crate::usage::Bookkeeper;
+use crate::policies::Policies;
+use crate::response::{BodyHook, Refusal};
 
 /// A handle to the policies and their spending. Clones are cheap and share both.
 ///
@@ -85,23 +48,10 @@ use crate::usage::Bookkeeper;
 pub struct Limiter(Arc<Reloadable>);
 
 struct Reloadable {
-    active: ArcSwap<ActivePolicies>,
+    compiled: ArcSwap<Compiled>,
+    shared: Arc<Shared>,
     /// The names that `only` layers use. The lock also puts reloads in order.
     subsets: Mutex<Vec<Weak<[String]>>>,
-}
-
-/// What stays the same through a limiter's reloads.
-struct Lasting {
-    bookkeeper: Bookkeeper,
-    store: Arc<dyn Store>,
-    records: Arc<dyn Records>,
-    clock: Arc<dyn Clock>,
-    event_hook: Option<Arc<EventHook>>,
-    background: Background,
-    acquire_locks: KeyLocks,
-    grpc_methods: GrpcMethods,
-    shedders: Shedders,
-    body_hook: ArcSwapOption<BodyHook>,
 }
 
 /// Makes a [`Limiter`] with a clock, a store or a hook of your own.
@@ -135,32 +85,18 @@ impl LimiterBuilder {
     /// Makes the limiter. This needs no runtime.
     pub fn build(self) -> Limiter {
         let clock = self.clock.unwrap_or_else(|| Arc::new(SystemClock::new()));
-        let store = self
-            .store
-            .unwrap_or_else(|| self.policies.storage.store(self.policies.settings(), &clock));
+        let settings = self.policies.settings();
+        let is_remote = self.store.as_ref().map_or(settings.has_redis(), |store| store.is_remote());
+        let store = self.store.unwrap_or_else(|| self.policies.storage.store(settings, &clock));
         let store = Tiered::around(store, Arc::clone(&clock));
-        let lasting = Lasting {
-            bookkeeper: Bookkeeper::new(&*store, Arc::clone(&clock)),
-            records: store
-                .records()
-                .unwrap_or_else(|| Arc::new(MemoryRecords::new(Arc::clone(&clock)))),
-            store,
-            clock,
-            event_hook: self.event_hook.map(Arc::new),
-            background: <_>::default(),
-            acquire_locks: <_>::default(),
-            grpc_methods: <_>::default(),
-            shedders: <_>::default(),
-            body_hook: <_>::default(),
-        };
-        let active = ArcSwap::from_pointee(ActivePolicies::new(self.policies, Arc::new(lasting)));
+        let has_local = settings.policies.iter().any(|policy| policy.local);
+        let shared = Arc::new(Shared::new(store, is_remote, clock, self.event_hook));
+        let compiled = ArcSwap::from_pointee(Compiled::new(self.policies, Arc::clone(&shared)));
         // A request under `local` policies does not wait for the orders, so they are fetched ahead.
-        if active.load().rules.iter().any(|rule| rule.local)
-            && tokio::runtime::Handle::try_current().is_ok()
-        {
-            drop(active.load().lasting.records.load_orders());
+        if has_local && tokio::runtime::Handle::try_current().is_ok() {
+            drop(shared.records.load_orders());
         }
-        Limiter(Arc::new(Reloadable { active, subsets: Mutex::default() }))
+        Limiter(Arc::new(Reloadable { compiled, shared, subsets: Mutex::default() }))
     }
 }
 
@@ -177,7 +113,7 @@ impl Limiter {
 
     /// The policies in force.
     pub fn policies(&self) -> Policies {
-        self.active().source.clone()
+        self.compiled().source.clone()
     }
 
     /// Replaces the policies. Each request sees the old ones or the new ones, never a mix, and a
@@ -193,7 +129,7 @@ impl Limiter {
                 return Err(LimiterError::PolicyInUse(lost.clone()));
             }
         }
-        let old = self.active();
+        let old = self.compiled();
         let (before, after) = (old.source.settings(), policies.settings());
         let is_moved = before.file.path() != after.file.path();
         #[cfg(feature = "redis")]
@@ -201,7 +137,7 @@ impl Limiter {
         if is_moved {
             return Err(LimiterError::StoreChanged);
         }
-        self.0.active.store(Arc::new(ActivePolicies::new(policies, Arc::clone(&old.lasting))));
+        self.0.compiled.store(Arc::new(Compiled::new(policies, Arc::clone(&self.0.shared))));
         Ok(())
     }
 
@@ -212,32 +148,28 @@ impl Limiter {
     /// result. It fails if the file cannot be written, or after two seconds in which Redis has taken
     /// nothing, or if the hook needs over five seconds. The work is then still kept and tried again.
     pub async fn flush(&self) -> Result<(), LimiterError> {
-        let lasting = Arc::clone(&self.active().lasting);
-        let counters = lasting.store.flush();
-        let saved = lasting.bookkeeper.flush().await.and(counters.await);
-        lasting.background.finish().await;
-        let delivered = match &lasting.event_hook {
-            Some(hook) => hook.flush().await,
-            None => Ok(()),
-        };
+        let shared = &self.0.shared;
+        let counters = shared.store.flush();
+        let saved = shared.bookkeeper.flush().await.and(counters.await);
+        let delivered = shared.delivery.flush().await.map_err(LimiterError::HookTooSlow);
         saved.map_err(LimiterError::from).and(delivered)
     }
 
     /// The response headers that a browser's script can read only if they are exposed, for
     /// `CorsLayer::expose_headers`. They follow the `headers` setting as it is now.
     pub fn exposed_headers(&self) -> Vec<HeaderName> {
-        self.active().source.dialects().exposed_fields()
+        self.compiled().source.dialects().exposed_fields()
     }
 
     /// Checks the names of a subset, and keeps reloads from dropping them while it lives.
     pub(crate) fn subset(&self, names: Arc<[String]>) -> Result<Arc<[String]>, LimiterError> {
         let mut subsets = lock(&self.0.subsets);
-        let active = self.active();
+        let compiled = self.compiled();
         if names.is_empty() {
             return Err(LimiterError::EmptySubset);
         }
         for name in names.iter() {
-            if active.find(name)?.definition.key == [Key::Manual] {
+            if compiled.matcher.find(name)?.definition.key == [Key::Manual] {
                 return Err(LimiterError::ManualInSubset(name.clone()));
             }
         }
@@ -252,22 +184,22 @@ impl Limiter {
         body: impl Fn(&Refusal) -> Bytes + Send + Sync + 'static,
     ) {
         let hook = BodyHook { content_type, body: Box::new(body) };
-        self.active().lasting.body_hook.store(Some(Arc::new(hook)));
+        self.0.shared.body_hook.store(Some(Arc::new(hook)));
     }
 
     #[inline]
-    fn active(&self) -> Arc<ActivePolicies> {
-        self.0.active.load_full()
+    pub(crate) fn compiled(&self) -> Arc<Compiled> {
+        self.0.compiled.load_full()
     }
 }
 
 impl fmt::Debug for Limiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let active = self.active();
-        let names: Vec<_> = active.policies.iter().map(|policy| policy.name()).collect();
+        let compiled = self.compiled();
+        let names: Vec<_> = compiled.policies.iter().map(|policy| policy.name()).collect();
         f.debug_struct("Limiter")
             .field("policies", &names)
-            .field("store", &active.lasting.store)
+            .field("store", &self.0.shared.store)
             .finish()
     }
 }

@@ -3,17 +3,21 @@
 use std::sync::Mutex;
 use std::task::{Context, Poll};
 
-use tower_quota_core::{Adjust, BoxFuture, Clock, Cost, Micros, Outcome};
+use tower_quota_core::{Adjust, BoxFuture, Clock, Cost, Micros, Outcome, Reply};
 
-use super::nested::Pass;
-use super::permit::{PendingOutcomes, gather};
+use super::seams::Streams;
+use super::state::RequestState;
 use crate::extension::RunningCost;
 
 const INTERVAL: Micros = Micros::SECOND;
 
+/// Newer outcomes that a remote store has yet to send, each with the index of its charge.
+pub(crate) type PendingOutcomes = BoxFuture<Vec<(usize, Outcome)>>;
+
 /// The mutexes are never locked. They only let a body that holds this be `Sync`.
 pub(super) struct Running {
-    pub(super) cost: RunningCost,
+    cost: RunningCost,
+    streams: Streams,
     /// For each charge, what has been spent beyond its cost so far.
     pub(super) paid: Vec<u64>,
     due: Micros,
@@ -23,61 +27,89 @@ pub(super) struct Running {
 }
 
 impl Running {
-    pub(super) fn new(cost: RunningCost, pass: &Pass, outcomes: &[Outcome]) -> Box<Self> {
-        let due = pass.active.lasting.clock.now().monotonic + INTERVAL;
-        let running =
-            Self { cost, paid: vec![0; outcomes.len()], due, timer: None, standings: None };
-        running.set_ceiling(pass, outcomes.iter().copied().enumerate());
+    pub(super) fn new(
+        cost: RunningCost,
+        streams: Streams,
+        state: &RequestState,
+        outcomes: &[Outcome],
+    ) -> Box<Self> {
+        let due = state.compiled.now() + INTERVAL;
+        let running = Self {
+            cost,
+            streams,
+            paid: vec![0; outcomes.len()],
+            due,
+            timer: None,
+            standings: None,
+        };
+        running.set_ceiling(state, outcomes.iter().copied().enumerate());
         Box::new(running)
     }
 
     /// About once a second, spends what the cost has grown beyond the charges that are open.
-    /// Returns whether it was time to.
-    pub(super) fn poll(&mut self, pass: &Pass, outcomes: &[Outcome], cx: &mut Context<'_>) -> bool {
-        let is_due = self.poll_due(&*pass.active.lasting.clock, cx);
-        if is_due {
-            self.pay(pass, outcomes);
+    pub(super) fn poll(
+        &mut self,
+        state: &RequestState,
+        outcomes: &[Outcome],
+        cx: &mut Context<'_>,
+    ) {
+        if self.poll_due(&*state.compiled.shared.clock, cx) {
+            self.pay(state, outcomes);
         }
         let asked = self.standings.as_mut().and_then(|standings| standings.get_mut().ok());
         if let Some(Poll::Ready(standings)) = asked.map(|standings| standings.as_mut().poll(cx)) {
             self.standings = None;
-            self.set_ceiling(pass, standings.into_iter());
+            self.set_ceiling(state, standings.into_iter());
         }
-        is_due
     }
 
-    fn pay(&mut self, pass: &Pass, outcomes: &[Outcome]) {
-        let (Pass { active, charges, .. }, total, mut peeks) =
-            (pass, self.cost.total(), Vec::new());
-        for (index, (charge, outcome)) in charges.iter().zip(outcomes).enumerate() {
-            let price = total.get(&active.policies[charge.policy].unit);
+    /// Whether something is still to be billed when the body ends.
+    pub(super) fn has_streams(&self) -> bool {
+        !self.streams.is_empty()
+    }
+
+    /// The body has ended. Returns the total.
+    pub(super) fn finish(&mut self, state: &RequestState, outcomes: &[Outcome]) -> Cost {
+        let total = self.cost.total();
+        state.compiled.matcher.warn_of_unknown_units(&total);
+        state.streamed(outcomes, &mut self.streams, &total);
+        total
+    }
+
+    fn pay(&mut self, state: &RequestState, outcomes: &[Outcome]) {
+        let (RequestState { compiled, selection, .. }, total, mut peeks) =
+            (state, self.cost.total(), Vec::new());
+        for (index, (charge, outcome)) in selection.charges.iter().zip(outcomes).enumerate() {
+            let price = total.get(&compiled.policies[charge.policy].unit);
             let Some(price) = price.filter(|_| outcome.receipt.is_some()) else { continue };
             let owed = price.saturating_sub(charge.cost).saturating_sub(self.paid[index]);
             if owed > 0 {
-                drop(active.counters.adjust(charge, Adjust::spend(owed)));
+                drop(compiled.counters.adjust(charge, Adjust::spend(owed)));
                 self.paid[index] += owed;
-                drop(pass.note_price((charge, outcome), price, None));
+                drop(state.ended((charge, outcome), price, None));
             }
-            peeks.extend(self.cost.is_watched().then(|| (index, active.counters.peek(charge))));
+            peeks.extend(self.cost.is_watched().then(|| (index, compiled.counters.peek(charge))));
         }
+        state.streamed(outcomes, &mut self.streams, &total);
         self.standings = (!peeks.is_empty()).then(|| gather(peeks).into());
     }
 
     /// The standings count all that has been paid. With none, as in an outage, the old ceiling stays.
-    fn set_ceiling(&self, pass: &Pass, standings: impl Iterator<Item = (usize, Outcome)>) {
+    fn set_ceiling(&self, state: &RequestState, standings: impl Iterator<Item = (usize, Outcome)>) {
         let (total, mut ceiling) = (self.cost.total(), Cost::default());
         for (index, outcome) in standings {
-            let charge = &pass.charges[index];
-            let policy = &pass.active.policies[charge.policy];
-            let Some(standing) =
-                outcome.standing.filter(|_| !policy.is_shadow && total.get(&policy.unit).is_some())
+            let charge = &state.selection.charges[index];
+            let policy = &state.compiled.policies[charge.policy];
+            let Some(standing) = outcome
+                .standing
+                .filter(|_| !policy.rule.shadow && total.get(&policy.unit).is_some())
             else {
                 continue;
             };
-            let most = match pass.active.charged_under_orders(*charge, charge.limit.into()) {
-                Err(_) => 0,
-                Ok(_) if charge.limit.is_unlimited() => u64::MAX,
-                Ok(_) => {
+            let most = match () {
+                () if state.is_forbidden(charge) => 0,
+                () if charge.limit.is_unlimited() => u64::MAX,
+                () => {
                     charge.cost.saturating_add(self.paid[index]).saturating_add(standing.remaining)
                 }
             };
@@ -105,4 +137,15 @@ impl Running {
         }
         is_due
     }
+}
+
+/// A reply that fails is left out, so the older standing stays.
+pub(super) fn gather(replies: Vec<(usize, Reply<Outcome>)>) -> PendingOutcomes {
+    Box::pin(async {
+        let mut outcomes = Vec::new();
+        for (index, reply) in replies {
+            outcomes.extend(reply.await.map(|outcome| (index, outcome)));
+        }
+        outcomes
+    })
 }

@@ -10,8 +10,9 @@ use notify::{Event, EventKind, RecommendedWatcher, RecursiveMode, Watcher};
 
 use super::Limiter;
 use super::error::LimiterError;
-use crate::file::{process_env, read_text};
-use crate::policy::{ConfigError, Policies};
+use crate::config::ConfigError;
+use crate::config::file::{process_env, read_text};
+use crate::policies::Policies;
 
 /// The first half of a file is often valid, so new text counts only once it has stood this long.
 const SETTLE: Duration = Duration::from_millis(200);

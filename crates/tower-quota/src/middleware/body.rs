@@ -59,7 +59,9 @@ impl<B: Body> Body for ResponseBody<B> {
             }
             Projected::Inner { mut body, held } => {
                 let polled = body.as_mut().poll_frame(cx);
-                held.iter_mut().for_each(|permit| permit.poll_running(cx));
+                if let Some(permit) = held {
+                    permit.poll_running(cx);
+                }
                 let frame = ready!(polled);
                 // Let go before the last frame leaves, so a client that has it all finds its slot free.
                 if held.is_some()

@@ -2,6 +2,7 @@ use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use http::response::Parts;
 use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_quota_core::BoxFuture;
@@ -9,7 +10,9 @@ use tower_quota_wire::Grpc;
 use tower_service::Service;
 
 use super::body::ResponseBody;
-use crate::limiter::{Decided, PendingOutcomes, Permit, Refusal};
+use crate::limiter::{Decided, PendingOutcomes, Permit};
+use crate::matching::Head;
+use crate::response::Refusal;
 
 pin_project! {
     /// The future of [`RateLimit`](crate::RateLimit).
@@ -64,7 +67,10 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
                 permit.start();
                 State::Running { future: inner.call(request), permit: Some(permit) }
             }
-            Err(refusal) => State::Refused { refusal, grpc: Grpc::of(request.headers()) },
+            Err(refusal) => State::Refused {
+                refusal: refusal.redirected(Refusal::is_redirected(Head::of(&request))),
+                grpc: Grpc::of(request.headers()),
+            },
         };
         Self { state }
     }
@@ -93,16 +99,17 @@ where
                 Projected::Running { future, permit } => {
                     let answer = ready!(future.poll(cx));
                     let mut permit = permit.take().expect("ResponseFuture polled after completion");
-                    let response = match answer {
-                        Ok(response) => response,
+                    let (head, body) = match answer {
+                        Ok(response) => response.into_parts(),
                         Err(error) => {
                             permit.fail();
                             return Poll::Ready(Err(error));
                         }
                     };
-                    let Some(standings) = permit.settle_by(&response) else {
-                        return Poll::Ready(Ok(finish(permit, response)));
+                    let Some(standings) = permit.settle_by(&head) else {
+                        return Poll::Ready(Ok(finish(permit, head, body)));
                     };
+                    let response = Response::from_parts(head, body);
                     state.set(State::Settling { standings, parked: Box::new((permit, response)) });
                 }
                 Projected::Settling { standings, .. } => {
@@ -112,7 +119,8 @@ where
                     {
                         let (mut permit, response) = *parked;
                         permit.update(standings);
-                        return Poll::Ready(Ok(finish(permit, response)));
+                        let (head, body) = response.into_parts();
+                        return Poll::Ready(Ok(finish(permit, head, body)));
                     }
                 }
                 Projected::Refused { .. } => {
@@ -129,20 +137,21 @@ where
 }
 
 #[inline(always)]
-fn finish<B>(permit: Permit, mut response: Response<B>) -> Response<ResponseBody<B>> {
-    permit.write_headers(&mut response);
+fn finish<B>(permit: Permit, mut head: Parts, body: B) -> Response<ResponseBody<B>> {
+    permit.write_headers(&mut head);
     let held = permit.needed_until_body_ends().then(|| Box::new(permit));
-    response.map(|body| ResponseBody::inner(body, held))
+    Response::from_parts(head, ResponseBody::inner(body, held))
 }
 
 impl Permit {
     /// Does for a handler's response what the layer does for its own policies: settles by
     /// `count_statuses` and `Cost`, adds the headers, and holds a slot until the body ends.
     pub async fn finish<B>(mut self, response: Response<B>) -> Response<ResponseBody<B>> {
-        if let Some(standings) = self.settle_by(&response) {
+        let (head, body) = response.into_parts();
+        if let Some(standings) = self.settle_by(&head) {
             self.update(standings.await);
         }
-        finish(self, response)
+        finish(self, head, body)
     }
 }
 

@@ -5,8 +5,9 @@ use http::HeaderValue;
 use tower_layer::Layer;
 
 use super::service::RateLimit;
-use crate::limiter::{Limiter, LimiterError, Refusal};
-use crate::policy::Policies;
+use crate::limiter::{Limiter, LimiterError};
+use crate::policies::Policies;
+use crate::response::Refusal;
 
 /// Applies [`Policies`] to a service. Its clones, and every service that it wraps, share one state.
 ///

@@ -9,6 +9,7 @@ use super::body::ResponseBody;
 use super::future::ResponseFuture;
 use super::layer::LayerConfig;
 use crate::limiter::Asker;
+use crate::matching::Head;
 
 /// The service that [`RateLimitLayer`](crate::RateLimitLayer) makes.
 ///
@@ -35,7 +36,8 @@ where
     #[inline]
     fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
         let LayerConfig { limiter, only, with_decision } = &*self.config;
-        match limiter.decide(&request, only.as_deref().map_or(Asker::Layer, Asker::Only)) {
+        match limiter.decide(Head::of(&request), only.as_deref().map_or(Asker::Layer, Asker::Only))
+        {
             Answer::Ready(decided) => {
                 ResponseFuture::decided(decided, &mut self.inner, request, *with_decision)
             }

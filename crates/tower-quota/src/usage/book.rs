@@ -4,12 +4,13 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use tower_quota_core::ledger::{self, Row, SHARDS};
-use tower_quota_core::{Day, KeyHash, Limit, Rule, TimeZone};
+use tower_quota_core::{Day, KeyHash, Limit, TimeZone};
 
 use super::Bookkeeper;
 use super::import::Import;
 use super::note::Note;
-use crate::policy::{Policy, Settings};
+use crate::config::Settings;
+use crate::policies::ActivePolicy;
 
 // A caller's columns. Those from 4 on are imported, in pairs of the same two.
 pub(crate) const USED: u32 = 0;
@@ -40,15 +41,15 @@ pub(crate) struct Book {
 }
 
 impl Book {
-    /// `id` stands for the policy's name and key. Without `is_metered`, it is the book that only lists
+    /// Without `is_metered`, it is the book that only lists
     /// callers. That one is kept for less time, so it must not be the one with the usage.
     pub(crate) fn new(
         keeper: &Bookkeeper,
         settings: &Settings,
-        policy: &Policy,
-        (id, rule): (u64, &Rule),
+        &ActivePolicy { index, id, ref rule, .. }: &ActivePolicy,
         is_metered: bool,
     ) -> Self {
+        let policy = &settings.policies[index];
         let zone = policy.timezone.as_ref().unwrap_or_else(|| TimeZone::utc());
         let keep =
             |usage| policy.days_kept(if usage { settings.keep_usage } else { Duration::ZERO });

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use serde::Deserialize;
 use serde_json::Value;
+use tower_quota_core::internal;
 use tower_quota_core::ledger::{Earlier, Ledger, Only, Row, Stored};
 use tower_quota_core::{
     Algorithm, Charge, Clock, Day, KeyHash, Limit, Micros, Period, Record, Rule, StoreError,
@@ -19,15 +21,16 @@ use super::book::{ABOUT, Book, IMPORTED_UNTIL, IS_OPEN, REFUSED, USED, about, sh
 use super::note::{Before, Boundary, Note, Profile, Sighting};
 use super::pending::Rows;
 use super::writer::Numbering;
-use crate::policy::Allowance;
+use crate::config::{Allowance, StoredAllowance};
 
-const QUARTER_HOUR: u64 = Micros::QUARTER_HOUR.0;
+const QUARTER_HOUR: u64 = internal::QUARTER_HOUR.0;
 /// A list is read in 256 parts, and this many at once.
 const PARTS: u8 = 16;
 /// Usage that a counter has is in the ledger after this long.
 const DELIVERY: Duration = Duration::from_millis(1500);
 
 /// Where a policy's counters are.
+#[derive(Clone)]
 pub(crate) struct Counters {
     pub(super) ledger: Option<Arc<dyn Ledger>>,
     /// They are in this instance's file, beside Redis.
@@ -344,9 +347,9 @@ fn read_listed(record: &Record) -> Option<(KeyHash, Listed)> {
         seen: (value["seen"].as_u64()?, value["number"].as_u64()),
         profile: Profile {
             texts: texts.collect::<Option<_>>()?,
-            allowance: Allowance::from_json(&value["allowance"]),
+            allowance: allowance_in(&value["allowance"]),
         },
-        charged: Allowance::from_json(&value["charged"])?.limit()?,
+        charged: allowance_in(&value["charged"])?.limit()?,
         billing_day: *record.id.last()?,
     };
     Some((KeyHash::from_bytes(*record.id.first_chunk()?), listed))
@@ -418,7 +421,7 @@ fn read_counter(stored: &Stored, period: Period) -> Option<Counter> {
     let starts = (starts[0] != starts[1])
         .then(|| starts.map(|quarters| Micros(quarters.saturating_mul(QUARTER_HOUR))));
     let end =
-        if period.is_dated() { Micros(end).nearest(Micros::QUARTER_HOUR) } else { Micros(end) };
+        if period.is_dated() { Micros(end).nearest(internal::QUARTER_HOUR) } else { Micros(end) };
     Some(Counter { spent, previous, at: Micros(at), end, starts })
 }
 
@@ -455,4 +458,8 @@ pub(crate) fn has_fired(
             .filter_map(|[_, current]| current.as_ref())
             .any(|claim| claim.spent > 0 && claim.end > now)
     }
+}
+
+fn allowance_in(json: &Value) -> Option<Allowance> {
+    StoredAllowance::deserialize(json).ok()?.read()
 }

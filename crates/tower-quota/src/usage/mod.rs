@@ -1,7 +1,8 @@
 //! The ledger: who has used how much on which day. It only watches requests, and knows nothing of
-//! their counters but when a window ends.
+//! their counters but when a window ends. [`Books`] has its seams.
 
 mod book;
+mod books;
 mod import;
 mod memory;
 mod note;
@@ -12,10 +13,11 @@ mod writer;
 use std::sync::Arc;
 
 use tower_quota_core::ledger::{Ledger, Row};
-use tower_quota_core::{Clock, KeyHash, Store, StoreError};
+use tower_quota_core::{Clock, KeyHash, Records, StoreError};
 
 pub(crate) use self::book::{Book, REFUSED, USED};
-pub(crate) use self::import::has_fired;
+pub(crate) use self::books::{Books, Streams, window_end};
+pub(crate) use self::import::{Counters as EarlierCounters, has_fired};
 use self::memory::MemoryLedger;
 pub(crate) use self::note::{Note, Profile, Sighting};
 pub use self::reading::UsageWarning;
@@ -37,10 +39,9 @@ enum Way {
 }
 
 impl Bookkeeper {
-    pub(crate) fn new(store: &dyn Store, clock: Arc<dyn Clock>) -> Self {
-        let ledger_of = |store: &dyn Store| store.records()?.ledger();
-        let local = store.local().and_then(|local| ledger_of(&*local));
-        let way = match ledger_of(store) {
+    pub(crate) fn new(records: &dyn Records, clock: Arc<dyn Clock>) -> Self {
+        let local = records.local_ledger();
+        let way = match records.ledger() {
             Some(ledger) => Way::Store(Writer::new(ledger, Arc::clone(&clock))),
             None => Way::Memory(Box::default()),
         };

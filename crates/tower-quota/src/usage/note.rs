@@ -5,7 +5,7 @@
 use bytes::{Buf, BufMut};
 use tower_quota_core::{Day, KeyHash, Limit, Micros, Period, TimeZone};
 
-use crate::policy::Allowance;
+use crate::config::Allowance;
 
 /// The most by which the store's clock is taken to be ahead of an instance's.
 const SKEW: Micros = Micros::from_seconds(600);

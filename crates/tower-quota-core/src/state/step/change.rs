@@ -1,11 +1,12 @@
 //! Changes after the decision: ending a charge, and adjusting a key.
 
 use super::Step;
-use crate::algorithm::{Earlier, Meter, Tally};
+use crate::algorithm::{Counter, Earlier};
+use crate::change::{Adjust, End};
 use crate::charge::{Outcome, Receipt};
 use crate::rule::Algorithm;
 use crate::state::{Form, Full, Rank, Rare};
-use crate::store::{Adjust, End};
+use crate::tally::Tally;
 use crate::time::{Micros, Now};
 
 impl Step<'_> {
@@ -77,11 +78,11 @@ impl Step<'_> {
     }
 
     fn change_earlier(&mut self, amount: u64, is_refund: bool, earlier: Earlier) {
-        self.set_aside();
+        self.save_slower_plans_bucket();
         if self.tracks_settled() && !(is_refund && self.charge.refundable) {
             self.with_settled(|settled| settled.change_earlier(amount, is_refund, earlier));
         }
-        self.meter().change_earlier(amount, is_refund, earlier);
+        self.counter().change_earlier(amount, is_refund, earlier);
         self.keep();
     }
 
@@ -91,8 +92,7 @@ impl Step<'_> {
         let (generation, flags) = (rank.generation.wrapping_add(1), rank.flags & Rank::CHANGED);
         (record.rank, record.in_flight) =
             (Rank { generation, flags, ..Rank::default() }, in_flight);
-        record.rare = rare
-            .map(|old| Box::new(Rare { queue: old.queue, lease: old.lease, ..Rare::default() }));
+        record.rare = rare.map(|old| Box::new(Rare { queue: old.queue, ..Rare::default() }));
         // A window that has dates closes, so that the next goes by the dates as they are then.
         if self.terms.keeps_previous && !self.charge.limit.period().is_dated() {
             self.current.spent = 0;
@@ -103,20 +103,20 @@ impl Step<'_> {
     /// Replaces the charge by its price. With `settled`, a token bucket then holds no more than that
     /// and the charges still in flight.
     fn reprice(&mut self, receipt: Receipt, cost: u64, end: End, settled: Option<Tally>) {
-        self.set_aside();
+        self.save_slower_plans_bucket();
         let pending = self.pending();
         let settled = settled.filter(|_| self.state.slower().is_empty());
-        let mut meter = self.meter();
-        meter.end(receipt, cost, end);
+        let mut counter = self.counter();
+        counter.end(receipt, cost, end);
         if let Some(settled) = settled {
-            meter.cap(&settled, pending);
+            counter.cap(&settled, pending);
         }
         self.keep();
         if let (Form::Full(record), true) = (&mut self.state.0, end.price() < cost) {
             let slower = record.rare.iter_mut().flat_map(|rare| &mut rare.slower);
             for slower in slower.filter(|slower| receipt.at <= slower.at) {
                 let mut refunded = *slower;
-                Meter::new(&self.terms, &mut refunded, Now::default()).end(receipt, cost, end);
+                Counter::new(&self.terms, &mut refunded, Now::default()).end(receipt, cost, end);
                 slower.spent = refunded.spent;
             }
         }

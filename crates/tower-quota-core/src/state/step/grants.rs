@@ -4,10 +4,11 @@
 //! is no operation that could be lost, torn or repeated.
 
 use super::Step;
-use crate::algorithm::{Tally, Terms, bucket};
+use crate::algorithm::{Terms, bucket};
 use crate::charge::GrantEnd;
 use crate::rule::Algorithm;
 use crate::state::Form;
+use crate::tally::Tally;
 use crate::time::Micros;
 
 impl Step<'_> {

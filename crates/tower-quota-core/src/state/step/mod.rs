@@ -5,13 +5,11 @@ mod grants;
 mod observe;
 
 use super::{Form, Full, Rank, State, Waiter};
-use crate::algorithm::{Meter, Tally, Terms, bucket};
+use crate::algorithm::{Counter, Terms, bucket};
 use crate::charge::{Charge, Outcome, Receipt, Standing, Verdict};
 use crate::rule::{Algorithm, Rule};
+use crate::tally::Tally;
 use crate::time::{Micros, Now};
-
-/// Buckets set aside for one key. More limits than this on one key share the last place.
-const MAX_SLOWER: usize = 4;
 
 /// One charge applied to one key's [`State`] at one moment.
 ///
@@ -27,6 +25,8 @@ pub struct Step<'a> {
     now: Now,
     /// The key's spending as this charge's limit sees it now.
     current: Tally,
+    /// It is known to be [plain](Step::is_plain). Where this is a constant, the compiler drops the rest.
+    is_plain: bool,
 }
 
 impl<'a> Step<'a> {
@@ -34,10 +34,36 @@ impl<'a> Step<'a> {
     #[inline(always)]
     pub fn new(state: &'a mut State, rule: &'a Rule, charge: &'a Charge, now: Now) -> Self {
         let terms = Terms::new(rule, charge, now);
-        let mut step = Self { state, rule, charge, terms, now, current: Tally::default() };
-        if charge.ended_grant.at.max(charge.open_grant.at) > Micros::ZERO {
+        let mut step =
+            Self { state, rule, charge, terms, now, current: Tally::default(), is_plain: false };
+        if charge.has_grants() {
             step.end_grants();
         }
+        step.read(None);
+        step
+    }
+
+    /// Whether the key holds only a tally, and the charge brings no block, grant or refund.
+    #[inline(always)]
+    pub(crate) fn is_plain(state: &State, rule: &Rule, charge: &Charge) -> bool {
+        state.full().is_none()
+            && rule.block_for == Micros::ZERO
+            && !charge.refundable
+            && !charge.has_grants()
+    }
+
+    /// A step that [is plain](Self::is_plain). `algorithm` counts the charge's limit, and keeps no log or slots.
+    #[inline(always)]
+    pub(crate) fn plain(
+        algorithm: Algorithm,
+        state: &'a mut State,
+        rule: &'a Rule,
+        charge: &'a Charge,
+        now: Now,
+    ) -> Self {
+        let terms = Terms::under(algorithm, rule, charge, now);
+        let mut step =
+            Self { state, rule, charge, terms, now, current: Tally::default(), is_plain: true };
         step.read(None);
         step
     }
@@ -55,11 +81,11 @@ impl<'a> Step<'a> {
     #[inline(always)]
     pub fn judge(&mut self) -> Verdict {
         let cost = self.charge.cost;
-        if cost > self.terms.capacity && !self.charge.is_slot() {
+        if cost > self.terms.capacity && !self.is_slot() {
             return Verdict::TooLarge;
         }
-        let meter = self.meter();
-        let (mut wait, delay) = (meter.wait(cost), meter.delay(cost));
+        let counter = self.counter();
+        let (mut wait, delay) = (counter.wait(cost), counter.delay(cost));
         if wait > Micros::SECOND
             && self.rule.expects_refunds
             && self.pending() > 0
@@ -67,7 +93,7 @@ impl<'a> Step<'a> {
         {
             wait = Micros::SECOND;
         }
-        match wait.max(self.state.blocked_for(self.now.monotonic)) {
+        match wait.max(self.blocked_for()) {
             Micros::ZERO => Verdict::Admitted { delay },
             wait => Verdict::Refused { wait },
         }
@@ -77,13 +103,13 @@ impl<'a> Step<'a> {
     #[inline(always)]
     pub fn commit(&mut self, verdict: Verdict) -> Outcome {
         let cost = self.charge.cost;
-        if self.charge.is_slot() {
+        if self.is_slot() {
             self.state.full_mut().in_flight += 1;
             return Outcome { receipt: Some(Receipt::default()), ..self.outcome(verdict) };
         }
         self.count_request();
-        self.set_aside();
-        if self.charge.refundable {
+        self.save_slower_plans_bucket();
+        if !self.is_plain && self.charge.refundable {
             let record = self.state.full_mut();
             if record.pending == 0 && cost > 0 && self.terms.algorithm == Algorithm::TokenBucket {
                 record.settled = record.tally;
@@ -94,21 +120,22 @@ impl<'a> Step<'a> {
             self.with_settled(|settled| settled.spend(cost));
         }
         let generation = self.state.rank().generation.into();
-        let receipt = Receipt { generation, ..self.meter().spend(cost) };
+        let receipt = Receipt { generation, ..self.counter().spend(cost) };
         let standing = self.keep();
         Outcome { verdict, standing: Some(standing), receipt: Some(receipt), starts_block: false }
     }
 
     /// The outcome of a charge that is not committed. A refusal that settled spending alone would
     /// have caused starts a block.
+    #[inline(always)]
     pub fn decline(&mut self, mut verdict: Verdict) -> Outcome {
         if verdict.is_refusal() {
             self.count_request();
         }
         if let Verdict::Refused { wait } = &mut verdict
-            && self.rule.block_for > Micros::ZERO
-            && !self.charge.is_slot()
-            && self.state.blocked_for(self.now.monotonic) == Micros::ZERO
+            && self.has_blocks()
+            && !self.is_slot()
+            && self.blocked_for() == Micros::ZERO
             && !self.fits_without_pending()
         {
             // The block outlasts the wait, or a try between the two would start another.
@@ -129,7 +156,7 @@ impl<'a> Step<'a> {
     /// Puts `waiter` into this key's queue for slots, or takes it out. Returns false if the
     /// queue is full.
     pub(crate) fn queue(&mut self, waiter: &Waiter, stay: bool) -> bool {
-        if !self.charge.is_slot() {
+        if !self.is_slot() {
             return true;
         }
         let (priority, record) = (self.charge.priority, self.state.full_mut());
@@ -142,22 +169,25 @@ impl<'a> Step<'a> {
         true
     }
 
+    #[inline(always)]
     fn outcome(&mut self, verdict: Verdict) -> Outcome {
-        self.read(None);
-        let blocked = self.state.blocked_for(self.now.monotonic) > Micros::ZERO;
+        if !self.is_plain {
+            self.read(None);
+        }
+        let blocked = self.blocked_for() > Micros::ZERO;
         let mut standing = self.standing();
         if let Verdict::Refused { wait } = verdict {
             standing.remaining = if blocked { 0 } else { standing.remaining };
-            standing.reset = if self.charge.is_slot() { Micros::ZERO } else { wait };
+            standing.reset = if self.is_slot() { Micros::ZERO } else { wait };
         }
         Outcome { verdict, standing: Some(standing), ..Outcome::default() }
     }
 
-    /// The meter's standing, with what only the state knows.
+    /// The counter's standing, with what only the state knows.
     #[inline(always)]
     fn standing(&mut self) -> Standing {
         let cost = self.charge.cost;
-        let mut standing = self.meter().standing(cost);
+        let mut standing = self.counter().standing(cost);
         // A share is paid for, but not used yet.
         if self.rule.leases {
             standing.used = standing.used.saturating_sub(self.pending());
@@ -180,7 +210,7 @@ impl<'a> Step<'a> {
         if longer {
             self.state.set_tally(tally);
         }
-        if let Form::Full(record) = &mut self.state.0 {
+        if let (false, Form::Full(record)) = (self.is_plain, &mut self.state.0) {
             if longer && now < record.settled.expires {
                 record.settled.expires = tally.expires;
             }
@@ -199,14 +229,14 @@ impl<'a> Step<'a> {
         }
         self.current = tally;
         let now = self.now;
-        self.meter().advanced(now);
+        self.counter().advanced(now);
     }
 
     #[inline(always)]
-    fn meter(&mut self) -> Meter<'_> {
+    fn counter(&mut self) -> Counter<'_> {
         let is_log = self.terms.algorithm == Algorithm::SlidingLog;
         let log = is_log.then(|| &mut self.state.rare_mut().log);
-        Meter { terms: &self.terms, tally: &mut self.current, log }
+        Counter { terms: &self.terms, tally: &mut self.current, log }
     }
 
     /// Stores `current`, and returns where the key then stands.
@@ -222,7 +252,7 @@ impl<'a> Step<'a> {
             true => (used | 1).ilog2() as u8,
             false => (used * throttled / capacity) as u8,
         };
-        rank.set_linger(self.rule.linger(&self.charge.limit));
+        rank.set_linger(self.rule.linger_under(self.terms.algorithm, self.charge.limit.period()));
         self.state.set_tally(self.current);
         standing
     }
@@ -234,23 +264,35 @@ impl<'a> Step<'a> {
         rank.requests = if has_refilled { 1 } else { rank.requests.saturating_add(1) };
     }
 
-    /// Keeps a copy of the bucket, if a write under this limit would erase a slower limit's spending.
+    /// Call it before each write to the tally.
     #[inline(always)]
-    fn set_aside(&mut self) {
+    fn save_slower_plans_bucket(&mut self) {
         let rank = self.state.rank();
         rank.flags |= if self.charge.limits_vary { Rank::SHARED } else { 0 };
-        let varies = rank.flags & Rank::SHARED != 0 && self.terms.is_bucket();
-        if varies && bucket::is_slower(&self.terms, &self.state.tally(), self.now.monotonic) {
-            let (tally, slower) = (self.state.tally(), &mut self.state.rare_mut().slower);
-            slower.retain(|earlier| earlier.expires > tally.expires);
-            slower.truncate(MAX_SLOWER - 1);
-            slower.push(tally);
+        if rank.flags & Rank::SHARED != 0 && self.terms.is_bucket() {
+            // A copy, so that the step itself can stay in registers.
+            self.state.save_slower_plans_bucket(&{ self.terms }, self.now.monotonic);
         }
     }
 
-    #[inline]
+    #[inline(always)]
+    fn is_slot(&self) -> bool {
+        self.terms.algorithm.counts_in_flight()
+    }
+
+    #[inline(always)]
+    fn has_blocks(&self) -> bool {
+        !self.is_plain && self.rule.block_for > Micros::ZERO
+    }
+
+    #[inline(always)]
+    fn blocked_for(&self) -> Micros {
+        if self.is_plain { Micros::ZERO } else { self.state.blocked_for(self.now.monotonic) }
+    }
+
+    #[inline(always)]
     fn pending(&self) -> u64 {
-        self.state.full().map_or(0, |record| record.pending)
+        self.state.full().filter(|_| !self.is_plain).map_or(0, |record| record.pending)
     }
 
     #[inline]
@@ -261,15 +303,15 @@ impl<'a> Step<'a> {
     /// Whether the state keeps its settled spending apart just now.
     #[inline]
     fn tracks_settled(&self) -> bool {
-        self.rule.block_for > Micros::ZERO || self.is_capped()
+        self.has_blocks() || self.is_capped()
     }
 
     /// Runs `change` on the settled spending and keeps the result.
-    fn with_settled<T>(&mut self, change: impl FnOnce(&mut Meter<'_>) -> T) -> T {
+    fn with_settled<T>(&mut self, change: impl FnOnce(&mut Counter<'_>) -> T) -> T {
         let Full { settled, rare, .. } = self.state.full_mut();
         let is_log = self.terms.algorithm == Algorithm::SlidingLog;
         let log = is_log.then(|| &mut rare.get_or_insert_default().settled_log);
-        change(&mut Meter { terms: &self.terms, tally: settled, log }.advanced(self.now))
+        change(&mut Counter { terms: &self.terms, tally: settled, log }.advanced(self.now))
     }
 
     /// Whether the cost would fit if every charge in flight were refunded.
@@ -277,10 +319,10 @@ impl<'a> Step<'a> {
         let (cost, pending) = (self.charge.cost, self.pending());
         let fits = match self.tracks_settled() {
             true => self.with_settled(|settled| settled.wait(cost)) == Micros::ZERO,
-            false => self.meter().used().saturating_sub(pending) + cost <= self.terms.capacity,
+            false => self.counter().used().saturating_sub(pending) + cost <= self.terms.capacity,
         };
         let fits_in = |&slower: &Tally| {
-            Meter::new(&self.terms, &mut { slower }, self.now).wait(cost) == Micros::ZERO
+            Counter::new(&self.terms, &mut { slower }, self.now).wait(cost) == Micros::ZERO
         };
         fits && self.state.slower().iter().all(fits_in)
     }

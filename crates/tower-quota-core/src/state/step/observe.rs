@@ -1,13 +1,20 @@
 //! Bringing this process's mirror of a key into line with a remote store.
 
 use super::Step;
-use crate::algorithm::{Tally, bucket};
+use crate::algorithm::bucket;
+use crate::change::Adjust;
 use crate::rule::Algorithm;
-use crate::store::Adjust;
-use crate::tiered::Seen;
+use crate::tally::{Seen, Tally};
 use crate::time::Micros;
 
 impl Step<'_> {
+    /// Where the key stands now, for a remote store to [report](crate::Rule::report).
+    pub fn seen(&mut self) -> Seen {
+        self.read(None);
+        let (in_flight, blocked_for) = (self.pending(), self.blocked_for());
+        Seen { tally: self.current, in_flight, blocked_for, is_partial: false }
+    }
+
     /// Replaces the spending and the block by what a remote store has.
     pub(crate) fn observe(&mut self, seen: &Seen) {
         // A charge in flight may have been made in an outage, and not have been sent yet.
@@ -20,7 +27,7 @@ impl Step<'_> {
             return self.adjust(Adjust::Block(seen.blocked_for));
         }
         self.count_request();
-        self.set_aside();
+        self.save_slower_plans_bucket();
         let (terms, now) = (self.terms, self.now.monotonic);
         self.current =
             Tally { at: now, expires: now + (seen.tally.expires - seen.tally.at), ..seen.tally };

@@ -1,12 +1,12 @@
 //! The writer's thread. A batch is kept until the store confirms it, and sent again unchanged, so that the
 //! store can tell a repeat.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use tokio::time::timeout;
+use tower_quota_core::internal::random;
 use tower_quota_core::ledger::{Batch, SHARDS};
 use tower_quota_core::{Micros, StoreError};
 
@@ -28,7 +28,7 @@ pub(in crate::usage) struct Numbering {
 
 impl Default for Numbering {
     fn default() -> Self {
-        Self { writer: RandomState::new().hash_one(0), next: 0 }
+        Self { writer: random(), next: 0 }
     }
 }
 

@@ -1,0 +1,168 @@
+//! What a policy's settings come to, with the defaults filled in.
+
+use std::time::Duration;
+
+use ipnet::IpNet;
+use tower_quota_core::{Algorithm, Limit, MAX_COUNT, Micros, Period, Rule};
+use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
+
+use super::definition::{Mode, Policy};
+use super::key::{Condition, Key, ranges_in};
+use super::settings::{ClientIp, Settings};
+use crate::syntax::word;
+
+impl Policy {
+    /// The algorithm that is set, or else the one that the other settings imply.
+    pub fn effective_algorithm(&self) -> Algorithm {
+        let is_fixed = self.is_metered() || self.timezone.is_some();
+        let usual = if is_fixed { Algorithm::FixedWindow } else { Algorithm::default() };
+        self.algorithm.unwrap_or_else(|| usual.for_limit(&self.limit))
+    }
+
+    /// Whether it has `meter`, which a limit that only counts implies.
+    pub fn is_metered(&self) -> bool {
+        self.meter || self.limit.is_unlimited()
+    }
+
+    /// Whether the store keeps a list of its callers.
+    pub fn lists_callers(&self) -> bool {
+        self.is_metered() || !self.label.is_empty()
+    }
+
+    /// For how many days the ledger keeps a day's usage: `wanted`, or the most that two of its periods in a
+    /// row can take if that is more. New dates can make a month nearly twice as long.
+    pub fn days_kept(&self, wanted: Duration) -> u32 {
+        let days = |span: Micros| span.0.div_ceil(Micros::DAY.0) as u32;
+        let two_periods = |limit: Limit| match limit.period() {
+            Period::Month => 93,
+            period => 2 * days(period.length()).max(1) + days(period.sliver()),
+        };
+        self.limits().map(two_periods).fold(days(wanted.into()), u32::max)
+    }
+
+    /// The limit with its burst.
+    pub fn effective_limit(&self) -> Limit {
+        self.burst.and_then(|burst| self.limit.with_burst(burst).ok()).unwrap_or(self.limit)
+    }
+
+    /// The longest time in its queue, or zero if it has none.
+    pub fn effective_max_wait(&self) -> Duration {
+        let queues =
+            matches!(self.effective_algorithm(), Algorithm::LeakyBucket | Algorithm::Adaptive);
+        self.max_wait.unwrap_or(Duration::from_secs(queues.into()))
+    }
+
+    /// The most requests that wait for one key's slots.
+    pub fn effective_max_queue(&self) -> u64 {
+        if self.is_adaptive() {
+            return self.max_queue.unwrap_or(10_000);
+        }
+        let largest = self.limits().map(|limit| limit.count()).max().unwrap_or(0);
+        self.max_queue.unwrap_or((10 * largest).max(1000))
+    }
+
+    /// How many leading bits of an IPv4 and of an IPv6 address make one caller.
+    pub fn effective_prefixes(&self, client_ip: &ClientIp) -> (u8, u8) {
+        (self.ipv4_prefix.unwrap_or(32), self.ipv6_prefix.unwrap_or(client_ip.ipv6_prefix))
+    }
+
+    /// The ranges that `when.ip` confines it to; none if it applies to every address.
+    pub fn address_ranges(&self) -> Vec<IpNet> {
+        ranges_in(&self.when)
+    }
+
+    /// The price of a request that nothing else prices.
+    pub fn effective_cost(&self) -> u64 {
+        self.cost.unwrap_or(1)
+    }
+
+    /// The unit that the headers show.
+    pub fn effective_unit(&self) -> &str {
+        match self.unit.as_deref() {
+            _ if self.is_concurrency() => CONCURRENT_REQUESTS,
+            Some(unit) if !unit.eq_ignore_ascii_case(REQUESTS) => unit,
+            _ => REQUESTS,
+        }
+    }
+
+    /// The `reason` of its refusals.
+    pub fn effective_reason(&self) -> String {
+        self.reason.clone().unwrap_or_else(|| {
+            if self.is_adaptive() {
+                return "overloaded".to_owned();
+            }
+            let parts: Vec<_> = self.key.iter().map(|part| word::canonical(part.name())).collect();
+            parts.join("-") + if self.is_concurrency() { "-concurrency" } else { "-rate" }
+        })
+    }
+
+    /// The `title` of its refusals.
+    pub fn effective_title(&self) -> &str {
+        self.title.as_deref().unwrap_or(if self.is_adaptive() {
+            "Temporarily reduced capacity"
+        } else {
+            "Quota exceeded"
+        })
+    }
+
+    /// The `detail` of its refusals.
+    pub fn effective_detail(&self) -> &str {
+        self.detail.as_deref().unwrap_or(match self.is_concurrency() {
+            _ if self.is_adaptive() => {
+                "The service is overloaded. Send the request again after the time in Retry-After."
+            }
+            true => "Too many requests are in progress. Send this one again when one has finished.",
+            false => "The quota is spent. Send the request again after the time in Retry-After.",
+        })
+    }
+
+    /// The most that an idle caller with `limit` can spend at once.
+    pub fn capacity(&self, limit: &Limit) -> u64 {
+        self.effective_algorithm().capacity(limit, self.effective_max_wait().into())
+    }
+
+    /// The policy's own limit, then those of its plans and overrides.
+    pub fn limits(&self) -> impl Iterator<Item = Limit> {
+        let others = self.plans.values().chain(self.overrides.0.values());
+        [self.effective_limit()].into_iter().chain(others.filter_map(|allowance| allowance.limit()))
+    }
+
+    /// Whether it sheds load under a limit that it finds by itself.
+    pub fn is_adaptive(&self) -> bool {
+        self.algorithm == Some(Algorithm::Adaptive)
+    }
+
+    /// The most requests in flight that an adaptive policy allows, if it has been given a limit.
+    pub fn ceiling(&self) -> Option<u64> {
+        Some(self.limit.count()).filter(|&count| self.is_adaptive() && count < MAX_COUNT)
+    }
+
+    /// Every condition that it has: its own, and those of its prices and priorities.
+    pub fn conditions(&self) -> impl Iterator<Item = &(String, Condition)> {
+        let costs = self.costs.iter().flat_map(|case| &case.when);
+        self.when.iter().chain(costs).chain(self.priorities.iter().flat_map(|case| &case.when))
+    }
+
+    /// What a store is told of it. Two policies share their spending if their rules have one
+    /// [identity](Rule::identity).
+    pub fn rule(&self, settings: &Settings) -> Rule {
+        let mut rule = Rule::new(&self.name, self.effective_algorithm());
+        rule.key = word::canonical(&self.key.iter().map(Key::name).collect::<Vec<_>>().join(","));
+        rule.max_wait = self.effective_max_wait().into();
+        rule.max_queue = self.effective_max_queue();
+        rule.expects_refunds = !self.count_statuses.is_empty() || self.lease;
+        rule.timezone = self.timezone.clone();
+        rule.keeps_previous = self.is_metered();
+        rule.leases = self.lease;
+        rule.block_for = self.block_for.unwrap_or_default().into();
+        rule.shadow = self.mode == Mode::Shadow;
+        rule.max_keys = settings.max_keys;
+        rule.local = self.local;
+        rule.on_failure = self.on_failure.unwrap_or(settings.on_failure);
+        rule
+    }
+
+    pub(crate) fn is_concurrency(&self) -> bool {
+        self.effective_algorithm().counts_in_flight()
+    }
+}

@@ -1,0 +1,191 @@
+//! Validation of the top level.
+
+use ipnet::IpNet;
+use tower_quota_core::{Micros, Period};
+use tower_quota_wire::Dialects;
+
+use super::error::{ConfigError, Place};
+use super::key::{Key, Source};
+use super::settings::{ClientIp, Exemption, Settings, StoreFile};
+use super::validate_matching::{check_methods, check_paths};
+use super::validate_policy::{NAME_RULE, check_policy};
+use crate::syntax::address;
+use crate::syntax::path::Forms;
+use crate::syntax::word::{self, quote};
+
+pub(crate) const MAX_POLICIES: usize = 1000;
+const MAX_IDENTITIES: usize = 1000;
+const MAX_KEYS: usize = 100_000_000;
+
+impl Settings {
+    pub(crate) fn validate(mut self) -> Result<Self, ConfigError> {
+        let uri = &self.problem_type;
+        Place::top("problem_type").require(
+            !uri.is_empty() && !uri.contains(|c: char| c.is_whitespace() || c.is_control()),
+            "this is not a URI; write one like \"https://api.example.com/problems/rate-limit\"",
+        )?;
+        Dialects::new(self.headers.iter().copied())
+            .map_err(|conflict| Place::top("headers").error(conflict))?;
+        Place::top("store").setting("max_keys").require(
+            (1..=MAX_KEYS).contains(&self.max_keys),
+            "write a number from 1 to 100,000,000",
+        )?;
+        Place::top("store").setting("keep_usage").require(
+            (1..=36_600).contains(&(self.keep_usage.as_secs() / 86_400)),
+            "write a span from 1 day to 100 years",
+        )?;
+        unmap(&mut self.client_ip.trusted_proxies);
+        check_client_ip(&self.client_ip)?;
+        check_identities(&self.identities)?;
+
+        let list = Place::top("policy");
+        Place::default().require(
+            !self.policies.is_empty(),
+            "there is no policy; add a [[policy]] with a name and a limit",
+        )?;
+        list.require(self.policies.len() <= MAX_POLICIES, "there are more than 1,000 policies")?;
+        for (index, policy) in self.policies.iter().enumerate() {
+            let place = list.item(index).in_policy(&policy.name);
+            check_policy(policy, &self, &place)?;
+            place.setting("name").require(
+                self.find(&policy.name).is_some_and(|first| std::ptr::eq(first, policy)),
+                "an earlier policy has this name, ignoring case; rename one",
+            )?;
+        }
+        for (index, exemption) in self.exemptions.iter().enumerate() {
+            check_exemption(exemption, &self, &Place::top("exempt").item(index))?;
+        }
+        self.exemptions.iter_mut().for_each(|exemption| unmap(&mut exemption.ips));
+        self.respell_identities();
+        Ok(self)
+    }
+
+    pub(crate) fn has_redis(&self) -> bool {
+        #[cfg(feature = "redis")]
+        return self.redis.is_some();
+        #[cfg(not(feature = "redis"))]
+        false
+    }
+
+    /// Rejects a period of more than a day that only memory would keep, since each restart would reset it.
+    pub(crate) fn check_long_periods(self) -> Result<Self, ConfigError> {
+        let has_redis = self.has_redis();
+        for (index, policy) in self.policies.iter().enumerate() {
+            let long = policy.limits().find(|limit| {
+                limit.period() == Period::Month || limit.period().length() > Micros::DAY
+            });
+            if let Some(long) =
+                long.filter(|_| self.file == StoreFile::Unset && (policy.local || !has_redis))
+            {
+                let redis = if has_redis {
+                    "drop `local` to keep it in Redis"
+                } else {
+                    "add [store.redis]"
+                };
+                return Err(Place::top("policy").item(index).in_policy(&policy.name).setting("limit").error(format_args!(
+                    "{long} is kept only in memory, so each restart would forget it; set `store.file = \"quota.db\"` (feature \
+                     `file`), {redis}, or set `file = false` under [store] to accept that or to give a store in code"
+                )));
+            }
+        }
+        Ok(self)
+    }
+
+    /// Clients see a key's names in `scope`, so each has one spelling: the declared one.
+    fn respell_identities(&mut self) {
+        for part in self.policies.iter_mut().flat_map(|policy| &mut policy.key) {
+            let mut declared = self.identities.iter().map(|(name, _)| name);
+            if let Some(name) = declared.find(|name| word::same(name, part.name())) {
+                *part = Key::Identity(name.clone());
+            }
+        }
+    }
+}
+
+fn unmap(ranges: &mut [IpNet]) {
+    ranges.iter_mut().for_each(|range| *range = address::unmapped(*range));
+}
+
+fn check_client_ip(client_ip: &ClientIp) -> Result<(), ConfigError> {
+    let at = |setting| Place::top("client_ip").setting(setting);
+    let ClientIp { trusted_proxies, hops, header, ipv6_prefix } = client_ip;
+    at("hops").require(
+        hops.is_none() || trusted_proxies.is_empty(),
+        "set `hops` or `trusted_proxies`, not both",
+    )?;
+    at("hops").require(
+        hops.is_none_or(|hops| (1..=64).contains(&hops)),
+        "write a number from 1 to 64, or leave it out to use the peer's address",
+    )?;
+    at("trusted_proxies").require(
+        trusted_proxies.iter().all(|range| range.prefix_len() > 0),
+        "trusting every address lets a caller claim any; list the proxies' ranges, or set `hops`",
+    )?;
+    at("header").require(
+        header.is_none() || hops.is_some() || !trusted_proxies.is_empty(),
+        "any caller could send this header; add `trusted_proxies`, or `hops = 1` if only the proxy can reach the server",
+    )?;
+    at("ipv6_prefix").require((1..=128).contains(ipv6_prefix), "write a number from 1 to 128")
+}
+
+fn check_identities(identities: &[(String, Source)]) -> Result<(), ConfigError> {
+    let table = Place::top("identity");
+    table.require(identities.len() <= MAX_IDENTITIES, "there are more than 1,000 identities")?;
+    for (index, (name, source)) in identities.iter().enumerate() {
+        let place = table.setting(name);
+        place.require(word::is_name(name), NAME_RULE)?;
+        place.require(
+            matches!(Key::from(&**name), Key::Identity(_)),
+            "this name is a built-in key; choose another",
+        )?;
+        place.require(
+            !identities[..index].iter().any(|(earlier, _)| word::same(earlier, name)),
+            "this identity is declared twice; it can have only one source",
+        )?;
+        if let Source::Cookie(name) | Source::Query(name) | Source::Path(name) = source {
+            place.require(
+                !name.is_empty() && !name.contains(|c: char| c.is_whitespace() || c.is_control()),
+                "write one name after the colon, like \"query:api_key\"",
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn check_exemption(
+    exemption: &Exemption,
+    settings: &Settings,
+    place: &Place,
+) -> Result<(), ConfigError> {
+    let Exemption { paths, methods, ips, policies } = exemption;
+    place.require(
+        !(paths.is_empty() && methods.is_empty() && ips.is_empty()),
+        "this would exempt every request; give it `paths`, `methods` or `ips`",
+    )?;
+    check_methods(methods, place)?;
+    check_paths(paths, place)?;
+    for (index, path) in paths.iter().enumerate() {
+        let forms = Forms::new(path);
+        place.setting("paths").item(index).require(
+            forms.is_normal() && path.is_ascii(),
+            format_args!(
+                "only a normal path can be exempt, and {} is not; drop trailing slashes and escape only what a URL must",
+                quote(path)
+            ),
+        )?;
+    }
+    for (index, name) in policies.iter().enumerate() {
+        let manual = settings.find(name).is_some_and(|policy| policy.key == [Key::Manual]);
+        place
+            .setting("policies")
+            .item(index)
+            .require(!manual, "a manual policy never sees the request; drop it from this list")?;
+        if settings.find(name).is_none() {
+            let known: Vec<_> = settings.policies.iter().map(|policy| &*policy.name).collect();
+            let message =
+                format!("there is no policy {}; {}", quote(name), word::suggest(name, &known));
+            return Err(place.setting("policies").item(index).error(message));
+        }
+    }
+    Ok(())
+}

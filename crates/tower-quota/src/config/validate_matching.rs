@@ -1,0 +1,208 @@
+//! Validation of what chooses a policy's requests and makes their keys.
+
+use std::collections::HashSet;
+
+use http::Method;
+use tower_quota_core::Priority;
+
+use super::case::Case;
+use super::definition::Policy;
+use super::error::{ConfigError, Place};
+use super::key::{Condition, Key, PLAN, Source};
+use super::settings::Settings;
+use super::validate_policy::{Checked, forbid};
+use crate::syntax::address;
+use crate::syntax::pattern::Pattern;
+use crate::syntax::word::{self, quote};
+
+/// IANA's registry and `PURGE`. Anything else is taken for a typing error, which would otherwise
+/// turn a policy off in silence.
+pub(super) const METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT TRACE QUERY PURGE ACL \
+    BASELINE-CONTROL BIND CHECKIN CHECKOUT COPY LABEL LINK LOCK MERGE MKACTIVITY MKCALENDAR MKCOL \
+    MKREDIRECTREF MKWORKSPACE MOVE ORDERPATCH PROPFIND PROPPATCH REBIND REPORT SEARCH UNBIND \
+    UNCHECKOUT UNLINK UNLOCK UPDATE UPDATEREDIRECTREF VERSION-CONTROL";
+
+pub(super) fn check_paths(paths: &[String], place: &Place) -> Result<Vec<Pattern>, ConfigError> {
+    let parse = |(index, text): (usize, &String)| {
+        Pattern::parse(text).map_err(|fix| place.setting("paths").item(index).error(fix))
+    };
+    paths.iter().enumerate().map(parse).collect()
+}
+
+pub(super) fn check_methods(methods: &[Method], place: &Place) -> Checked {
+    let known: Vec<_> = METHODS.split(' ').collect();
+    match methods.iter().position(|method| !known.contains(&method.as_str())) {
+        None => Ok(()),
+        Some(index) => {
+            let method = methods[index].as_str();
+            let fix = word::suggest(method, &known[..7]);
+            let message =
+                format!("{} is not a method (for all, leave `methods` out); {fix}", quote(method));
+            Err(place.setting("methods").item(index).error(message))
+        }
+    }
+}
+
+pub(super) fn check_key(
+    policy: &Policy,
+    settings: &Settings,
+    patterns: &[Pattern],
+    place: &Place,
+) -> Checked {
+    let declared = |name: &str, others: &[Key], place: &Place| {
+        declared(name, others, settings, patterns, place)
+    };
+    let key = place.setting("key");
+    key.require(
+        !policy.key.is_empty(),
+        "the key has no part; for one shared quota write \"global\"",
+    )?;
+    for (index, part) in policy.key.iter().enumerate() {
+        let twice =
+            policy.key[..index].iter().any(|earlier| word::same(earlier.name(), part.name()));
+        key.item(index)
+            .require(!twice, format_args!("{} is there twice; drop one", quote(part.name())))?;
+        if let Key::Identity(name) = part {
+            declared(name, &Key::BUILT_IN, &key.item(index))?;
+        }
+    }
+    place.setting("missing").require(
+        policy.missing.is_none() || policy.key.iter().any(|part| matches!(part, Key::Identity(_))),
+        "the key has no identity that could be missing; drop this setting",
+    )?;
+    check_when(&policy.when, settings, patterns, place)?;
+
+    if !policy.key.contains(&Key::Manual) {
+        return if policy.plans.is_empty() {
+            Ok(())
+        } else {
+            declared(PLAN, &[], &place.setting("plans"))
+        };
+    }
+    key.require(policy.key.len() == 1, "\"manual\" stands alone; the handler gives every part")?;
+    let unused = [
+        ("paths", !policy.paths.is_empty()),
+        ("methods", !policy.methods.is_empty()),
+        ("when", !policy.when.is_empty()),
+        ("costs", !policy.costs.is_empty()),
+    ];
+    forbid(&unused, place, "a manual policy never sees the request; drop this setting")
+}
+
+/// `others` are the built-in names that would do in this place.
+fn declared(
+    name: &str,
+    others: &[Key],
+    settings: &Settings,
+    patterns: &[Pattern],
+    place: &Place,
+) -> Checked {
+    match settings.source(name) {
+        None => {
+            let identities = settings.identities.iter().map(|(name, _)| &**name);
+            let known: Vec<_> = identities.chain(others.iter().map(Key::name)).collect();
+            let fix = match known.is_empty() {
+                true => String::new(),
+                false => format!(", or {}", word::suggest(name, &known)),
+            };
+            let name = quote(name);
+            Err(place.error(format_args!("the identity {name} is not declared; add it under [identity]{fix}")))
+        }
+        Some(Source::Path(parameter)) => place.require(
+            !patterns.is_empty() && patterns.iter().all(|pattern| pattern.has_parameter(parameter)),
+            format_args!("{} is read from the path, so the policy needs `paths` that each have {{{parameter}}}", quote(name)),
+        ),
+        Some(_) => Ok(()),
+    }
+}
+
+fn check_when(
+    when: &[(String, Condition)],
+    settings: &Settings,
+    patterns: &[Pattern],
+    place: &Place,
+) -> Checked {
+    let mut conditioned = HashSet::new();
+    for (name, condition) in when {
+        let place = place.setting("when").setting(name);
+        match (Key::from(&**name), condition) {
+            (Key::Identity(_), _) => declared(name, &[Key::Ip], settings, patterns, &place)?,
+            (Key::Ip, Condition::OneOf(values)) => {
+                place.require(
+                    conditioned.insert(Key::Ip.name()),
+                    "this is given twice; write one list",
+                )?;
+                for (index, text) in values.iter().enumerate() {
+                    let unusable = |fix| {
+                        place.item(index).error(format_args!("cannot use {}: {fix}", quote(text)))
+                    };
+                    address::parse_range(text).map_err(unusable)?;
+                }
+            }
+            (Key::Ip, _) => {
+                return Err(place.error("write addresses or ranges, like \"10.0.0.0/8\""));
+            }
+            (Key::Route, _) => return Err(place.error("to choose routes, give the policy `paths`")),
+            (Key::Method, _) => {
+                return Err(place.error("to choose methods, give the policy `methods`"));
+            }
+            (Key::Global | Key::Manual, _) => {
+                return Err(place
+                    .error("this has no value to compare; a condition is on `ip` or an identity"));
+            }
+        }
+        if let Condition::OneOf(values) = condition {
+            let usable = !values.is_empty() && !values.iter().any(String::is_empty);
+            place.require(usable, "an empty value counts as absent; write false for that")?;
+        }
+    }
+
+    Ok(())
+}
+
+/// `patterns` are the policy's own, and `otherwise` says what to do with an entry for all requests.
+pub(super) fn check_case<T>(
+    case: &Case<T>,
+    settings: &Settings,
+    patterns: &[Pattern],
+    place: &Place,
+    otherwise: &str,
+) -> Checked {
+    place.require(
+        !(case.paths.is_empty() && case.methods.is_empty() && case.when.is_empty()),
+        format_args!("give this entry `paths`, `methods` or `when`, or {otherwise}"),
+    )?;
+    check_paths(&case.paths, place)?;
+    check_methods(&case.methods, place)?;
+    check_when(&case.when, settings, patterns, place)
+}
+
+pub(super) fn check_priorities(
+    policy: &Policy,
+    settings: &Settings,
+    patterns: &[Pattern],
+    place: &Place,
+) -> Checked {
+    let place = place.setting("priorities");
+    for (index, case) in policy.priorities.iter().enumerate() {
+        place.require(
+            !policy.effective_max_wait().is_zero() || policy.is_adaptive(),
+            "priorities order a queue; add `max_wait`",
+        )?;
+        place.require(
+            policy.is_adaptive() || policy.local || !settings.has_redis(),
+            "a queue in Redis has no priorities; set `local = true`",
+        )?;
+        check_case(case, settings, patterns, &place.item(index), "drop it")?;
+        for (name, _) in case.when.iter().filter(|_| case.value > Priority::Low) {
+            if let Some(source) =
+                settings.source(name).filter(|source| **source != Source::Extension)
+            {
+                return Err(place.item(index).setting("when").setting(name).error(format_args!(
+                    "this is read from `{source}`, so a caller could raise its own priority; use an `extension` identity"
+                )));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,282 @@
+//! Validation of one policy. A setting that could have no effect is an error.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use ipnet::IpNet;
+use tower_quota_core::{Algorithm, Limit, LimitError, Period};
+use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
+
+use super::definition::Policy;
+use super::error::{ConfigError, Place};
+use super::key::{Key, Missing, PLAN, Source, as_read};
+use super::settings::Settings;
+use super::validate_billing::{check_billing, check_lease};
+use super::validate_matching::{
+    METHODS, check_case, check_key, check_methods, check_paths, check_priorities,
+};
+use crate::syntax::address::{self, Prefixes};
+use crate::syntax::pattern::Pattern;
+use crate::syntax::word;
+
+pub(super) const NAME_RULE: &str = "use 1 to 128 letters, digits, \".\", \"_\" or \"-\"";
+
+pub(super) type Checked = Result<(), ConfigError>;
+
+pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
+    for (setting, name) in [
+        ("name", Some(&policy.name)),
+        ("reason", policy.reason.as_ref()),
+        ("unit", policy.unit.as_ref()),
+    ] {
+        place.setting(setting).require(name.is_none_or(|name| word::is_name(name)), NAME_RULE)?;
+    }
+    let patterns = check_paths(&policy.paths, place)?;
+    check_methods(&policy.methods, place)?;
+    check_key(policy, settings, &patterns, place)?;
+    check_prefixes(policy, settings, place)?;
+    check_algorithm(policy, place)?;
+    check_limit(policy, &policy.limit, &place.setting("limit"))?;
+    for (setting, chosen_by, allowances) in
+        [("plans", PLAN, &policy.plans), ("overrides", policy.key[0].name(), &policy.overrides.0)]
+    {
+        let mut by_value = HashMap::new();
+        for (name, allowance) in allowances {
+            let place = place.setting(setting).entry(name);
+            let earlier = by_value.insert(as_read(name, settings.source(chosen_by)), allowance);
+            place.require(
+                earlier.is_none_or(|earlier| earlier == allowance),
+                "another entry spells the same value differently, as 7 does 007; drop one",
+            )?;
+            place.require(
+                !name.is_empty(),
+                "an empty value counts as absent, so this would never match",
+            )?;
+            allowance.limit().map_or(Ok(()), |limit| check_limit(policy, &limit, &place))?;
+        }
+    }
+    check_overrides(policy, settings, &place.setting("overrides"))?;
+    check_costs(policy, settings, &patterns, place)?;
+    check_priorities(policy, settings, &patterns, place)?;
+    check_billing(policy, settings, place)?;
+    check_lease(policy, settings, place)?;
+    forbid(
+        &[("on_failure", policy.local && policy.on_failure.is_some())],
+        place,
+        "a local policy never uses Redis; drop this setting",
+    )?;
+    let valid = |range: &std::ops::RangeInclusive<u16>| {
+        !range.is_empty() && *range.start() >= 100 && *range.end() <= 599
+    };
+    place.setting("count_statuses").require(
+        policy.count_statuses.iter().all(valid),
+        "a status is from 100 to 599, or a class like \"5xx\"",
+    )
+}
+
+fn check_prefixes(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
+    let takes_address = |part: &Key| match (part, policy.missing) {
+        (Key::Identity(name), None) => {
+            !matches!(settings.source(name), Some(Source::Extension | Source::Path(_)))
+        }
+        (Key::Identity(_), Some(missing)) => missing == Missing::Ip,
+        (part, _) => matches!(part, Key::Ip | Key::Manual),
+    };
+    for (setting, bits, most) in
+        [("ipv4_prefix", policy.ipv4_prefix, 32), ("ipv6_prefix", policy.ipv6_prefix, 128)]
+    {
+        let (place, Some(bits)) = (place.setting(setting), bits) else { continue };
+        place
+            .require((1..=most).contains(&bits), format_args!("write a number from 1 to {most}"))?;
+        place.require(
+            policy.key.iter().any(takes_address),
+            "the key never holds an address; add `ip` to it, or drop this setting",
+        )?;
+    }
+    Ok(())
+}
+
+fn check_algorithm(policy: &Policy, place: &Place) -> Checked {
+    let algorithm = policy.effective_algorithm();
+    place.setting("limit").require(
+        policy.limit.period() != Period::AtOnce
+            || policy.algorithm.is_some_and(Algorithm::counts_in_flight),
+        format_args!(
+            "add a period, like \"{}/min\", or set algorithm = \"concurrency\"",
+            policy.limit.count()
+        ),
+    )?;
+    let (slots, adaptive) = (algorithm.counts_in_flight(), policy.is_adaptive());
+    let unused = [
+        ("burst", policy.burst.is_some() && algorithm != Algorithm::TokenBucket),
+        ("max_wait", policy.max_wait.is_some() && !slots && algorithm != Algorithm::LeakyBucket),
+        ("max_queue", policy.max_queue.is_some() && !slots),
+        ("cost", slots && policy.cost.is_some()),
+        ("unit", slots && policy.unit.is_some()),
+        ("costs", slots && !policy.costs.is_empty()),
+        ("count_statuses", slots && !policy.count_statuses.is_empty()),
+        ("block_for", slots && policy.block_for.is_some()),
+        ("priorities", !slots && !policy.priorities.is_empty()),
+        ("plans", adaptive && !policy.plans.is_empty()),
+        ("overrides", adaptive && !policy.overrides.0.is_empty()),
+        ("on_failure", adaptive && policy.on_failure.is_some()),
+    ];
+    forbid(
+        &unused,
+        place,
+        &format!("{algorithm} ignores this setting; drop it or change the algorithm"),
+    )?;
+
+    place.setting("max_wait").require(
+        !(adaptive && policy.effective_max_wait().is_zero()),
+        "an adaptive policy needs its queue to tell a burst from overload; write more than 0",
+    )?;
+    if let Some(max_queue) = policy.max_queue {
+        let place = place.setting("max_queue");
+        place.require(
+            !policy.effective_max_wait().is_zero(),
+            "nobody waits without `max_wait`; add that, or drop this setting",
+        )?;
+        let fix = if adaptive { "" } else { "; for no queue, drop `max_wait`" };
+        place.require(max_queue > 0, format_args!("write at least 1{fix}"))?;
+    }
+    if let Some(burst) = policy.burst {
+        policy.limit.with_burst(burst).map_err(|error| place.setting("burst").error(error))?;
+    }
+    for (setting, span) in [("max_wait", policy.max_wait), ("block_for", policy.block_for)] {
+        let longest = Duration::from_secs(366 * 86_400);
+        place
+            .setting(setting)
+            .require(span.is_none_or(|span| span <= longest), LimitError::TooLong)?;
+    }
+    place.setting("block_for").require(
+        policy.block_for != Some(Duration::ZERO),
+        "a block of no length does nothing; drop this setting",
+    )
+}
+
+fn check_limit(policy: &Policy, limit: &Limit, place: &Place) -> Checked {
+    let algorithm = policy.effective_algorithm();
+    let counted_by = algorithm.for_limit(limit);
+    let fix = match limit.period() {
+        _ if counted_by == algorithm => None,
+        _ if policy.is_adaptive() => Some(
+            "this is a ceiling on requests in flight; write a plain number, like 500, or leave it out",
+        ),
+        _ if policy.is_concurrency() => Some("a concurrency limit is a plain number, like 10"),
+        // The algorithm is then for its other periods.
+        Period::Month
+            if policy.algorithm.is_none()
+                || policy.limits().any(|other| other.period() != Period::Month) =>
+        {
+            None
+        }
+        Period::Month => {
+            Some("a calendar month is always a fixed window; drop `algorithm`, or write \"30d\"")
+        }
+        _ => Some("add a period, like \"100/min\""),
+    };
+    fix.map_or(Ok(()), |fix| Err(place.error(fix)))?;
+    place.require(
+        !limit.is_unlimited() || policy.is_metered() && counted_by == Algorithm::FixedWindow,
+        "only the fixed windows of a policy with `meter` can count without a limit; set `meter = true` and drop `algorithm`",
+    )?;
+    place.require(
+        limit.burst() == limit.count() || counted_by == Algorithm::TokenBucket,
+        format_args!("{counted_by} has no burst; drop it"),
+    )
+}
+
+fn check_overrides(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
+    if policy.overrides.0.is_empty() {
+        return Ok(());
+    }
+    let single = policy.key.len() == 1 && policy.key != [Key::Global];
+    place.require(
+        single,
+        "overrides go by the value of a one-part key; use `plans`, or another policy with `when`",
+    )?;
+    for value in policy.overrides.0.keys() {
+        let known = |method: &str| method.eq_ignore_ascii_case(value);
+        match policy.key[0] {
+            Key::Route => drop(Pattern::parse(value).map_err(|fix| place.entry(value).error(fix))?),
+            Key::Method => place.entry(value).require(
+                METHODS.split(' ').any(known),
+                "the key is `method`, so write one, like POST",
+            )?,
+            _ => {}
+        }
+    }
+    let mut keys = HashSet::new();
+    for value in policy.overrides.0.keys().filter(|_| policy.key == [Key::Ip]) {
+        let place = place.entry(value);
+        let (v4, v6) = policy.effective_prefixes(&settings.client_ip);
+        let range = address::parse_range(value)
+            .map_err(|_| place.error("the key is `ip`, so write one address"))?;
+        let is_v4 = range.addr().is_ipv4();
+        let (bits, is_own) = if is_v4 {
+            (v4, policy.ipv4_prefix.is_some())
+        } else {
+            (v6, policy.ipv6_prefix.is_some())
+        };
+        let is_one_key =
+            range.prefix_len() == bits || !is_own && range.prefix_len() == range.max_prefix_len();
+        let subnet = IpNet::new(range.addr(), bits).map_or(range, |subnet| subnet.trunc());
+        match is_own {
+            true => place.require(
+                is_one_key,
+                format_args!("the policy counts each /{bits} as one caller, so write \"{subnet}\""),
+            )?,
+            false => place.require(
+                is_one_key,
+                "the key is `ip`, so write one address; for a range, use [[exempt]]",
+            )?,
+        }
+        let unique = keys.insert(Prefixes { v4, v6 }.key(range.addr()));
+        place.require(unique, "another override names the same address or prefix; drop one")?;
+    }
+    Ok(())
+}
+
+fn check_costs(
+    policy: &Policy,
+    settings: &Settings,
+    patterns: &[Pattern],
+    place: &Place,
+) -> Checked {
+    let unit = policy.effective_unit();
+    if !policy.is_concurrency() {
+        let place = place.setting("unit");
+        place.require(
+            !word::same(unit, CONCURRENT_REQUESTS),
+            "set algorithm = \"concurrency\" instead",
+        )?;
+        place.require(
+            unit == REQUESTS || policy.cost.is_some(),
+            "this unit needs a `cost`: what a request is charged when nothing else prices it",
+        )?;
+    }
+    let capacity = policy.limits().map(|limit| policy.capacity(&limit)).min().unwrap_or(0);
+    let fits = |cost: u64, place: Place| {
+        let raise = match policy.effective_algorithm() {
+            Algorithm::TokenBucket => "burst",
+            Algorithm::LeakyBucket => "max_wait",
+            _ => "limit",
+        };
+        place.setting("cost").require(
+            cost <= capacity,
+            format_args!("{cost} can never fit the policy's smallest capacity, {capacity}; lower it or raise `{raise}`"),
+        )
+    };
+    fits(policy.effective_cost(), place.clone())?;
+    for (index, route) in policy.costs.iter().enumerate() {
+        let place = place.setting("costs").item(index);
+        check_case(route, settings, patterns, &place, "make it the policy's `cost`")?;
+        fits(route.value, place)?;
+    }
+    Ok(())
+}
+
+pub(super) fn forbid(settings: &[(&str, bool)], place: &Place, message: &str) -> Checked {
+    settings.iter().try_for_each(|&(setting, set)| place.setting(setting).require(!set, message))
+}

@@ -1,0 +1,128 @@
+//! One version of the policies, prepared for requests. A request keeps the one that it began
+//! with, which is what makes a reload atomic.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwapOption;
+use tower_quota_core::{Clock, Counters, MemoryRecords, Micros, Records, Store};
+
+use crate::events::{Delivery, EventHook, Events};
+use crate::matching::{GrpcMethods, Matcher, Needs};
+use crate::orders::Orders;
+use crate::policies::{ActivePolicy, Policies};
+use crate::response::{BodyHook, Responder};
+use crate::shedding::{Shedders, Shedding};
+use crate::usage::{Bookkeeper, Books};
+
+use super::key_locks::KeyLocks;
+
+/// What stays the same through a limiter's reloads.
+pub(crate) struct Shared {
+    /// It is first so that it is dropped, and delivers what it has, before the store goes.
+    pub(super) bookkeeper: Arc<Bookkeeper>,
+    pub(super) store: Arc<dyn Store>,
+    is_remote: bool,
+    pub(super) records: Arc<dyn Records>,
+    pub(crate) clock: Arc<dyn Clock>,
+    pub(super) delivery: Arc<Delivery>,
+    pub(super) acquire_locks: KeyLocks,
+    grpc_methods: Arc<GrpcMethods>,
+    shedders: Shedders,
+    pub(super) body_hook: Arc<ArcSwapOption<BodyHook>>,
+}
+
+impl Shared {
+    /// `is_remote` says whether `store` has a remote one inside it.
+    pub(super) fn new(
+        store: Arc<dyn Store>,
+        is_remote: bool,
+        clock: Arc<dyn Clock>,
+        hook: Option<EventHook>,
+    ) -> Self {
+        let records =
+            store.records().unwrap_or_else(|| Arc::new(MemoryRecords::new(Arc::clone(&clock))));
+        Self {
+            bookkeeper: Arc::new(Bookkeeper::new(&*records, Arc::clone(&clock))),
+            store,
+            is_remote,
+            records,
+            clock,
+            delivery: Arc::new(Delivery::new(hook)),
+            acquire_locks: KeyLocks::default(),
+            grpc_methods: Arc::default(),
+            shedders: Shedders::default(),
+            body_hook: Arc::default(),
+        }
+    }
+}
+
+pub(crate) struct Compiled {
+    pub(crate) source: Policies,
+    pub(crate) policies: Vec<Arc<ActivePolicy>>,
+    /// Some policy can make a request wait.
+    pub(super) has_queues: bool,
+    pub(crate) matcher: Matcher,
+    pub(crate) counters: Arc<dyn Counters>,
+    pub(super) responder: Arc<Responder>,
+    // The optional parts. Only `seams` calls them during a request.
+    pub(crate) orders: Orders,
+    pub(crate) books: Books,
+    pub(super) events: Arc<Events>,
+    pub(crate) shedding: Option<Arc<Shedding>>,
+    pub(crate) shared: Arc<Shared>,
+}
+
+impl Compiled {
+    pub(super) fn new(source: Policies, shared: Arc<Shared>) -> Self {
+        let (settings, clock) = (source.settings(), || Arc::clone(&shared.clock));
+        let mut rules: Vec<_> =
+            settings.policies.iter().map(|policy| policy.rule(settings)).collect();
+        let claims = shared.delivery.add_claims(settings, &mut rules);
+        let counters = shared.store.open(&rules);
+        let activate =
+            |(index, (policy, rule))| Arc::new(ActivePolicy::new(index, policy, rule, &*counters));
+        let policies: Vec<_> =
+            settings.policies.iter().zip(rules).enumerate().map(activate).collect();
+        let needs = |policy: &ActivePolicy| Needs {
+            accounts: claims[policy.index].is_some() || policy.definition.lists_callers(),
+            final_prices: claims[policy.index].is_some(),
+            remote_store: shared.is_remote && !policy.rule.local,
+        };
+        let (keeper, delivery) = (&shared.bookkeeper, Arc::clone(&shared.delivery));
+        Self {
+            has_queues: policies.iter().any(|policy| policy.rule.max_wait > Micros::ZERO),
+            matcher: Matcher::new(
+                settings,
+                &policies,
+                needs,
+                Arc::clone(&counters),
+                Arc::clone(&shared.grpc_methods),
+            ),
+            responder: Arc::new(Responder::new(
+                &source,
+                &policies,
+                clock(),
+                Arc::clone(&shared.body_hook),
+            )),
+            orders: Orders::new(&policies, Arc::clone(&shared.records), clock()),
+            books: Books::open(Arc::clone(keeper), settings, &policies, Arc::clone(&counters)),
+            events: Arc::new(Events::new(
+                delivery,
+                &policies,
+                &claims,
+                keeper,
+                Arc::clone(&counters),
+                clock(),
+            )),
+            shedding: Shedding::open(&shared.shedders, &policies, &shared.clock),
+            policies,
+            counters,
+            source,
+            shared,
+        }
+    }
+
+    pub(super) fn now(&self) -> Micros {
+        self.shared.clock.now().monotonic
+    }
+}

@@ -1,0 +1,159 @@
+//! Where the optional parts attach to a request. No other file on its path calls them.
+//!
+//! | Seam | When | May | Part |
+//! |---|---|---|---|
+//! | `adjust` | Before the store | Change a limit, or forbid | orders |
+//! | `enter` | After the store | Delay or shed | shedding |
+//! | `decided`, `answered`, `streamed`, `settled`, `ended` | After the decision, and at the end | Only watch | usage, events |
+
+use smallvec::SmallVec;
+use tower_quota_core::{Answer, Charge, Cost, Outcome, Reply};
+
+use super::admit::{Decided, resolved};
+use super::permit::Permit;
+use super::state::RequestState;
+use crate::extension::Answered;
+use crate::matching::{Account, Head};
+use crate::response::Refusal;
+use crate::shedding::route_of;
+pub(super) use crate::shedding::{Arrivals, Seats};
+pub(super) use crate::usage::Streams;
+
+impl RequestState {
+    #[inline(always)]
+    pub(super) fn may_be_adjusted(&self) -> bool {
+        !self.compiled.orders.is_empty()
+    }
+
+    #[inline(never)]
+    pub(super) fn ask_through_seams(self, head: Option<Head<'_>>) -> Answer<Decided> {
+        let route = head.filter(|_| self.compiled.shedding.is_some()).map_or(0, route_of);
+        self.adjust_and_ask(route)
+    }
+
+    fn adjust_and_ask(mut self, route: u64) -> Answer<Decided> {
+        let (orders, selection) = (&self.compiled.orders, &self.selection);
+        let uncharged = selection.accounts.iter().filter(|account| !account.is_charged);
+        if uncharged.clone().next().is_some()
+            || selection.charges.iter().any(|charge| orders.may_concern(charge))
+        {
+            if orders.are_awaited_by(
+                selection.charges.iter().chain(uncharged.map(|account| &account.charge)),
+            ) {
+                return Answer::Pending(Box::pin(async move {
+                    self.compiled.orders.load_or_go_without().await;
+                    resolved(self.adjust_and_ask(route)).await
+                }));
+            }
+            if let Err(refusal) = self.adjust() {
+                return Answer::Ready(Err(self.refuse(refusal)));
+            }
+        }
+        // Adaptive policies come last, so that a request which is refused anyway takes no seat.
+        if let Some(shedding) = &self.compiled.shedding {
+            let mut charges = std::mem::take(&mut self.selection.charges);
+            let has_seat = |policy| {
+                self.outers().any(|outer| self.shares_limiter(outer) && outer.arrivals.has(policy))
+            };
+            self.arrivals = shedding.split_off(&mut charges, route, has_seat);
+            self.selection.charges = charges;
+        }
+        let has_arrivals = !self.arrivals.is_empty();
+        match self.ask_store() {
+            Answer::Ready(Ok(permit)) if has_arrivals => enter(permit),
+            Answer::Pending(decided) if has_arrivals => {
+                Answer::Pending(Box::pin(async { resolved(enter(decided.await?)).await }))
+            }
+            answer => answer,
+        }
+    }
+
+    /// Applies grants and overrides to the charges, and refuses a caller who is banned or blocked.
+    fn adjust(&mut self) -> Result<(), Refusal> {
+        let (compiled, selection) = (&self.compiled, &mut self.selection);
+        let charged = std::mem::take(&mut selection.charges);
+        let mut asked: SmallVec<[_; 3]> =
+            charged.iter().map(|&charge| (charge, charge.limit.into())).collect();
+        let uncharged = selection.accounts.iter().filter(|account| !account.is_charged);
+        asked.extend(uncharged.map(|account| (account.charge, account.allowance)));
+        asked.sort_by_key(|(charge, _)| charge.policy);
+        for (charge, allowance) in asked {
+            match compiled.orders.adjust(charge, allowance) {
+                Ok(charge) => selection.charges.extend(charge),
+                Err(why) => {
+                    if let Some(account) = selection.account(&charge) {
+                        compiled.books.forbidden(selection, account);
+                    }
+                    if let Some(refusal) = compiled.responder.forbidden(charge.policy, why) {
+                        return Err(refusal);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The charge that the account's caller would be given now, unless it is unlimited or forbidden.
+    pub(super) fn adjusted(&self, account: &Account) -> Option<Charge> {
+        self.compiled.orders.adjust(account.charge, account.allowance).ok()?
+    }
+
+    /// Whether the caller of an admitted charge has been banned or blocked since.
+    pub(super) fn is_forbidden(&self, charge: &Charge) -> bool {
+        self.compiled.orders.adjust(*charge, charge.limit.into()).is_err()
+    }
+
+    #[inline]
+    pub(super) fn decided(&self, outcomes: &[Outcome], is_admitted: bool) {
+        if !self.selection.accounts.is_empty() {
+            self.compiled.books.decided(&self.selection, outcomes, is_admitted);
+            self.compiled.events.decided(&self.selection, outcomes);
+        }
+    }
+
+    /// The response has begun. `moved` are accounts to use in place of the request's own.
+    pub(super) fn answered(
+        &self,
+        outcomes: &[Outcome],
+        moved: &[Account],
+        answer: Answered<'_>,
+    ) -> Streams {
+        self.compiled.books.answered(&self.selection, outcomes, moved, answer)
+    }
+
+    /// The running cost of the response has come to `total`.
+    pub(super) fn streamed(&self, outcomes: &[Outcome], streams: &mut Streams, total: &Cost) {
+        self.compiled.books.streamed(&self.selection, outcomes, streams, total);
+    }
+
+    /// The request is over with no response, at this price in each unit.
+    pub(super) fn settled(&self, outcomes: &[Outcome], price: impl Fn(&str) -> Option<u64>) {
+        self.compiled.books.settled(&self.selection, outcomes, price);
+    }
+
+    /// A charge has come to cost `price`. The store's `newer` answer is passed on.
+    #[inline]
+    pub(super) fn ended(
+        &self,
+        decided: (&Charge, &Outcome),
+        price: u64,
+        newer: Option<Reply<Outcome>>,
+    ) -> Option<Reply<Outcome>> {
+        match self.selection.account(decided.0) {
+            Some(account) => self.compiled.events.settled(account, decided, price, newer),
+            None => newer,
+        }
+    }
+}
+
+/// If the request is shed or gives up, dropping the permit refunds its charges.
+fn enter(mut permit: Permit) -> Answer<Decided> {
+    let Some(shedding) = &permit.state.compiled.shedding else { return Answer::Ready(Ok(permit)) };
+    shedding.enter(&permit.state.arrivals).map(move |entered| match entered {
+        Ok(seats) => {
+            permit.extras().seats = seats;
+            Ok(permit)
+        }
+        Err(policy) => Err(permit.state.refuse(permit.state.compiled.responder.overloaded(policy))),
+    })
+}

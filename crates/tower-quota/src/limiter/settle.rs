@@ -1,0 +1,245 @@
+//! Giving a permit's charges their final price, and ending each exactly once.
+
+use std::task::Context;
+
+use http::response::Parts;
+use tower_quota_core::{Adjust, Answer, Cost, End, Micros, Outcome, Reply};
+use tower_quota_wire::{Grpc, effective_status};
+
+use super::permit::{Permit, Stage, delay};
+use super::running::{PendingOutcomes, Running, gather};
+use super::state::RequestState;
+use crate::extension::{Answered, RunningCost};
+use crate::response::Refusal;
+use crate::telemetry::Counted;
+
+impl Permit {
+    /// Gives each charge whose unit `cost` names that final price, and keeps the others as they are.
+    pub fn settle_with(mut self, cost: &Cost) {
+        self.state.compiled.matcher.warn_of_unknown_units(cost);
+        self.end_all(|unit| cost.get(unit));
+    }
+
+    /// Replaces each charge by its final price. 0 refunds it.
+    pub fn settle(mut self, price: u64) {
+        self.end_all(|_| Some(price));
+    }
+
+    /// Ends the charges whose price the response's status and `Cost` decide.
+    #[inline]
+    pub(crate) fn settle_by(&mut self, response: &Parts) -> Option<PendingOutcomes> {
+        let extensions = &response.extensions;
+        let names_no_price =
+            || extensions.get::<Cost>().is_none() && extensions.get::<RunningCost>().is_none();
+        if self.state.selection.is_plain
+            && self.state.handler_ran()
+            && (extensions.is_empty() || names_no_price())
+        {
+            self.count_admission();
+            self.stage = Stage::Over;
+            return None;
+        }
+        self.settle_each_charge(response)
+    }
+
+    fn settle_each_charge(&mut self, response: &Parts) -> Option<PendingOutcomes> {
+        let Parts { status, headers, extensions, .. } = response;
+        if !self.state.handler_ran() {
+            // A handler that answers although its sub-request was refused has run.
+            if !status.is_success() || extensions.get::<Refusal>().is_some() {
+                self.take_back();
+                return None;
+            }
+            self.state.start();
+        }
+        self.count_admission();
+        self.stage = Stage::Priced;
+        let (cost, running) = (extensions.get::<Cost>(), extensions.get::<RunningCost>());
+        let so_far = running.map(RunningCost::total);
+        let answer =
+            Answered { status: effective_status(*status, headers), cost, running: so_far.as_ref() };
+        self.free_seats(answer.status);
+        if let Some(cost) = cost {
+            self.state.compiled.matcher.warn_of_unknown_units(cost);
+        }
+        let method = self.state.selection.unconfirmed.as_ref();
+        let method = method.filter(|method| Grpc::is_success(*status, headers) && method.confirm());
+        let is_confirmed = method.is_some();
+        let streams = self.state.answered(
+            &self.outcomes,
+            method.map_or(&[], |method| &method.accounts),
+            answer,
+        );
+        if let Some(cost) = running {
+            self.extras().running =
+                Some(Running::new(cost.clone(), streams, &self.state, &self.outcomes));
+        }
+
+        let mut pending = Vec::new();
+        for index in 0..self.outcomes.len() {
+            let charge = &self.state.selection.charges[index];
+            let policy = &self.state.compiled.policies[charge.policy];
+            let price = match policy.counts(answer.status) {
+                _ if charge.is_slot() => continue,
+                true if answer.streams(&policy.unit) => continue,
+                true => answer.price(&policy.unit).unwrap_or(charge.cost),
+                false => 0,
+            };
+            // A shadow policy may not delay a response, and a hidden one has no need to.
+            let is_shown = policy.is_advertised && price != charge.cost;
+            let (reply, is_shown) =
+                match is_confirmed.then(|| self.move_to_own_method(index, price)).flatten() {
+                    Some(reply) => (Some(reply), true),
+                    None => (self.end(index, price), is_shown),
+                };
+            match reply {
+                Some(Answer::Ready(Ok(newer))) => self.update([(index, newer)]),
+                Some(reply) if is_shown => pending.push((index, reply)),
+                _ => {}
+            }
+        }
+        if running.is_none() && !self.needed_until_body_ends() {
+            self.stage = Stage::Over;
+        }
+        (!pending.is_empty()).then(|| gather(pending))
+    }
+
+    /// Moves a charge from a gRPC service's shared key to that of the method which has now answered.
+    #[cold]
+    fn move_to_own_method(&mut self, index: usize, price: u64) -> Option<Reply<Outcome>> {
+        self.outcomes[index].receipt?;
+        let selection = &self.state.selection;
+        let moved = selection.unconfirmed.as_ref()?.moved(&selection.charges[index])?;
+        self.end(index, 0);
+        let counters = &self.state.compiled.counters;
+        drop(counters.adjust(&moved, Adjust::spend(price)));
+        Some(counters.peek(&moved))
+    }
+
+    /// The inner service has failed, which is billed as an answer of 500 would be.
+    #[cold]
+    pub(crate) fn fail(mut self) {
+        if self.state.handler_ran() {
+            self.count_admission();
+            self.stage = Stage::Priced;
+            self.state.answered(
+                &self.outcomes,
+                &[],
+                Answered { status: 500, cost: None, running: None },
+            );
+        }
+    }
+
+    /// Whether a slot or a running cost is still open.
+    #[inline]
+    pub(crate) fn needed_until_body_ends(&self) -> bool {
+        self.stage != Stage::Over
+            && (self.outcomes.iter().any(|outcome| outcome.receipt.is_some())
+                || self.running().is_some_and(Running::has_streams))
+    }
+
+    pub(crate) fn poll_running(&mut self, cx: &mut Context<'_>) {
+        if let Some(running) = self.extras.as_mut().and_then(|extras| extras.running.as_mut()) {
+            running.poll(&self.state, &self.outcomes, cx);
+        }
+    }
+
+    fn running(&self) -> Option<&Running> {
+        self.extras.as_ref()?.running.as_deref()
+    }
+
+    fn free_seats(&mut self, status: u16) {
+        if let Some(extras) = &mut self.extras {
+            extras.seats.drain(..).for_each(|seat| seat.finish(status));
+        }
+    }
+
+    /// A request counts as admitted only once no inner layer can refuse it.
+    #[inline]
+    fn count_admission(&self) {
+        if cfg!(feature = "metrics") {
+            for (policy, ..) in self.decided().filter(|(.., outcome)| !outcome.verdict.is_refusal())
+            {
+                policy.instruments.count(Counted::Admitted);
+            }
+        }
+    }
+
+    /// Ends a charge unless it has ended. The store is asked only if that can change something. `price`
+    /// leaves out what a running cost has paid.
+    #[inline]
+    fn end(&mut self, index: usize, price: u64) -> Option<Reply<Outcome>> {
+        let (charge, receipt) =
+            (&self.state.selection.charges[index], self.outcomes[index].receipt.take()?);
+        let matters = charge.must_end() || price != charge.cost;
+        let reply =
+            matters.then(|| self.state.compiled.counters.end(charge, receipt, End::Price(price)));
+        let paid = self.running().map_or(0, |running| running.paid[index]);
+        self.state.ended((charge, &self.outcomes[index]), price.saturating_add(paid), reply)
+    }
+
+    /// Ends all that is open. With no `price` in its unit, a charge stays as it is.
+    fn end_all(&mut self, price: impl Fn(&str) -> Option<u64>) {
+        // Whoever asked for a permit in a handler lets go of it when the work is done.
+        if self.state.in_handler {
+            self.free_seats(200);
+        }
+        if std::mem::replace(&mut self.stage, Stage::Over) == Stage::Admitted {
+            self.count_admission();
+            self.state.settled(&self.outcomes, &price);
+        }
+        for index in 0..self.outcomes.len() {
+            let charge = &self.state.selection.charges[index];
+            let paid = self.running().map_or(0, |running| running.paid[index]);
+            let price = price(&self.state.compiled.policies[charge.policy].unit);
+            self.end(index, price.map_or(charge.cost, |price| price.saturating_sub(paid)));
+        }
+    }
+
+    /// Ends the charges of a request that never ran.
+    fn take_back(&mut self) {
+        self.stage = Stage::Over;
+        let is_queued = self.extras.take().is_some_and(|extras| extras.is_queued);
+        let (RequestState { compiled, selection, .. }, mut outcomes) =
+            (&*self.state, std::mem::take(&mut self.outcomes));
+        let abandoned = &mut self.state.reports().abandoned;
+        for (charge, outcome) in selection.charges.iter().zip(&mut outcomes) {
+            let has_left =
+                is_queued && delay(&compiled.policies[charge.policy], outcome) > Micros::ZERO;
+            if let Some(receipt) = outcome.receipt.take_if(|_| has_left) {
+                let reply = compiled.counters.end(charge, receipt, End::NeverRan);
+                abandoned.get_or_insert_default().leave(charge.policy, reply);
+            }
+        }
+        for (charge, outcome) in selection.charges.iter().zip(outcomes) {
+            match (outcome.receipt, &mut *abandoned) {
+                (Some(receipt), Some(abandoned)) => abandoned.end(compiled, *charge, receipt),
+                (Some(receipt), None) => {
+                    drop(compiled.counters.end(charge, receipt, End::NeverRan))
+                }
+                (None, _) => {}
+            }
+        }
+    }
+
+    /// Ends what is still open at the running cost, or else at what it was charged.
+    fn close(&mut self) {
+        if !self.state.handler_ran() {
+            return self.take_back();
+        }
+        let running = self.extras.as_mut().and_then(|extras| extras.running.as_mut());
+        match running.map(|running| running.finish(&self.state, &self.outcomes)) {
+            Some(total) => self.end_all(|unit| total.get(unit)),
+            None => self.end_all(|_| None),
+        }
+    }
+}
+
+impl Drop for Permit {
+    #[inline]
+    fn drop(&mut self) {
+        if self.stage != Stage::Over {
+            self.close();
+        }
+    }
+}

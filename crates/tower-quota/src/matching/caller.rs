@@ -1,0 +1,153 @@
+//! One caller under one policy, for handlers and operators.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use smallvec::{SmallVec, smallvec};
+use tower_quota_core::{KeyPart, Limit};
+
+use super::request::Value;
+use super::select::Facts;
+use super::selection::KeyParts;
+use super::selector::Selector;
+use super::skip::{Fault, Skip};
+use crate::config::{Key, Source, as_read};
+
+/// Whose quota is meant: a value for each part of the policy's key but `global`, in order.
+///
+/// Text and addresses convert to it. `Caller::default()` has no part, as a `global` key needs.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Caller {
+    parts: SmallVec<[Part; 2]>,
+    plan: Option<String>,
+    limit: Option<Limit>,
+    cost: Option<u64>,
+    billing_day: Option<u8>,
+}
+
+#[derive(Clone)]
+enum Part {
+    Text(String),
+    Address(IpAddr),
+}
+
+impl Caller {
+    /// Adds the next part of a compound key.
+    pub fn and(mut self, next: impl Into<Self>) -> Self {
+        self.parts.extend(next.into().parts);
+        self
+    }
+
+    /// The plan that selects the limit; none by default. One that the policy does not list, such as
+    /// `""`, selects the policy's own.
+    pub fn plan(self, plan: impl Into<String>) -> Self {
+        Self { plan: Some(plan.into()), ..self }
+    }
+
+    /// The caller's own limit, which beats the file's overrides and plans.
+    pub fn limit(self, limit: Limit) -> Self {
+        Self { limit: Some(limit), ..self }
+    }
+
+    /// What to spend; the policy's `cost` by default.
+    pub fn cost(self, cost: u64) -> Self {
+        Self { cost: Some(cost), ..self }
+    }
+
+    /// The day on which the caller's months begin, as in [`Identity::with_billing_day`](crate::Identity::with_billing_day).
+    pub fn billing_day(self, day: u8) -> Self {
+        Self { billing_day: Some(day), ..self }
+    }
+
+    pub(crate) fn has_allowance(&self) -> bool {
+        self.plan.is_some() || self.limit.is_some()
+    }
+
+    fn of(part: Part) -> Self {
+        Self { parts: smallvec![part], ..Self::default() }
+    }
+}
+
+impl Facts for Caller {
+    fn applies(&self, _: &Selector) -> Result<(), Skip> {
+        Ok(())
+    }
+
+    fn key<'a>(&'a self, selector: &'a Selector, key: &mut KeyParts<'a>) -> Result<(), Skip> {
+        let names = selector.policy.definition.key.iter().enumerate();
+        let mut names: SmallVec<[_; 2]> = names.filter(|(_, name)| **name != Key::Global).collect();
+        if selector.policy.definition.key == [Key::Manual] {
+            names = smallvec![names[0]; self.parts.len()];
+        }
+        if names.len() != self.parts.len() {
+            return Err(Fault::WrongCaller.into());
+        }
+        for ((index, name), part) in names.into_iter().zip(&self.parts) {
+            key.push(match part {
+                Part::Address(address) => KeyPart::Address(selector.prefixes.key(*address)),
+                Part::Text(text) if *name == Key::Ip && text.parse::<IpAddr>().is_err() => {
+                    return Err(Fault::WrongCaller.into());
+                }
+                Part::Text(text) if *name == Key::Manual => text.as_str().into(),
+                Part::Text(text) => selector.key_part(index, text),
+            });
+        }
+        Ok(())
+    }
+
+    fn has_own_terms(&self) -> bool {
+        self.limit.is_some() || self.cost.is_some() || self.billing_day.is_some()
+    }
+
+    fn own_limit(&self, _: &Selector) -> Option<Limit> {
+        self.limit
+    }
+
+    fn billing_day(&self) -> Option<u8> {
+        self.billing_day
+    }
+
+    fn plan(&self, _: &Selector, source: &Source) -> Result<Option<Value<'_>>, Fault> {
+        Ok(self.plan.as_ref().map(|plan| as_read(plan, Some(source)).into()))
+    }
+
+    fn cost(&self, selector: &Selector) -> Result<u64, Fault> {
+        Ok(self.cost.unwrap_or(selector.policy.definition.effective_cost()))
+    }
+}
+
+impl From<String> for Caller {
+    fn from(text: String) -> Self {
+        Self::of(Part::Text(text))
+    }
+}
+
+impl From<&str> for Caller {
+    fn from(text: &str) -> Self {
+        text.to_owned().into()
+    }
+}
+
+impl From<&String> for Caller {
+    fn from(text: &String) -> Self {
+        text.clone().into()
+    }
+}
+
+/// Also the caller without an identity whom `missing = "ip"` keys by address.
+impl From<IpAddr> for Caller {
+    fn from(address: IpAddr) -> Self {
+        Self::of(Part::Address(address))
+    }
+}
+
+/// Hides the parts, which may be credentials.
+impl fmt::Debug for Caller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Caller")
+            .field("plan", &self.plan)
+            .field("cost", &self.cost)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,253 @@
+//! The facts of an HTTP request.
+
+use std::cell::Cell;
+
+use tower_quota_core::{Cost, KeyPart, Limit, Priority};
+use tower_quota_wire::Grpc;
+
+use super::conditions::{ActiveCase, Test};
+use super::request::{Ambiguous, Routing, Value, View};
+use super::select::Facts;
+use super::selection::KeyParts;
+use super::selector::Selector;
+use super::skip::{Fault, Skip};
+use super::{Matcher, warn_of_no_identity};
+use crate::config::{Key, Missing, PLAN, Source};
+use crate::extension::Identity;
+use crate::syntax::address::is_within;
+use crate::syntax::pattern::breadth;
+
+/// The route of every path that no pattern matches.
+const UNMATCHED: &str = "unmatched";
+
+pub(super) struct RequestFacts<'a> {
+    matcher: &'a Matcher,
+    pub(super) request: &'a View<'a>,
+    cost: Option<&'a Cost>,
+    has_own_terms: bool,
+    /// Which of the first 64 exemptions have been tried, and which of those the request meets.
+    exemptions: Cell<(u64, u64)>,
+    /// A key has taken a gRPC service's shared route, since the method is not yet known to exist.
+    pub(super) has_unconfirmed_method: Cell<bool>,
+    /// Makes keys as they would be if the method were known to exist.
+    pub(super) assumes_method_exists: Cell<bool>,
+}
+
+impl<'a> RequestFacts<'a> {
+    #[inline(always)]
+    pub(super) fn new(matcher: &'a Matcher, request: &'a View<'a>) -> Self {
+        let cost = request.extensions.get();
+        let has_terms =
+            |identity: &&Identity| !identity.limits.is_empty() || identity.billing_day.is_some();
+        let with_terms = request.identity.filter(has_terms);
+        if let Some(identity) = with_terms {
+            matcher.warn_of_unknown_policies(identity);
+        }
+        if let Some(cost) = cost {
+            matcher.warn_of_unknown_units(cost);
+        }
+        Self {
+            matcher,
+            request,
+            cost,
+            has_own_terms: with_terms.is_some() || cost.is_some(),
+            exemptions: Cell::default(),
+            has_unconfirmed_method: false.into(),
+            assumes_method_exists: false.into(),
+        }
+    }
+
+    fn is_exempt_by(&self, index: usize) -> bool {
+        let ((tried, met), bit) = (self.exemptions.get(), if index < 64 { 1 << index } else { 0 });
+        if tried & bit != 0 {
+            return met & bit != 0;
+        }
+        let ((exemption, patterns), request) = (&self.matcher.exemptions[index], self.request);
+        let has_path = || patterns.cover(request.path().sent) && request.path().is_normal();
+        let has_address = || {
+            let client = request.client().filter(|client| !client.is_proxy);
+            client.is_some_and(|client| {
+                exemption.ips.iter().any(|range| range.contains(&client.address))
+            })
+        };
+        let is_met = request.method_in(&exemption.methods)
+            && (patterns.is_empty() || has_path())
+            && (exemption.ips.is_empty() || has_address());
+        self.exemptions.set((tried | bit, if is_met { met | bit } else { met }));
+        is_met
+    }
+
+    fn holds(&self, selector: &Selector, test: &Test) -> Result<bool, Fault> {
+        Ok(match test {
+            Test::Address(ranges) => {
+                is_within(self.request.client().ok_or(Fault::NoAddress)?.address, ranges)
+            }
+            Test::Presence { name, source, wanted } => {
+                self.identity(selector, name, source)?.is_some() == *wanted
+            }
+            Test::OneOf { name, source, values } => {
+                if *source == Source::Extension && self.request.identity.is_none() {
+                    warn_of_no_identity(selector);
+                }
+                self.identity(selector, name, source)?
+                    .is_some_and(|value| values.iter().any(|one| **one == *value))
+            }
+        })
+    }
+
+    /// The value of the first of `cases` that matches. If the path's forms differ in that, `worse`
+    /// picks between them, so that no spelling gains anything.
+    fn choose<T: Copy>(
+        &self,
+        selector: &Selector,
+        cases: &[ActiveCase<T>],
+        usual: T,
+        worse: fn(T, T) -> T,
+    ) -> Result<T, Fault> {
+        let mut chosen = None;
+        for form in self.request.path().iter() {
+            let mut value = usual;
+            for case in cases
+                .iter()
+                .filter(|case| self.request.method_in(&case.methods) && case.patterns.cover(form))
+            {
+                if case.tests.iter().try_fold(true, |all, test| {
+                    Ok::<_, Fault>(all && self.holds(selector, test)?)
+                })? {
+                    value = case.value;
+                    break;
+                }
+            }
+            chosen = Some(chosen.map_or(value, |other| worse(other, value)));
+        }
+        Ok(chosen.unwrap_or(usual))
+    }
+
+    #[inline]
+    fn address(&self, selector: &Selector) -> Result<KeyPart<'a>, Fault> {
+        let Some(client) = self.request.client() else { return Err(Fault::NoAddress) };
+        Ok(KeyPart::Address(selector.prefixes.key(client.address)))
+    }
+
+    fn route<'p>(&'p self, selector: &'p Selector) -> Result<&'p str, Fault> {
+        let path = self.request.path();
+        let own = || selector.patterns.narrowest(path).map(|pattern| pattern.text.as_str());
+        let is_grpc = || Grpc::of(self.request.headers).is_some();
+        let route = match self.request.routing() {
+            // Whatever is behind a `{*rest}` does its own routing, which only `paths` can describe.
+            Routing::Matched(route) if route.contains("{*") => {
+                own().filter(|own| breadth(own).lt(breadth(route))).unwrap_or(route)
+            }
+            Routing::Matched(route) => route,
+            Routing::NoRouter if !is_grpc() => own().ok_or(Fault::NoRoute)?,
+            Routing::NoRouter | Routing::Fallback => own().unwrap_or(UNMATCHED),
+        };
+        // A gRPC service is routed as `/name/{*rest}` or `/package.Name/{method}`.
+        if route == UNMATCHED
+            || route.ends_with('}') && (route.contains("{*") || route.contains('.'))
+        {
+            let methods = &self.matcher.grpc_methods;
+            if self.assumes_method_exists.get() || methods.contains(path.sent) {
+                return Ok(path.sent);
+            }
+            self.has_unconfirmed_method.set(is_grpc() && methods.has_room());
+        }
+        Ok(route)
+    }
+
+    #[inline]
+    fn identity(
+        &self,
+        selector: &Selector,
+        name: &str,
+        source: &Source,
+    ) -> Result<Option<Value<'a>>, Fault> {
+        let value = self.request.value(name, source, &selector.patterns);
+        value.map_err(|Ambiguous| Fault::IdentityAmbiguous(name.to_owned()))
+    }
+}
+
+impl Facts for RequestFacts<'_> {
+    fn applies(&self, selector: &Selector) -> Result<(), Skip> {
+        if !selector.patterns.is_empty()
+            && !self.request.path().iter().any(|form| selector.patterns.cover(form))
+        {
+            return Err(Skip::Path);
+        }
+        if !self.request.method_in(&selector.policy.definition.methods) {
+            return Err(Skip::Method);
+        }
+        if selector.exemptions.iter().any(|&index| self.is_exempt_by(index)) {
+            return Err(Skip::Exempt);
+        }
+        for (index, test) in selector.conditions.iter().enumerate() {
+            if !self.holds(selector, test)? {
+                return Err(Skip::Condition(index));
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn key<'a>(&'a self, selector: &'a Selector, key: &mut KeyParts<'a>) -> Result<(), Skip> {
+        for (part, source) in selector.policy.definition.key.iter().zip(&selector.sources) {
+            key.push(match (part, source) {
+                (Key::Ip, _) => self.address(selector)?,
+                (Key::Method, _) => selector.method(self.request.method.as_str()).into(),
+                (Key::Route, _) => self.route(selector)?.into(),
+                (Key::Identity(name), Some(source)) => {
+                    match (
+                        self.identity(selector, name, source)?,
+                        selector.policy.definition.missing,
+                    ) {
+                        (Some(value), _) => KeyPart::Value(value),
+                        (None, Some(Missing::Skip)) => return Err(Skip::Missing),
+                        (None, Some(Missing::Reject)) => {
+                            return Err(Fault::IdentityMissing(name.clone()).into());
+                        }
+                        (None, None) if *source == Source::Extension => {
+                            return Err(Fault::NoIdentity(name.clone()).into());
+                        }
+                        (None, None | Some(Missing::Ip)) => self.address(selector)?,
+                    }
+                }
+                (Key::Manual, _) => return Err(Skip::Manual),
+                (Key::Global | Key::Identity(_), _) => continue,
+            });
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn has_own_terms(&self) -> bool {
+        self.has_own_terms
+    }
+
+    #[inline]
+    fn own_limit(&self, selector: &Selector) -> Option<Limit> {
+        self.request.identity?.limit(selector.policy.name())
+    }
+
+    #[inline]
+    fn billing_day(&self) -> Option<u8> {
+        self.request.identity?.billing_day
+    }
+
+    fn plan(&self, selector: &Selector, source: &Source) -> Result<Option<Value<'_>>, Fault> {
+        self.identity(selector, PLAN, source)
+    }
+
+    #[inline]
+    fn cost(&self, selector: &Selector) -> Result<u64, Fault> {
+        let usual = selector.policy.definition.effective_cost();
+        match self.cost.and_then(|cost| cost.get(&selector.policy.unit)) {
+            Some(cost) => Ok(cost),
+            None if selector.costs.is_empty() => Ok(usual),
+            None => self.choose(selector, &selector.costs, usual, u64::max),
+        }
+    }
+
+    fn priority(&self, selector: &Selector) -> Result<Priority, Fault> {
+        self.choose(selector, &selector.priorities, Priority::Normal, Priority::min)
+    }
+}

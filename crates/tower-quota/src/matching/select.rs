@@ -1,0 +1,336 @@
+//! From the facts of a request to its charges: each policy that applies gives a key, a limit and
+//! a cost.
+
+use tower_quota_core::{Charge, KeyHash, KeyPart, Limit, Period, Priority};
+
+use super::Matcher;
+use super::caller::Caller;
+use super::facts::RequestFacts;
+use super::grpc_methods::UnconfirmedGrpcMethod;
+use super::request::{Head, Value, View};
+use super::selection::{Account, KeyParts, Selection};
+use super::selector::Selector;
+use super::skip::{Fault, Skip};
+use crate::config::{Allowance, Source};
+use crate::policies::ActivePolicy;
+
+/// What policies ask about a request. An HTTP request supplies them, and so does a [`Caller`].
+pub(super) trait Facts {
+    fn applies(&self, selector: &Selector) -> Result<(), Skip>;
+
+    /// Adds the value of each part of the key but `global`.
+    fn key<'a>(&'a self, selector: &'a Selector, key: &mut KeyParts<'a>) -> Result<(), Skip>;
+
+    /// Whether the app has given a limit, a billing day or a cost.
+    fn has_own_terms(&self) -> bool;
+
+    /// The limit that the app has given this caller.
+    fn own_limit(&self, selector: &Selector) -> Option<Limit>;
+
+    fn billing_day(&self) -> Option<u8>;
+
+    fn plan(&self, selector: &Selector, source: &Source) -> Result<Option<Value<'_>>, Fault>;
+
+    /// The cost that the app has given the request, or else the policy's.
+    fn cost(&self, selector: &Selector) -> Result<u64, Fault>;
+
+    fn priority(&self, _: &Selector) -> Result<Priority, Fault> {
+        Ok(Priority::Normal)
+    }
+}
+
+/// What the asker adds to the policies' own settings.
+#[derive(Clone, Copy)]
+pub(crate) struct Scope<'a> {
+    /// Which policies to consider; all of them if there is none.
+    pub(crate) wanted: Option<&'a dyn Fn(&ActivePolicy) -> bool>,
+    pub(crate) refunds: Refunds,
+    /// An unlimited caller gets an account too, since its allowance may yet be changed.
+    pub(crate) keeps_unlimited: bool,
+    /// Hears of the fault of a shadow policy, which stops nothing.
+    pub(crate) on_shadow_fault: fn(&ActivePolicy, &Fault),
+}
+
+/// Who else than its own policy may take a charge back.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Refunds {
+    Nobody,
+    InnerLayer,
+    Anybody,
+}
+
+/// The policy that cannot be applied, and why.
+pub(crate) type Unmatched = Box<(usize, Fault)>;
+
+/// What one policy would charge a request.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// The value of each part of the key but `global`.
+    pub key: Vec<KeyPart<'static>>,
+    /// The caller's limit.
+    pub limit: Limit,
+    /// The request's price.
+    pub cost: u64,
+    /// Its priority, should it have to wait.
+    pub priority: Priority,
+}
+
+impl Matcher {
+    /// Adds a charge for each policy that applies to the request.
+    #[inline(never)]
+    pub(crate) fn select(
+        &self,
+        head: Head<'_>,
+        scope: &Scope<'_>,
+        selection: &mut Selection,
+    ) -> Result<(), Unmatched> {
+        let view = View::new(head, &self.finder);
+        let facts = RequestFacts::new(self, &view);
+        let mut found = <_>::default();
+        for &index in self.by_path.candidates(|| view.path(), &mut found) {
+            let selector = &self.selectors[index];
+            if scope.wanted.is_none_or(|wanted| wanted(&selector.policy)) {
+                self.consider(&facts, selector, scope, selection)?;
+            }
+        }
+        if facts.has_unconfirmed_method.get() {
+            self.note_unconfirmed_method(&facts, selection);
+        }
+        if scope.refunds != Refunds::Nobody || !selection.is_plain {
+            self.mark_refundable(scope.refunds, selection);
+        }
+        Ok(())
+    }
+
+    /// Adds the charge of a handler's caller under one policy.
+    pub(crate) fn select_caller(
+        &self,
+        caller: &Caller,
+        policy: &ActivePolicy,
+        scope: &Scope<'_>,
+        selection: &mut Selection,
+    ) -> Result<(), Unmatched> {
+        // Each policy has a caller of its own, so no hash can be used again.
+        let mut own = Selection::new();
+        self.consider(caller, &self.selectors[policy.index], scope, &mut own)?;
+        selection.charges.append(&mut own.charges);
+        selection.accounts.append(&mut own.accounts);
+        selection.is_plain &= own.is_plain;
+        self.mark_refundable(scope.refunds, selection);
+        Ok(())
+    }
+
+    pub(crate) fn account_of(
+        &self,
+        caller: &Caller,
+        policy: &ActivePolicy,
+    ) -> Result<Account, Fault> {
+        self.account(caller, &self.selectors[policy.index])
+            .map_err(|skip| if let Skip::Fault(fault) = skip { fault } else { Fault::WrongCaller })
+    }
+
+    pub(crate) fn explain(&self, head: Head<'_>) -> Vec<Result<Explanation, Skip>> {
+        let view = View::new(head, &self.finder);
+        let facts = RequestFacts::new(self, &view);
+        let explain = |selector| {
+            facts.applies(selector)?;
+            let Account { charge, allowance, is_charged, key } = self.account(&facts, selector)?;
+            let Charge { limit, cost, priority, .. } = charge;
+            match allowance {
+                _ if is_charged => Ok(Explanation { key: key.into_vec(), limit, cost, priority }),
+                Allowance::Blocked => Err(Skip::Blocked),
+                _ => Err(Skip::Unlimited),
+            }
+        };
+        self.selectors.iter().map(explain).collect()
+    }
+
+    /// A fault stops the request, but that of a shadow policy is only reported.
+    #[inline(always)]
+    fn consider(
+        &self,
+        facts: &impl Facts,
+        selector: &Selector,
+        scope: &Scope<'_>,
+        selection: &mut Selection,
+    ) -> Result<(), Unmatched> {
+        match self.add(facts, selector, scope, selection) {
+            Err(Skip::Fault(fault)) if selector.policy.rule.shadow => {
+                (scope.on_shadow_fault)(&selector.policy, &fault)
+            }
+            Err(Skip::Fault(fault)) => return Err(Box::new((selector.policy.index, fault))),
+            Ok(()) | Err(_) => {}
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn add(
+        &self,
+        facts: &impl Facts,
+        selector: &Selector,
+        scope: &Scope<'_>,
+        selection: &mut Selection,
+    ) -> Result<(), Skip> {
+        if !selector.is_unconditional {
+            facts.applies(selector)?;
+        }
+        if selector.varies || facts.has_own_terms() {
+            return self.add_varying(facts, selector, scope, selection);
+        }
+        let mut charge = selector.usual;
+        charge.key = match self.known_hash(selector, &selection.charges) {
+            Some(hash) => hash,
+            None => {
+                let mut key = KeyParts::new();
+                facts.key(selector, &mut key)?;
+                self.counters.hash(&key)
+            }
+        };
+        selection.charges.push(charge);
+        selection.is_plain &= selector.is_plain;
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn add_varying(
+        &self,
+        facts: &impl Facts,
+        selector: &Selector,
+        scope: &Scope<'_>,
+        selection: &mut Selection,
+    ) -> Result<(), Skip> {
+        let mut key = KeyParts::new();
+        facts.key(selector, &mut key)?;
+        let allowance = allowance(facts, selector, &key)?;
+        let limit = selector.policy.charged_limit(allowance);
+        let has_account = selector.needs.accounts
+            || allowance == Allowance::Blocked
+            || limit.is_none() && scope.keeps_unlimited;
+        if limit.is_none() && !has_account {
+            return Ok(());
+        }
+        let hash = self.known_hash(selector, &selection.charges);
+        let charge =
+            priced(facts, selector, hash.unwrap_or_else(|| self.counters.hash(&key)), limit)?;
+        if limit.is_some() {
+            selection.charges.push(charge);
+        }
+        if has_account {
+            selection.accounts.reserve_exact(1);
+            selection.accounts.push(Account {
+                charge,
+                allowance,
+                is_charged: limit.is_some(),
+                key: owned(key),
+            });
+        }
+        selection.is_plain &= selector.is_plain && !has_account;
+        Ok(())
+    }
+
+    /// The caller's account under a policy that applies.
+    fn account(&self, facts: &impl Facts, selector: &Selector) -> Result<Account, Skip> {
+        let mut key = KeyParts::new();
+        facts.key(selector, &mut key)?;
+        let allowance = allowance(facts, selector, &key)?;
+        let limit = selector.policy.charged_limit(allowance);
+        let charge = priced(facts, selector, self.counters.hash(&key), limit)?;
+        Ok(Account { charge, allowance, is_charged: limit.is_some(), key: owned(key) })
+    }
+
+    /// A key is hashed once: `earlier` has the request's charges so far.
+    #[inline(always)]
+    fn known_hash(&self, selector: &Selector, earlier: &[Charge]) -> Option<KeyHash> {
+        let has_same_key =
+            |charge: &&Charge| self.selectors[charge.policy].key_class == selector.key_class;
+        earlier.iter().find(has_same_key).map(|charge| charge.key)
+    }
+
+    fn mark_refundable(&self, refunds: Refunds, selection: &mut Selection) {
+        let Selection { charges, accounts, is_plain, .. } = selection;
+        // A caller who leaves a leaky bucket's queue is refunded under every policy.
+        let marks_all = refunds == Refunds::Anybody
+            || charges.iter().any(|charge| self.selectors[charge.policy].policy.delays());
+        for charge in
+            charges.iter_mut().chain(accounts.iter_mut().map(|account| &mut account.charge))
+        {
+            if marks_all
+                || refunds == Refunds::InnerLayer
+                    && self.selectors[charge.policy].marks_outer_charges()
+            {
+                (charge.refundable, *is_plain) = (true, false);
+            }
+        }
+    }
+
+    #[cold]
+    fn note_unconfirmed_method(&self, facts: &RequestFacts<'_>, selection: &mut Selection) {
+        facts.assumes_method_exists.set(true);
+        let uncharged = selection.accounts.iter().filter(|account| !account.is_charged);
+        let charges = selection.charges.iter().chain(uncharged.map(|account| &account.charge));
+        let accounts =
+            charges.filter_map(|charge| self.account(facts, &self.selectors[charge.policy]).ok());
+        let method = UnconfirmedGrpcMethod::new(
+            &self.grpc_methods,
+            facts.request.path().sent,
+            accounts.collect(),
+        );
+        (selection.unconfirmed, selection.is_plain) = (Some(Box::new(method)), false);
+    }
+}
+
+#[inline]
+fn owned(key: KeyParts<'_>) -> KeyParts<'static> {
+    let mut owned = KeyParts::new();
+    for part in key {
+        owned.push(part.into_owned());
+    }
+    owned
+}
+
+/// What the app, the file's overrides or the plan give this caller, in that order.
+#[inline(always)]
+fn allowance(
+    facts: &impl Facts,
+    selector: &Selector,
+    key: &[KeyPart<'_>],
+) -> Result<Allowance, Fault> {
+    Ok(match (facts.own_limit(selector), selector.overridden(key), &selector.plan_source) {
+        (Some(own), ..) if selector.policy.accepts(own) => own.into(),
+        (Some(_), ..) => return Err(Fault::WrongLimit),
+        (None, Some(overridden), _) => overridden,
+        (None, None, Some(source)) => selector.planned(facts.plan(selector, source)?.as_deref()),
+        (None, None, None) => selector.policy.limit.into(),
+    })
+}
+
+/// The policy's usual charge with all that varies. With no `limit`, it keeps the policy's own.
+#[inline(always)]
+fn priced(
+    facts: &impl Facts,
+    selector: &Selector,
+    key: KeyHash,
+    limit: Option<Limit>,
+) -> Result<Charge, Fault> {
+    let mut charge = selector.usual;
+    (charge.key, charge.limit) = (key, limit.unwrap_or(charge.limit));
+    if !selector.policy.is_concurrency() {
+        charge.cost = facts.cost(selector)?;
+    }
+    // Any price above one may be an estimate, which events have to leave out until it is settled.
+    charge.refundable |= charge.cost > 1 && selector.needs.final_prices;
+    charge.limits_vary |= facts.own_limit(selector).is_some();
+    if !selector.priorities.is_empty() {
+        charge.priority = facts.priority(selector)?;
+    }
+    match facts.billing_day().filter(|_| selector.takes_billing_day) {
+        Some(day @ 1..=31) => charge.billing_day = day,
+        Some(day) if charge.limit.period() == Period::Month => {
+            return Err(Fault::WrongBillingDay(day));
+        }
+        _ => {}
+    }
+    Ok(charge)
+}

@@ -1,0 +1,123 @@
+//! Why a policy charges a request nothing.
+
+use std::fmt;
+
+use crate::syntax::word::quote;
+
+/// Why a policy does not apply to a request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Skip {
+    /// Only [`Limiter::check`](crate::Limiter::check) spends it.
+    Manual,
+    /// None of its `paths` matches.
+    Path,
+    /// The method is not among its `methods`.
+    Method,
+    /// The condition at this index of its `when` does not hold.
+    Condition(usize),
+    /// An exemption covers the request.
+    Exempt,
+    /// An identity of its key is absent, and it has `missing = "skip"`.
+    Missing,
+    /// The caller's plan or override is unlimited.
+    Unlimited,
+    /// The caller's plan or override is blocked. Unless it is a shadow policy, the request is refused.
+    Blocked,
+    /// It cannot be applied. Unless it is a shadow policy, the request is refused.
+    Fault(Fault),
+}
+
+/// Why a policy cannot be applied to a request. `Display` says how to fix it, for the server's log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// This identity is absent, and the policy has `missing = "reject"`.
+    IdentityMissing(String),
+    /// This identity was sent twice with different values.
+    IdentityAmbiguous(String),
+    /// The server supplies no peer address.
+    NoAddress,
+    /// The key has `route`, but there is neither an axum router nor `paths`.
+    NoRoute,
+    /// The app has not set this `extension` identity.
+    NoIdentity(String),
+    /// The app gave a rate to a concurrency policy, or the reverse.
+    WrongLimit,
+    /// A handler named a policy that does not exist.
+    UnknownPolicy(NoSuchPolicy),
+    /// A handler's caller does not fit the policy's key.
+    WrongCaller,
+    /// The app gave a billing day that no month has.
+    WrongBillingDay(u8),
+    /// A handler named one policy twice in one check.
+    PolicyTwice,
+}
+
+/// Why a caller is refused whatever it has spent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Forbidden {
+    Banned,
+    Blocked,
+}
+
+impl From<Fault> for Skip {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault)
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::IdentityMissing(name) => write!(f, "The request has no {name}."),
+            Self::IdentityAmbiguous(name) => write!(f, "The request has more than one {name}."),
+            Self::NoAddress => f.write_str(
+                "the policy needs the client's address; with axum, serve \
+                 `app.into_make_service_with_connect_info::<SocketAddr>()`; with tonic, turn on the `tonic` \
+                 feature; otherwise insert the peer's `SocketAddr` into the request's extensions, or set \
+                 `client_ip.hops` behind a proxy that names the client",
+            ),
+            Self::NoRoute => f.write_str(
+                "the key has `route`, but the layer is outside an axum router; add it with \
+                 `Router::layer`, or give the policy `paths`",
+            ),
+            Self::NoIdentity(name) => write!(
+                f,
+                "no `Identity` extension has \"{name}\"; add the limiter before the authentication layer, so \
+                 that it runs after it, or set `missing` on the policy if callers may be anonymous",
+            ),
+            Self::WrongLimit => f.write_str(
+                "the caller's own limit is of the wrong kind; a concurrency policy takes `Limit::at_once`, \
+                 an adaptive one none, and any other a rate, which can be unlimited only with `meter`",
+            ),
+            Self::UnknownPolicy(error) => error.fmt(f),
+            Self::WrongBillingDay(day) => write!(f, "the billing day is {day}; give one from 1 to 31"),
+            Self::PolicyTwice => f.write_str("`check_all` takes each policy once; use two policies, or two checks"),
+            Self::WrongCaller => f.write_str(
+                "the caller does not fit the policy's key; give one value for each part but `global`, in \
+                 order, and an address for `ip`",
+            ),
+        }
+    }
+}
+
+/// No policy has this name. The message lists the names that exist.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("there is no policy {}; the policies are {known}", quote(name))]
+pub struct NoSuchPolicy {
+    name: String,
+    known: String,
+}
+
+impl NoSuchPolicy {
+    pub(super) fn new<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Self {
+        let known: Vec<_> = known.map(quote).collect();
+        Self { name: name.to_owned(), known: known.join(", ") }
+    }
+
+    /// The name that was asked for.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}

@@ -1,0 +1,172 @@
+//! Support's grants, overrides and bans. They attach at one seam, [`Orders::adjust`], before the store is asked.
+//!
+//! An order's id is its policy (8 bytes), its key (16), its kind (1) and, so that grants add up, a
+//! number (8).
+
+mod effect;
+mod order;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use tower_quota_core::internal::random;
+use tower_quota_core::{Charge, Clock, Micros, Record, Records, StoreError};
+
+use self::effect::KnownEffects;
+pub(crate) use self::effect::OrderEffect;
+pub use self::order::{Order, OrderKind};
+pub(crate) use self::order::{granted, system_time};
+use crate::policies::ActivePolicy;
+
+/// Where an id has the order's kind, after the policy and the key.
+const KIND: usize = 24;
+
+/// The orders under one version of the policies.
+pub(crate) struct Orders {
+    policies: Vec<Arc<ActivePolicy>>,
+    records: Arc<dyn Records>,
+    /// This process's copy of the list.
+    copy: Arc<tower_quota_core::Orders>,
+    clock: Arc<dyn Clock>,
+    effects: KnownEffects,
+    has_asked: AtomicBool,
+}
+
+impl Orders {
+    pub(crate) fn new(
+        policies: &[Arc<ActivePolicy>],
+        records: Arc<dyn Records>,
+        clock: Arc<dyn Clock>,
+    ) -> Self {
+        Self {
+            policies: policies.to_vec(),
+            copy: records.orders(),
+            records,
+            clock,
+            effects: KnownEffects::default(),
+            has_asked: false.into(),
+        }
+    }
+
+    /// Whether it is known that there are none.
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.copy.is_empty()
+    }
+
+    /// Whether the charge has an order, or may have one that is yet to be loaded.
+    pub(crate) fn may_concern(&self, charge: &Charge) -> bool {
+        !self.is_empty() && (self.copy.is_unknown() || self.copy.has(&self.prefix(charge)))
+    }
+
+    /// Whether a request with these charges has to wait for the orders to load. One that is only under local or
+    /// adaptive policies starts the load and does not wait.
+    pub(crate) fn are_awaited_by<'a>(&self, mut charges: impl Iterator<Item = &'a Charge>) -> bool {
+        if !self.copy.is_unknown() {
+            return false;
+        }
+        let is_remote = charges.any(|charge| {
+            let policy = &self.policies[charge.policy].definition;
+            !policy.local && !policy.is_adaptive()
+        });
+        if !is_remote && !self.has_asked.swap(true, Relaxed) {
+            drop(self.records.load_orders());
+        }
+        is_remote
+    }
+
+    pub(crate) async fn load(&self) -> Result<(), StoreError> {
+        if self.copy.is_unknown() { self.records.load_orders().await } else { Ok(()) }
+    }
+
+    /// If the store fails, requests go on with no orders until it is back.
+    pub(crate) async fn load_or_go_without(&self) {
+        if self.load().await.is_err() && self.copy.is_unknown() {
+            self.copy.replace(Vec::new());
+        }
+    }
+
+    /// Those in force, by policy and then from the oldest.
+    pub(crate) async fn list(&self) -> Result<Vec<Order>, StoreError> {
+        let (records, now, mut all) =
+            (self.records.read(&[]).await?, self.clock.now().utc, Vec::new());
+        for policy in &self.policies {
+            let (id, first) = (policy.id.to_be_bytes(), all.len());
+            let own = records.iter().filter(|record| record.id.starts_with(&id));
+            all.extend(
+                own.filter_map(|record| Order::from_record(policy.name(), record))
+                    .filter(|order| !order.is_over(now)),
+            );
+            all[first..].sort_by_key(|order: &Order| order.since);
+        }
+        Ok(all)
+    }
+
+    /// Keeps an order for the charge's caller, until it has been over for `lingers`.
+    pub(crate) async fn give(
+        &self,
+        charge: &Charge,
+        order: &Order,
+        lingers: Micros,
+    ) -> Result<(), StoreError> {
+        let number = if granted(order) > 0 { random() } else { 0 };
+        let id = [&self.prefix(charge)[..], &[order.kind.tag()], &number.to_be_bytes()].concat();
+        self.records.put(order.to_record(id, lingers)).await
+    }
+
+    /// Deletes the caller's orders that are of the same kind as `like`. Returns whether it had one.
+    pub(crate) async fn lift(&self, charge: &Charge, like: OrderKind) -> Result<bool, StoreError> {
+        let (prefix, mut had_one) = ([&self.prefix(charge)[..], &[like.tag()]].concat(), false);
+        for record in self.records.read(&prefix).await? {
+            if self.read(charge, &record).is_some_and(|order| !order.is_over(self.clock.now().utc))
+            {
+                self.records.put(Record { expires: Micros::ZERO, ..record }).await?;
+                had_one = true;
+            }
+        }
+        Ok(had_one)
+    }
+
+    /// After a reset, the caller's next window may have another end than the one that its grants were given in.
+    pub(crate) async fn free_grants_from_their_window(
+        &self,
+        charge: &Charge,
+    ) -> Result<(), StoreError> {
+        let now = self.clock.now().utc;
+        let is_tied =
+            |order: &Order| granted(order) > 0 && !order.is_over(now) && order.unopened.is_none();
+        for record in self.records.read(&self.prefix(charge)).await? {
+            if let Some(order) = self.read(charge, &record).filter(is_tied) {
+                let value = Order { unopened: Some(now), ..order }
+                    .to_record(Vec::new(), Micros::ZERO)
+                    .value;
+                self.records.put(Record { value, ..record }).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// How the ids of a caller's orders begin.
+    fn prefix(&self, charge: &Charge) -> [u8; KIND] {
+        let mut prefix = [0; KIND];
+        prefix[..8].copy_from_slice(&self.policies[charge.policy].id.to_be_bytes());
+        prefix[8..].copy_from_slice(&charge.key.to_bytes());
+        prefix
+    }
+
+    /// The caller's orders in this process's copy, those that are over too.
+    fn orders_of(&self, charge: &Charge) -> Vec<Order> {
+        if self.is_empty() {
+            return Vec::new();
+        }
+        self.copy
+            .read(&self.prefix(charge))
+            .iter()
+            .filter_map(|record| self.read(charge, record))
+            .collect()
+    }
+
+    fn read(&self, charge: &Charge, record: &Record) -> Option<Order> {
+        Order::from_record(self.policies[charge.policy].name(), record)
+    }
+}

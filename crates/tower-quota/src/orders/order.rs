@@ -1,0 +1,135 @@
+//! One order, and the JSON in which a store keeps it.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use tower_quota_core::{Micros, Record};
+
+use crate::config::{Allowance, StoredAllowance};
+use crate::matching::Label;
+
+const NEVER: Micros = Micros(1 << 62);
+
+/// A grant, an override or a ban.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Order {
+    /// The policy's name.
+    pub policy: String,
+    /// Whom it is for.
+    pub caller: Label,
+    /// What it does.
+    pub kind: OrderKind,
+    /// When it was given.
+    pub since: SystemTime,
+    /// When it ends, unless it lasts until it is lifted.
+    pub until: Option<SystemTime>,
+    /// The length of the period that a grant was given for, or zero for a month or another kind of order.
+    pub(crate) period: Micros,
+    /// A time in UTC at which a grant's fixed window had yet to open, so that `until` may not be its end.
+    pub(crate) unopened: Option<Micros>,
+}
+
+/// What an [`Order`] does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OrderKind {
+    /// This many extra units.
+    Grant(u64),
+    /// This allowance, in place of any other.
+    Override(Allowance),
+    /// Every request is refused with 403.
+    Ban,
+}
+
+impl OrderKind {
+    pub(crate) fn tag(self) -> u8 {
+        match self {
+            Self::Grant(_) => b'g',
+            Self::Override(_) => b'o',
+            Self::Ban => b'b',
+        }
+    }
+}
+
+/// Times are microseconds of UTC. It has one of `ban`, `grant` and `override`.
+#[derive(Default, Serialize, Deserialize)]
+struct Stored {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ban: Option<bool>,
+    caller: Vec<(String, String)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    grant: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#override: Option<StoredAllowance>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    period: Option<u64>,
+    since: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unopened: Option<u64>,
+    until: Option<u64>,
+}
+
+impl Order {
+    /// The store may drop the record once the order has been over for `lingers`.
+    pub(super) fn to_record(&self, id: Vec<u8>, lingers: Micros) -> Record {
+        let until = self.until.map(utc);
+        let mut stored = Stored {
+            caller: self.caller.0.clone(),
+            since: utc(self.since).0,
+            until: until.map(|until| until.0),
+            ..Stored::default()
+        };
+        match self.kind {
+            OrderKind::Grant(amount) => {
+                (stored.grant, stored.period) = (Some(amount), Some(self.period.0));
+                stored.unopened = self.unopened.map(|time| time.0);
+            }
+            OrderKind::Override(allowance) => {
+                stored.r#override = Some(StoredAllowance::of(allowance))
+            }
+            OrderKind::Ban => stored.ban = Some(true),
+        }
+        Record {
+            id,
+            // Strings and numbers written to memory cannot fail.
+            value: serde_json::to_vec(&stored).unwrap_or_default(),
+            expires: until.map_or(NEVER, |until| until + lingers).min(NEVER),
+        }
+    }
+
+    /// `None` for a kind that another release has written.
+    pub(super) fn from_record(policy: &str, record: &Record) -> Option<Self> {
+        let stored: Stored = serde_json::from_slice(&record.value).ok()?;
+        let kind = match (stored.grant, stored.r#override, stored.ban) {
+            (Some(amount), ..) => OrderKind::Grant(amount),
+            (_, Some(allowance), _) => OrderKind::Override(allowance.read()?),
+            (.., ban) => ban.map(|_| OrderKind::Ban)?,
+        };
+        Some(Self {
+            policy: policy.to_owned(),
+            caller: Label(stored.caller),
+            kind,
+            since: system_time(Micros(stored.since)),
+            until: stored.until.map(|until| system_time(Micros(until))),
+            period: Micros(stored.period.unwrap_or(0)),
+            unopened: stored.unopened.map(Micros),
+        })
+    }
+
+    pub(crate) fn is_over(&self, now: Micros) -> bool {
+        self.until.is_some_and(|until| utc(until) <= now)
+    }
+}
+
+pub(crate) fn granted(order: &Order) -> u64 {
+    if let OrderKind::Grant(amount) = order.kind { amount } else { 0 }
+}
+
+pub(crate) fn system_time(utc: Micros) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from(utc.min(NEVER))
+}
+
+pub(crate) fn utc(time: SystemTime) -> Micros {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().into()
+}

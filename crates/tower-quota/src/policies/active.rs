@@ -1,0 +1,81 @@
+//! A policy in force, as every part of the limiter knows it. Each part keeps what else it needs itself.
+
+use tower_quota_core::{Algorithm, Counters, Limit, Period, Rule};
+
+use crate::config::{Allowance, Policy};
+use crate::telemetry::Instruments;
+
+pub(crate) struct ActivePolicy {
+    /// Its place in the file, by which a charge names it.
+    pub(crate) index: usize,
+    /// Stands for it among the orders and in the ledger, and outlasts a change of limit or algorithm.
+    pub(crate) id: u64,
+    /// Without the overrides: a second copy of thousands would be waste.
+    pub(crate) definition: Policy,
+    pub(crate) rule: Rule,
+    pub(crate) limit: Limit,
+    pub(crate) unit: String,
+    /// Admitted responses show it.
+    pub(crate) is_advertised: bool,
+    pub(crate) instruments: Instruments,
+}
+
+impl ActivePolicy {
+    pub(crate) fn new(index: usize, policy: &Policy, rule: Rule, counters: &dyn Counters) -> Self {
+        let name = policy.name.to_ascii_lowercase();
+        Self {
+            index,
+            id: counters.hash(&[(*name).into(), (*rule.key).into()]).0[0],
+            definition: Policy { overrides: <_>::default(), ..policy.clone() },
+            limit: policy.effective_limit(),
+            unit: policy.effective_unit().to_owned(),
+            is_advertised: policy.advertise && !rule.shadow && !policy.is_adaptive(),
+            instruments: Instruments::new(&policy.name),
+            rule,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn name(&self) -> &str {
+        &self.definition.name
+    }
+
+    #[inline]
+    pub(crate) fn is_concurrency(&self) -> bool {
+        self.rule.algorithm.counts_in_flight()
+    }
+
+    /// Whether it is a leaky bucket that makes requests wait.
+    #[inline]
+    pub(crate) fn delays(&self) -> bool {
+        self.rule.algorithm == Algorithm::LeakyBucket && !self.rule.shadow
+    }
+
+    /// Whether a limit from the app or from support is of this policy's kind: a rate, or a number at once.
+    pub(crate) fn accepts(&self, limit: Limit) -> bool {
+        (limit.period() == Period::AtOnce) == self.is_concurrency()
+            && !self.definition.is_adaptive()
+            && (!limit.is_unlimited() || self.definition.is_metered())
+    }
+
+    /// The limit that a caller with `allowance` is charged under, if it is charged.
+    #[inline]
+    pub(crate) fn charged_limit(&self, allowance: Allowance) -> Option<Limit> {
+        let unlimited = match allowance {
+            Allowance::Limited(limit) if !limit.is_unlimited() => return Some(limit),
+            Allowance::Limited(limit) => limit,
+            Allowance::Unlimited => self.limit.unlimited(),
+            Allowance::Blocked => return None,
+        };
+        // Under `meter`, a fixed window counts an unlimited caller too, so that its periods are those of any other.
+        let is_fixed = self.rule.algorithm.for_limit(&unlimited) == Algorithm::FixedWindow;
+        (is_fixed && self.definition.is_metered()).then_some(unlimited)
+    }
+
+    /// Whether a response with `status` keeps its charge.
+    #[inline]
+    pub(crate) fn counts(&self, status: u16) -> bool {
+        let counted = &self.definition.count_statuses;
+        counted.is_empty() || counted.iter().any(|range| range.contains(&status))
+    }
+}

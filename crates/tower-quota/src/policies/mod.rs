@@ -1,0 +1,46 @@
+//! Settings that are valid, with their store opened.
+
+mod active;
+mod load;
+mod storage;
+
+use std::sync::Arc;
+
+use tower_quota_wire::Dialects;
+
+pub(crate) use self::active::ActivePolicy;
+use self::storage::Storage;
+use crate::config::{ConfigError, Settings};
+
+/// A validated set of policies, from a file, from text, from serde or from [`Policies::builder`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policies {
+    settings: Arc<Settings>,
+    pub(crate) storage: Storage,
+}
+
+impl Policies {
+    /// Starts a set in code.
+    pub fn builder() -> Settings {
+        Settings::default()
+    }
+
+    /// What the set holds.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub(crate) fn dialects(&self) -> Dialects {
+        Dialects::new(self.settings.headers.iter().copied()).unwrap_or_default()
+    }
+}
+
+impl Settings {
+    /// Validates the settings, exactly as those of a file are, and opens the store file if there
+    /// is one.
+    pub fn build(self) -> Result<Policies, ConfigError> {
+        let settings = self.check()?;
+        let storage = Storage::open(&settings)?;
+        Ok(Policies { settings: Arc::new(settings), storage })
+    }
+}

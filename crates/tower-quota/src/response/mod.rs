@@ -1,0 +1,80 @@
+//! What a caller is told: the rate-limit headers, and the response that a refusal becomes.
+
+mod cause;
+mod headers;
+mod refusal;
+mod shadow;
+
+use std::sync::{Arc, OnceLock};
+
+use arc_swap::ArcSwapOption;
+use bytes::Bytes;
+use http::HeaderValue;
+use tower_quota_core::Clock;
+use tower_quota_wire::{Dialects, ProblemHead};
+
+use self::headers::usual_policy_header;
+pub(crate) use self::headers::{Shown, ShownList};
+pub use self::refusal::Refusal;
+pub(crate) use self::shadow::report_shadow_fault;
+use crate::policies::{ActivePolicy, Policies};
+
+/// The app's own body for refusals.
+pub(crate) struct BodyHook {
+    pub(crate) content_type: HeaderValue,
+    pub(crate) body: Box<dyn Fn(&Refusal) -> Bytes + Send + Sync>,
+}
+
+/// Writes the responses under one version of the policies.
+pub(crate) struct Responder {
+    wordings: Vec<Wording>,
+    dialects: Dialects,
+    problem_type: String,
+    /// How many policies are advertised, and the `RateLimit-Policy` of a request that meets them all.
+    usual_policy_header: Option<(usize, HeaderValue)>,
+    clock: Arc<dyn Clock>,
+    body_hook: Arc<ArcSwapOption<BodyHook>>,
+}
+
+/// What responses say of one policy.
+struct Wording {
+    policy: Arc<ActivePolicy>,
+    reason: String,
+    scope: Vec<String>,
+    /// The `RateLimit-Policy` of a response that shows it alone.
+    policy_header: Option<HeaderValue>,
+    /// How the body begins when it alone refuses.
+    problem_head: OnceLock<ProblemHead>,
+}
+
+impl Responder {
+    pub(crate) fn new(
+        source: &Policies,
+        policies: &[Arc<ActivePolicy>],
+        clock: Arc<dyn Clock>,
+        body_hook: Arc<ArcSwapOption<BodyHook>>,
+    ) -> Self {
+        let wording = |policy: &Arc<ActivePolicy>| Wording {
+            policy: Arc::clone(policy),
+            reason: policy.definition.effective_reason(),
+            scope: policy.definition.key.iter().map(|part| part.name().to_owned()).collect(),
+            policy_header: usual_policy_header(&[policy]),
+            problem_head: OnceLock::new(),
+        };
+        let advertised: Vec<_> = policies.iter().filter(|policy| policy.is_advertised).collect();
+        Self {
+            wordings: policies.iter().map(wording).collect(),
+            dialects: source.dialects(),
+            problem_type: source.settings().problem_type.clone(),
+            usual_policy_header: usual_policy_header(&advertised)
+                .map(|header| (advertised.len(), header)),
+            clock,
+            body_hook,
+        }
+    }
+
+    #[inline]
+    fn policy(&self, index: usize) -> &ActivePolicy {
+        &self.wordings[index].policy
+    }
+}

@@ -1,0 +1,48 @@
+//! What support and billing ask of a [`Limiter`]: orders, where a caller stands, and usage. No request comes here.
+
+mod known_caller;
+mod orders;
+mod pages;
+mod standing;
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use tower_quota_core::{KeyPart, Micros};
+
+pub use self::pages::{Cursor, DailyUsage, Page};
+pub use self::standing::Usage;
+use crate::limiter::{Compiled, Limiter};
+use crate::matching::Label;
+use crate::policies::ActivePolicy;
+use crate::usage::Book;
+
+/// One version of the policies, kept for as long as a question takes.
+struct Desk(Arc<Compiled>);
+
+impl Desk {
+    fn of(limiter: &Limiter) -> Self {
+        Self(limiter.compiled())
+    }
+
+    fn utc(&self) -> Micros {
+        self.shared.clock.now().utc
+    }
+
+    fn label(&self, policy: &ActivePolicy, key: &[KeyPart<'_>]) -> Label {
+        Label::new(policy, key, &*self.counters)
+    }
+
+    /// One of the two books that a policy can have, to read what it has written there earlier.
+    fn former_book(&self, policy: &ActivePolicy, is_metered: bool) -> Book {
+        Book::new(&self.books.keeper, self.source.settings(), policy, is_metered).without_import()
+    }
+}
+
+impl Deref for Desk {
+    type Target = Compiled;
+
+    fn deref(&self) -> &Compiled {
+        &self.0
+    }
+}

@@ -1,0 +1,196 @@
+//! Giving and lifting grants, overrides and bans.
+
+use std::time::Duration;
+
+use tower_quota_core::{Algorithm, MAX_COUNT, Micros};
+
+use super::Desk;
+use super::known_caller::KnownCaller;
+use crate::config::Allowance;
+use crate::limiter::{Limiter, LimiterError};
+use crate::matching::{Caller, Fault};
+use crate::orders::{Order, OrderKind, granted, system_time};
+use crate::usage::window_end;
+
+/// Each of these is in force on every instance within a second. It is kept in Redis or the store
+/// file, and nothing evicts it.
+impl Limiter {
+    /// Gives a caller `amount` extra units until its fixed or sliding window ends or, under another algorithm,
+    /// for the length of one period. Grants add up.
+    pub async fn grant(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+        amount: u64,
+    ) -> Result<(), LimiterError> {
+        let desk = Desk::of(self);
+        let found = desk.look_up(policy, &caller.into()).await?;
+        let (policy, rule) =
+            (&desk.policies[found.charge.policy], &desk.policies[found.charge.policy].rule);
+        require((1..=MAX_COUNT).contains(&amount), "a grant is from 1 to 1,000,000,000,000 units")?;
+        require(
+            !policy.is_concurrency(),
+            "a limit on requests in flight has no period to add units to; use an override",
+        )?;
+        require(
+            found.is_plan_known || desk.one_limit_per_period(policy, None).len() == 1,
+            "the policy's plans have different periods, so a grant needs the caller's plan",
+        )?;
+        let effect = desk.orders.effect(found.charge, found.allowance);
+        let limit = effect.allowance.limit().filter(|limit| !limit.is_unlimited());
+        let limit = limit.ok_or_else(|| LimiterError::Order("this caller is unlimited or blocked, so it has no limit to add to; use an override".to_owned()))?;
+        let mut charge = found.charge;
+        charge.limit = limit;
+
+        let now = desk.utc();
+        let (by_calendar, period) = (rule.window(&charge, now).end, limit.period().length());
+        let mut order =
+            desk.order(&KnownCaller { charge, ..found }, OrderKind::Grant(amount), None);
+        // The record stays for as long as there could be anything to write off.
+        let (until, lingers) = match rule.algorithm.for_limit(&limit) {
+            Algorithm::FixedWindow => {
+                let standing = desk.counters.peek(&charge).await?.standing.unwrap_or_default();
+                let until = window_end(&charge, &standing).unwrap_or(by_calendar);
+                order.unopened = (standing.used == 0 && until == by_calendar).then_some(now);
+                (until, Micros::ZERO)
+            }
+            Algorithm::TokenBucket => {
+                let most = effect
+                    .in_force
+                    .iter()
+                    .map(granted)
+                    .fold(limit.burst() + amount, u64::saturating_add);
+                (now + period, limit.time_to_refill(most))
+            }
+            Algorithm::SlidingWindow => (Micros((now.0 / period.0 + 1) * period.0), period),
+            _ => (now + period, Micros::ZERO),
+        };
+        Ok(desk
+            .orders
+            .give(&charge, &Order { until: Some(system_time(until)), ..order }, lingers)
+            .await?)
+    }
+
+    /// Takes back a caller's grants. What it has spent of them stays spent.
+    pub async fn revoke_grants(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+    ) -> Result<bool, LimiterError> {
+        self.lift(policy, caller.into(), OrderKind::Grant(0)).await
+    }
+
+    /// Gives a caller `allowance` in place of any other, for `span` or until it is lifted. The caller
+    /// keeps its spending, so a limit needs a period that the policy uses.
+    pub async fn set_override(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+        allowance: impl Into<Allowance>,
+        span: Option<Duration>,
+    ) -> Result<(), LimiterError> {
+        let (desk, allowance) = (Desk::of(self), allowance.into());
+        let found = desk.look_up(policy, &caller.into()).await?;
+        let policy = &desk.policies[found.charge.policy];
+        require(
+            !policy.definition.is_adaptive(),
+            "an adaptive policy has no limit for each caller to override",
+        )?;
+        if let Some(limit) = allowance.limit() {
+            let used = desk.one_limit_per_period(policy, Some(found.charge.limit));
+            let examples: Vec<_> = used
+                .iter()
+                .filter_map(|used| used.with_count(limit.count().min(MAX_COUNT)).ok())
+                .map(|like| like.to_string())
+                .collect();
+            require(
+                used.iter().any(|used| used.period() == limit.period()),
+                &format!(
+                    "the policy does not use the period of {limit}, so the caller's spending would not carry over; write {}",
+                    examples.join(" or ")
+                ),
+            )?;
+            if !policy.accepts(limit) {
+                return Err(LimiterError::Caller(Fault::WrongLimit));
+            }
+        }
+        let order = desk.order(&found, OrderKind::Override(allowance), desk.after(span)?);
+        Ok(desk.orders.give(&found.charge, &order, Micros::ZERO).await?)
+    }
+
+    /// Ends a caller's override. Returns whether it had one.
+    pub async fn lift_override(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+    ) -> Result<bool, LimiterError> {
+        self.lift(policy, caller.into(), OrderKind::Override(Allowance::Unlimited)).await
+    }
+
+    /// Refuses a caller's requests under this policy with 403, for `span` or until [`unban`](Self::unban).
+    pub async fn ban(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+        span: Option<Duration>,
+    ) -> Result<(), LimiterError> {
+        let desk = Desk::of(self);
+        let found = desk.look_up(policy, &caller.into()).await?;
+        require(
+            !desk.policies[found.charge.policy].rule.shadow,
+            "a shadow policy refuses nobody; ban the caller under another",
+        )?;
+        let order = desk.order(&found, OrderKind::Ban, desk.after(span)?);
+        Ok(desk.orders.give(&found.charge, &order, Micros::ZERO).await?)
+    }
+
+    /// Ends a caller's ban. Returns whether it had one.
+    pub async fn unban(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+    ) -> Result<bool, LimiterError> {
+        self.lift(policy, caller.into(), OrderKind::Ban).await
+    }
+
+    /// The grants, overrides and bans in force, by policy and then from the oldest.
+    pub async fn orders(&self) -> Result<Vec<Order>, LimiterError> {
+        Ok(self.compiled().orders.list().await?)
+    }
+
+    /// Deletes the caller's orders that are of the same kind as `like`.
+    async fn lift(
+        &self,
+        policy: &str,
+        caller: Caller,
+        like: OrderKind,
+    ) -> Result<bool, LimiterError> {
+        let desk = Desk::of(self);
+        let KnownCaller { charge, .. } = desk.look_up(policy, &caller).await?;
+        Ok(desk.orders.lift(&charge, like).await?)
+    }
+}
+
+impl Desk {
+    fn order(&self, found: &KnownCaller, kind: OrderKind, until: Option<Micros>) -> Order {
+        let is_grant = matches!(kind, OrderKind::Grant(_));
+        Order {
+            policy: self.policies[found.charge.policy].name().to_owned(),
+            caller: found.label.clone(),
+            kind,
+            since: system_time(self.utc()),
+            until: until.map(system_time),
+            period: if is_grant { found.charge.limit.period().length() } else { Micros::ZERO },
+            unopened: None,
+        }
+    }
+
+    fn after(&self, span: Option<Duration>) -> Result<Option<Micros>, LimiterError> {
+        require(span != Some(Duration::ZERO), "the duration has to be more than zero")?;
+        Ok(span.map(|span| self.utc() + span.into()))
+    }
+}
+
+fn require(holds: bool, message: &str) -> Result<(), LimiterError> {
+    if holds { Ok(()) } else { Err(LimiterError::Order(message.to_owned())) }
+}

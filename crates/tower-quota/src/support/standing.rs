@@ -1,0 +1,284 @@
+//! Reading where callers stand, and what they have used in this period and the one before.
+
+use std::collections::VecDeque;
+use std::ops::{Range, RangeInclusive};
+use std::time::SystemTime;
+
+use tower_quota_core::ledger::OVERFLOW;
+use tower_quota_core::{Adjust, Answer, Charge, Day, Micros, Outcome, Reply, StoreError, TimeZone};
+
+use super::Desk;
+use super::known_caller::KnownCaller;
+use super::pages::{Cursor, Page};
+use crate::config::Allowance;
+use crate::extension::Standing;
+use crate::limiter::{Limiter, LimiterError};
+use crate::matching::{Caller, Label};
+use crate::orders::{Order, OrderEffect, OrderKind, system_time};
+use crate::usage::{Account, Book, Note, Part, Profile, REFUSED, Sighting, USED, window_end};
+
+/// How many callers are asked about at once.
+const ASKED_AHEAD: usize = 500;
+
+/// All that is known of one caller under one policy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Who it is.
+    pub caller: Label,
+    /// What its plan or an override gives it, before grants. `None` if that depends on a plan which
+    /// was neither given nor recorded; `standing` then assumes the policy's own limit.
+    pub allowance: Option<Allowance>,
+    /// `None` if it is unlimited and not metered. If it is banned or blocked, nothing remains.
+    pub standing: Option<Standing>,
+    /// Under `meter`, the period of `standing.used`, if that is of whole days or a fixed window.
+    pub period: Option<Range<SystemTime>>,
+    /// The same for `standing.previous`.
+    pub previous_period: Option<Range<SystemTime>>,
+    /// The ledger's days that `standing.used` is the sum of, if it is from the ledger.
+    pub days: Option<RangeInclusive<Day>>,
+    /// The same for `standing.previous`.
+    pub previous_days: Option<RangeInclusive<Day>>,
+    /// How often the policy has refused it in this period, or today if the period is shorter. `None`
+    /// unless the policy has `label` or `meter`.
+    pub refusals: Option<u64>,
+    /// Its grants, override and ban.
+    pub orders: Vec<Order>,
+}
+
+/// A caller whose counter has been asked for.
+struct Asked {
+    found: KnownCaller,
+    effect: OrderEffect,
+    /// The charge whose standing is reported.
+    charge: Charge,
+    outcome: Reply<Outcome>,
+}
+
+impl Limiter {
+    /// Where a caller stands, spending nothing. `None` if it is unlimited and not metered.
+    pub async fn status(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+    ) -> Result<Option<Standing>, LimiterError> {
+        Ok(self.usage(policy, caller).await?.standing)
+    }
+
+    /// A caller's standing, refusals and orders. Under a policy with `label` or `meter`, the plan
+    /// and the billing day that `caller` leaves out are those that it last had.
+    pub async fn usage(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+    ) -> Result<Usage, LimiterError> {
+        let desk = Desk::of(self);
+        let found = desk.look_up(policy, &caller.into()).await?;
+        let (mut account, key) = (Account::default(), found.charge.key);
+        if let Some(book) = desk.books.of(found.charge.policy) {
+            let days = desk.first_day(book, &found.charge, found.note.as_ref())..Day(u32::MAX);
+            account = desk.books.keeper.account(book, key, found.note.clone(), days).await?;
+        }
+        Ok(desk.report(desk.ask(found), &account).await?.0)
+    }
+
+    /// The usage of every caller of a policy with `label` or `meter`, in no order. For very many, read it
+    /// [in pages](Self::usage_page).
+    pub async fn all_usage(&self, policy: &str) -> Result<Vec<Usage>, LimiterError> {
+        let (mut all, mut next) = (Vec::new(), Some(Cursor::default()));
+        while let Some(cursor) = next {
+            let mut page = self.usage_page(policy, cursor).await?;
+            all.append(&mut page.rows);
+            next = page.next;
+        }
+        Ok(all)
+    }
+
+    /// One page of [`all_usage`](Self::all_usage).
+    pub async fn usage_page(
+        &self,
+        policy: &str,
+        cursor: Cursor,
+    ) -> Result<Page<Usage>, LimiterError> {
+        let desk = Desk::of(self);
+        let policy = desk.matcher.find(policy)?;
+        let book = desk
+            .books
+            .of(policy.index)
+            .ok_or_else(|| LimiterError::NotListed(policy.name().to_owned()))?;
+        desk.orders.load().await?;
+        let keeper = &desk.books.keeper;
+        let usual = KnownCaller::unknown(policy, OVERFLOW).charge;
+        let usual_days = desk.first_day(book, &usual, None)..Day(u32::MAX);
+        let days = |part: &Part| {
+            let notes =
+                part.values().map(|account| desk.first_day(book, &usual, account.note.as_ref()));
+            notes.fold(usual_days.start, Day::min)..usual_days.end
+        };
+        let mut page = Page::at(cursor);
+        let part: Vec<_> = keeper.part(book, cursor.shard(), days).await?.into_iter().collect();
+        let mut unasked = part.iter().map(|(key, account)| {
+            (desk.ask(KnownCaller::from_note(policy, *key, account.note.clone())), account)
+        });
+        // The store works on the next callers while one is reported.
+        let mut asked: VecDeque<_> = unasked.by_ref().take(ASKED_AHEAD).collect();
+        while let Some((caller, account)) = asked.pop_front() {
+            asked.extend(unasked.next());
+            let (usage, is_recent) = desk.report(caller, account).await?;
+            let has_spent = usage
+                .standing
+                .as_ref()
+                .is_some_and(|standing| standing.used > 0 || standing.previous > 0);
+            page.rows.extend((is_recent || has_spent).then_some(usage));
+        }
+        if book.is_metered && cursor == Cursor::default() {
+            let longest = policy
+                .definition
+                .limits()
+                .map(|limit| desk.first_day(book, &Charge::new(0, OVERFLOW, limit, 0), None));
+            page.warnings = keeper.losses(book, longest.fold(usual_days.start, Day::min)).await?;
+        }
+        Ok(page)
+    }
+
+    /// Forgets a caller's spending and lifts its block, whichever plan it is on. Its next window goes by the
+    /// billing day and the time zone as they are then. Its orders stay, and so does its usage in the ledger.
+    pub async fn reset(&self, policy: &str, caller: impl Into<Caller>) -> Result<(), LimiterError> {
+        let desk = Desk::of(self);
+        let found = desk.look_up(policy, &caller.into()).await?;
+        let (charge, policy) = (found.charge, &desk.policies[found.charge.policy]);
+        for limit in desk.one_limit_per_period(policy, Some(charge.limit)) {
+            let mut reset = Charge::new(charge.policy, charge.key, limit, 0);
+            reset.billing_day = charge.billing_day;
+            desk.counters.adjust(&reset, Adjust::Reset).await?;
+        }
+        desk.orders.free_grants_from_their_window(&charge).await?;
+        // The period now ends where the next window will.
+        if let (Some(book), Some(note)) = (desk.books.of(policy.index), &found.note) {
+            let Asked { charge, outcome, .. } = desk.ask(found.clone());
+            let sighting = desk.as_now(&found, &charge, &outcome.await?);
+            desk.books.keeper.add(book, &sighting, REFUSED, 0, || note.profile());
+            desk.books.keeper.catch_up(charge.key).await;
+        }
+        Ok(())
+    }
+}
+
+impl Desk {
+    /// No report on this caller goes back further.
+    fn first_day(&self, book: &Book, charge: &Charge, note: Option<&Note>) -> Day {
+        let (now, period) = (self.utc(), charge.limit.period());
+        let by_calendar = || {
+            let start = |time| book.zone.window(period, charge.billing_day, time).start;
+            book.zone.day(start(start(now) - Micros(1)))
+        };
+        note.map_or_else(by_calendar, |note| note.at(&book.zone, now).before(&book.zone).day)
+    }
+
+    /// Asks the store at once. A banned caller is reported with the limit that it would have without the ban.
+    fn ask(&self, found: KnownCaller) -> Asked {
+        let policy = &self.policies[found.charge.policy];
+        let effect = self.orders.effect(found.charge, found.allowance);
+        let charge = effect.charged.ok().flatten().unwrap_or_else(|| {
+            let mut charge = found.charge;
+            charge.limit = policy.charged_limit(effect.allowance).unwrap_or(charge.limit);
+            charge
+        });
+        let outcome = match self.shedding.as_ref().and_then(|shedding| shedding.peek(policy.index))
+        {
+            Some(outcome) => Answer::Ready(Ok(outcome)),
+            None if effect.charged == Ok(None) => Answer::Ready(Ok(Outcome::default())),
+            None => self.counters.peek(&charge),
+        };
+        Asked { found, effect, charge, outcome }
+    }
+
+    /// The caller as a request would show it now.
+    fn as_now(&self, found: &KnownCaller, charge: &Charge, outcome: &Outcome) -> Sighting {
+        Sighting {
+            key: charge.key,
+            now: self.utc(),
+            allowance: found.allowance,
+            period: charge.limit.period(),
+            billing_day: charge.billing_day,
+            ends: outcome.standing.and_then(|standing| window_end(charge, &standing)),
+        }
+    }
+
+    /// Also says whether the caller has been seen in the time that the report covers.
+    async fn report(
+        &self,
+        Asked { found, effect, mut charge, outcome }: Asked,
+        account: &Account,
+    ) -> Result<(Usage, bool), StoreError> {
+        let (policy, mut outcome) = (&self.policies[charge.policy], outcome.await?);
+        let sighting = self.as_now(&found, &charge, &outcome);
+        if effect.charged == Ok(None) && policy.definition.is_metered() {
+            (charge.limit, outcome.standing) = (charge.limit.unlimited(), Some(<_>::default()));
+        }
+        let mut standing = Standing::of(policy.name(), &charge, &outcome);
+        if let Some(standing) = standing.as_mut().filter(|_| effect.charged.is_err()) {
+            (standing.remaining, standing.retry_after) = (0, None);
+        }
+        let is_overridden =
+            effect.in_force.iter().any(|order| matches!(order.kind, OrderKind::Override(_)));
+        let mut usage = Usage {
+            caller: found.label,
+            allowance: (found.is_plan_known || is_overridden).then_some(effect.allowance),
+            standing,
+            period: None,
+            previous_period: None,
+            days: None,
+            previous_days: None,
+            refusals: None,
+            orders: effect.in_force,
+        };
+        let Some(book) = self.books.of(policy.index) else { return Ok((usage, false)) };
+        let since = match sighting.period.is_dated() {
+            true => usage.read_periods(book, account, &sighting),
+            false => {
+                let (length, now) = (sighting.period.length(), sighting.now);
+                if let Some(end) = sighting.ends.filter(|_| book.is_metered) {
+                    usage.set_periods([end - length - length, end - length, end]);
+                }
+                let today =
+                    book.zone.day(now - if length > Micros::DAY { length } else { Micros::ZERO });
+                usage.refusals = Some(account.sum(REFUSED, &(today..Day(u32::MAX))));
+                today
+            }
+        };
+        Ok((usage, account.is_seen_since(since)))
+    }
+}
+
+impl Usage {
+    /// Fills in what the ledger has for a period of whole days, and returns the first day that this covers.
+    fn read_periods(&mut self, book: &Book, account: &Account, sighting: &Sighting) -> Day {
+        let zone: &TimeZone = &book.zone;
+        let now = || Note::new(zone, sighting, &Profile::default());
+        let note = match &account.note {
+            Some(note) if sighting.now < note.end.time => note.clone(),
+            Some(note) => note.followed_by(&now()),
+            None => now(),
+        };
+        let [before, start, end] = [note.before(zone), note.start, note.end];
+        let days = [before.day..start.day, start.day..end.day];
+        self.refusals = Some(account.sum(REFUSED, &days[1]));
+        if !book.is_metered {
+            return start.day;
+        }
+        self.set_periods([before.time, start.time, end.time]);
+        if let Some(standing) = &mut self.standing {
+            [standing.previous, standing.used] =
+                days.each_ref().map(|days| account.sum(USED, days));
+        }
+        [self.previous_days, self.days] =
+            days.map(|days| Some(days.start..=Day(days.end.0.saturating_sub(1))));
+        before.day
+    }
+
+    fn set_periods(&mut self, times: [Micros; 3]) {
+        let [before, start, end] = times.map(system_time);
+        (self.previous_period, self.period) = (Some(before..start), Some(start..end));
+    }
+}

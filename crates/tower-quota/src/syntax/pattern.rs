@@ -1,0 +1,283 @@
+//! axum's path patterns. A router finds the one best match; policies overlap and need them all.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use smallvec::SmallVec;
+
+use crate::syntax::path::{self, Forms};
+use crate::syntax::word::{is_name, quote};
+
+const MAX_SEGMENTS: usize = 64;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Pattern {
+    /// As the user wrote it, which is the value of the `route` key.
+    pub(crate) text: String,
+    segments: Vec<Segment>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Segment {
+    Literal(String),
+    Parameter { prefix: String, name: String, suffix: String },
+    Rest { prefix: String, name: String },
+}
+
+impl Pattern {
+    /// The error says how to fix the pattern.
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        let fail = |fix: &str| format!("the path {} {fix}", quote(text));
+        let Some(rest) = text.strip_prefix('/') else {
+            return Err(fail("has to start with \"/\"; for every path, leave `paths` out"));
+        };
+        if text.contains(|c: char| c.is_whitespace() || c.is_control() || "?#".contains(c))
+            || text.contains(",/")
+        {
+            return Err(fail(
+                "holds a space, a comma, \"?\" or \"#\"; write the path alone, and several as a list",
+            ));
+        }
+        let segments: Vec<_> =
+            rest.split('/').map(Segment::parse).collect::<Result<_, _>>().map_err(fail)?;
+        if segments.len() > MAX_SEGMENTS {
+            return Err(fail("has more than 64 segments"));
+        }
+        if segments.iter().rev().skip(1).any(|segment| matches!(segment, Segment::Rest { .. })) {
+            return Err(fail("has a {*rest} that is not last; use {name} for one segment"));
+        }
+        Ok(Self { text: text.to_owned(), segments })
+    }
+
+    /// The same pattern for normalised paths, if it has a trailing slash or an escape to lose.
+    fn normalised(&self) -> Option<Self> {
+        let segments: Vec<_> = self.segments.iter().flat_map(Segment::decoded).collect();
+        (!segments.is_empty() && segments != self.segments)
+            .then(|| Self { text: self.text.clone(), segments })
+    }
+
+    pub(crate) fn has_parameter(&self, wanted: &str) -> bool {
+        self.segments.iter().any(|segment| match segment {
+            Segment::Literal(_) => false,
+            Segment::Parameter { name, .. } | Segment::Rest { name, .. } => name == wanted,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn matches(&self, path: &str) -> bool {
+        self.capture(path, "").is_some()
+    }
+
+    /// If `path` matches, the text of the parameter `wanted` and whether it is a `{*rest}`.
+    #[inline]
+    fn capture<'p>(&self, path: &'p str, wanted: &str) -> Option<(&'p str, bool)> {
+        let mut rest = path;
+        let mut captured = ("", false);
+        for segment in &self.segments {
+            rest = rest.strip_prefix('/')?;
+            match segment {
+                Segment::Literal(text) => rest = rest.strip_prefix(text.as_str())?,
+                Segment::Rest { prefix, name } => {
+                    let value =
+                        rest.strip_prefix(prefix.as_str()).filter(|value| !value.is_empty())?;
+                    return Some(if name == wanted { (value, true) } else { captured });
+                }
+                Segment::Parameter { prefix, name, suffix } => {
+                    let (text, tail) = split_segment(rest);
+                    let value =
+                        text.strip_prefix(prefix.as_str())?.strip_suffix(suffix.as_str())?;
+                    // axum takes an empty parameter anywhere but at the end.
+                    if value.is_empty() && tail.is_empty() {
+                        return None;
+                    }
+                    if name == wanted {
+                        captured = (value, false);
+                    }
+                    rest = tail;
+                }
+            }
+        }
+        rest.is_empty().then_some(captured)
+    }
+}
+
+impl Segment {
+    /// What this is in a decoded path, where an escaped slash has become a real one.
+    fn decoded(&self) -> Vec<Self> {
+        let mut segment = self.clone();
+        let (before, after) = match &mut segment {
+            Self::Literal(text) => return literals(&path::decode(text)).collect(),
+            Self::Rest { prefix, .. } => (split_prefix(prefix), String::new()),
+            Self::Parameter { prefix, suffix, .. } => {
+                *suffix = path::decode(suffix).into_owned();
+                (split_prefix(prefix), suffix.split_off(suffix.find('/').unwrap_or(suffix.len())))
+            }
+        };
+        literals(&before).chain([segment]).chain(literals(&after)).collect()
+    }
+
+    fn parse(text: &str) -> Result<Self, &'static str> {
+        const FOREIGN: &str =
+            "is in another router's syntax; write {id} for one segment and {*rest} for the rest";
+        let literal = |text: &str| match text.contains(['{', '}', '*', '<', '>', '[', '^']) {
+            true => Err(FOREIGN),
+            false => Ok(text.to_owned()),
+        };
+        if text.starts_with(':') {
+            return Err(FOREIGN);
+        }
+        let Some((prefix, tail)) = text.split_once('{') else {
+            return literal(text).map(Self::Literal);
+        };
+        let (name, suffix) = tail.split_once('}').ok_or("has a \"{\" that is never closed")?;
+        let (prefix, suffix) = (literal(prefix)?, literal(suffix)?);
+        match name.strip_prefix('*') {
+            Some(name) if is_name(name) && suffix.is_empty() => {
+                Ok(Self::Rest { prefix, name: name.into() })
+            }
+            None if is_name(name) => Ok(Self::Parameter { prefix, name: name.into(), suffix }),
+            _ => Err(FOREIGN),
+        }
+    }
+}
+
+/// Orders patterns that match one path: segment by segment, a literal comes before a parameter
+/// and a parameter before a `{*rest}`.
+pub(crate) fn breadth(pattern: &str) -> impl Iterator<Item = u8> {
+    pattern
+        .split('/')
+        .map(|segment| u8::from(segment.contains('{')) + u8::from(segment.contains("{*")))
+}
+
+fn literals(text: &str) -> impl Iterator<Item = Segment> {
+    text.split('/').filter(|text| !text.is_empty()).map(|text| Segment::Literal(text.to_owned()))
+}
+
+/// Decodes a parameter's prefix, and takes the whole segments off its front.
+fn split_prefix(prefix: &mut String) -> String {
+    *prefix = path::decode(prefix).into_owned();
+    prefix.drain(..prefix.rfind('/').map_or(0, |slash| slash + 1)).collect()
+}
+
+#[inline]
+fn split_segment(text: &str) -> (&str, &str) {
+    text.split_at(text.bytes().position(|byte| byte == b'/').unwrap_or(text.len()))
+}
+
+/// One setting's patterns, followed by their normalised twins.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Patterns(Vec<Pattern>);
+
+impl Patterns {
+    /// From patterns that validation has accepted.
+    pub(crate) fn new(texts: &[String]) -> Self {
+        let mut patterns: Vec<_> =
+            texts.iter().filter_map(|text| Pattern::parse(text).ok()).collect();
+        patterns.extend(patterns.iter().filter_map(Pattern::normalised).collect::<Vec<_>>());
+        Self(patterns)
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether `path` is covered, as every path is when there are no patterns.
+    #[inline]
+    pub(crate) fn cover(&self, path: &str) -> bool {
+        self.is_empty() || self.0.iter().any(|pattern| pattern.matches(path))
+    }
+
+    /// The pattern that a router would choose for the path as sent, or else in another form.
+    pub(crate) fn narrowest(&self, forms: &Forms<'_>) -> Option<&Pattern> {
+        forms.iter().find_map(|form| {
+            let matching = self.0.iter().filter(|pattern| pattern.matches(form));
+            matching.min_by(|a, b| breadth(&a.text).cmp(breadth(&b.text)))
+        })
+    }
+
+    /// The decoded value of a parameter in each form of the path that a router might go by.
+    pub(crate) fn parameter<'p>(
+        &self,
+        forms: &'p Forms<'_>,
+        name: &str,
+    ) -> [Option<Cow<'p, str>>; 2] {
+        let value = |form: Option<&'p str>, encoded: bool| {
+            let (text, rest) = self.0.iter().find_map(|pattern| pattern.capture(form?, name))?;
+            let text = if encoded { path::decode(text) } else { text.into() };
+            Some(if rest { path::tidy(&text)[1..].to_owned().into() } else { text })
+        };
+        match [value(Some(forms.sent), true), value(forms.tidy.as_deref(), true)] {
+            [None, None] => [value(forms.decoded.as_deref(), false), None],
+            values => values,
+        }
+    }
+}
+
+/// Room for the candidates of one path.
+pub(crate) type Found = SmallVec<[usize; 8]>;
+
+/// Narrows many policies down to those whose patterns may match a path.
+#[derive(Debug, Default)]
+pub(crate) struct Index {
+    literals: BTreeMap<String, Index>,
+    parameter: Option<Box<Index>>,
+    /// The owners of patterns that end here, and of those whose `{*rest}` starts here.
+    ends: Vec<usize>,
+    rests: Vec<usize>,
+    /// At the root, the owners that have no pattern.
+    everywhere: Vec<usize>,
+}
+
+impl Index {
+    pub(crate) fn insert(&mut self, patterns: &Patterns, owner: usize) {
+        self.everywhere.extend(patterns.is_empty().then_some(owner));
+        'patterns: for pattern in &patterns.0 {
+            let mut node = &mut *self;
+            for segment in &pattern.segments {
+                node = match segment {
+                    Segment::Literal(text) => node.literals.entry(text.clone()).or_default(),
+                    Segment::Parameter { .. } => node.parameter.get_or_insert_default(),
+                    Segment::Rest { .. } => {
+                        node.rests.push(owner);
+                        continue 'patterns;
+                    }
+                };
+            }
+            node.ends.push(owner);
+        }
+    }
+
+    /// In rising order, every owner that covers the path, and perhaps a few more. The path is
+    /// asked for only if some owner has a pattern.
+    #[inline]
+    pub(crate) fn candidates<'a, 'p>(
+        &'a self,
+        path: impl FnOnce() -> &'p Forms<'p>,
+        found: &'a mut Found,
+    ) -> &'a [usize] {
+        if self.literals.is_empty() && self.parameter.is_none() && self.rests.is_empty() {
+            return &self.everywhere;
+        }
+        self.search(path(), found);
+        found
+    }
+
+    fn search(&self, path: &Forms<'_>, found: &mut Found) {
+        found.extend_from_slice(&self.everywhere);
+        for form in path.iter() {
+            self.visit(form, found);
+        }
+        found.sort_unstable();
+        found.dedup();
+    }
+
+    fn visit(&self, path: &str, found: &mut Found) {
+        let Some(path) = path.strip_prefix('/') else { return found.extend_from_slice(&self.ends) };
+        found.extend_from_slice(&self.rests);
+        let (segment, tail) = split_segment(path);
+        for child in [self.literals.get(segment), self.parameter.as_deref()].into_iter().flatten() {
+            child.visit(tail, found);
+        }
+    }
+}

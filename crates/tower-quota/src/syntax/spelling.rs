@@ -1,0 +1,89 @@
+//! One spelling for all the texts that an app reads as the same value, as axum's `Path` and `Query` do.
+//!
+//! The limiter cannot know which type a handler extracts, so it assumes the one that lets a
+//! caller respell the most. The usual spelling stays as it is.
+
+use std::borrow::Cow;
+use std::net::Ipv6Addr;
+
+/// Above this, a float no longer holds every whole number, and the text is more likely a hex id.
+const LARGEST_FLOAT: f64 = 1e15;
+
+/// A value from the path or the query, which a handler may read as a number or a UUID.
+pub(crate) fn extracted(text: Cow<'_, str>) -> Cow<'_, [u8]> {
+    match usual(text) {
+        Cow::Borrowed(text) => text.as_bytes().into(),
+        Cow::Owned(text) => text.into_bytes().into(),
+    }
+}
+
+/// In lower case, without user, port or trailing dot.
+pub(crate) fn host(authority: &[u8]) -> Cow<'_, [u8]> {
+    let mut host = authority.rsplit(|&byte| byte == b'@').next().unwrap_or_default();
+    let port = match host.first() {
+        Some(b'[') => host.iter().position(|&byte| byte == b']').map(|end| end + 1),
+        _ => host.iter().position(|&byte| byte == b':'),
+    };
+    host = &host[..port.unwrap_or(host.len())];
+    while let [name @ .., b'.'] = host {
+        host = name;
+    }
+    if host.iter().any(u8::is_ascii_uppercase) {
+        host.to_ascii_lowercase().into()
+    } else {
+        host.into()
+    }
+}
+
+fn usual(text: Cow<'_, str>) -> Cow<'_, str> {
+    let respelt = uuid(&text)
+        .or_else(|| integer(&text))
+        .or_else(|| float(&text))
+        .or_else(|| Some(text.parse::<Ipv6Addr>().ok()?.to_string().into()));
+    match respelt {
+        Some(respelt) if respelt != text => respelt.into_owned().into(),
+        _ => text,
+    }
+}
+
+/// Without a plus sign or leading zeros.
+fn integer(text: &str) -> Option<Cow<'_, str>> {
+    let digits = text.strip_prefix(['+', '-']).unwrap_or(text);
+    if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    Some(match digits.trim_start_matches('0') {
+        "" => "0".into(),
+        digits if text.starts_with('-') => format!("-{digits}").into(),
+        digits => digits.into(),
+    })
+}
+
+fn float(text: &str) -> Option<Cow<'_, str>> {
+    let number = text.parse::<f64>().ok().filter(|number| number.abs() < LARGEST_FLOAT)?;
+    // Adding zero turns -0 into 0.
+    Some((number + 0.0).to_string().into())
+}
+
+/// In lower case with hyphens, from any of the four forms that the `uuid` crate reads.
+fn uuid(text: &str) -> Option<Cow<'_, str>> {
+    let bare = match text.len() {
+        32 | 36 => text,
+        38 => text.strip_prefix('{')?.strip_suffix('}')?,
+        45 => text.get(9..).filter(|_| text[..9].eq_ignore_ascii_case("urn:uuid:"))?,
+        _ => return None,
+    };
+    let hyphen_at = |index| bare.len() == 36 && matches!(index, 8 | 13 | 18 | 23);
+    let fits = |(index, byte): (usize, u8)| {
+        if hyphen_at(index) { byte == b'-' } else { byte.is_ascii_hexdigit() }
+    };
+    // Thirty-two decimal digits are a padded number far more often than a UUID.
+    if !bare.bytes().enumerate().all(fits) || integer(bare).is_some() {
+        return None;
+    }
+    let mut usual = bare.to_ascii_lowercase();
+    if usual.len() == 32 {
+        [8, 13, 18, 23].into_iter().for_each(|index| usual.insert(index, '-'));
+    }
+    Some(usual.into())
+}

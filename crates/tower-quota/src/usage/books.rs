@@ -1,0 +1,183 @@
+//! The seams at which the ledger hears who has called, who was refused, and what each request came to cost.
+
+use std::sync::Arc;
+
+use tower_quota_core::internal::QUARTER_HOUR;
+use tower_quota_core::{Charge, Cost, Counters, Micros, Outcome, Standing};
+use tower_quota_wire::REQUESTS;
+
+use super::{Book, Bookkeeper, Profile, REFUSED, Sighting, USED};
+use crate::config::Settings;
+use crate::extension::Answered;
+use crate::matching::{Account, Label, Selection};
+use crate::policies::ActivePolicy;
+
+/// The books of one version of the policies.
+pub(crate) struct Books {
+    pub(crate) keeper: Arc<Bookkeeper>,
+    /// A policy has a book if it has `meter` or `label`.
+    books: Vec<(Arc<ActivePolicy>, Option<Arc<Book>>)>,
+    /// Only for fingerprints.
+    counters: Arc<dyn Counters>,
+}
+
+/// A request's accounts whose price is a running cost, each with what has been billed of it.
+#[derive(Default)]
+pub(crate) struct Streams(Vec<(Account, u64)>);
+
+impl Streams {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl Books {
+    pub(crate) fn open(
+        keeper: Arc<Bookkeeper>,
+        settings: &Settings,
+        policies: &[Arc<ActivePolicy>],
+        counters: Arc<dyn Counters>,
+    ) -> Self {
+        let with_book = |policy: &Arc<ActivePolicy>| {
+            let book =
+                || Arc::new(Book::new(&keeper, settings, policy, policy.definition.is_metered()));
+            (Arc::clone(policy), policy.definition.lists_callers().then(book))
+        };
+        let books: Vec<_> = policies.iter().map(with_book).collect();
+        keeper.open(books.iter().filter_map(|(_, book)| book.clone()).collect());
+        Self { keeper, books, counters }
+    }
+
+    pub(crate) fn of(&self, policy: usize) -> Option<&Arc<Book>> {
+        self.books[policy].1.as_ref()
+    }
+
+    /// Counts the refusals of a decided request, and lists the callers of an admitted one.
+    pub(crate) fn decided(&self, selection: &Selection, outcomes: &[Outcome], is_admitted: bool) {
+        for account in &selection.accounts {
+            let Some(book) = self.of(account.charge.policy) else { continue };
+            if selection
+                .decided(account, outcomes)
+                .1
+                .is_some_and(|outcome| outcome.verdict.is_refusal())
+            {
+                self.add(selection, outcomes, account, REFUSED, 1);
+            // A flood that another policy refuses must not fill the list. A metered caller is listed with its price.
+            } else if is_admitted && !book.is_metered {
+                self.add(selection, outcomes, account, USED, 0);
+            }
+        }
+    }
+
+    /// Counts a request that was refused before the store was asked.
+    pub(crate) fn forbidden(&self, selection: &Selection, account: &Account) {
+        self.add(selection, &[], account, REFUSED, 1);
+    }
+
+    /// Bills what a response settles, and returns what stays open. An account in `moved` takes the place of
+    /// the one that the request was decided under.
+    pub(crate) fn answered(
+        &self,
+        selection: &Selection,
+        outcomes: &[Outcome],
+        moved: &[Account],
+        answer: Answered<'_>,
+    ) -> Streams {
+        let mut streams = Vec::new();
+        for (account, policy) in self.metered(selection).filter(|_| answer.status != 401) {
+            let account =
+                moved.iter().find(|other| other.charge.policy == policy.index).unwrap_or(account);
+            let price = match answer.price(&policy.unit) {
+                _ if !policy.counts(answer.status) => 0,
+                _ if answer.streams(&policy.unit) => {
+                    streams.push((account.clone(), 0));
+                    continue;
+                }
+                Some(price) => price,
+                // A failed request has used none of a unit that is the app's own, unless the app says so.
+                None if answer.status >= 400 && policy.unit != REQUESTS => continue,
+                None => account.charge.cost,
+            };
+            self.add(selection, outcomes, account, USED, price);
+        }
+        Streams(streams)
+    }
+
+    /// Bills what the running costs have grown by.
+    pub(crate) fn streamed(
+        &self,
+        selection: &Selection,
+        outcomes: &[Outcome],
+        streams: &mut Streams,
+        total: &Cost,
+    ) {
+        for (account, billed) in &mut streams.0 {
+            let total = total.get(&self.books[account.charge.policy].0.unit).unwrap_or(0);
+            self.add(selection, outcomes, account, USED, total.saturating_sub(*billed));
+            *billed = total.max(*billed);
+        }
+    }
+
+    /// Bills a request that has had no response. With no `price` in a unit, it costs what it was charged.
+    pub(crate) fn settled(
+        &self,
+        selection: &Selection,
+        outcomes: &[Outcome],
+        price: impl Fn(&str) -> Option<u64>,
+    ) {
+        for (account, policy) in self.metered(selection) {
+            self.add(
+                selection,
+                outcomes,
+                account,
+                USED,
+                price(&policy.unit).unwrap_or(account.charge.cost),
+            );
+        }
+    }
+
+    fn metered<'a>(
+        &'a self,
+        selection: &'a Selection,
+    ) -> impl Iterator<Item = (&'a Account, &'a ActivePolicy)> {
+        selection.accounts.iter().filter_map(|account| match &self.books[account.charge.policy] {
+            (policy, Some(book)) if book.is_metered => Some((account, &**policy)),
+            _ => None,
+        })
+    }
+
+    /// Adds to a column of the ledger, under the limit and in the window that the request was decided in.
+    fn add(
+        &self,
+        selection: &Selection,
+        outcomes: &[Outcome],
+        account: &Account,
+        column: u32,
+        amount: u64,
+    ) {
+        let (policy, Some(book)) = &self.books[account.charge.policy] else { return };
+        let (charge, outcome) = selection.decided(account, outcomes);
+        let sighting = Sighting {
+            key: account.charge.key,
+            now: self.keeper.clock.now().utc,
+            allowance: account.allowance,
+            period: charge.limit.period(),
+            billing_day: charge.billing_day,
+            ends: outcome.and_then(|outcome| window_end(charge, outcome.standing.as_ref()?)),
+        };
+        let profile = || Profile {
+            texts: Label::texts(policy, &account.key, &*self.counters),
+            allowance: Some(account.allowance)
+                .filter(|allowance| *allowance != policy.limit.into()),
+        };
+        self.keeper.add(book, &sighting, column, amount, profile);
+    }
+}
+
+/// The end of a fixed window, which identifies it. A copy of a remote store's is off by a moment.
+#[inline]
+pub(crate) fn window_end(charge: &Charge, standing: &Standing) -> Option<Micros> {
+    let period = charge.limit.period();
+    let step = if period.is_dated() { QUARTER_HOUR } else { period.length() };
+    (standing.ends > Micros::ZERO).then(|| standing.ends.nearest(step))
+}
