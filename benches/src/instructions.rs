@@ -32,9 +32,9 @@ const SETUPS: [(&str, Setup); 6] = [
 
 /// For selecting, the store and the headers: how the names of our functions end, and of the plain layer's.
 const STAGES: [&[&str]; 3] = [
-    &["Matcher::select", "plain::Policies::select"],
+    &["Matcher>::select", "plain::Policies::select"],
     &["Opened as tower_quota_core::store::Counters>::admit", "plain::Policies::store"],
-    &["Responder::write_admitted", "Refusal::respond", "plain::Policies::headers"],
+    &["Permit::add_headers", "Refusal::respond", "plain::Policies::headers"],
 ];
 
 /// Instructions for one request.

@@ -22,9 +22,9 @@ type MakeRequest<'a> = &'a (dyn Fn(u32) -> Request<Body> + Sync);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Load {
-    keys: u32,
-    threads: u32,
-    rounds: u32,
+    pub(crate) keys: u32,
+    pub(crate) threads: u32,
+    pub(crate) rounds: u32,
 }
 
 pub(crate) const USUAL: Load = Load { keys: 10_000, threads: 1, rounds: 31 };

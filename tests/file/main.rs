@@ -12,10 +12,13 @@ use tower_quota::{Limiter, ManualClock, MemoryStore, Policies};
 use tower_quota_tests::api::Api;
 
 mod conformance {
-    // On Unix, a file stays usable after its folder is deleted.
+    thread_local! {
+        /// Each test has a thread, so this lasts as long as the test does.
+        static FOLDER: tempfile::TempDir = tempfile::tempdir().unwrap();
+    }
+
     tower_quota_core::conformance_tests!(|clock| {
-        let folder = tempfile::tempdir().unwrap();
-        tower_quota::FileStore::open(folder.path().join("quota.db"))
+        tower_quota::FileStore::open(FOLDER.with(|folder| folder.path().join(format!("{}.db", fastrand::u64(..)))))
             .unwrap()
             .with_clock(std::sync::Arc::new(clock))
     });

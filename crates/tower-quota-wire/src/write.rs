@@ -17,7 +17,7 @@ pub const CONCURRENT_REQUESTS: &str = "concurrent-requests";
 const MAX_INTEGER: u64 = 999_999_999_999_999;
 
 /// The most that an item takes beside its name and unit: punctuation and three integers.
-const MAX_REST: usize = 64;
+const MAX_REST: usize = 58;
 
 /// What a response says of one policy.
 ///
@@ -58,15 +58,18 @@ impl Dialects {
     /// The `RateLimit-Policy` of drafts 11 and 12 for `quotas`, which are in file order. It depends
     /// on their names, units and limits alone.
     pub fn policy_header(quotas: &[Quota<'_>]) -> Option<HeaderValue> {
-        list(quotas, |list, quota| {
+        let terms = |list: &mut List<'_>, quota: &Quota<'_>| {
             list.number(b'q', quota.limit);
             if let Some(window) = quota.window {
                 list.number(b'w', window.into());
             }
             if quota.unit != REQUESTS {
-                [b";qu=\"", quota.unit.as_bytes(), b"\""].iter().for_each(|piece| list.text(piece));
+                for piece in [b";qu=\"", quota.unit.as_bytes(), b"\""] {
+ list.text(piece);
+ }
             }
-        })
+        };
+        list(quotas, terms, |value| value)
     }
 
     /// Adds `RateLimit-Wait`, given the name and the exact wait of every spent policy. Call it
@@ -88,15 +91,17 @@ impl Dialects {
             }
             None => None,
         };
-        append(headers, RATELIMIT_WAIT, value.and_then(|value| value.try_into().ok()));
+        if let Some(Ok(value)) = value.map(HeaderValue::try_from) {
+ append(headers, RATELIMIT_WAIT, value);
+ }
     }
 
-    /// Adds the headers for `quotas`, which are in file order, and leaves the tightest first.
+    /// Adds the headers for `quotas`, which are in file order. It may reorder them.
     ///
     /// `policy_header` is theirs, if the caller has it ready. `unix_time` is asked for, in seconds,
     /// only where a dialect needs it. Lists that are already there are added to. Headers with one
     /// value cannot be, and are left as they are.
-    #[inline(always)]
+    #[inline]
     pub fn write(
         self,
         headers: &mut HeaderMap,
@@ -104,14 +109,12 @@ impl Dialects {
         policy_header: Option<&HeaderValue>,
         unix_time: impl FnOnce() -> u64,
     ) {
-        let lists = matches!(self.draft, Some(Dialect::Draft11 | Dialect::Draft12));
-        let policies =
-            lists.then(|| policy_header.cloned().or_else(|| Self::policy_header(quotas))).flatten();
-        quotas.sort_by_key(Quota::tightness);
-        if policies.is_some() {
+        if matches!(self.draft, Some(Dialect::Draft11 | Dialect::Draft12)) && !quotas.is_empty() {
+            let own_header = policy_header.is_none().then(|| Self::policy_header(quotas)).flatten();
             let twelve = self.draft == Some(Dialect::Draft12);
             let [remaining, reset] = if twelve { *b"aw" } else { *b"rt" };
-            let standings = list(quotas, |list, quota| {
+            sort(quotas);
+            let standing = |list: &mut List<'_>, quota: &Quota<'_>| {
                 list.number(remaining, quota.remaining);
                 if quota.window.is_some() {
                     list.number(reset, quota.reset);
@@ -119,25 +122,38 @@ impl Dialects {
                 if twelve && quota.cost != 1 {
                     list.number(b'c', quota.cost);
                 }
-            });
-            append(headers, RATELIMIT, standings);
-            append(headers, RATELIMIT_POLICY, policies);
+            };
+            list(quotas, standing, |value| append(headers, RATELIMIT, value));
+            if let Some(value) = policy_header.or(own_header.as_ref()) {
+                append(headers, RATELIMIT_POLICY, value.clone());
+            }
         }
+        if self.draft == Some(Dialect::Draft6) || self.x_ratelimit {
+            self.write_tightest(headers, quotas, if self.x_ratelimit { unix_time() } else { 0 });
+        }
+    }
+
+    /// The dialects that show one policy.
+    fn write_tightest(self, headers: &mut HeaderMap, quotas: &mut [Quota<'_>], unix_time: u64) {
+        sort(quotas);
         let Some(tightest) = quotas.first() else { return };
         let reset = if tightest.window.is_some() { tightest.reset } else { tightest.reset.max(1) };
         if self.draft == Some(Dialect::Draft6)
             && write_three(headers, DRAFT_6, tightest, reset)
-            && let Some(window) = tightest.window
-        {
-            append(
-                headers,
-                RATELIMIT_POLICY,
-                format!("{};w={window}", tightest.limit).try_into().ok(),
-            );
-        }
+            && let Some(window) = tightest.window && let Ok(value) = format!("{};w={window}", tightest.limit).try_into() {
+ append(headers, RATELIMIT_POLICY, value);
+ }
         if self.x_ratelimit {
-            write_three(headers, X_RATELIMIT, tightest, unix_time().saturating_add(reset));
+            write_three(headers, X_RATELIMIT, tightest, unix_time.saturating_add(reset));
         }
+    }
+}
+
+/// Puts the tightest first.
+#[inline]
+fn sort(quotas: &mut [Quota<'_>]) {
+    if quotas.len() > 1 && !quotas.is_sorted_by_key(Quota::tightness) {
+        quotas.sort_by_key(Quota::tightness);
     }
 }
 
@@ -158,19 +174,16 @@ fn write_three(
 }
 
 #[inline(always)]
-fn append(headers: &mut HeaderMap, name: HeaderName, value: Option<HeaderValue>) {
+fn append(headers: &mut HeaderMap, name: HeaderName, value: HeaderValue) {
     // A map that an upstream has filled to its limit loses the header, where `append` would panic.
-    value.map(|value| headers.try_append(name, value));
+    let _ = headers.try_append(name, value);
 }
 
-/// A structured list with an item for each quota, or `None` if there is no quota.
+/// Gives `take` a structured list with an item for each quota, unless there is no quota.
 #[inline(always)]
-fn list(
-    quotas: &[Quota<'_>],
-    parameters: impl Fn(&mut List<'_>, &Quota<'_>),
-) -> Option<HeaderValue> {
+fn list<T>(quotas: &[Quota<'_>], parameters: impl Fn(&mut List<'_>, &Quota<'_>), take: impl FnOnce(HeaderValue) -> T) -> Option<T> {
     let room = quotas.iter().map(|quota| quota.name.len() + quota.unit.len() + MAX_REST).sum();
-    let (mut small, mut large) = ([0; 384], Vec::new());
+    let (mut small, mut large) = ([0; 256], Vec::new());
     let buffer = small.get_mut(..room).unwrap_or_else(|| {
         large.resize(room, 0);
         &mut large
@@ -182,7 +195,10 @@ fn list(
         list.text(b"\"");
         parameters(&mut list, quota);
     }
-    HeaderValue::from_bytes(list.buffer.get(", ".len()..list.length)?).ok()
+    match HeaderValue::from_bytes(list.buffer.get(", ".len()..list.length)?) {
+        Ok(value) => Some(take(value)),
+        Err(_) => None,
+    }
 }
 
 struct List<'a> {

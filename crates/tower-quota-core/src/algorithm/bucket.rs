@@ -19,7 +19,7 @@ pub(super) fn advance(terms: &Terms, stored: Tally, at: Micros) -> Tally {
 /// Keeps what a faster limit has spent until this one has refilled it, but for no longer than it
 /// takes to refill a period's worth: a cut from a million to ten must not shut a caller out for years.
 /// Returns whether that is longer than before.
-#[inline]
+#[inline(always)]
 pub(crate) fn extend_expiry(terms: &Terms, stored: &mut Tally, now: Micros) -> bool {
     let before = stored.expires;
     if now < before && drained(terms, before - stored.at) < stored.spent {
@@ -41,7 +41,7 @@ pub(crate) fn fuller(terms: &Terms, one: Tally, other: Tally, now: Micros) -> Ta
     Tally { spent: one.spent.max(other.spent), expires: one.expires.max(other.expires), ..one }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn used(terms: &Terms, tally: &Tally) -> u64 {
     div_ceil(tally.spent, terms.period.0)
 }
@@ -108,7 +108,7 @@ pub(super) fn give_back(terms: &Terms, tally: &mut Tally, amount: u64) {
     set(terms, tally, tally.spent.saturating_sub(scaled(terms, amount)));
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn scaled(terms: &Terms, units: u64) -> u128 {
     u128::from(units) * u128::from(terms.period.0)
 }
@@ -118,7 +118,7 @@ pub(super) fn time_to_drain(terms: &Terms, parts: u128) -> Micros {
     Micros(div_ceil(parts, terms.count)).min(HORIZON)
 }
 
-#[inline]
+#[inline(always)]
 fn drained(terms: &Terms, elapsed: Micros) -> u128 {
     u128::from(elapsed.0) * u128::from(terms.count)
 }

@@ -4,7 +4,7 @@ use super::{MAX_SPENT, Tally, Terms, until_boundary};
 use crate::charge::Receipt;
 use crate::time::{Micros, Now};
 
-#[inline]
+#[inline(always)]
 pub(super) fn advance(terms: &Terms, stored: Tally, now: Now) -> Tally {
     let at = now.monotonic;
     if at < stored.expires {
@@ -20,7 +20,7 @@ pub(super) fn advance(terms: &Terms, stored: Tally, now: Now) -> Tally {
     Tally { spent: 0, previous, at, expires }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn wait(terms: &Terms, tally: &Tally, cost: u64) -> Micros {
     if tally.units() + cost <= terms.count { Micros::ZERO } else { tally.expires - tally.at }
 }

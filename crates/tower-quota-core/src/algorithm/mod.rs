@@ -84,10 +84,32 @@ pub(crate) struct Earlier {
     pub(crate) since_grant: Option<Micros>,
 }
 
+/// What is known of a step when it is compiled. With a plain shape, the compiler drops the code for other
+/// algorithms and for blocks, grants, refunds and queues.
+pub(crate) mod shape {
+    use crate::rule::Algorithm;
+
+    pub(crate) const ANY: u8 = 0;
+    pub(crate) const PLAIN_BUCKET: u8 = 1;
+    pub(crate) const PLAIN_FIXED_WINDOW: u8 = 2;
+    pub(crate) const PLAIN_SLIDING_WINDOW: u8 = 3;
+
+    /// The algorithm of `shape`, or `otherwise` if that has none.
+    #[inline(always)]
+    pub(crate) const fn algorithm(shape: u8, otherwise: Algorithm) -> Algorithm {
+        match shape {
+            PLAIN_BUCKET => Algorithm::TokenBucket,
+            PLAIN_FIXED_WINDOW => Algorithm::FixedWindow,
+            PLAIN_SLIDING_WINDOW => Algorithm::SlidingWindow,
+            _ => otherwise,
+        }
+    }
+}
+
 /// One algorithm at work on one [`Tally`], with no blocks or charges in flight. Most stores want
 /// [`Step`](crate::Step), which adds those.
 #[derive(Debug)]
-pub struct Counter<'a> {
+pub struct Counter<'a, const SHAPE: u8 = { shape::ANY }> {
     pub(crate) terms: &'a Terms,
     pub(crate) tally: &'a mut Tally,
     /// The entries of a sliding log. Without them, it is counted as a fixed window.
@@ -100,14 +122,16 @@ impl<'a> Counter<'a> {
     pub fn new(terms: &'a Terms, tally: &'a mut Tally, now: Now) -> Self {
         Self { terms, tally, log: None }.advanced(now)
     }
+}
 
+impl<const SHAPE: u8> Counter<'_, SHAPE> {
     #[inline(always)]
     pub(crate) fn advanced(mut self, now: Now) -> Self {
         let (terms, stored) = (self.terms, *self.tally);
         // A clock that steps back must neither refill nor underflow.
         let at = now.monotonic.max(stored.at);
         let now = Now { monotonic: at, utc: now.utc + (at - now.monotonic) };
-        *self.tally = match (terms.algorithm, &mut self.log) {
+        *self.tally = match (shape::algorithm(SHAPE, terms.algorithm), &mut self.log) {
             (TokenBucket | LeakyBucket, _) => bucket::advance(terms, stored, at),
             (FixedWindow, _) | (SlidingLog, None) => fixed_window::advance(terms, stored, now),
             (SlidingWindow, _) => sliding_window::advance(terms, stored, now),
@@ -121,7 +145,7 @@ impl<'a> Counter<'a> {
     #[inline(always)]
     pub fn used(&self) -> u64 {
         let Self { terms, tally, .. } = self;
-        match terms.algorithm {
+        match shape::algorithm(SHAPE, terms.algorithm) {
             TokenBucket | LeakyBucket => bucket::used(terms, tally),
             FixedWindow | SlidingLog | Concurrency | Adaptive => tally.units(),
             SlidingWindow => sliding_window::used(terms, tally),
@@ -134,7 +158,7 @@ impl<'a> Counter<'a> {
     pub fn wait(&self, cost: u64) -> Micros {
         let Self { terms, tally, log } = self;
         let cost = cost.min(terms.capacity);
-        match (terms.algorithm, log) {
+        match (shape::algorithm(SHAPE, terms.algorithm), log) {
             (TokenBucket | LeakyBucket, _) => bucket::wait(terms, tally, cost),
             (FixedWindow, _) | (SlidingLog, None) => fixed_window::wait(terms, tally, cost),
             (SlidingWindow, _) => sliding_window::wait(terms, tally, cost),
@@ -148,9 +172,9 @@ impl<'a> Counter<'a> {
 
     /// How long a request admitted now stays in a leaky bucket's queue. One that costs nothing
     /// takes no place in it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn delay(&self, cost: u64) -> Micros {
-        let queues = self.terms.algorithm == LeakyBucket && cost > 0;
+        let queues = shape::algorithm(SHAPE, self.terms.algorithm) == LeakyBucket && cost > 0;
         if queues { bucket::time_to_drain(self.terms, self.tally.spent) } else { Micros::ZERO }
     }
 
@@ -160,7 +184,7 @@ impl<'a> Counter<'a> {
         let Self { terms, tally, .. } = self;
         let used = self.used();
         let remaining = terms.capacity.saturating_sub(used);
-        let reset = match terms.algorithm {
+        let reset = match shape::algorithm(SHAPE, terms.algorithm) {
             Concurrency | Adaptive => Micros::ZERO,
             _ if remaining < cost.max(1) => self.wait(cost.max(1)),
             FixedWindow => tally.expires - tally.at,
@@ -168,7 +192,7 @@ impl<'a> Counter<'a> {
                 bucket::time_to_drain(terms, bucket::scaled(terms, remaining))
             }
         };
-        let has_previous = terms.keeps_previous || terms.algorithm == SlidingWindow;
+        let has_previous = terms.keeps_previous || shape::algorithm(SHAPE, terms.algorithm) == SlidingWindow;
         let previous = if has_previous { tally.previous } else { 0 };
         let window = terms.period.ceil_seconds() as u32;
         Standing { remaining, used, previous, reset, window, ..Standing::default() }
@@ -179,7 +203,7 @@ impl<'a> Counter<'a> {
     pub fn spend(&mut self, cost: u64) -> Receipt {
         let Self { terms, tally, log } = self;
         let cost = cost.min(MAX_SPENT);
-        match (terms.algorithm, log) {
+        match (shape::algorithm(SHAPE, terms.algorithm), log) {
             (TokenBucket | LeakyBucket, _) => bucket::spend(terms, tally, cost),
             (FixedWindow | SlidingWindow, _) | (SlidingLog, None) => {
                 tally.spent = (tally.spent + u128::from(cost)).min(MAX_SPENT.into());
@@ -198,7 +222,7 @@ impl<'a> Counter<'a> {
             true => units.saturating_sub(amount),
             false => (units + amount).min(MAX_SPENT),
         };
-        match (terms.algorithm, log) {
+        match (shape::algorithm(SHAPE, terms.algorithm), log) {
             (TokenBucket | LeakyBucket, _) if is_refund => bucket::give_back(terms, tally, amount),
             (TokenBucket | LeakyBucket, _) => bucket::spend_earlier(terms, tally, amount, earlier),
             (FixedWindow, _) | (SlidingLog, None) => {
@@ -234,7 +258,7 @@ impl<'a> Counter<'a> {
             End::NeverRan => cost,
         };
         let Self { terms, tally, log } = self;
-        match (terms.algorithm, log) {
+        match (shape::algorithm(SHAPE, terms.algorithm), log) {
             (TokenBucket, _) => bucket::refund(terms, tally, receipt, cost, amount, end),
             (LeakyBucket, _) => bucket::leave_queue(terms, tally, receipt, amount),
             (FixedWindow | SlidingWindow, _) | (SlidingLog, None) => {

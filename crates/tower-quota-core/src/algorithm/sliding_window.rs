@@ -4,7 +4,7 @@
 use super::{Tally, Terms, div_ceil, until_boundary};
 use crate::time::{Micros, Now};
 
-#[inline]
+#[inline(always)]
 pub(super) fn advance(terms: &Terms, stored: Tally, now: Now) -> Tally {
     let at = now.monotonic;
     if at >= stored.expires {
@@ -17,13 +17,13 @@ pub(super) fn advance(terms: &Terms, stored: Tally, now: Now) -> Tally {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn used(terms: &Terms, tally: &Tally) -> u64 {
     let fading = u128::from(tally.previous) * u128::from(left(terms, tally).0);
     tally.units() + div_ceil(fading, terms.period.0)
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn wait(terms: &Terms, tally: &Tally, cost: u64) -> Micros {
     if used(terms, tally) + cost <= terms.count {
         return Micros::ZERO;
@@ -54,7 +54,7 @@ pub(super) fn change_earlier(
 }
 
 /// What is left of the current window.
-#[inline]
+#[inline(always)]
 pub(super) fn left(terms: &Terms, tally: &Tally) -> Micros {
     (tally.expires - terms.period - tally.at).min(terms.period)
 }

@@ -4,12 +4,16 @@
 use super::Opened;
 use super::evict::make_room;
 use super::table::Table;
+use crate::algorithm::shape;
 use crate::answer::StoreError;
 use crate::charge::{Charge, Outcome};
-use crate::rule::Algorithm::{FixedWindow, SlidingWindow, TokenBucket};
 use crate::rule::Rule;
-use crate::state::{State, Step, Waiter};
+use crate::rule::Algorithm::{FixedWindow, SlidingWindow, TokenBucket};
+use crate::state::{State, Stepper, Waiter, is_plain};
 use crate::time::Now;
+
+/// The turns of the charges whose keys were locked earlier.
+type Earlier<'a> = Option<&'a mut dyn FnMut(&mut Decision<'_>)>;
 
 /// A decision under way.
 pub(super) struct Decision<'a> {
@@ -47,8 +51,7 @@ impl Opened {
             }
         }
         let mut outcomes: Vec<_> = charges.iter().map(|_| Outcome::default()).collect();
-        while let Err(full) = self.lock_and_decide(charges, &mut outcomes, decision) {
-            decision.admitted = true;
+        while let Err(full) = self.lock_and_decide(charges, &mut outcomes, decision, None) {
             if make_room(full, decision.now.monotonic) {
                 decision.overfilled.push(full.id);
             }
@@ -76,79 +79,57 @@ impl Opened {
             .collect())
     }
 
-    /// Judges the first charge, and keeps its key locked while the others are judged in turn. The
-    /// error is a table with no room for a new key; nothing is committed then.
-    fn lock_and_decide(
-        &self,
-        charges: &[Charge],
-        outcomes: &mut [Outcome],
-        decision: &mut Decision<'_>,
-    ) -> Result<(), &Table> {
-        let Some(charge) = charges.first() else { return Ok(()) };
+    /// Locks the first charge's key, and keeps it locked while the others are. Only then do the charges take their
+    /// turns, so that the processor can wait for all the keys' memory at once. The error is a table with no room
+    /// for a new key; nothing has been judged then.
+    fn lock_and_decide(&self, charges: &[Charge], outcomes: &mut [Outcome], decision: &mut Decision<'_>, mut earlier: Earlier<'_>) -> Result<(), &Table> {
+        let ([charge, other_charges @ ..], [outcome, other_outcomes @ ..]) = (charges, outcomes) else {
+            return Ok(());
+        };
         let (table, rule) = (self.table_of(charge), &self.rules[charge.policy]);
-        let mut locked = table
-            .lock(Table::key(charge), || decision.overfilled.contains(&table.id))
-            .ok_or(table)?;
+        let mut locked = table.lock(Table::key(charge), || decision.overfilled.contains(&table.id)).ok_or(table)?;
         if locked.is_new {
             // With a time from before the lock, a stalled thread could reopen a swept window.
             decision.now = self.store.clock.now();
         }
-        let (state, now) = (locked.state(), decision.now);
-        let turn = Turn { counters: self, rule, charges, outcomes, decision };
-        let is_plain = Step::is_plain(state, rule, charge);
-        // The same code in each arm. The compiler makes a short copy of it for each constant.
-        let committed = match rule.algorithm.for_limit(&charge.limit) {
-            TokenBucket if is_plain => {
-                turn.take(Step::plain(TokenBucket, state, rule, charge, now), None)
-            }
-            FixedWindow if is_plain => {
-                turn.take(Step::plain(FixedWindow, state, rule, charge, now), None)
-            }
-            SlidingWindow if is_plain => {
-                turn.take(Step::plain(SlidingWindow, state, rule, charge, now), None)
-            }
-            _ => turn.take_any(state),
+        let state = locked.state();
+        let result = if other_charges.is_empty() {
+            take_turn(state, rule, charge, outcome, decision, &mut earlier);
+            Ok(())
+        } else {
+            let mut turn = |decision: &mut Decision<'_>| take_turn(state, rule, charge, outcome, decision, &mut earlier);
+            self.lock_and_decide(other_charges, other_outcomes, decision, Some(&mut turn))
         };
-        let keep = matches!(committed, Ok(true)) || !locked.is_new;
+        let keep = !locked.is_new || outcome.receipt.is_some();
         locked.unlock(table, keep);
-        committed.map(drop)
+        result
     }
 }
 
-/// The part of a decision that is left once the key of the first of `charges` is locked.
-struct Turn<'s, 'a, 'w> {
-    counters: &'s Opened,
-    rule: &'a Rule,
-    charges: &'a [Charge],
-    outcomes: &'a mut [Outcome],
-    decision: &'a mut Decision<'w>,
+#[inline(always)]
+fn take_turn(state: &mut State, rule: &Rule, charge: &Charge, outcome: &mut Outcome, decision: &mut Decision<'_>, earlier: &mut Earlier<'_>) {
+    let is_plain = is_plain(state, rule, charge);
+    let take = match rule.algorithm.for_limit(&charge.limit) {
+        TokenBucket if is_plain => judge_and_commit::<{ shape::PLAIN_BUCKET }>,
+        FixedWindow if is_plain => judge_and_commit::<{ shape::PLAIN_FIXED_WINDOW }>,
+        SlidingWindow if is_plain => judge_and_commit::<{ shape::PLAIN_SLIDING_WINDOW }>,
+        _ => judge_and_commit::<{ shape::ANY }>,
+    };
+    take(state, rule, charge, outcome, decision, earlier);
 }
 
-impl<'s> Turn<'s, '_, '_> {
-    #[inline(never)]
-    fn take_any(self, state: &mut State) -> Result<bool, &'s Table> {
-        let (step, waiter) = (
-            Step::new(state, self.rule, &self.charges[0], self.decision.now),
-            self.decision.waiter,
-        );
-        self.take(step, waiter)
+/// Judges the charge, has the earlier ones judged, and then commits or declines it.
+fn judge_and_commit<const SHAPE: u8>(state: &mut State, rule: &Rule, charge: &Charge, outcome: &mut Outcome, decision: &mut Decision<'_>, earlier: &mut Earlier<'_>) {
+    let mut step = Stepper::<SHAPE>::new(state, rule, charge, decision.now);
+    let verdict = step.judge_for(decision.waiter);
+    let is_refusing = verdict.is_refusal() && !rule.shadow;
+    decision.admitted &= !is_refusing;
+    if let Some(earlier) = earlier {
+        earlier(decision);
     }
-
-    /// Returns whether the charge was committed.
-    #[inline(always)]
-    fn take(self, mut step: Step<'_>, waiter: Option<&Waiter>) -> Result<bool, &'s Table> {
-        let Self { counters, rule, charges, outcomes, decision } = self;
-        let verdict = step.judge_for(waiter);
-        let is_refusing = verdict.is_refusal() && !rule.shadow;
-        decision.admitted &= !is_refusing;
-        if charges.len() > 1 {
-            counters.lock_and_decide(&charges[1..], &mut outcomes[1..], decision)?;
-        }
-        if let Some(waiter) = waiter {
-            decision.turned_away |= !step.queue(waiter, is_refusing);
-        }
-        let commit = decision.admitted && !verdict.is_refusal();
-        outcomes[0] = if commit { step.commit(verdict) } else { step.decline(verdict) };
-        Ok(commit)
+    if SHAPE == shape::ANY && let Some(waiter) = decision.waiter {
+        decision.turned_away |= !step.queue(waiter, is_refusing);
     }
+    let commit = decision.admitted && !verdict.is_refusal();
+    *outcome = if commit { step.commit(verdict) } else { step.decline(verdict) };
 }

@@ -29,7 +29,7 @@ use crate::limit::Period;
 use crate::random::random;
 use crate::records::{MemoryRecords, Records};
 use crate::rule::{Algorithm, Rule, queue_time};
-use crate::state::Step;
+use crate::state::Stepper;
 use crate::store::{Counters, Store};
 use crate::sync::{Mutex, lock};
 
@@ -168,7 +168,7 @@ impl Opened {
         &self,
         charge: &Charge,
         may_insert: bool,
-        change: impl FnOnce(Step<'_>) -> T,
+        change: impl FnOnce(Stepper<'_>) -> T,
     ) -> Reply<T> {
         Answer::Ready(self.table(charge).map(|table| {
             let mut overfill = !may_insert;
@@ -179,7 +179,7 @@ impl Opened {
                 }
             };
             let now = self.store.clock.now();
-            let result = change(Step::new(locked.state(), &self.rules[charge.policy], charge, now));
+            let result = change(Stepper::new(locked.state(), &self.rules[charge.policy], charge, now));
             let keep = !locked.state().is_empty(now.monotonic);
             match may_insert {
                 true => locked.unlock(table, keep),

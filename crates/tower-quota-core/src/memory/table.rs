@@ -173,7 +173,7 @@ impl Locked<'_> {
         self.entry.get_mut()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn unlock(mut self, table: &Table, keep: bool) {
         if let Some(changes) = table.changes.as_ref().filter(|_| keep || !self.is_new)
             && !self.state().rank().replace(Rank::CHANGED, true)
@@ -183,7 +183,7 @@ impl Locked<'_> {
         self.unlock_unchanged(table, keep);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn unlock_unchanged(self, table: &Table, keep: bool) {
         if !keep {
             self.entry.remove();

@@ -6,6 +6,7 @@ mod step;
 
 pub(crate) use self::queue::{Queue, Waiter};
 pub use self::step::Step;
+pub(crate) use self::step::{Stepper, is_plain};
 use crate::algorithm::{Log, Terms, bucket};
 use crate::tally::Tally;
 use crate::time::Micros;
@@ -54,7 +55,7 @@ impl Rank {
         Micros::from_seconds((1 << (self.flags >> 3)) & !1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn set_linger(&mut self, span: Micros) {
         let power = if span == Micros::ZERO { 0 } else { span.ceil_seconds().ilog2().min(30) + 1 };
         self.flags = self.flags & 7 | (power as u8) << 3;
@@ -116,11 +117,12 @@ impl State {
     }
 
     /// When all its spending will have refilled and its block have ended.
-    #[inline]
+    #[inline(always)]
     pub fn refills(&self) -> Micros {
-        let Some(record) = self.full() else { return self.tally().expires };
-        let tallies = [&record.tally, &record.settled].into_iter().chain(self.slower());
-        tallies.map(|tally| tally.expires).fold(record.blocked_until, Micros::max)
+        match self.0 {
+            Form::OneCounter { expires, .. } | Form::TwoCounters { expires, .. } => expires,
+            Form::Full(ref record) => record.refills(),
+        }
     }
 
     /// Readies a state that another process has left: its times move by `shift` microseconds, its
@@ -191,6 +193,15 @@ impl State {
     /// Keeps `tally` in the smallest form that holds it and the rest of the state.
     #[inline(always)]
     fn set_tally(&mut self, tally: Tally) {
+        match (&mut self.0, u64::try_from(tally.spent), tally.previous) {
+            (Form::OneCounter { spent, at, expires, .. }, Ok(fitting), 0) => {
+                (*spent, *at, *expires) = (fitting, tally.at, tally.expires);
+            }
+            _ => self.change_form(tally),
+        }
+    }
+
+    fn change_form(&mut self, tally: Tally) {
         let (rank, Tally { spent, previous, at, expires }) = (*self.rank(), tally);
         if self.full().is_none_or(Full::is_only_a_tally) {
             if let (Ok(spent), 0) = (spent.try_into(), previous) {
@@ -245,6 +256,12 @@ impl State {
 }
 
 impl Full {
+    fn refills(&self) -> Micros {
+        let slower = self.rare.iter().flat_map(|rare| &rare.slower);
+        let tallies = [&self.tally, &self.settled].into_iter().chain(slower);
+        tallies.map(|tally| tally.expires).fold(self.blocked_until, Micros::max)
+    }
+
     fn is_pinned(&self) -> bool {
         self.in_flight > 0 || self.rare.as_ref().is_some_and(|rare| !rare.queue.is_empty())
     }

@@ -1,13 +1,12 @@
 //! From a request to a permit or a refusal.
 
-use std::sync::Arc;
-
 use http::Request;
 use tower_quota_core::{Answer, Charge, Micros, Outcome, StoreError};
 
 use super::Limiter;
 use super::permit::Permit;
-use super::state::{Asker, RequestState};
+use super::seams::ask_through_seams;
+use super::state::{Asker, RequestState, Unannounced};
 use crate::matching::{Head, Refunds, Scope};
 use crate::policies::ActivePolicy;
 use crate::response::{Refusal, report_shadow_fault};
@@ -32,7 +31,7 @@ impl Limiter {
     pub(crate) fn decide(&self, head: Head<'_>, asker: Asker<'_>) -> Answer<Decided> {
         let mut state = RequestState::new(self, Some(head.extensions), asker);
         match state.select(head, asker) {
-            Ok(()) => state.ask(Some(head)),
+            Ok(()) => ask(state, Some(head)),
             Err(refusal) => Answer::Ready(Err(refusal)),
         }
     }
@@ -52,14 +51,12 @@ impl RequestState {
     #[inline(always)]
     fn select(&mut self, head: Head<'_>, asker: Asker<'_>) -> Result<(), Refusal> {
         let (only, refunds) = match asker {
-            Asker::Only(names) => (Some(names), Refunds::InnerLayer),
+            Asker::Only(subset) => (Some(subset), Refunds::InnerLayer),
             Asker::Layer | Asker::Handler => (None, Refunds::Nobody),
         };
         let mut scope = self.scope(refunds);
         let wanted = |policy: &ActivePolicy| {
-            only.is_none_or(|names| {
-                names.iter().any(|name| name.eq_ignore_ascii_case(policy.name()))
-            }) && self
+            only.is_none_or(|subset| subset.hashes.contains(&policy.name_hash)) && self
                 .outer
                 .as_ref()
                 .is_none_or(|outer| !outer.has_paid(&self.compiled, policy.index, self.is_first))
@@ -73,23 +70,25 @@ impl RequestState {
         })
     }
 
+}
+
     /// This is the one test for all that is rare.
     #[inline(always)]
-    pub(super) fn ask(self, head: Option<Head<'_>>) -> Answer<Decided> {
-        if self.selection.is_plain && !self.may_be_adjusted() {
-            return self.ask_store();
+    pub(super) fn ask(state: Unannounced, head: Option<Head<'_>>) -> Answer<Decided> {
+        if state.selection.is_plain && !state.may_be_adjusted() {
+            return ask_store(state);
         }
-        self.ask_through_seams(head)
+        ask_through_seams(state, head)
     }
 
     #[inline(always)]
-    pub(super) fn ask_store(self) -> Answer<Decided> {
-        match self.compiled.counters.admit(&self.selection.charges) {
-            Answer::Ready(reply) => self.conclude(reply, None),
+    pub(super) fn ask_store(state: Unannounced) -> Answer<Decided> {
+        match state.compiled.counters.admit(&state.selection.charges) {
+            Answer::Ready(reply) => conclude(state, reply, None),
             Answer::Pending(reply) => {
-                let arrival = self.compiled.has_queues.then(|| self.compiled.now());
+                let arrival = state.compiled.has_queues.then(|| state.compiled.now());
                 Answer::Pending(Box::pin(async move {
-                    resolved(self.conclude(reply.await, arrival)).await
+                    resolved(conclude(state, reply.await, arrival)).await
                 }))
             }
         }
@@ -98,7 +97,7 @@ impl RequestState {
     /// `arrival` is when the store was asked, if it has not answered at once and a queue may be why.
     #[inline(always)]
     fn conclude(
-        self,
+        state: Unannounced,
         reply: Result<Vec<Outcome>, StoreError>,
         arrival: Option<Micros>,
     ) -> Answer<Decided> {
@@ -111,21 +110,20 @@ impl RequestState {
         };
         let all_have_room = reply
             .as_ref()
-            .is_ok_and(|outcomes| self.selection.charges.iter().zip(outcomes).all(has_room));
+            .is_ok_and(|outcomes| state.selection.charges.iter().zip(outcomes).all(has_room));
         if !all_have_room
-            && let Some(refusal) = self.compiled.responder.refusal(&self.selection.charges, &reply)
+            && let Some(refusal) = state.compiled.responder.refusal(&state.selection.charges, &reply)
         {
-            self.decided(reply.as_deref().unwrap_or_default(), false);
-            return Answer::Ready(Err(self.refuse(refusal)));
+            state.decided(reply.as_deref().unwrap_or_default(), false);
+            return Answer::Ready(Err(state.refuse(refusal)));
         }
-        let permit = Permit::new(Arc::new(self), reply.unwrap_or_default());
+        let permit = Permit::new(state.shareable(), reply.unwrap_or_default());
         if all_have_room && permit.state.selection.is_plain {
             return Answer::Ready(Ok(permit));
         }
         permit.state.decided(&permit.outcomes, true);
         permit.pass_queues(arrival)
     }
-}
 
 /// Awaits an answer without boxing one that is ready.
 pub(super) async fn resolved<T>(answer: Answer<T>) -> T {

@@ -8,9 +8,9 @@ use smallvec::SmallVec;
 use tower_quota_core::{Answer, Micros, Outcome, Verdict};
 
 use super::Limiter;
-use super::admit::{Decided, resolved};
+use super::admit::{Decided, ask, resolved};
 use super::permit::Permit;
-use super::state::{Asker, RequestState};
+use super::state::{Asker, RequestState, Unannounced};
 use crate::matching::{Caller, Fault, Refunds};
 use crate::response::Refusal;
 
@@ -62,14 +62,15 @@ impl Limiter {
         // Whoever holds the permit can refund the charge.
         let scope = state.scope(Refunds::Anybody);
         for (name, caller) in checks {
-            let matcher = &state.compiled.matcher;
+            let RequestState { compiled, selection, .. } = &mut *state;
+            let matcher = &compiled.matcher;
             let selected = matcher.find(name).map_err(Fault::UnknownPolicy).and_then(|policy| {
                 if named.contains(&policy.index) {
                     return Err(Fault::PolicyTwice);
                 }
                 named.push(policy.index);
                 matcher
-                    .select_caller(&caller.into(), policy, &scope, &mut state.selection)
+                    .select_caller(&caller.into(), policy, &scope, selection)
                     .map_err(|unmatched| unmatched.1)
             });
             if let Err(fault) = selected {
@@ -77,7 +78,7 @@ impl Limiter {
             }
         }
         state.selection.charges.sort_by_key(|charge| charge.policy);
-        state.ask(None)
+        ask(state, None)
     }
 
     /// Like [`check`](Self::check), but waits up to `patience` for quota. If the wait is known to be
@@ -138,7 +139,7 @@ impl Limiter {
     }
 
     /// If the store says that the caller has to wait: how long, and what it takes to refuse it.
-    async fn look(&self, policy: &str, caller: &Caller) -> Option<(Micros, RequestState, Outcome)> {
+    async fn look(&self, policy: &str, caller: &Caller) -> Option<(Micros, Unannounced, Outcome)> {
         let mut state = RequestState::new(self, None, Asker::Handler);
         let matcher = &state.compiled.matcher;
         let policy = matcher.find(policy).ok().filter(|policy| !policy.rule.shadow)?;

@@ -36,7 +36,7 @@ pub use self::watch::Watch;
 use crate::config::Key;
 use crate::events::{Event, EventHook};
 use crate::lock;
-use crate::policies::Policies;
+use crate::policies::{NameHash, Policies};
 use crate::response::{BodyHook, Refusal};
 
 /// A handle to the policies and their spending. Clones are cheap and share both.
@@ -51,7 +51,14 @@ struct Reloadable {
     compiled: ArcSwap<Compiled>,
     shared: Arc<Shared>,
     /// The names that `only` layers use. The lock also puts reloads in order.
-    subsets: Mutex<Vec<Weak<[String]>>>,
+    subsets: Mutex<Vec<Weak<Subset>>>,
+}
+
+/// The policies of an `only` layer.
+#[derive(Debug)]
+pub(crate) struct Subset {
+    names: Vec<String>,
+    hashes: Vec<NameHash>,
 }
 
 /// Makes a [`Limiter`] with a clock, a store or a hook of your own.
@@ -123,9 +130,9 @@ impl Limiter {
     /// the store file or the connection to Redis would change.
     pub fn reload(&self, policies: Policies) -> Result<(), LimiterError> {
         let mut subsets = lock(&self.0.subsets);
-        subsets.retain(|names| names.strong_count() > 0);
-        for names in subsets.iter().filter_map(Weak::upgrade) {
-            if let Some(lost) = names.iter().find(|name| policies.settings().find(name).is_none()) {
+        subsets.retain(|subset| subset.strong_count() > 0);
+        for subset in subsets.iter().filter_map(Weak::upgrade) {
+            if let Some(lost) = subset.names.iter().find(|name| policies.settings().find(name).is_none()) {
                 return Err(LimiterError::PolicyInUse(lost.clone()));
             }
         }
@@ -162,20 +169,21 @@ impl Limiter {
     }
 
     /// Checks the names of a subset, and keeps reloads from dropping them while it lives.
-    pub(crate) fn subset(&self, names: Arc<[String]>) -> Result<Arc<[String]>, LimiterError> {
+    pub(crate) fn subset(&self, names: Vec<String>) -> Result<Arc<Subset>, LimiterError> {
         let mut subsets = lock(&self.0.subsets);
         let compiled = self.compiled();
         if names.is_empty() {
             return Err(LimiterError::EmptySubset);
         }
-        for name in names.iter() {
+        for name in &names {
             if compiled.matcher.find(name)?.definition.key == [Key::Manual] {
                 return Err(LimiterError::ManualInSubset(name.clone()));
             }
         }
-        subsets.retain(|names| names.strong_count() > 0);
-        subsets.push(Arc::downgrade(&names));
-        Ok(names)
+        subsets.retain(|subset| subset.strong_count() > 0);
+        let subset = Arc::new(Subset { hashes: names.iter().map(|name| NameHash::of(name)).collect(), names });
+        subsets.push(Arc::downgrade(&subset));
+        Ok(subset)
     }
 
     pub(crate) fn set_body_hook(

@@ -1,18 +1,17 @@
 //! An admitted request, from the decision until its response begins. [`settle`](super::settle) has the rest.
 
 use std::fmt;
-use std::sync::Arc;
 
-use http::Extensions;
+use http::{Extensions, HeaderMap, Response};
 use tower_quota_core::{Answer, Charge, Micros, Outcome, Verdict};
 
 use super::admit::Decided;
 use super::running::{Running, gather};
 use super::seams::Seats;
-use super::state::RequestState;
+use super::state::{Announced, RequestState};
 use crate::extension::{Decision, Standing};
 use crate::policies::ActivePolicy;
-use crate::response::{Shown, ShownList};
+use crate::response::{Outgoing, Shown};
 
 /// A request admitted by [`Limiter::check`](crate::Limiter::check) or
 /// [`Limiter::admit`](crate::Limiter::admit). Dropping it keeps the charges and frees the
@@ -21,14 +20,16 @@ use crate::response::{Shown, ShownList};
 // The layer's own permit can be dropped before the handler starts, and then takes all back. So
 // disconnects, panics and timeouts need no code of their own.
 pub struct Permit {
-    pub(super) state: Arc<RequestState>,
+    pub(super) state: Announced,
     /// One for each charge. Until the permit is over, a charge is open while its outcome has a receipt.
     pub(super) outcomes: Vec<Outcome>,
     pub(super) extras: Option<Box<Extras>>,
     pub(super) stage: Stage,
 }
 
+/// It is a whole word, since a permit with no padding is cheaper to move.
 #[derive(Clone, Copy, PartialEq)]
+#[repr(usize)]
 pub(super) enum Stage {
     Admitted,
     /// It is known to have run, and has been counted and priced. Some charges may still be open.
@@ -50,7 +51,7 @@ pub(super) struct Extras {
 
 impl Permit {
     #[inline(always)]
-    pub(super) fn new(state: Arc<RequestState>, outcomes: Vec<Outcome>) -> Self {
+    pub(super) fn new(state: Announced, outcomes: Vec<Outcome>) -> Self {
         Self { state, outcomes, extras: None, stage: Stage::Admitted }
     }
 
@@ -144,9 +145,11 @@ impl Permit {
         self.state.start();
     }
 
-    /// Tells inner layers what is charged and, `with_decision`, the handler where the caller stands.
+    /// Starts the request. It tells inner layers what is charged and, `with_decision`, the handler where the
+    /// caller stands.
     pub(crate) fn announce(&self, extensions: &mut Extensions, with_decision: bool) {
-        extensions.insert(Arc::clone(&self.state));
+        self.start();
+        extensions.insert(Announced::clone(&self.state));
         if with_decision {
             let enforced = self.decided().filter(|(policy, ..)| !policy.rule.shadow);
             let standings = enforced.filter_map(|(policy, charge, outcome)| {
@@ -156,19 +159,38 @@ impl Permit {
         }
     }
 
-    pub(crate) fn write_headers(&self, response: &mut http::response::Parts) {
-        let (RequestState { compiled, selection, .. }, mut shown) =
-            (&*self.state, ShownList::new());
-        compiled.responder.show(&selection.charges, &self.outcomes, &mut shown);
-        let own = shown.len();
-        if self.state.has_company() && !self.state.merge(&mut shown) {
-            return;
+    #[inline]
+    pub(crate) fn write_headers<B>(&self, response: &mut Response<B>) {
+        let kind = Outgoing::of(response);
+        self.add_headers(response.headers_mut(), kind);
+    }
+
+    #[inline(never)]
+    fn add_headers(&self, headers: &mut HeaderMap, kind: Outgoing) {
+        let RequestState { compiled, selection, .. } = &*self.state;
+        if self.state.has_company() {
+            return self.add_headers_of_all_layers(headers, kind);
         }
-        // Inner layers read their standings later than this one.
-        let read_at =
-            self.extras.as_ref().and_then(|extras| extras.read_at).filter(|_| shown.len() == own);
-        let age = read_at.map_or(Micros::ZERO, |read_at| compiled.now() - read_at);
-        compiled.responder.write_admitted(response, &shown, age);
+        let shown = compiled.responder.shown(&selection.charges, &self.outcomes);
+        compiled.responder.write_admitted(headers, kind, shown, self.age());
+    }
+
+    #[inline(never)]
+    fn add_headers_of_all_layers(&self, headers: &mut HeaderMap, kind: Outgoing) {
+        let RequestState { compiled, selection, .. } = &*self.state;
+        let own = compiled.responder.shown(&selection.charges, &self.outcomes);
+        if let Some(all) = self.state.merge(own.clone()) {
+            // Inner layers read their standings later than this one.
+            let age = Some(self.age()).filter(|&age| age > Micros::ZERO && all.len() == own.count());
+            compiled.responder.write_admitted(headers, kind, all.iter().copied(), age.unwrap_or_default());
+        }
+    }
+
+    /// How old the standings are, where that matters.
+    #[inline]
+    fn age(&self) -> Micros {
+        let read_at = self.extras.as_ref().and_then(|extras| extras.read_at);
+        read_at.map_or(Micros::ZERO, |read_at| self.state.compiled.now() - read_at)
     }
 }
 

@@ -9,9 +9,9 @@
 use smallvec::SmallVec;
 use tower_quota_core::{Answer, Charge, Cost, Outcome, Reply};
 
-use super::admit::{Decided, resolved};
+use super::admit::{Decided, ask_store, resolved};
 use super::permit::Permit;
-use super::state::RequestState;
+use super::state::{RequestState, Unannounced};
 use crate::extension::Answered;
 use crate::matching::{Account, Head};
 use crate::response::Refusal;
@@ -19,20 +19,14 @@ use crate::shedding::route_of;
 pub(super) use crate::shedding::{Arrivals, Seats};
 pub(super) use crate::usage::Streams;
 
-impl RequestState {
-    #[inline(always)]
-    pub(super) fn may_be_adjusted(&self) -> bool {
-        !self.compiled.orders.is_empty()
-    }
-
     #[inline(never)]
-    pub(super) fn ask_through_seams(self, head: Option<Head<'_>>) -> Answer<Decided> {
-        let route = head.filter(|_| self.compiled.shedding.is_some()).map_or(0, route_of);
-        self.adjust_and_ask(route)
+    pub(super) fn ask_through_seams(state: Unannounced, head: Option<Head<'_>>) -> Answer<Decided> {
+        let route = head.filter(|_| state.compiled.shedding.is_some()).map_or(0, route_of);
+        adjust_and_ask(state, route)
     }
 
-    fn adjust_and_ask(mut self, route: u64) -> Answer<Decided> {
-        let (orders, selection) = (&self.compiled.orders, &self.selection);
+    fn adjust_and_ask(mut state: Unannounced, route: u64) -> Answer<Decided> {
+        let (orders, selection) = (&state.compiled.orders, &state.selection);
         let uncharged = selection.accounts.iter().filter(|account| !account.is_charged);
         if uncharged.clone().next().is_some()
             || selection.charges.iter().any(|charge| orders.may_concern(charge))
@@ -41,25 +35,26 @@ impl RequestState {
                 selection.charges.iter().chain(uncharged.map(|account| &account.charge)),
             ) {
                 return Answer::Pending(Box::pin(async move {
-                    self.compiled.orders.load_or_go_without().await;
-                    resolved(self.adjust_and_ask(route)).await
+                    state.compiled.orders.load_or_go_without().await;
+                    resolved(adjust_and_ask(state, route)).await
                 }));
             }
-            if let Err(refusal) = self.adjust() {
-                return Answer::Ready(Err(self.refuse(refusal)));
+            if let Err(refusal) = state.adjust() {
+                return Answer::Ready(Err(state.refuse(refusal)));
             }
         }
         // Adaptive policies come last, so that a request which is refused anyway takes no seat.
-        if let Some(shedding) = &self.compiled.shedding {
-            let mut charges = std::mem::take(&mut self.selection.charges);
+        let own = &mut *state;
+ if let Some(shedding) = &own.compiled.shedding {
+            let mut charges = std::mem::take(&mut own.selection.charges);
             let has_seat = |policy| {
-                self.outers().any(|outer| self.shares_limiter(outer) && outer.arrivals.has(policy))
+                own.outers().any(|outer| own.shares_limiter(outer) && outer.arrivals.has(policy))
             };
-            self.arrivals = shedding.split_off(&mut charges, route, has_seat);
-            self.selection.charges = charges;
+            own.arrivals = shedding.split_off(&mut charges, route, has_seat);
+            own.selection.charges = charges;
         }
-        let has_arrivals = !self.arrivals.is_empty();
-        match self.ask_store() {
+        let has_arrivals = !state.arrivals.is_empty();
+        match ask_store(state) {
             Answer::Ready(Ok(permit)) if has_arrivals => enter(permit),
             Answer::Pending(decided) if has_arrivals => {
                 Answer::Pending(Box::pin(async { resolved(enter(decided.await?)).await }))
@@ -67,6 +62,14 @@ impl RequestState {
             answer => answer,
         }
     }
+
+impl RequestState {
+    #[inline(always)]
+    pub(super) fn may_be_adjusted(&self) -> bool {
+        !self.compiled.orders.is_empty()
+    }
+
+
 
     /// Applies grants and overrides to the charges, and refuses a caller who is banned or blocked.
     fn adjust(&mut self) -> Result<(), Refusal> {

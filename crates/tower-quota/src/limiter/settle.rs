@@ -2,7 +2,7 @@
 
 use std::task::Context;
 
-use http::response::Parts;
+use http::{Extensions, HeaderMap, Response, StatusCode};
 use tower_quota_core::{Adjust, Answer, Cost, End, Micros, Outcome, Reply};
 use tower_quota_wire::{Grpc, effective_status};
 
@@ -27,8 +27,8 @@ impl Permit {
 
     /// Ends the charges whose price the response's status and `Cost` decide.
     #[inline]
-    pub(crate) fn settle_by(&mut self, response: &Parts) -> Option<PendingOutcomes> {
-        let extensions = &response.extensions;
+    pub(crate) fn settle_by<B>(&mut self, response: &Response<B>) -> Option<PendingOutcomes> {
+        let extensions = response.extensions();
         let names_no_price =
             || extensions.get::<Cost>().is_none() && extensions.get::<RunningCost>().is_none();
         if self.state.selection.is_plain
@@ -39,11 +39,10 @@ impl Permit {
             self.stage = Stage::Over;
             return None;
         }
-        self.settle_each_charge(response)
+        self.settle_each_charge(response.status(), response.headers(), extensions)
     }
 
-    fn settle_each_charge(&mut self, response: &Parts) -> Option<PendingOutcomes> {
-        let Parts { status, headers, extensions, .. } = response;
+    fn settle_each_charge(&mut self, status: StatusCode, headers: &HeaderMap, extensions: &Extensions) -> Option<PendingOutcomes> {
         if !self.state.handler_ran() {
             // A handler that answers although its sub-request was refused has run.
             if !status.is_success() || extensions.get::<Refusal>().is_some() {
@@ -57,13 +56,13 @@ impl Permit {
         let (cost, running) = (extensions.get::<Cost>(), extensions.get::<RunningCost>());
         let so_far = running.map(RunningCost::total);
         let answer =
-            Answered { status: effective_status(*status, headers), cost, running: so_far.as_ref() };
+            Answered { status: effective_status(status, headers), cost, running: so_far.as_ref() };
         self.free_seats(answer.status);
         if let Some(cost) = cost {
             self.state.compiled.matcher.warn_of_unknown_units(cost);
         }
         let method = self.state.selection.unconfirmed.as_ref();
-        let method = method.filter(|method| Grpc::is_success(*status, headers) && method.confirm());
+        let method = method.filter(|method| Grpc::is_success(status, headers) && method.confirm());
         let is_confirmed = method.is_some();
         let streams = self.state.answered(
             &self.outcomes,
@@ -118,7 +117,7 @@ impl Permit {
 
     /// The inner service has failed, which is billed as an answer of 500 would be.
     #[cold]
-    pub(crate) fn fail(mut self) {
+    pub(crate) fn fail(&mut self) {
         if self.state.handler_ran() {
             self.count_admission();
             self.stage = Stage::Priced;

@@ -5,25 +5,30 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use http::Extensions;
+use triomphe::UniqueArc;
 
-use super::Limiter;
+use super::{Limiter, Subset};
 use super::abandoned::Abandoned;
 use super::compiled::Compiled;
 use super::seams::Arrivals;
 use crate::lock;
 use crate::matching::Selection;
-use crate::response::{Refusal, Shown, ShownList};
+use crate::response::{Refusal, Shown};
 
 /// Who is asking for a decision.
 #[derive(Clone, Copy)]
 pub(crate) enum Asker<'a> {
     /// A layer with every policy.
     Layer,
-    /// A layer with the policies of these names.
-    Only(&'a [String]),
+    /// A layer with only these policies.
+    Only(&'a Subset),
     /// A handler. The layers around it keep their charges whatever is decided.
     Handler,
 }
+
+/// A request's state while it is filled in, already at the place where it will be shared.
+pub(super) type Unannounced = UniqueArc<RequestState>;
+pub(super) type Announced = triomphe::Arc<RequestState>;
 
 /// The layer leaves it in the request's extensions for those inside.
 pub(super) struct RequestState {
@@ -34,7 +39,7 @@ pub(super) struct RequestState {
     /// No handler has run for the request yet.
     before_handler: bool,
     /// The nearest layer outside this one, whichever limiter it belongs to.
-    pub(super) outer: Option<Arc<Self>>,
+    pub(super) outer: Option<Announced>,
     is_only: bool,
     pub(super) in_handler: bool,
     /// This is the first inner request of `outer`, not a retry or a later sub-request.
@@ -60,25 +65,26 @@ impl RequestState {
         limiter: &Limiter,
         extensions: Option<&Extensions>,
         asker: Asker<'_>,
-    ) -> Self {
-        let outer = extensions.and_then(Extensions::get::<Arc<Self>>);
+    ) -> Unannounced {
+        let outer = extensions.and_then(Extensions::get::<Announced>);
         let (compiled, is_first, before_handler) = match outer {
             Some(outer) => outer.enter(limiter, asker),
             None => (limiter.compiled(), true, extensions.is_some()),
         };
-        Self {
+        let outer = outer.cloned();
+        UniqueArc::new(Self {
             compiled,
             selection: Selection::new(),
             arrivals: Arrivals::default(),
             before_handler,
-            outer: outer.cloned(),
+            outer,
             is_only: matches!(asker, Asker::Only(_)),
             in_handler: matches!(asker, Asker::Handler),
             is_first,
             has_inner: false.into(),
             runs: 0.into(),
             reports: Mutex::default(),
-        }
+        })
     }
 
     /// Notes an inner request. Returns its version of the policies, whether it is the first, and whether it
@@ -163,29 +169,20 @@ impl RequestState {
         self.is_nested() || self.has_inner.load(Relaxed)
     }
 
-    /// The outermost layer writes the headers, so it adds what the inner layers have left to `shown` and gets
-    /// true. An inner layer leaves `shown` for that one.
-    pub(super) fn merge(&self, shown: &mut ShownList) -> bool {
-        let place = |list: &[Shown], item: &Shown| {
-            list.binary_search_by_key(&item.policy, |other| other.policy)
-        };
-        let Some(outermost) = self.outermost() else {
-            for inner in std::mem::take(&mut lock(&self.reports).shown) {
-                match place(shown, &inner) {
-                    Ok(index) => shown[index] = inner,
-                    Err(index) => shown.insert(index, inner),
-                }
-            }
-            return true;
-        };
-        let left = &mut lock(&outermost.reports).shown;
-        for own in shown {
-            match place(left, own) {
+    /// Adds this layer's part of the headers to those of the layers inside it. The outermost, which writes
+    /// them, gets them all.
+    pub(super) fn merge(&self, own: impl Iterator<Item = Shown>) -> Option<Vec<Shown>> {
+        let outermost = self.outermost();
+        let all = &mut lock(&outermost.unwrap_or(self).reports).shown;
+        for shown in own {
+            let index = all.iter().position(|other| other.policy >= shown.policy).unwrap_or(all.len());
+            match all.get_mut(index).filter(|other| other.policy == shown.policy) {
+                None => all.insert(index, shown),
                 // The latest standing is that of the last try at an inner layer.
-                Ok(index) => left[index] = *own,
-                Err(index) => left.insert(index, *own),
+                Some(earlier) if outermost.is_some() => *earlier = shown,
+                Some(_) => {}
             }
         }
-        false
+        outermost.is_none().then(|| std::mem::take(all))
     }
 }

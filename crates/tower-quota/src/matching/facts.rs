@@ -2,12 +2,12 @@
 
 use std::cell::Cell;
 
-use tower_quota_core::{Cost, KeyPart, Limit, Priority};
+use tower_quota_core::{Cost, Counters, KeyHash, KeyPart, Limit, Priority};
 use tower_quota_wire::Grpc;
 
 use super::conditions::{ActiveCase, Test};
 use super::request::{Ambiguous, Routing, Value, View};
-use super::select::Facts;
+use super::select::{Facts, hash_of_parts};
 use super::selection::KeyParts;
 use super::selector::Selector;
 use super::skip::{Fault, Skip};
@@ -15,7 +15,7 @@ use super::{Matcher, warn_of_no_identity};
 use crate::config::{Key, Missing, PLAN, Source};
 use crate::extension::Identity;
 use crate::syntax::address::is_within;
-use crate::syntax::pattern::breadth;
+use crate::syntax::pattern::{breadth, has_rest};
 
 /// The route of every path that no pattern matches.
 const UNMATCHED: &str = "unmatched";
@@ -67,7 +67,7 @@ impl<'a> RequestFacts<'a> {
         let has_address = || {
             let client = request.client().filter(|client| !client.is_proxy);
             client.is_some_and(|client| {
-                exemption.ips.iter().any(|range| range.contains(&client.address))
+                exemption.ips.iter().any(|range| range.contains(&client.address()))
             })
         };
         let is_met = request.method_in(&exemption.methods)
@@ -80,7 +80,7 @@ impl<'a> RequestFacts<'a> {
     fn holds(&self, selector: &Selector, test: &Test) -> Result<bool, Fault> {
         Ok(match test {
             Test::Address(ranges) => {
-                is_within(self.request.client().ok_or(Fault::NoAddress)?.address, ranges)
+                is_within(self.request.client().ok_or(Fault::NoAddress)?.address(), ranges)
             }
             Test::Presence { name, source, wanted } => {
                 self.identity(selector, name, source)?.is_some() == *wanted
@@ -123,19 +123,18 @@ impl<'a> RequestFacts<'a> {
         Ok(chosen.unwrap_or(usual))
     }
 
-    #[inline]
+    #[inline(always)]
     fn address(&self, selector: &Selector) -> Result<KeyPart<'a>, Fault> {
         let Some(client) = self.request.client() else { return Err(Fault::NoAddress) };
-        Ok(KeyPart::Address(selector.prefixes.key(client.address)))
+        Ok(KeyPart::Address(selector.prefixes.key(client.address())))
     }
 
     fn route<'p>(&'p self, selector: &'p Selector) -> Result<&'p str, Fault> {
-        let path = self.request.path();
-        let own = || selector.patterns.narrowest(path).map(|pattern| pattern.text.as_str());
+        let own = || selector.patterns.narrowest(self.request.path()).map(|pattern| pattern.text.as_str());
         let is_grpc = || Grpc::of(self.request.headers).is_some();
         let route = match self.request.routing() {
             // Whatever is behind a `{*rest}` does its own routing, which only `paths` can describe.
-            Routing::Matched(route) if route.contains("{*") => {
+            Routing::Matched(route) if has_rest(route) => {
                 own().filter(|own| breadth(own).lt(breadth(route))).unwrap_or(route)
             }
             Routing::Matched(route) => route,
@@ -144,9 +143,9 @@ impl<'a> RequestFacts<'a> {
         };
         // A gRPC service is routed as `/name/{*rest}` or `/package.Name/{method}`.
         if route == UNMATCHED
-            || route.ends_with('}') && (route.contains("{*") || route.contains('.'))
+            || has_rest(route) || route.ends_with('}') && route.bytes().any(|byte| byte == b'.')
         {
-            let methods = &self.matcher.grpc_methods;
+            let (methods, path) = (&self.matcher.grpc_methods, self.request.path());
             if self.assumes_method_exists.get() || methods.contains(path.sent) {
                 return Ok(path.sent);
             }
@@ -216,6 +215,14 @@ impl Facts for RequestFacts<'_> {
             });
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn hash(&self, selector: &Selector, counters: &dyn Counters) -> Result<KeyHash, Skip> {
+        match selector.policy.definition.key[..] {
+            [Key::Ip] => Ok(counters.hash(&[self.address(selector)?])),
+            _ => hash_of_parts(self, selector, counters),
+        }
     }
 
     #[inline]

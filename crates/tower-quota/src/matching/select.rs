@@ -1,7 +1,7 @@
 //! From the facts of a request to its charges: each policy that applies gives a key, a limit and
 //! a cost.
 
-use tower_quota_core::{Charge, KeyHash, KeyPart, Limit, Period, Priority};
+use tower_quota_core::{Charge, Counters, KeyHash, KeyPart, Limit, Period, Priority};
 
 use super::Matcher;
 use super::caller::Caller;
@@ -20,6 +20,10 @@ pub(super) trait Facts {
 
     /// Adds the value of each part of the key but `global`.
     fn key<'a>(&'a self, selector: &'a Selector, key: &mut KeyParts<'a>) -> Result<(), Skip>;
+
+    fn hash(&self, selector: &Selector, counters: &dyn Counters) -> Result<KeyHash, Skip> {
+        hash_of_parts(self, selector, counters)
+    }
 
     /// Whether the app has given a limit, a billing day or a cost.
     fn has_own_terms(&self) -> bool;
@@ -179,16 +183,14 @@ impl Matcher {
         if selector.varies || facts.has_own_terms() {
             return self.add_varying(facts, selector, scope, selection);
         }
-        let mut charge = selector.usual;
-        charge.key = match self.known_hash(selector, &selection.charges) {
+        let key = match self.known_hash(selector, &selection.charges) {
             Some(hash) => hash,
-            None => {
-                let mut key = KeyParts::new();
-                facts.key(selector, &mut key)?;
-                self.counters.hash(&key)
-            }
+            None => facts.hash(selector, &*self.counters)?,
         };
-        selection.charges.push(charge);
+        selection.charges.push(selector.usual);
+        if let Some(charge) = selection.charges.last_mut() {
+ charge.key = key;
+ }
         selection.is_plain &= selector.is_plain;
         Ok(())
     }
@@ -279,6 +281,13 @@ impl Matcher {
         );
         (selection.unconfirmed, selection.is_plain) = (Some(Box::new(method)), false);
     }
+}
+
+#[inline(never)]
+pub(super) fn hash_of_parts(facts: &(impl Facts + ?Sized), selector: &Selector, counters: &dyn Counters) -> Result<KeyHash, Skip> {
+    let mut key = KeyParts::new();
+    facts.key(selector, &mut key)?;
+    Ok(counters.hash(&key))
 }
 
 #[inline]

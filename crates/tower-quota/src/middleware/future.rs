@@ -2,7 +2,6 @@ use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use http::response::Parts;
 use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_quota_core::BoxFuture;
@@ -35,7 +34,7 @@ pin_project! {
     {
         Waiting { decision: BoxFuture<Decided>, parked: Box<(S, Request<B>, bool)> },
         Running { #[pin] future: S::Future, permit: Option<Permit> },
-        Settling { standings: PendingOutcomes, parked: Box<(Permit, S::Response)> },
+        Settling { standings: PendingOutcomes, parked: Box<(Option<Permit>, S::Response)> },
         Refused { refusal: Refusal, grpc: Option<Grpc> },
         Done,
     }
@@ -53,26 +52,16 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
         }
     }
 
-    /// Calls `inner` if the request is admitted.
+    /// The permit has been [announced](Permit::announce) to the request that `future` answers.
     #[inline(always)]
-    pub(super) fn decided(
-        decided: Decided,
-        inner: &mut S,
-        mut request: Request<B>,
-        with_decision: bool,
-    ) -> Self {
-        let state = match decided {
-            Ok(permit) => {
-                permit.announce(request.extensions_mut(), with_decision);
-                permit.start();
-                State::Running { future: inner.call(request), permit: Some(permit) }
-            }
-            Err(refusal) => State::Refused {
-                refusal: refusal.redirected(Refusal::is_redirected(Head::of(&request))),
-                grpc: Grpc::of(request.headers()),
-            },
-        };
-        Self { state }
+    pub(super) fn running(future: S::Future, permit: Permit) -> Self {
+        Self { state: State::Running { future, permit: Some(permit) } }
+    }
+
+    #[inline]
+    pub(super) fn refused(refusal: Refusal, request: &Request<B>) -> Self {
+        let refusal = refusal.redirected(Refusal::is_redirected(Head::of(request)));
+        Self { state: State::Refused { refusal, grpc: Grpc::of(request.headers()) } }
     }
 }
 
@@ -92,25 +81,33 @@ where
                     if let Replaced::Waiting { parked, .. } =
                         state.as_mut().project_replace(State::Done)
                     {
-                        let (mut inner, request, with_decision) = *parked;
-                        state.set(Self::decided(decided, &mut inner, request, with_decision).state);
+                        let (mut inner, mut request, with_decision) = *parked;
+                        let next = match decided {
+                            Ok(permit) => {
+                                permit.announce(request.extensions_mut(), with_decision);
+                                Self::running(inner.call(request), permit)
+                            }
+                            Err(refusal) => Self::refused(refusal, &request),
+                        };
+                        state.set(next.state);
                     }
                 }
                 Projected::Running { future, permit } => {
                     let answer = ready!(future.poll(cx));
-                    let mut permit = permit.take().expect("ResponseFuture polled after completion");
-                    let (head, body) = match answer {
-                        Ok(response) => response.into_parts(),
+                    let open = permit.as_mut().expect("ResponseFuture polled after completion");
+                    let response = match answer {
+                        Ok(response) => response,
                         Err(error) => {
-                            permit.fail();
+                            open.fail();
+                            *permit = None;
                             return Poll::Ready(Err(error));
                         }
                     };
-                    let Some(standings) = permit.settle_by(&head) else {
-                        return Poll::Ready(Ok(finish(permit, head, body)));
+                    let Some(standings) = open.settle_by(&response) else {
+                        return Poll::Ready(Ok(finish(permit, response)));
                     };
-                    let response = Response::from_parts(head, body);
-                    state.set(State::Settling { standings, parked: Box::new((permit, response)) });
+                    let parked = Box::new((permit.take(), response));
+                    state.set(State::Settling { standings, parked });
                 }
                 Projected::Settling { standings, .. } => {
                     let standings = ready!(standings.as_mut().poll(cx));
@@ -118,9 +115,10 @@ where
                         state.as_mut().project_replace(State::Done)
                     {
                         let (mut permit, response) = *parked;
-                        permit.update(standings);
-                        let (head, body) = response.into_parts();
-                        return Poll::Ready(Ok(finish(permit, head, body)));
+                        if let Some(permit) = &mut permit {
+                            permit.update(standings);
+                        }
+                        return Poll::Ready(Ok(finish(&mut permit, response)));
                     }
                 }
                 Projected::Refused { .. } => {
@@ -136,22 +134,25 @@ where
     }
 }
 
+/// Takes the permit out. It is left where it is until then, since moving it is a good part of the work.
 #[inline(always)]
-fn finish<B>(permit: Permit, mut head: Parts, body: B) -> Response<ResponseBody<B>> {
-    permit.write_headers(&mut head);
-    let held = permit.needed_until_body_ends().then(|| Box::new(permit));
-    Response::from_parts(head, ResponseBody::inner(body, held))
+fn finish<B>(permit: &mut Option<Permit>, mut response: Response<B>) -> Response<ResponseBody<B>> {
+    if let Some(permit) = permit {
+        permit.write_headers(&mut response);
+    }
+    let held = permit.take_if(|permit| permit.needed_until_body_ends()).map(Box::new);
+    *permit = None;
+    response.map(|body| ResponseBody::inner(body, held))
 }
 
 impl Permit {
     /// Does for a handler's response what the layer does for its own policies: settles by
     /// `count_statuses` and `Cost`, adds the headers, and holds a slot until the body ends.
     pub async fn finish<B>(mut self, response: Response<B>) -> Response<ResponseBody<B>> {
-        let (head, body) = response.into_parts();
-        if let Some(standings) = self.settle_by(&head) {
+        if let Some(standings) = self.settle_by(&response) {
             self.update(standings.await);
         }
-        finish(self, head, body)
+        finish(&mut Some(self), response)
     }
 }
 

@@ -5,7 +5,7 @@ use http::HeaderValue;
 use tower_layer::Layer;
 
 use super::service::RateLimit;
-use crate::limiter::{Limiter, LimiterError};
+use crate::limiter::{Limiter, LimiterError, Subset};
 use crate::policies::Policies;
 use crate::response::Refusal;
 
@@ -20,7 +20,7 @@ pub struct RateLimitLayer(Arc<LayerConfig>);
 pub(super) struct LayerConfig {
     pub(super) limiter: Limiter,
     /// The limiter watches this `Arc` to know which names are in use.
-    pub(super) only: Option<Arc<[String]>>,
+    pub(super) only: Option<Arc<Subset>>,
     pub(super) with_decision: bool,
 }
 

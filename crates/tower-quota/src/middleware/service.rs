@@ -34,13 +34,15 @@ where
     }
 
     #[inline]
-    fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
+    fn call(&mut self, mut request: Request<RequestBody>) -> Self::Future {
         let LayerConfig { limiter, only, with_decision } = &*self.config;
         match limiter.decide(Head::of(&request), only.as_deref().map_or(Asker::Layer, Asker::Only))
         {
-            Answer::Ready(decided) => {
-                ResponseFuture::decided(decided, &mut self.inner, request, *with_decision)
+            Answer::Ready(Ok(permit)) => {
+                permit.announce(request.extensions_mut(), *with_decision);
+                ResponseFuture::running(self.inner.call(request), permit)
             }
+            Answer::Ready(Err(refusal)) => ResponseFuture::refused(refusal, &request),
             Answer::Pending(decision) => {
                 // The clone has not been polled ready, so it is the one that stays behind.
                 let clone = self.inner.clone();

@@ -1,15 +1,28 @@
 //! A policy in force, as every part of the limiter knows it. Each part keeps what else it needs itself.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use tower_quota_core::{Algorithm, Counters, Limit, Period, Rule};
 
 use crate::config::{Allowance, Policy};
 use crate::telemetry::Instruments;
+
+/// Stands for a policy's name in any letter case, and is quicker to compare.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct NameHash(u64);
+
+impl NameHash {
+    pub(crate) fn of(name: &str) -> Self {
+        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(name.to_ascii_lowercase()))
+    }
+}
 
 pub(crate) struct ActivePolicy {
     /// Its place in the file, by which a charge names it.
     pub(crate) index: usize,
     /// Stands for it among the orders and in the ledger, and outlasts a change of limit or algorithm.
     pub(crate) id: u64,
+    pub(crate) name_hash: NameHash,
     /// Without the overrides: a second copy of thousands would be waste.
     pub(crate) definition: Policy,
     pub(crate) rule: Rule,
@@ -26,6 +39,7 @@ impl ActivePolicy {
         Self {
             index,
             id: counters.hash(&[(*name).into(), (*rule.key).into()]).0[0],
+            name_hash: NameHash::of(&name),
             definition: Policy { overrides: <_>::default(), ..policy.clone() },
             limit: policy.effective_limit(),
             unit: policy.effective_unit().to_owned(),

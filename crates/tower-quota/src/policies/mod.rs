@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tower_quota_wire::Dialects;
 
-pub(crate) use self::active::ActivePolicy;
+pub(crate) use self::active::{ActivePolicy, NameHash};
 use self::storage::Storage;
 use crate::config::{ConfigError, Settings};
 

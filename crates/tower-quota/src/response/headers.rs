@@ -1,18 +1,44 @@
 //! From charges and their outcomes to the rate-limit headers.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::header::RETRY_AFTER;
-use http::{Extensions, HeaderMap, HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use smallvec::SmallVec;
 use tower_quota_core::{Algorithm, Charge, Limit, Micros, Outcome, Period};
 use tower_quota_wire::names::RETRY_AFTER_MS;
 use tower_quota_wire::{Dialects, Quota};
 
-use super::Responder;
+use super::{Responder, Wording};
 use super::refusal::Refusal;
+use crate::lock;
 use crate::policies::ActivePolicy;
+
+/// What kind of response an admitted request has got.
+#[derive(Clone, Copy)]
+pub(crate) enum Outgoing {
+    Ordinary,
+    /// It gets no headers, or a client would hold back the request that follows it.
+    Redirect,
+    /// With its wait.
+    HandlersRefusal(Micros),
+}
+
+impl Outgoing {
+    #[inline]
+    pub(crate) fn of<B>(response: &Response<B>) -> Self {
+        match response.status() {
+            StatusCode::TOO_MANY_REQUESTS => match response.extensions().get::<Refusal>() {
+                Some(refusal) => Self::HandlersRefusal(refusal.wait().unwrap_or_default()),
+                None => Self::Ordinary,
+            },
+            status if status.is_redirection() && status != StatusCode::NOT_MODIFIED => Self::Redirect,
+            _ => Self::Ordinary,
+        }
+    }
+}
 
 /// As much of a charge and its standing as the headers need.
 #[derive(Clone, Copy)]
@@ -24,9 +50,6 @@ pub(crate) struct Shown {
     reset: Micros,
     window: u32,
 }
-
-/// In file order.
-pub(crate) type ShownList = SmallVec<[Shown; 4]>;
 
 impl Shown {
     /// `None` if the store has not said where the caller stands.
@@ -64,63 +87,33 @@ impl Shown {
 }
 
 impl Responder {
-    /// Adds what an admitted response shows of these charges.
-    #[inline]
-    pub(crate) fn show(&self, charges: &[Charge], outcomes: &[Outcome], list: &mut ShownList) {
-        for (charge, outcome) in charges.iter().zip(outcomes) {
-            if let Some(shown) = Shown::of(charge, outcome)
-                && self.policy(charge.policy).is_advertised
-                && !charge.limit.is_unlimited()
-            {
-                list.push(shown);
-            }
-        }
-    }
-
-    /// Adds the headers of an admitted request to the response that it got. The standings are `age` old.
-    #[inline(never)]
-    pub(crate) fn write_admitted(
-        &self,
-        response: &mut http::response::Parts,
-        shown: &[Shown],
-        age: Micros,
-    ) {
-        let http::response::Parts { status, headers, extensions, .. } = response;
-        if status.is_redirection() && *status != StatusCode::NOT_MODIFIED {
-            return;
-        }
-        if *status == StatusCode::TOO_MANY_REQUESTS
-            && self.add_to_refusal(headers, extensions, shown, age)
-        {
-            return;
-        }
-        self.write_standings(headers, shown, age);
-    }
-
-    /// A handler's refusal lists only what stands in the way of a retry. Returns false for any other 429.
-    #[cold]
-    fn add_to_refusal(
-        &self,
-        headers: &mut HeaderMap,
-        extensions: &Extensions,
-        shown: &[Shown],
-        age: Micros,
-    ) -> bool {
-        let Some(refusal) = extensions.get::<Refusal>() else { return false };
-        let spent: ShownList = shown.iter().copied().filter(Shown::is_spent).collect();
-        self.write_standings(headers, &spent, age);
-        if let Some(wait) = spent.iter().map(|shown| shown.reset).max() {
-            write_retry_after(headers, wait.max(refusal.wait().unwrap_or_default()));
-        }
-        true
-    }
-
+    /// What an admitted response shows of these charges.
     #[inline(always)]
-    fn write_standings(&self, headers: &mut HeaderMap, shown: &[Shown], age: Micros) {
-        if shown.iter().any(|shown| self.needs_exact_wait(shown)) {
-            self.write_waits(headers, shown, age);
+    pub(crate) fn shown<'a>(&'a self, charges: &'a [Charge], outcomes: &'a [Outcome]) -> impl Iterator<Item = Shown> + Clone {
+        charges.iter().zip(outcomes).filter_map(|(charge, outcome)| {
+            let is_shown = self.policy(charge.policy).is_advertised && !charge.limit.is_unlimited();
+            Shown::of(charge, outcome).filter(|_| is_shown)
+        })
+    }
+
+    /// Adds the headers of an admitted request to the response that it got. The standings are in file
+    /// order, and `age` old.
+    #[inline(always)]
+    pub(crate) fn write_admitted(&self, headers: &mut HeaderMap, kind: Outgoing, shown: impl Iterator<Item = Shown> + Clone, age: Micros) {
+        match kind {
+            Outgoing::Ordinary => self.write_quotas(headers, shown, Some(age)),
+            Outgoing::Redirect => {}
+            Outgoing::HandlersRefusal(wait) => self.add_to_refusal(headers, wait, &shown.filter(Shown::is_spent).collect::<Vec<_>>(), age),
         }
-        self.write_quotas(headers, shown);
+    }
+
+    /// A handler's refusal lists only what stands in the way of a retry, which is what is `spent`.
+    #[cold]
+    fn add_to_refusal(&self, headers: &mut HeaderMap, own_wait: Micros, spent: &[Shown], age: Micros) {
+        self.write_quotas(headers, spent.iter().copied(), Some(age));
+        if let Some(wait) = spent.iter().map(|shown| shown.reset).max() {
+            write_retry_after(headers, wait.max(own_wait));
+        }
     }
 
     /// Whether the quota is spent, and a client that rounded its wait up to whole seconds would
@@ -147,9 +140,12 @@ impl Responder {
     }
 
     #[cold]
-    fn write_waits(&self, headers: &mut HeaderMap, shown: &[Shown], age: Micros) {
+    fn write_waits(&self, headers: &mut HeaderMap, shown: impl Iterator<Item = Shown> + Clone, age: Micros) {
+        if !shown.clone().any(|shown| self.needs_exact_wait(&shown)) {
+            return;
+        }
         let (mut waits, mut is_finer) = (Vec::new(), false);
-        for &Shown { policy, reset, .. } in shown.iter().filter(|shown| shown.is_spent()) {
+        for Shown { policy, reset, .. } in shown.filter(Shown::is_spent) {
             is_finer |= reset - age < Micros::from_seconds(reset.ceil_seconds().max(1));
             waits.push((self.policy(policy).name(), Duration::from(reset - age)));
         }
@@ -158,21 +154,26 @@ impl Responder {
         }
     }
 
-    pub(super) fn write_quotas(&self, headers: &mut HeaderMap, shown: &[Shown]) {
-        let (mut quotas, mut are_usual, mut advertised) =
-            (SmallVec::<[Quota<'_>; 4]>::new(), true, 0);
-        for shown in shown {
-            let policy = self.policy(shown.policy);
+    /// Given the `age` of the standings, it adds exact waits where they are needed.
+    #[inline(always)]
+    pub(super) fn write_quotas(&self, headers: &mut HeaderMap, all: impl Iterator<Item = Shown> + Clone, age: Option<Micros>) {
+        let (mut quotas, mut last_header) = (SmallVec::<[Quota<'_>; 4]>::new(), None);
+        let (mut are_usual, mut are_advertised, mut is_spent) = (true, true, false);
+        for shown in all.clone() {
+            let Wording { policy, policy_header, .. } = &self.wordings[shown.policy];
             are_usual &= shown.limit == policy.limit;
-            advertised += usize::from(policy.is_advertised);
+            are_advertised &= policy.is_advertised;
+            is_spent |= shown.is_spent();
+            last_header = policy_header.as_ref();
             quotas.push(shown.quota(policy));
         }
-        let policy_header = match (shown, &self.usual_policy_header) {
+        if let Some(age) = age.filter(|_| is_spent) {
+            self.write_waits(headers, all, age);
+        }
+        let policy_header = match &self.usual_policy_header {
             _ if !are_usual => None,
-            ([alone], _) => self.wordings[alone.policy].policy_header.as_ref(),
-            (_, Some((count, header))) if shown.len() == *count && advertised == *count => {
-                Some(header)
-            }
+            _ if quotas.len() == 1 => last_header,
+            Some((count, header)) if are_advertised && quotas.len() == *count => Some(header),
             _ => None,
         };
         // Rounded up like the reset itself, so that the sum is never early.
@@ -208,5 +209,18 @@ pub(super) fn usual_policy_header(policies: &[&Arc<ActivePolicy>]) -> Option<Hea
         };
         quotas.push(idle.quota(policy));
     }
-    Dialects::policy_header(&quotas)
+    Dialects::policy_header(&quotas).map(kept_for_good)
+}
+
+/// A static value is cloned without counting references, which every core would fight over. So the first few
+/// different values are never freed.
+fn kept_for_good(value: HeaderValue) -> HeaderValue {
+    const MOST_BYTES: usize = 64 * 1024;
+    static KEPT: Mutex<(BTreeSet<&str>, usize)> = Mutex::new((BTreeSet::new(), 0));
+    let ((kept, bytes), Ok(text)) = (&mut *lock(&KEPT), value.to_str()) else { return value };
+    if !kept.contains(text) && *bytes + text.len() <= MOST_BYTES {
+        *bytes += text.len();
+        kept.insert(text.to_owned().leak());
+    }
+    kept.get(text).map_or_else(|| value.clone(), |text| HeaderValue::from_static(text))
 }

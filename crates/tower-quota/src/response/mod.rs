@@ -14,7 +14,7 @@ use tower_quota_core::Clock;
 use tower_quota_wire::{Dialects, ProblemHead};
 
 use self::headers::usual_policy_header;
-pub(crate) use self::headers::{Shown, ShownList};
+pub(crate) use self::headers::{Outgoing, Shown};
 pub use self::refusal::Refusal;
 pub(crate) use self::shadow::report_shadow_fault;
 use crate::policies::{ActivePolicy, Policies};

@@ -13,7 +13,7 @@ use super::Responder;
 use super::cause::{
     Cause, UNAVAILABLE, fault_terms, forbidden_words, seconds, verdict_terms, wait,
 };
-use super::headers::{ShownList, write_retry_after};
+use super::headers::write_retry_after;
 use crate::matching::Head;
 
 /// Why a request was refused.
@@ -166,8 +166,7 @@ impl Refusal {
             write_retry_after(headers, wait);
         }
         if let Cause::Verdicts { violated, verdict: Verdict::Refused { .. }, .. } = &self.0.cause {
-            let shown: ShownList = violated.iter().filter_map(|&(_, shown)| shown).collect();
-            self.0.responder.write_quotas(headers, &shown);
+            self.0.responder.write_quotas(headers, violated.iter().filter_map(|&(_, shown)| shown), None);
         }
         response.extensions_mut().insert(self);
         response

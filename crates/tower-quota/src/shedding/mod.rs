@@ -115,7 +115,7 @@ pub(crate) fn route_of(request: Head<'_>) -> u64 {
     hasher.write(request.method.as_str().as_bytes());
     #[cfg(feature = "axum")]
     if let Some(route) = request.extensions.get::<axum::extract::MatchedPath>()
-        && !route.as_str().contains("{*")
+        && !crate::syntax::pattern::has_rest(route.as_str())
     {
         hasher.write(route.as_str().as_bytes());
         return hasher.finish();

@@ -4,6 +4,61 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Net};
 
+/// An address as one number, with IPv4 in its mapped form. Unlike an `IpAddr`, it is passed in registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Bits(u128);
+
+impl Bits {
+    const V4: u128 = 0xffff << 32;
+
+    #[inline(always)]
+    pub(crate) fn of_v4(address: Ipv4Addr) -> Self {
+        Self(Self::V4 | u128::from(address.to_bits()))
+    }
+
+    #[inline(always)]
+    fn is_v4(self) -> bool {
+        self.0 >> 32 == Self::V4 >> 32
+    }
+}
+
+impl From<IpAddr> for Bits {
+    #[inline(always)]
+    fn from(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(v4) => Self::of_v4(v4),
+            IpAddr::V6(v6) => Self(v6.to_bits()),
+        }
+    }
+}
+
+impl From<Bits> for IpAddr {
+    #[inline(always)]
+    fn from(bits: Bits) -> Self {
+        if bits.is_v4() { Ipv4Addr::from_bits(bits.0 as u32).into() } else { Ipv6Addr::from_bits(bits.0).into() }
+    }
+}
+
+/// Ranges of addresses, each with its first and its last.
+#[derive(Debug)]
+pub(crate) struct Ranges(Vec<[Bits; 2]>);
+
+impl Ranges {
+    pub(crate) fn new(ranges: &[IpNet]) -> Self {
+        Self(ranges.iter().map(|range| [range.network().into(), range.broadcast().into()]).collect())
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// A wide range of IPv6 addresses holds no IPv4 address.
+    #[inline]
+    pub(crate) fn contain(&self, address: Bits) -> bool {
+        self.0.iter().any(|[first, last]| (first.0..=last.0).contains(&address.0) && first.is_v4() == address.is_v4())
+    }
+}
+
 /// How many leading bits of an address make a caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Prefixes {
@@ -13,21 +68,26 @@ pub(crate) struct Prefixes {
 
 impl Prefixes {
     /// The value of the `ip` key for `address`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn key(self, address: IpAddr) -> IpAddr {
-        let v4 = match address {
-            IpAddr::V4(v4) => v4,
-            IpAddr::V6(v6) => match carried(v6) {
-                Some(Ok(v4)) => v4,
-                Some(Err(caller)) => return caller.into(),
-                None => {
-                    let host = u128::MAX.checked_shr(self.v6.into()).unwrap_or(0);
-                    return Ipv6Addr::from_bits(v6.to_bits() & !host).into();
-                }
-            },
-        };
+        match address {
+            IpAddr::V4(v4) => self.of_v4(v4).into(),
+            IpAddr::V6(v6) => self.of_v6(v6).into(),
+        }
+    }
+
+    #[inline(always)]
+    fn of_v4(self, address: Ipv4Addr) -> Ipv4Addr {
         let host = u32::MAX.checked_shr(self.v4.into()).unwrap_or(0);
-        Ipv4Addr::from_bits(v4.to_bits() & !host).into()
+        Ipv4Addr::from_bits(address.to_bits() & !host)
+    }
+
+    fn of_v6(self, address: Ipv6Addr) -> Bits {
+        match carried(address) {
+            Some(Ok(v4)) => Bits::of_v4(self.of_v4(v4)),
+            Some(Err(caller)) => Bits(caller.to_bits()),
+            None => Bits(address.to_bits() & !u128::MAX.checked_shr(self.v6.into()).unwrap_or(0)),
+        }
     }
 }
 

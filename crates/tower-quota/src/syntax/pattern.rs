@@ -149,6 +149,13 @@ pub(crate) fn breadth(pattern: &str) -> impl Iterator<Item = u8> {
         .map(|segment| u8::from(segment.contains('{')) + u8::from(segment.contains("{*")))
 }
 
+/// Whether a pattern ends in a `{*rest}`, which can be nowhere else.
+#[inline]
+pub(crate) fn has_rest(pattern: &str) -> bool {
+    let name = pattern.as_bytes().strip_suffix(b"}").and_then(|text| text.rsplit(|&byte| byte == b'{').next());
+    name.is_some_and(|name| name.starts_with(b"*"))
+}
+
 fn literals(text: &str) -> impl Iterator<Item = Segment> {
     text.split('/').filter(|text| !text.is_empty()).map(|text| Segment::Literal(text.to_owned()))
 }

@@ -1,6 +1,6 @@
 //! Changes after the decision: ending a charge, and adjusting a key.
 
-use super::Step;
+use super::Stepper;
 use crate::algorithm::{Counter, Earlier};
 use crate::change::{Adjust, End};
 use crate::charge::{Outcome, Receipt};
@@ -9,9 +9,8 @@ use crate::state::{Form, Full, Rank, Rare};
 use crate::tally::Tally;
 use crate::time::{Micros, Now};
 
-impl Step<'_> {
-    /// The step for [`Counters::end`](crate::Counters::end).
-    pub fn end(&mut self, receipt: Receipt, end: End) -> Outcome {
+impl Stepper<'_> {
+    pub(crate) fn end(&mut self, receipt: Receipt, end: End) -> Outcome {
         if self.charge.is_slot() {
             self.adjust(Adjust::Release(receipt.id));
             return self.peek();
@@ -54,8 +53,7 @@ impl Step<'_> {
         Outcome { receipt: place_lost.then_some(receipt), ..self.peek() }
     }
 
-    /// The step for [`Counters::adjust`](crate::Counters::adjust).
-    pub fn adjust(&mut self, change: Adjust) {
+    pub(crate) fn adjust(&mut self, change: Adjust) {
         let record = self.state.full_mut();
         match change {
             Adjust::Block(span) => {

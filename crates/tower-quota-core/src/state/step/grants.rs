@@ -3,7 +3,7 @@
 //! Each charge says when its grants end, and whichever step next reads the key applies that. So there
 //! is no operation that could be lost, torn or repeated.
 
-use super::Step;
+use super::Stepper;
 use crate::algorithm::{Terms, bucket};
 use crate::charge::GrantEnd;
 use crate::rule::Algorithm;
@@ -11,7 +11,7 @@ use crate::state::Form;
 use crate::tally::Tally;
 use crate::time::Micros;
 
-impl Step<'_> {
+impl<const SHAPE: u8> Stepper<'_, SHAPE> {
     /// How long ago a grant ended, if it has by this store's clock.
     pub(super) fn since(&self, end: GrantEnd) -> Option<Micros> {
         let applies =

@@ -3,21 +3,19 @@
 mod change;
 mod grants;
 mod observe;
+mod public;
 
+pub use self::public::Step;
 use super::{Form, Full, Rank, State, Waiter};
-use crate::algorithm::{Counter, Terms, bucket};
+use crate::algorithm::{Counter, Terms, bucket, shape};
 use crate::charge::{Charge, Outcome, Receipt, Standing, Verdict};
 use crate::rule::{Algorithm, Rule};
 use crate::tally::Tally;
 use crate::time::{Micros, Now};
 
-/// One charge applied to one key's [`State`] at one moment.
-///
-/// To decide a request, lock the state of each charge and [`judge`](Step::judge) them all. If none
-/// is [`refusing`](crate::refusing), [`commit`](Step::commit) those that were admitted;
-/// [`decline`](Step::decline) every other.
+/// The workings of a [`Step`], compiled once for each [`shape`].
 #[derive(Debug)]
-pub struct Step<'a> {
+pub(crate) struct Stepper<'a, const SHAPE: u8 = { shape::ANY }> {
     state: &'a mut State,
     rule: &'a Rule,
     charge: &'a Charge,
@@ -25,45 +23,26 @@ pub struct Step<'a> {
     now: Now,
     /// The key's spending as this charge's limit sees it now.
     current: Tally,
-    /// It is known to be [plain](Step::is_plain). Where this is a constant, the compiler drops the rest.
-    is_plain: bool,
 }
 
-impl<'a> Step<'a> {
-    /// `rule` is that of the charge's policy.
+/// Whether a step can have a plain [`shape`]: the key holds only a tally, and the charge brings no block,
+/// grant or refund.
+#[inline(always)]
+pub(crate) fn is_plain(state: &State, rule: &Rule, charge: &Charge) -> bool {
+    state.full().is_none() && rule.block_for == Micros::ZERO && !charge.refundable && !charge.has_grants()
+}
+
+impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
+    const IS_PLAIN: bool = SHAPE != shape::ANY;
+
     #[inline(always)]
-    pub fn new(state: &'a mut State, rule: &'a Rule, charge: &'a Charge, now: Now) -> Self {
-        let terms = Terms::new(rule, charge, now);
-        let mut step =
-            Self { state, rule, charge, terms, now, current: Tally::default(), is_plain: false };
-        if charge.has_grants() {
+    pub(crate) fn new(state: &'a mut State, rule: &'a Rule, charge: &'a Charge, now: Now) -> Self {
+        let algorithm = shape::algorithm(SHAPE, rule.algorithm.for_limit(&charge.limit));
+        let terms = Terms::under(algorithm, rule, charge, now);
+        let mut step = Self { state, rule, charge, terms, now, current: Tally::default() };
+        if !Self::IS_PLAIN && charge.has_grants() {
             step.end_grants();
         }
-        step.read(None);
-        step
-    }
-
-    /// Whether the key holds only a tally, and the charge brings no block, grant or refund.
-    #[inline(always)]
-    pub(crate) fn is_plain(state: &State, rule: &Rule, charge: &Charge) -> bool {
-        state.full().is_none()
-            && rule.block_for == Micros::ZERO
-            && !charge.refundable
-            && !charge.has_grants()
-    }
-
-    /// A step that [is plain](Self::is_plain). `algorithm` counts the charge's limit, and keeps no log or slots.
-    #[inline(always)]
-    pub(crate) fn plain(
-        algorithm: Algorithm,
-        state: &'a mut State,
-        rule: &'a Rule,
-        charge: &'a Charge,
-        now: Now,
-    ) -> Self {
-        let terms = Terms::under(algorithm, rule, charge, now);
-        let mut step =
-            Self { state, rule, charge, terms, now, current: Tally::default(), is_plain: true };
         step.read(None);
         step
     }
@@ -71,22 +50,21 @@ impl<'a> Step<'a> {
     /// Judges a request that has a place in the queue for slots, if it has a `waiter`.
     #[inline(always)]
     pub(crate) fn judge_for(&mut self, waiter: Option<&Waiter>) -> Verdict {
-        if waiter.is_some() {
+        if !Self::IS_PLAIN && waiter.is_some() {
             self.read(waiter);
         }
         self.judge()
     }
 
-    /// What this policy says. It spends nothing.
     #[inline(always)]
-    pub fn judge(&mut self) -> Verdict {
+    pub(crate) fn judge(&mut self) -> Verdict {
         let cost = self.charge.cost;
         if cost > self.terms.capacity && !self.is_slot() {
             return Verdict::TooLarge;
         }
         let counter = self.counter();
         let (mut wait, delay) = (counter.wait(cost), counter.delay(cost));
-        if wait > Micros::SECOND
+        if !Self::IS_PLAIN && wait > Micros::SECOND
             && self.rule.expects_refunds
             && self.pending() > 0
             && self.fits_without_pending()
@@ -99,9 +77,8 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// Spends the charge, which was judged to be admitted.
     #[inline(always)]
-    pub fn commit(&mut self, verdict: Verdict) -> Outcome {
+    pub(crate) fn commit(&mut self, verdict: Verdict) -> Outcome {
         let cost = self.charge.cost;
         if self.is_slot() {
             self.state.full_mut().in_flight += 1;
@@ -109,14 +86,14 @@ impl<'a> Step<'a> {
         }
         self.count_request();
         self.save_slower_plans_bucket();
-        if !self.is_plain && self.charge.refundable {
+        if !Self::IS_PLAIN && self.charge.refundable {
             let record = self.state.full_mut();
             if record.pending == 0 && cost > 0 && self.terms.algorithm == Algorithm::TokenBucket {
                 record.settled = record.tally;
             }
             record.in_flight += 1;
             record.pending = record.pending.saturating_add(cost);
-        } else if self.tracks_settled() {
+        } else if !Self::IS_PLAIN && self.tracks_settled() {
             self.with_settled(|settled| settled.spend(cost));
         }
         let generation = self.state.rank().generation.into();
@@ -125,15 +102,13 @@ impl<'a> Step<'a> {
         Outcome { verdict, standing: Some(standing), receipt: Some(receipt), starts_block: false }
     }
 
-    /// The outcome of a charge that is not committed. A refusal that settled spending alone would
-    /// have caused starts a block.
     #[inline(always)]
-    pub fn decline(&mut self, mut verdict: Verdict) -> Outcome {
+    pub(crate) fn decline(&mut self, mut verdict: Verdict) -> Outcome {
         if verdict.is_refusal() {
             self.count_request();
         }
-        if let Verdict::Refused { wait } = &mut verdict
-            && self.has_blocks()
+        if !Self::IS_PLAIN && let Verdict::Refused { wait } = &mut verdict
+            && self.rule.block_for > Micros::ZERO
             && !self.is_slot()
             && self.blocked_for() == Micros::ZERO
             && !self.fits_without_pending()
@@ -146,8 +121,7 @@ impl<'a> Step<'a> {
         self.outcome(verdict)
     }
 
-    /// The step for [`Counters::peek`](crate::Counters::peek).
-    pub fn peek(&mut self) -> Outcome {
+    pub(crate) fn peek(&mut self) -> Outcome {
         self.read(None);
         let verdict = self.judge();
         self.outcome(verdict)
@@ -171,7 +145,7 @@ impl<'a> Step<'a> {
 
     #[inline(always)]
     fn outcome(&mut self, verdict: Verdict) -> Outcome {
-        if !self.is_plain {
+        if !Self::IS_PLAIN {
             self.read(None);
         }
         let blocked = self.blocked_for() > Micros::ZERO;
@@ -189,13 +163,13 @@ impl<'a> Step<'a> {
         let cost = self.charge.cost;
         let mut standing = self.counter().standing(cost);
         // A share is paid for, but not used yet.
-        if self.rule.leases {
+        if !Self::IS_PLAIN && self.rule.leases {
             standing.used = standing.used.saturating_sub(self.pending());
         }
-        if self.rule.reports_pending && self.charge.refundable {
+        if !Self::IS_PLAIN && self.rule.reports_pending && self.charge.refundable {
             standing.pending = self.pending();
         }
-        if self.terms.algorithm == Algorithm::FixedWindow {
+        if self.algorithm() == Algorithm::FixedWindow {
             standing.ends = self.now.utc + (self.current.expires - self.now.monotonic);
         }
         standing
@@ -206,11 +180,11 @@ impl<'a> Step<'a> {
     fn read(&mut self, waiter: Option<&Waiter>) {
         let (now, mut tally) = (self.now.monotonic, self.state.tally());
         // A bucket's spending lasts as long as it does under this limit, if that is longer.
-        let longer = self.terms.is_bucket() && bucket::extend_expiry(&self.terms, &mut tally, now);
+        let longer = self.is_bucket() && bucket::extend_expiry(&self.terms, &mut tally, now);
         if longer {
             self.state.set_tally(tally);
         }
-        if let (false, Form::Full(record)) = (self.is_plain, &mut self.state.0) {
+        if !Self::IS_PLAIN && let Form::Full(record) = &mut self.state.0 {
             if longer && now < record.settled.expires {
                 record.settled.expires = tally.expires;
             }
@@ -233,9 +207,9 @@ impl<'a> Step<'a> {
     }
 
     #[inline(always)]
-    fn counter(&mut self) -> Counter<'_> {
-        let is_log = self.terms.algorithm == Algorithm::SlidingLog;
-        let log = is_log.then(|| &mut self.state.rare_mut().log);
+    fn counter(&mut self) -> Counter<'_, SHAPE> {
+        let is_log = self.algorithm() == Algorithm::SlidingLog;
+        let log = if is_log { Some(&mut self.state.rare_mut().log) } else { None };
         Counter { terms: &self.terms, tally: &mut self.current, log }
     }
 
@@ -246,13 +220,14 @@ impl<'a> Step<'a> {
         let (capacity, throttled) = (self.terms.capacity, u64::from(Rank::THROTTLED));
         let is_throttled = standing.remaining < self.charge.cost.max(1);
         let used = if is_throttled { capacity } else { capacity - standing.remaining };
+        let linger = self.rule.linger_under(self.algorithm(), self.charge.limit.period());
         let rank = self.state.rank();
         rank.share = match self.charge.limit.is_unlimited() {
             // An unlimited key has spent no fraction of anything, so it ranks by the logarithm of its usage.
             true => (used | 1).ilog2() as u8,
             false => (used * throttled / capacity) as u8,
         };
-        rank.set_linger(self.rule.linger_under(self.terms.algorithm, self.charge.limit.period()));
+        rank.set_linger(linger);
         self.state.set_tally(self.current);
         standing
     }
@@ -269,49 +244,55 @@ impl<'a> Step<'a> {
     fn save_slower_plans_bucket(&mut self) {
         let rank = self.state.rank();
         rank.flags |= if self.charge.limits_vary { Rank::SHARED } else { 0 };
-        if rank.flags & Rank::SHARED != 0 && self.terms.is_bucket() {
+        if rank.flags & Rank::SHARED != 0 && self.is_bucket() {
             // A copy, so that the step itself can stay in registers.
             self.state.save_slower_plans_bucket(&{ self.terms }, self.now.monotonic);
         }
     }
 
     #[inline(always)]
-    fn is_slot(&self) -> bool {
-        self.terms.algorithm.counts_in_flight()
+    fn algorithm(&self) -> Algorithm {
+        shape::algorithm(SHAPE, self.terms.algorithm)
     }
 
     #[inline(always)]
-    fn has_blocks(&self) -> bool {
-        !self.is_plain && self.rule.block_for > Micros::ZERO
+    fn is_bucket(&self) -> bool {
+        matches!(self.algorithm(), Algorithm::TokenBucket | Algorithm::LeakyBucket)
     }
+
+    #[inline(always)]
+    fn is_slot(&self) -> bool {
+        self.algorithm().counts_in_flight()
+    }
+
 
     #[inline(always)]
     fn blocked_for(&self) -> Micros {
-        if self.is_plain { Micros::ZERO } else { self.state.blocked_for(self.now.monotonic) }
+        if Self::IS_PLAIN { Micros::ZERO } else { self.state.blocked_for(self.now.monotonic) }
     }
 
     #[inline(always)]
     fn pending(&self) -> u64 {
-        self.state.full().filter(|_| !self.is_plain).map_or(0, |record| record.pending)
+        self.state.full().map_or(0, |record| record.pending)
     }
 
     #[inline]
     fn is_capped(&self) -> bool {
-        self.terms.algorithm == Algorithm::TokenBucket && self.pending() > 0
+        self.algorithm() == Algorithm::TokenBucket && self.pending() > 0
     }
 
     /// Whether the state keeps its settled spending apart just now.
     #[inline]
     fn tracks_settled(&self) -> bool {
-        self.has_blocks() || self.is_capped()
+        self.rule.block_for > Micros::ZERO || self.is_capped()
     }
 
     /// Runs `change` on the settled spending and keeps the result.
     fn with_settled<T>(&mut self, change: impl FnOnce(&mut Counter<'_>) -> T) -> T {
+        let is_log = self.algorithm() == Algorithm::SlidingLog;
         let Full { settled, rare, .. } = self.state.full_mut();
-        let is_log = self.terms.algorithm == Algorithm::SlidingLog;
         let log = is_log.then(|| &mut rare.get_or_insert_default().settled_log);
-        change(&mut Counter { terms: &self.terms, tally: settled, log }.advanced(self.now))
+        change(&mut Counter::<{ shape::ANY }> { terms: &self.terms, tally: settled, log }.advanced(self.now))
     }
 
     /// Whether the cost would fit if every charge in flight were refunded.

@@ -1,15 +1,14 @@
 //! Bringing this process's mirror of a key into line with a remote store.
 
-use super::Step;
+use super::Stepper;
 use crate::algorithm::bucket;
 use crate::change::Adjust;
 use crate::rule::Algorithm;
 use crate::tally::{Seen, Tally};
 use crate::time::Micros;
 
-impl Step<'_> {
-    /// Where the key stands now, for a remote store to [report](crate::Rule::report).
-    pub fn seen(&mut self) -> Seen {
+impl Stepper<'_> {
+    pub(crate) fn seen(&mut self) -> Seen {
         self.read(None);
         let (in_flight, blocked_for) = (self.pending(), self.blocked_for());
         Seen { tally: self.current, in_flight, blocked_for, is_partial: false }

@@ -4,61 +4,72 @@ use std::net::{IpAddr, SocketAddr};
 
 use http::{Extensions, HeaderMap, HeaderName};
 
-use super::forwarding::hops_from_the_right;
+use super::forwarding::ForwardedHeader;
 use super::proxy_check::{ProxyCheck, Symptom};
 use crate::config::ClientIp;
-use crate::syntax::address::is_private;
+use crate::syntax::address::{Bits, Ranges, is_private};
 
 const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Client {
-    pub(crate) address: IpAddr,
+    address: Bits,
     /// The address is a proxy's own, standing in for a client that it did not name.
     pub(crate) is_proxy: bool,
 }
 
+impl Client {
+    #[inline(always)]
+    pub(crate) fn address(self) -> IpAddr {
+        self.address.into()
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct ClientFinder {
-    settings: ClientIp,
-    header: HeaderName,
+    hops: Option<usize>,
+    trusted_proxies: Ranges,
+    header: ForwardedHeader,
     check: ProxyCheck,
 }
 
 impl ClientFinder {
     pub(crate) fn new(settings: &ClientIp) -> Self {
-        let header = settings.header.clone().unwrap_or(X_FORWARDED_FOR);
-        Self { settings: settings.clone(), header, check: ProxyCheck::default() }
+        Self {
+            hops: settings.hops,
+            trusted_proxies: Ranges::new(&settings.trusted_proxies),
+            header: ForwardedHeader::new(settings.header.clone().unwrap_or(X_FORWARDED_FOR)),
+            check: ProxyCheck::default(),
+        }
     }
 
     /// `None` if the server supplies no address and no proxy names one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, extensions: &Extensions, headers: &HeaderMap) -> Option<Client> {
-        let peer = peer(extensions).map(|peer| peer.ip().to_canonical());
-        let ClientIp { hops, trusted_proxies, .. } = &self.settings;
-        if hops.is_some() || self.trusts(peer?) {
+        let peer = peer(extensions).map(|peer| match peer {
+            SocketAddr::V4(peer) => Bits::of_v4(*peer.ip()),
+            SocketAddr::V6(peer) => Bits::from(IpAddr::V6(*peer.ip())),
+        });
+        if self.hops.is_some() || self.trusted_proxies.contain(peer?) {
             return self.behind_proxy(peer, headers);
         }
         let address = peer?;
-        let forwarded = headers.contains_key(&self.header);
-        self.check.note(
-            forwarded.then(|| match trusted_proxies.is_empty() && is_private(address) {
-                true => Symptom::NoProxyConfigured,
-                false => Symptom::PeerNotTrusted,
-            }),
-            &self.header,
-        );
+        let symptom = || match self.trusted_proxies.is_empty() && is_private(address.into()) {
+            true => Symptom::NoProxyConfigured,
+            false => Symptom::PeerNotTrusted,
+        };
+        self.check.note(headers.contains_key(&self.header.name).then(symptom), &self.header.name);
         Some(Client { address, is_proxy: false })
     }
 
-    fn behind_proxy(&self, peer: Option<IpAddr>, headers: &HeaderMap) -> Option<Client> {
-        let mut entries = hops_from_the_right(headers, &self.header);
+    fn behind_proxy(&self, peer: Option<Bits>, headers: &HeaderMap) -> Option<Client> {
+        let mut entries = self.header.hops_from_the_right(headers);
         let mut nearest_proxy = peer;
-        let named = match self.settings.hops {
+        let named = match self.hops {
             Some(hops) => entries.nth(hops - 1).flatten(),
             None => loop {
                 match entries.next().flatten() {
-                    Some(entry) if self.trusts(entry) => nearest_proxy = Some(entry),
+                    Some(entry) if self.trusted_proxies.contain(entry) => nearest_proxy = Some(entry),
                     entry => break entry,
                 }
             },
@@ -67,18 +78,11 @@ impl ClientFinder {
             // Trusted to the far end: the request began inside the network.
             None if nearest_proxy != peer => None,
             None => Some(Symptom::TooShort),
-            Some(client) if is_private(client) && entries.next().is_some() => {
-                Some(Symptom::StopsAtProxy)
-            }
+            Some(client) if is_private(client.into()) && entries.next().is_some() => Some(Symptom::StopsAtProxy),
             Some(_) => None,
         };
-        self.check.note(symptom, &self.header);
+        self.check.note(symptom, &self.header.name);
         Some(Client { address: named.or(nearest_proxy)?, is_proxy: named.is_none() })
-    }
-
-    #[inline]
-    fn trusts(&self, address: IpAddr) -> bool {
-        self.settings.trusted_proxies.iter().any(|range| range.contains(&address))
     }
 }
 

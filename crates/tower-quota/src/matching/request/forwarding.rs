@@ -1,26 +1,35 @@
 //! Proxies' headers, read from the right and as bytes: whatever a caller puts on the left cannot
 //! change how the proxy's own entry reads.
 
-use std::net::IpAddr;
-
 use http::header::FORWARDED;
 use http::{HeaderMap, HeaderName};
 
 use crate::config::ClientIp;
+use crate::syntax::address::Bits;
 
-/// Each hop's address, nearest first, or `None` for a hop that names none.
-pub(super) fn hops_from_the_right<'a>(
-    headers: &'a HeaderMap,
-    name: &HeaderName,
-) -> impl Iterator<Item = Option<IpAddr>> + use<'a> {
-    let structured = name == FORWARDED;
-    let always_has_port = name == "cloudfront-viewer-address";
-    let lines = headers.get_all(name).into_iter().rev();
-    let hops = lines.flat_map(move |line| split_from_the_right(line.as_bytes(), b',', structured));
-    hops.map(move |hop| {
-        let node = if structured { for_parameter(hop)? } else { hop };
-        ClientIp::parse_address(str::from_utf8(node).ok()?, always_has_port)
-    })
+#[derive(Debug)]
+pub(super) struct ForwardedHeader {
+    pub(super) name: HeaderName,
+    /// It has RFC 7239's syntax, and not only addresses.
+    is_structured: bool,
+    always_has_port: bool,
+}
+
+impl ForwardedHeader {
+    pub(super) fn new(name: HeaderName) -> Self {
+        Self { is_structured: name == FORWARDED, always_has_port: name == "cloudfront-viewer-address", name }
+    }
+
+    /// Each hop's address, nearest first, or `None` for a hop that names none.
+    #[inline]
+    pub(super) fn hops_from_the_right<'a>(&'a self, headers: &'a HeaderMap) -> impl Iterator<Item = Option<Bits>> {
+        let lines = headers.get_all(&self.name).into_iter().rev();
+        let hops = lines.flat_map(|line| split_from_the_right(line.as_bytes(), b',', self.is_structured));
+        hops.map(|hop| {
+            let node = if self.is_structured { for_parameter(hop)? } else { hop };
+            ClientIp::parse_address(str::from_utf8(node).ok()?, self.always_has_port).map(Bits::from)
+        })
+    }
 }
 
 /// The pieces between separators, trimmed, without the empty ones.

@@ -75,10 +75,12 @@ impl<'a> View<'a> {
     /// `None` if the server supplies no address.
     #[inline(always)]
     pub(crate) fn client(&self) -> Option<Client> {
-        if self.client.get().is_none() {
-            self.client.set(self.finder.find(self.extensions, self.headers));
+        if let Some(known) = self.client.get() {
+            return Some(known);
         }
-        self.client.get()
+        let client = self.finder.find(self.extensions, self.headers);
+        self.client.set(client);
+        client
     }
 
     /// The full public path, also inside a nested router.
