@@ -1,5 +1,5 @@
-//! The least that a layer can do and still limit: no eviction, matching, trust or refunds. It
-//! shows how much of our time any limiter would need.
+//! The least that a layer can do and still limit, reload and tell inner layers of a request: no eviction,
+//! matching, trust or refunds. It shows how much of our time any such limiter would need.
 
 use std::hash::BuildHasher;
 use std::net::SocketAddr;
@@ -29,6 +29,7 @@ pub(crate) struct Policies {
     buckets: Vec<(String, FullAt)>,
     count: u64,
     keys: Vec<By>,
+    policy_header: HeaderValue,
     hasher: std::hash::RandomState,
     start: Instant,
 }
@@ -39,11 +40,13 @@ pub(crate) struct Plain<S>(pub(crate) S, pub(crate) Arc<ArcSwap<Policies>>);
 pub(crate) fn policies(setup: Setup) -> Arc<ArcSwap<Policies>> {
     let buckets =
         (0..setup.policies).map(|n| (format!("policy-{n}"), DashMap::default())).collect();
+    let terms: Vec<_> = (0..setup.policies).map(|n| format!("\"policy-{n}\";q={};w=86400", setup.burst)).collect();
     let (count, start) = (setup.burst.into(), Instant::now());
     Arc::new(ArcSwap::from_pointee(Policies {
         buckets,
         count,
         keys: setup.keys(),
+        policy_header: HeaderValue::from_static(terms.join(", ").leak()),
         hasher: <_>::default(),
         start,
     }))
@@ -60,10 +63,15 @@ impl<S: Service<Request<Body>, Response = Response<Body>, Future: Unpin>> Servic
         self.0.poll_ready(cx)
     }
 
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         let policies = self.1.load_full();
         let (admitted, left) = policies.store(&policies.select(&request));
-        Answer { inner: admitted.then(|| self.0.call(request)), left, policies }
+        let record = Arc::new(Record { left, policies });
+        if !admitted {
+            return Answer { inner: None, record };
+        }
+        request.extensions_mut().insert(Arc::clone(&record));
+        Answer { inner: Some(self.0.call(request)), record }
     }
 }
 
@@ -111,34 +119,29 @@ impl Policies {
 
     #[inline(never)]
     fn headers(&self, headers: &mut HeaderMap, left: &[u64]) {
-        let (count, mut text) = (self.count, Vec::with_capacity(128));
-        for (name, standing) in [
-            (const { HeaderName::from_static("ratelimit") }, true),
-            (const { HeaderName::from_static("ratelimit-policy") }, false),
-        ] {
-            text.clear();
-            for ((policy, _), &left) in self.buckets.iter().zip(left) {
-                let parameters = if standing {
-                    [("\";r=", left), (";t=", left * 86_400 / count)]
-                } else {
-                    [("\";q=", count), (";w=", 86_400)]
-                };
-                text.extend_from_slice(b", \"");
-                text.extend_from_slice(policy.as_bytes());
-                for (name, value) in parameters {
-                    text.extend_from_slice(name.as_bytes());
-                    text.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
-                }
+        let mut text = SmallVec::<[u8; 256]>::new();
+        for ((policy, _), &left) in self.buckets.iter().zip(left) {
+            text.extend_from_slice(b", \"");
+            text.extend_from_slice(policy.as_bytes());
+            for (name, value) in [("\";r=", left), (";t=", left * 86_400 / self.count)] {
+                text.extend_from_slice(name.as_bytes());
+                text.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
             }
-            headers.append(name, HeaderValue::from_bytes(&text[2..]).expect("ASCII"));
         }
+        let standings = HeaderValue::from_bytes(&text[2..]).expect("ASCII");
+        headers.append(const { HeaderName::from_static("ratelimit") }, standings);
+        headers.append(const { HeaderName::from_static("ratelimit-policy") }, self.policy_header.clone());
     }
+}
+
+struct Record {
+    left: Numbers,
+    policies: Arc<Policies>,
 }
 
 pub(crate) struct Answer<F> {
     inner: Option<F>,
-    left: Numbers,
-    policies: Arc<Policies>,
+    record: Arc<Record>,
 }
 
 impl<F: Future<Output = Result<Response<Body>, E>> + Unpin, E> Future for Answer<F> {
@@ -149,7 +152,7 @@ impl<F: Future<Output = Result<Response<Body>, E>> + Unpin, E> Future for Answer
             Some(inner) => std::task::ready!(Pin::new(inner).poll(cx))?,
             None => axum::response::IntoResponse::into_response(StatusCode::TOO_MANY_REQUESTS),
         };
-        self.policies.headers(response.headers_mut(), &self.left);
+        self.record.policies.headers(response.headers_mut(), &self.record.left);
         Poll::Ready(Ok(response.map(|body| Limited::new(body, usize::MAX))))
     }
 }

@@ -1,19 +1,19 @@
 //! One request against all its policies at once: lock the state of each key, judge each charge,
 //! then commit all or none. Nothing is ever rolled back.
 
+use smallvec::SmallVec;
+
 use super::Opened;
 use super::evict::make_room;
-use super::table::Table;
+use super::table::{Locked, Table};
 use crate::algorithm::shape;
 use crate::answer::StoreError;
 use crate::charge::{Charge, Outcome};
-use crate::rule::Rule;
 use crate::rule::Algorithm::{FixedWindow, SlidingWindow, TokenBucket};
-use crate::state::{State, Stepper, Waiter, is_plain};
+use crate::state::{Stepper, Waiter, is_plain};
 use crate::time::Now;
 
-/// The turns of the charges whose keys were locked earlier.
-type Earlier<'a> = Option<&'a mut dyn FnMut(&mut Decision<'_>)>;
+type Locks<'a> = SmallVec<[Locked<'a>; 4]>;
 
 /// A decision under way.
 pub(super) struct Decision<'a> {
@@ -24,14 +24,12 @@ pub(super) struct Decision<'a> {
     pub(super) admitted: bool,
     /// A queue for slots had no room for the waiter.
     pub(super) turned_away: bool,
-    /// The ids of the tables in which no room can be made.
-    overfilled: Vec<u64>,
 }
 
 impl<'a> Decision<'a> {
     #[inline]
     pub(super) fn new(waiter: Option<&'a Waiter>, now: Now) -> Self {
-        Self { waiter, now, admitted: true, turned_away: false, overfilled: Vec::new() }
+        Self { waiter, now, admitted: true, turned_away: false }
     }
 }
 
@@ -50,13 +48,51 @@ impl Opened {
                 return self.decide_reordered(charges, decision);
             }
         }
-        let mut outcomes: Vec<_> = charges.iter().map(|_| Outcome::default()).collect();
-        while let Err(full) = self.lock_and_decide(charges, &mut outcomes, decision, None) {
-            if make_room(full, decision.now.monotonic) {
-                decision.overfilled.push(full.id);
+        let mut outcomes = Vec::with_capacity(charges.len());
+        // One lookup follows the other, so that the processor can wait for their memory at once.
+        let mut locked = Locks::new();
+        for charge in charges {
+            let table = self.table_of(charge);
+            match table.lock(Table::key(charge), || false) {
+                Some(entry) => locked.push(entry),
+                None => {
+                    self.lock_with_room(charges, &mut locked, decision.now);
+                    break;
+                }
             }
         }
+        if locked.iter().any(|entry| entry.is_new) {
+            // With a time from before the lock, a stalled thread could reopen a swept window.
+            decision.now = self.store.clock.now();
+        }
+        outcomes.resize_with(charges.len(), Outcome::default);
+        self.take_turns(&mut locked, charges, &mut outcomes, decision);
+        while let Some(entry) = locked.pop() {
+            let keep = !entry.is_new || outcomes[locked.len()].receipt.is_some();
+            entry.unlock(self.table_of(&charges[locked.len()]), keep);
+        }
         Ok(outcomes)
+    }
+
+    /// Locks the rest of the keys, where the next has found its table full. No key may be locked while room is made.
+    #[cold]
+    #[inline(never)]
+    fn lock_with_room<'a>(&'a self, charges: &[Charge], locked: &mut Locks<'a>, now: Now) {
+        // The ids of the tables in which no room can be made.
+        let mut overfilled = Vec::new();
+        while let Some(full) = charges.get(locked.len()).map(|charge| self.table_of(charge)) {
+            while let Some(entry) = locked.pop() {
+                let keep = !entry.is_new;
+                entry.unlock_unchanged(self.table_of(&charges[locked.len()]), keep);
+            }
+            if make_room(full, now.monotonic) {
+                overfilled.push(full.id);
+            }
+            locked.extend(charges.iter().map_while(|charge| {
+                let table = self.table_of(charge);
+                table.lock(Table::key(charge), || overfilled.contains(&table.id))
+            }));
+        }
     }
 
     #[cold]
@@ -79,57 +115,35 @@ impl Opened {
             .collect())
     }
 
-    /// Locks the first charge's key, and keeps it locked while the others are. Only then do the charges take their
-    /// turns, so that the processor can wait for all the keys' memory at once. The error is a table with no room
-    /// for a new key; nothing has been judged then.
-    fn lock_and_decide(&self, charges: &[Charge], outcomes: &mut [Outcome], decision: &mut Decision<'_>, mut earlier: Earlier<'_>) -> Result<(), &Table> {
-        let ([charge, other_charges @ ..], [outcome, other_outcomes @ ..]) = (charges, outcomes) else {
-            return Ok(());
+    /// Judges each charge on the way in, and commits or declines it on the way out, when all have been judged.
+    #[inline(always)]
+    fn take_turns(&self, locked: &mut [Locked<'_>], charges: &[Charge], outcomes: &mut [Outcome], decision: &mut Decision<'_>) {
+        let (Some(entry), Some(charge)) = (locked.first_mut(), charges.first()) else { return };
+        let rule = &self.rules[charge.policy];
+        let is_plain = is_plain(entry.state(), rule, charge);
+        let take_turn = match rule.algorithm.for_limit(&charge.limit) {
+            TokenBucket if is_plain => Self::take_turn::<{ shape::PLAIN_BUCKET }>,
+            FixedWindow if is_plain => Self::take_turn::<{ shape::PLAIN_FIXED_WINDOW }>,
+            SlidingWindow if is_plain => Self::take_turn::<{ shape::PLAIN_SLIDING_WINDOW }>,
+            _ => Self::take_turn::<{ shape::ANY }>,
         };
-        let (table, rule) = (self.table_of(charge), &self.rules[charge.policy]);
-        let mut locked = table.lock(Table::key(charge), || decision.overfilled.contains(&table.id)).ok_or(table)?;
-        if locked.is_new {
-            // With a time from before the lock, a stalled thread could reopen a swept window.
-            decision.now = self.store.clock.now();
+        take_turn(self, locked, charges, outcomes, decision);
+    }
+
+    fn take_turn<const SHAPE: u8>(&self, locked: &mut [Locked<'_>], charges: &[Charge], outcomes: &mut [Outcome], decision: &mut Decision<'_>) {
+        let ([entry, other_entries @ ..], [charge, other_charges @ ..], [outcome, other_outcomes @ ..]) = (locked, charges, outcomes) else {
+            return;
+        };
+        let rule = &self.rules[charge.policy];
+        let mut step = Stepper::<SHAPE>::new(entry.state(), rule, charge, decision.now);
+        let verdict = step.judge_for(decision.waiter);
+        let is_refusing = verdict.is_refusal() && !rule.shadow;
+        decision.admitted &= !is_refusing;
+        self.take_turns(other_entries, other_charges, other_outcomes, decision);
+        if SHAPE == shape::ANY && let Some(waiter) = decision.waiter {
+            decision.turned_away |= !step.queue(waiter, is_refusing);
         }
-        let state = locked.state();
-        let result = if other_charges.is_empty() {
-            take_turn(state, rule, charge, outcome, decision, &mut earlier);
-            Ok(())
-        } else {
-            let mut turn = |decision: &mut Decision<'_>| take_turn(state, rule, charge, outcome, decision, &mut earlier);
-            self.lock_and_decide(other_charges, other_outcomes, decision, Some(&mut turn))
-        };
-        let keep = !locked.is_new || outcome.receipt.is_some();
-        locked.unlock(table, keep);
-        result
+        let commit = decision.admitted && !verdict.is_refusal();
+        *outcome = if commit { step.commit(verdict) } else { step.decline(verdict) };
     }
-}
-
-#[inline(always)]
-fn take_turn(state: &mut State, rule: &Rule, charge: &Charge, outcome: &mut Outcome, decision: &mut Decision<'_>, earlier: &mut Earlier<'_>) {
-    let is_plain = is_plain(state, rule, charge);
-    let take = match rule.algorithm.for_limit(&charge.limit) {
-        TokenBucket if is_plain => judge_and_commit::<{ shape::PLAIN_BUCKET }>,
-        FixedWindow if is_plain => judge_and_commit::<{ shape::PLAIN_FIXED_WINDOW }>,
-        SlidingWindow if is_plain => judge_and_commit::<{ shape::PLAIN_SLIDING_WINDOW }>,
-        _ => judge_and_commit::<{ shape::ANY }>,
-    };
-    take(state, rule, charge, outcome, decision, earlier);
-}
-
-/// Judges the charge, has the earlier ones judged, and then commits or declines it.
-fn judge_and_commit<const SHAPE: u8>(state: &mut State, rule: &Rule, charge: &Charge, outcome: &mut Outcome, decision: &mut Decision<'_>, earlier: &mut Earlier<'_>) {
-    let mut step = Stepper::<SHAPE>::new(state, rule, charge, decision.now);
-    let verdict = step.judge_for(decision.waiter);
-    let is_refusing = verdict.is_refusal() && !rule.shadow;
-    decision.admitted &= !is_refusing;
-    if let Some(earlier) = earlier {
-        earlier(decision);
-    }
-    if SHAPE == shape::ANY && let Some(waiter) = decision.waiter {
-        decision.turned_away |= !step.queue(waiter, is_refusing);
-    }
-    let commit = decision.admitted && !verdict.is_refusal();
-    *outcome = if commit { step.commit(verdict) } else { step.decline(verdict) };
 }
