@@ -40,7 +40,8 @@ pub(crate) struct Plain<S>(pub(crate) S, pub(crate) Arc<ArcSwap<Policies>>);
 pub(crate) fn policies(setup: Setup) -> Arc<ArcSwap<Policies>> {
     let buckets =
         (0..setup.policies).map(|n| (format!("policy-{n}"), DashMap::default())).collect();
-    let terms: Vec<_> = (0..setup.policies).map(|n| format!("\"policy-{n}\";q={};w=86400", setup.burst)).collect();
+    let terms: Vec<_> =
+        (0..setup.policies).map(|n| format!("\"policy-{n}\";q={};w=86400", setup.burst)).collect();
     let (count, start) = (setup.burst.into(), Instant::now());
     Arc::new(ArcSwap::from_pointee(Policies {
         buckets,
@@ -130,7 +131,10 @@ impl Policies {
         }
         let standings = HeaderValue::from_bytes(&text[2..]).expect("ASCII");
         headers.append(const { HeaderName::from_static("ratelimit") }, standings);
-        headers.append(const { HeaderName::from_static("ratelimit-policy") }, self.policy_header.clone());
+        headers.append(
+            const { HeaderName::from_static("ratelimit-policy") },
+            self.policy_header.clone(),
+        );
     }
 }
 

@@ -18,9 +18,11 @@ mod conformance {
     }
 
     tower_quota_core::conformance_tests!(|clock| {
-        tower_quota::FileStore::open(FOLDER.with(|folder| folder.path().join(format!("{}.db", fastrand::u64(..)))))
-            .unwrap()
-            .with_clock(std::sync::Arc::new(clock))
+        tower_quota::FileStore::open(
+            FOLDER.with(|folder| folder.path().join(format!("{}.db", fastrand::u64(..)))),
+        )
+        .unwrap()
+        .with_clock(std::sync::Arc::new(clock))
     });
 }
 
@@ -52,4 +54,18 @@ impl Machine {
         let layer = Limiter::builder(policies).clock(self.clock.clone()).build().into();
         Api { clock: self.clock.clone(), store: MemoryStore::new(), layer }
     }
+}
+
+#[test]
+fn checking_policies_opens_and_creates_no_store_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let (store, file) = (folder.path().join("quota.db"), folder.path().join("policies.toml"));
+    let text = format!("store.file = {store:?}\n[[policy]]\nname = 'p'\nlimit = '5/month'");
+    std::fs::write(&file, &text).unwrap();
+    let settings = tower_quota::Settings::check_text(&text, tower_quota::Format::Toml).unwrap();
+    assert_eq!(tower_quota::Settings::check_file(&file, |_| None).unwrap(), settings);
+    assert!(settings.clone().check().is_ok() && settings.visit().is_err() && !store.exists());
+
+    let _serving = Policies::from_file(&file).unwrap();
+    assert!(store.exists());
 }

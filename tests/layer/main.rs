@@ -11,6 +11,7 @@ mod events;
 mod grpc;
 mod handlers;
 mod identities;
+mod layout;
 mod leaks;
 mod leaky_bucket;
 mod leases;

@@ -47,7 +47,11 @@ impl Database {
             .iter_mut()
             .zip(charges)
             .map(|(state, charge)| Step::new(state, &self.rules[charge.policy], charge, now));
-        let result = change(&mut steps.collect::<Vec<_>>());
+        let mut steps: Vec<_> = steps.collect();
+        let result = change(&mut steps);
+        for (step, charge) in steps.iter_mut().zip(charges) {
+            self.rules[charge.policy].report(charge, &step.seen());
+        }
         rows.extend(charges.iter().map(id).zip(states.iter().map(State::to_bytes)));
         Answer::Ready(Ok(result))
     }
@@ -133,6 +137,18 @@ fn a_store_that_only_reports_errors_gets_local_policies_and_on_failure() {
     );
     database.down.store(false, Relaxed);
     assert_eq!(api.admitted(&get("/closed"), 9), 2);
+}
+
+#[test]
+fn an_outage_carries_on_from_what_the_store_last_reported() {
+    let database = Database::default();
+    let builder =
+        Limiter::builder(policies(&policy("p", "limit = '5/hour'"))).clock(database.clock.clone());
+    let layer = builder.store(database.clone()).build().into();
+    let api = Api { clock: database.clock.clone(), store: MemoryStore::new(), layer };
+    assert_eq!(api.admitted(&get("/"), 3), 3);
+    database.down.store(true, Relaxed);
+    assert_eq!(api.admitted(&get("/"), 9), 2);
 }
 
 proptest! {

@@ -1,10 +1,10 @@
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use tower_quota::{Key, Missing, Mode, Policy, Settings, Source};
+use tower_quota_describe as describe;
 
-use crate::text::{counted, list, printable};
-use crate::{Error, Output, load, traps, words};
+use crate::text::{counted, printable};
+use crate::{Error, Output, load};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -20,31 +20,20 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
     let mut text = String::new();
     for policy in &settings.policies {
         writeln!(text, "{} ({})", policy.name, policy.effective_algorithm())?;
-        describe(policy, &settings)
+        describe::policy(policy, &settings)
             .iter()
             .try_for_each(|sentence| writeln!(text, "  {sentence}"))?;
         text.push('\n');
     }
     for exemption in &settings.exemptions {
-        let from = list(exemption.ips.iter().map(ToString::to_string), "or");
-        let from = if from.is_empty() { from } else { format!(" from {from}") };
-        let policies = if exemption.policies.is_empty() {
-            "every policy".to_owned()
-        } else {
-            list(&exemption.policies, "and")
-        };
-        writeln!(
-            text,
-            "Exempt from {policies}: {}{from}.\n",
-            words::requests(&exemption.methods, &exemption.paths, printable)
-        )?;
+        writeln!(text, "{}\n", describe::exemption(exemption))?;
     }
     if let Some(path) = settings.file.path() {
         let what =
             if settings.redis.is_some() { "The spending of `local` policies" } else { "Spending" };
         writeln!(text, "{what} is saved in {}.\n", printable(&path.to_string_lossy()))?;
     }
-    let warnings = traps::warnings(&settings);
+    let warnings = describe::warnings(&settings);
     warnings.iter().try_for_each(|warning| writeln!(text, "warning: {}", printable(warning)))?;
     let policies = if settings.policies.len() == 1 {
         "1 policy".to_owned()
@@ -57,57 +46,4 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
         counted(warnings.len() as u64, "warning")
     )?;
     Ok(Output { text, passed: warnings.is_empty() || !arguments.strict })
-}
-
-fn describe(policy: &Policy, settings: &Settings) -> Vec<String> {
-    let amount = words::amount(policy, &policy.effective_limit());
-    let mut sentences = vec![
-        match policy.is_adaptive() {
-            true => format!(
-                "Allows {amount}, in each process. The rest get 503{}.",
-                words::fairness(policy)
-            ),
-            false => format!("Allows {amount} to {}.", words::sharers(policy)),
-        },
-        format!("Applies to {}.", words::applies_to(policy, printable)),
-        format!("Worst case: {}.", words::worst_case(policy)),
-    ];
-    sentences.extend(policy.plans.iter().map(|(plan, &allowance)| {
-        format!("On the plan {}: {}.", printable(plan), words::allowance(policy, allowance))
-    }));
-    if !policy.overrides.0.is_empty() {
-        sentences.push(format!("It has {}.", counted(policy.overrides.0.len() as u64, "override")));
-    }
-    sentences.extend(words::terms(policy, printable));
-    sentences.extend(words::bookkeeping(policy, settings));
-    for (name, source) in
-        policy.key.iter().map(Key::name).filter_map(|name| Some((name, settings.source(name)?)))
-    {
-        let absent = match (policy.missing, source) {
-            (_, Source::Path(_)) => continue,
-            (None, Source::Extension) => "is a 500",
-            (None | Some(Missing::Ip), _) => &*format!(
-                "is keyed by its {}",
-                words::subnet(policy).as_deref().unwrap_or("address")
-            ),
-            (Some(Missing::Skip), _) => "is not limited",
-            (Some(_), _) => "is a 400",
-        };
-        sentences.push(format!(
-            "The {name} comes from `{}`; a request without one {absent}.",
-            printable(&source.to_string())
-        ));
-    }
-    sentences.push(match (policy.mode, policy.advertise) {
-        _ if policy.limits().all(|limit| limit.is_unlimited()) => {
-            "It is never in the headers.".to_owned()
-        }
-        (Mode::Shadow, _) => "It only reports what it would refuse.".to_owned(),
-        (_, true) => format!("Its reason is {}.", policy.effective_reason()),
-        (_, false) => format!(
-            "Its reason is {}, and it is hidden until it refuses.",
-            policy.effective_reason()
-        ),
-    });
-    sentences
 }

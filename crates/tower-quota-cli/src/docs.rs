@@ -1,13 +1,6 @@
-//! The page for clients. Overrides, shadow policies, unadvertised limits and lists of addresses are
-//! the operator's own business, and stay out.
-
-use std::fmt::Write;
 use std::path::PathBuf;
 
-use tower_quota::{Allowance, Key, Mode, Policy, Settings};
-
-use crate::text::{list, number, printable};
-use crate::{Error, Output, load, openapi, words};
+use crate::{Error, Output, load};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -28,114 +21,8 @@ enum Format {
 
 pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
     let settings = load::offline(&arguments.file)?;
-    let public: Vec<_> = settings
-        .policies
-        .iter()
-        .filter(|policy| policy.advertise && policy.mode == Mode::Enforce)
-        .collect();
     Ok(Output::from(match arguments.format {
-        Format::Markdown => markdown(&settings, &public)?,
-        Format::Openapi => format!("{:#}\n", openapi::document(&settings, &public)),
+        Format::Markdown => tower_quota_describe::markdown(&settings),
+        Format::Openapi => format!("{:#}\n", tower_quota_describe::openapi(&settings)),
     }))
 }
-
-/// A code span that no text can end early.
-fn code(text: &str) -> String {
-    let ticks = "`".repeat(1 + text.split(|c| c != '`').map(str::len).max().unwrap_or(0));
-    let pad = if ticks.len() > 1 { " " } else { "" };
-    format!("{ticks}{pad}{}{pad}{ticks}", printable(text))
-}
-
-fn markdown(settings: &Settings, public: &[&Policy]) -> Result<String, Error> {
-    let mut page = String::from(
-        "# Rate limits\n\nEvery limit that matches a request applies to it. A request that a limit refuses spends nothing.\n",
-    );
-    for policy in public {
-        let limit = policy.effective_limit();
-        writeln!(page, "\n## `{}`\n", policy.name)?;
-        writeln!(page, "- **Limit:** {}.", words::amount(policy, &limit))?;
-        for (plan, &allowance) in &policy.plans {
-            writeln!(
-                page,
-                "  - On the plan {}: {}.",
-                code(plan),
-                words::allowance(policy, allowance)
-            )?;
-        }
-        let mut shown = (*policy).clone();
-        let is_address = |(name, _): &(String, _)| Key::from(&**name) == Key::Ip;
-        shown.when.retain(|condition| !is_address(condition));
-        shown.costs.retain(|case| !case.when.iter().any(is_address));
-        shown.priorities.retain(|case| !case.when.iter().any(is_address));
-        let from = if shown.when == policy.when { "" } else { ", from certain addresses" };
-        writeln!(page, "- **Spent by:** {}{from}.", words::applies_to(&shown, code))?;
-        writeln!(page, "- **Counted for:** {}.", words::sharers(policy))?;
-        if !policy.effective_algorithm().counts_in_flight() && !limit.is_unlimited() {
-            writeln!(page, "- **Burst:** up to {} at once.", number(policy.capacity(&limit)))?;
-        }
-        words::terms(&shown, code).iter().try_for_each(|term| writeln!(page, "- {term}"))?;
-        writeln!(page, "- **Reason when refused:** `{}`.", policy.effective_reason())?;
-    }
-
-    let mut heading = "\n## Exemptions\n\n";
-    for exemption in settings.exemptions.iter().filter(|exemption| exemption.ips.is_empty()) {
-        let lifted = public
-            .iter()
-            .filter(|policy| crate::reach::names(exemption, policy))
-            .map(|policy| code(&policy.name));
-        let lifted =
-            if exemption.policies.is_empty() { "any limit".to_owned() } else { list(lifted, "or") };
-        if !lifted.is_empty() {
-            let requests = words::requests(&exemption.methods, &exemption.paths, code);
-            writeln!(
-                page,
-                "{}- Not counted under {lifted}: {requests}.",
-                std::mem::take(&mut heading)
-            )?;
-        }
-    }
-
-    let enforced = || settings.policies.iter().filter(|policy| policy.mode == Mode::Enforce);
-    let has_quotas = enforced().next().is_none() || enforced().any(|policy| !policy.is_adaptive());
-    let mut heading = "\n## Response headers\n\n";
-    for (header, meaning) in
-        settings.headers.iter().filter(|_| has_quotas).flat_map(|&dialect| words::headers(dialect))
-    {
-        writeln!(page, "{}- `{header}`: {meaning}", std::mem::take(&mut heading))?;
-    }
-    write!(
-        page,
-        "\n## When a request is refused\n\nThe status is {}{WHEN_REFUSED}",
-        if has_quotas { 429 } else { 503 }
-    )?;
-    let is_blocked = |allowance: &Allowance| *allowance == Allowance::Blocked;
-    if enforced().any(|policy| policy.plans.values().any(is_blocked)) {
-        page += "| 403 | `blocked` | Your plan does not allow the request. Do not retry. |\n";
-    }
-    for policy in settings
-        .policies
-        .iter()
-        .filter(|policy| policy.is_adaptive() && policy.mode == Mode::Enforce)
-    {
-        writeln!(
-            page,
-            "| 503 | `{}` | The service is overloaded. Retry after `Retry-After`; nothing was spent. |",
-            policy.effective_reason()
-        )?;
-    }
-    Ok(page)
-}
-
-const WHEN_REFUSED: &str = ", and the `application/problem+json` body names the `policy` and a stable `reason`.
-Wait the seconds in `Retry-After`, add a little random time, and send the request again; sooner will
-not work. If the body has `\"retry_safe\": true`, nothing was done, so even a POST is safe to repeat.
-After a refusal for too many requests at once, send fewer in parallel.
-
-| Status | `reason` | What to do |
-|---|---|---|
-| 400 | `cost-exceeds-limit` | Make the request smaller; it can never fit. |
-| 400 | `identity-missing` | Send the credential or value that the limit is counted by. |
-| 400 | `identity-ambiguous` | Send that value only once. |
-| 403 | `banned` | The operator has barred you. Do not retry. |
-| 503 | `limiter-unavailable` | Retry after `Retry-After`. |
-";

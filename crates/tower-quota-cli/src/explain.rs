@@ -11,9 +11,10 @@ use tower_quota::{
     Algorithm, Explanation, Identity, Key, Limiter, ManualClock, Mode, Policy, Refusal, Settings,
     Skip, Source,
 };
+use tower_quota_describe::words;
 
 use crate::text::{counted, list, number, pair, printable};
-use crate::{Error, Output, load, words};
+use crate::{Error, Output, load};
 
 /// How many equal requests are tried in search of a refusal.
 const MOST_REQUESTS: u64 = 100_000;

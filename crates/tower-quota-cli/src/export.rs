@@ -8,11 +8,12 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use tower_quota::{DailyUsage, Day, Key, Label, Policy, UsageWarning};
+use tower_quota_describe as describe;
 
 use crate::live::Live;
 use crate::sorter::Sorter;
 use crate::text::printable;
-use crate::{Error, Output, standing};
+use crate::{Error, Output};
 
 const STANDING: [&str; 9] = [
     "limit",
@@ -99,7 +100,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
             async |cursor| live.limiter.usage_page(&policy.name, cursor).await,
             |rows| {
                 rows.iter().try_for_each(|usage| {
-                    table.add(&usage.caller, &standing::to_json(policy, usage))
+                    table.add(&usage.caller, &describe::usage_json(policy, usage))
                 })
             },
         )?;
@@ -121,7 +122,7 @@ impl Table {
     ) -> Result<(), Error> {
         let mut row = json!({});
         if self.is_json {
-            row = json!({ "policy": policy.name, "caller": standing::caller_json(&usage.caller) });
+            row = json!({ "policy": policy.name, "caller": describe::caller_json(&usage.caller) });
         }
         if !is_daily {
             row["used"] = usage.used.into();

@@ -2,16 +2,11 @@
 
 use std::io::{self, Write};
 use std::path::Path;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::thread;
-use std::time::Duration;
 
 use tokio::runtime::Runtime;
-use tower_quota::{
-    Cursor, FileStore, Limiter, LimiterError, MemoryStore, Page, Policy, RedisStore, Settings,
-    Store, SystemClock,
-};
-use tower_quota_core::Tiered;
+use tower_quota::{Cursor, Limiter, LimiterError, Page, Policy, Settings};
 
 use crate::text::list;
 use crate::{Error, load};
@@ -33,24 +28,16 @@ impl Live {
             .map(|name| find(&settings, name))
             .transpose()?
             .is_some_and(|policy| policy.local);
-        let local: Arc<dyn Store> = match settings.file.path() {
-            Some(path) if is_local || settings.redis.is_none() => Arc::new(FileStore::visit(path)?),
-            None if settings.redis.is_none() => {
-                return Err(format!(
-                    "these policies are {IN_MEMORY}; add `store.file` or [store.redis]"
-                )
-                .into());
-            }
-            _ => Arc::new(MemoryStore::new()),
-        };
-        let store = match settings.redis.clone() {
-            // An operator can wait longer than a request.
-            Some(redis) => {
-                let redis = RedisStore::new(redis.with_timeout(Duration::from_secs(5))?);
-                Arc::new(Tiered::new(Arc::new(redis), local, Arc::new(SystemClock::new())))
-            }
-            None => local,
-        };
+        if settings.redis.is_none() && settings.file.path().is_none() {
+            return Err(format!(
+                "these policies are {IN_MEMORY}; add `store.file` or [store.redis]"
+            )
+            .into());
+        }
+        // Beside Redis, the file may be on another machine.
+        let needs_file = is_local || settings.redis.is_none();
+        let policies =
+            if needs_file { settings.clone() } else { settings.clone().no_file() }.visit()?;
         // The store's own warnings say why Redis could not be reached.
         tracing_subscriber::fmt()
             .with_writer(std::io::stderr)
@@ -58,7 +45,7 @@ impl Live {
             .without_time()
             .with_ansi(false)
             .init();
-        let limiter = Limiter::builder(settings.clone().no_file().build()?).store(store).build();
+        let limiter = Limiter::new(policies);
         Ok(Self {
             limiter,
             settings,

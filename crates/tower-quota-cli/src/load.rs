@@ -16,6 +16,13 @@ pub(crate) fn offline(path: &Path) -> Result<Settings, Error> {
     Ok(Settings::read_file(path, placeholder).map_err(|error| with_line(&error))?)
 }
 
+/// The file `new`, as it will be read once it has replaced `old`, which may be in another folder.
+pub(crate) fn in_place_of(old: &Path, new: &Path) -> Result<Settings, Error> {
+    let settings =
+        tower_quota::internal::read_file_as_if_in(new, old.parent().unwrap_or(old), &placeholder);
+    Ok(settings.map_err(|error| with_line(&error))?)
+}
+
 /// Fails wherever a server would, short of opening what the file refers to.
 pub(crate) fn for_check(path: &Path) -> Result<Settings, Error> {
     Ok(Settings::check_file(path, placeholder).map_err(|error| with_line(&error))?)

@@ -11,18 +11,11 @@ mod import;
 mod live;
 mod load;
 mod log;
-mod openapi;
-mod reach;
 mod replay;
-mod resets;
-mod schema;
 mod sorter;
-mod standing;
 mod support;
 mod text;
 mod top;
-mod traps;
-mod words;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -94,7 +87,7 @@ fn main() -> ExitCode {
         Command::Replay(arguments) => replay::run(&arguments),
         Command::Docs(arguments) => docs::run(&arguments),
         Command::Diff(arguments) => diff::run(&arguments),
-        Command::Schema => Ok(format!("{:#}\n", schema::schema()).into()),
+        Command::Schema => Ok(format!("{:#}\n", tower_quota::Settings::schema()).into()),
         Command::Status(arguments) => support::status(&arguments),
         Command::Reset(arguments) => support::reset(&arguments),
         Command::Grant(arguments) => support::grant(&arguments),

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use tower_quota::{Allowance, Caller, Limit, Limiter, LimiterError, Policy};
 use tower_quota_core::{parse_count, parse_duration};
+use tower_quota_describe as describe;
 
 use crate::caller::{Arguments, Who, plan_options};
 use crate::live::Live;
 use crate::text::printable;
-use crate::{Error, Output, standing};
+use crate::{Error, Output};
 
 #[derive(clap::Args)]
 pub(crate) struct Grant {
@@ -158,9 +159,9 @@ fn act(
         format!("{done} Running servers follow within a second.\n")
     };
     Ok(Output::from(match () {
-        () if who.json => format!("{:#}\n", standing::to_json(policy, &usage)),
+        () if who.json => format!("{:#}\n", describe::usage_json(policy, &usage)),
         () if is_hidden => done + "Its standing is in each server's memory.\n",
-        () => done + &standing::text(policy, &usage),
+        () => done + &describe::usage(policy, &usage, &plan_options(policy)),
     }))
 }
 
@@ -171,18 +172,12 @@ pub(crate) fn list(arguments: &List) -> Result<Output, Error> {
         arguments.policy.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&order.policy))
     });
     let line = |order: &tower_quota::Order| {
-        printable(&format!(
-            "{}: {}: {}, {}",
-            order.policy,
-            order.caller,
-            standing::terms(order),
-            standing::expiry(order)
-        )) + "\n"
+        printable(&format!("{}: {}: {}", order.policy, order.caller, describe::order(order))) + "\n"
     };
     Ok(Output::from(match () {
         () if arguments.json => format!(
             "{:#}\n",
-            orders.iter().map(standing::order_json).collect::<serde_json::Value>()
+            orders.iter().map(describe::order_json).collect::<serde_json::Value>()
         ),
         () if orders.is_empty() => "No grant, override or ban is in force.\n".to_owned(),
         () => orders.iter().map(line).collect(),

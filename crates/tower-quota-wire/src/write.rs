@@ -65,8 +65,8 @@ impl Dialects {
             }
             if quota.unit != REQUESTS {
                 for piece in [b";qu=\"", quota.unit.as_bytes(), b"\""] {
- list.text(piece);
- }
+                    list.text(piece);
+                }
             }
         };
         list(quotas, terms, |value| value)
@@ -92,8 +92,8 @@ impl Dialects {
             None => None,
         };
         if let Some(Ok(value)) = value.map(HeaderValue::try_from) {
- append(headers, RATELIMIT_WAIT, value);
- }
+            append(headers, RATELIMIT_WAIT, value);
+        }
     }
 
     /// Adds the headers for `quotas`, which are in file order. It may reorder them.
@@ -140,9 +140,11 @@ impl Dialects {
         let reset = if tightest.window.is_some() { tightest.reset } else { tightest.reset.max(1) };
         if self.draft == Some(Dialect::Draft6)
             && write_three(headers, DRAFT_6, tightest, reset)
-            && let Some(window) = tightest.window && let Ok(value) = format!("{};w={window}", tightest.limit).try_into() {
- append(headers, RATELIMIT_POLICY, value);
- }
+            && let Some(window) = tightest.window
+            && let Ok(value) = format!("{};w={window}", tightest.limit).try_into()
+        {
+            append(headers, RATELIMIT_POLICY, value);
+        }
         if self.x_ratelimit {
             write_three(headers, X_RATELIMIT, tightest, unix_time.saturating_add(reset));
         }
@@ -181,7 +183,11 @@ fn append(headers: &mut HeaderMap, name: HeaderName, value: HeaderValue) {
 
 /// Gives `take` a structured list with an item for each quota, unless there is no quota.
 #[inline(always)]
-fn list<T>(quotas: &[Quota<'_>], parameters: impl Fn(&mut List<'_>, &Quota<'_>), take: impl FnOnce(HeaderValue) -> T) -> Option<T> {
+fn list<T>(
+    quotas: &[Quota<'_>],
+    parameters: impl Fn(&mut List<'_>, &Quota<'_>),
+    take: impl FnOnce(HeaderValue) -> T,
+) -> Option<T> {
     let room = quotas.iter().map(|quota| quota.name.len() + quota.unit.len() + MAX_REST).sum();
     let (mut small, mut large) = ([0; 256], Vec::new());
     let buffer = small.get_mut(..room).unwrap_or_else(|| {

@@ -64,6 +64,13 @@ pub mod store {
     };
 }
 
+/// What tower-quota's other crates need. It can change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::config::file::read_file_as_if_in;
+    pub use crate::config::{FileAspect, PolicyAspect};
+}
+
 pub use config::file::Format;
 pub use config::{
     Allowance, Case, ClientIp, Condition, ConfigError, Exemption, Key, Missing, Mode, Overrides,

@@ -3,11 +3,11 @@
 use std::fmt::{self, Write};
 
 use tower_quota::store::Micros;
+use tower_quota_describe::words;
 
 use super::report::{Figures, PolicyReport, Report, date};
 use super::terminal::{LOWEST_LIMITS, formats, remarks, rows, summary};
 use crate::text::{counted, escape_html, number, span};
-use crate::words;
 
 const LEFT: f64 = 64.0;
 const WIDTH: f64 = 880.0;

@@ -12,6 +12,7 @@ use tower_quota::store::{
     Reply, Rule,
 };
 use tower_quota::{Algorithm, Clock, Key, Limiter, MemoryStore, Permit, Policy, Settings, Store};
+use tower_quota_describe::words;
 
 use super::callers::{Callers, Counts};
 use super::clock::{LogClock, lock};
@@ -20,7 +21,7 @@ use super::peak::Logged;
 use super::report::{Hit, Named};
 use super::tally::Tally;
 use crate::log::{Entry, Logs, progress_bar};
-use crate::{Error, load, words};
+use crate::{Error, load};
 
 pub(super) struct Simulation {
     /// `None` if the logs can feed no policy.

@@ -139,3 +139,150 @@ fn diff_sees_a_caller_fall_back_to_a_lower_plan_and_bans_that_are_lost() {
         assert!(ran.code == 1 && ran.out.contains(words), "{}", ran.out);
     }
 }
+
+/// Every setting in the schema, with a dot between a table's name and a setting's.
+fn settings_in(table: &serde_json::Value, prefix: &str) -> Vec<String> {
+    let table = table
+        .get("anyOf")
+        .filter(|_| table.get("properties").is_none())
+        .map_or(table, |forms| &forms[0]);
+    let Some(properties) = table["properties"].as_object() else {
+        return vec![prefix.trim_end_matches('.').to_owned()];
+    };
+    properties
+        .iter()
+        .flat_map(|(name, inner)| settings_in(inner, &format!("{prefix}{name}.")))
+        .collect()
+}
+
+#[test]
+fn diff_reports_a_change_to_any_setting() {
+    const SLOTS: &str = "algorithm = 'concurrency'; limit = 5; max_wait = '1s'; local = true";
+    // A setting, what else its policy or the file needs, and two values.
+    let in_policy = [
+        ("name", "", "'a'", "'b'"),
+        ("limit", "", "'5/min'", "'6/min'"),
+        ("key", "", "'ip'", "'k'"),
+        ("ipv4_prefix", "", "24", "16"),
+        ("ipv6_prefix", "", "48", "32"),
+        ("algorithm", "", "'sliding-log'", "'fixed-window'"),
+        ("burst", "", "2", "3"),
+        ("max_wait", "algorithm = 'leaky-bucket'", "'1s'", "'2s'"),
+        ("max_queue", SLOTS, "1", "2"),
+        ("paths", "", "'/a'", "'/b'"),
+        ("methods", "", "'GET'", "'PUT'"),
+        ("when", "", "{ k = true }", "{ k = false }"),
+        ("missing", "key = 'k'", "'skip'", "'reject'"),
+        ("cost", "", "2", "3"),
+        ("unit", "cost = 1", "'rows'", "'bytes'"),
+        ("costs", "", "{ paths = '/a', cost = 2 }", "{ paths = '/a', cost = 3 }"),
+        (
+            "priorities",
+            SLOTS,
+            "{ paths = '/a', priority = 'low' }",
+            "{ paths = '/a', priority = 'high' }",
+        ),
+        ("plans", "", "{ pro = '7/min' }", "{ pro = '8/min' }"),
+        ("overrides", "key = 'k'", "{ a = '7/min' }", "{ a = '8/min' }"),
+        ("count_statuses", "", "401", "403"),
+        ("block_for", "", "'1h'", "'2h'"),
+        ("timezone", "limit = '5/day'", "'Europe/Berlin'", "'Asia/Tokyo'"),
+        ("meter", "algorithm = 'fixed-window'", "false", "true"),
+        ("label", "key = ['ip', 'method']", "'ip'", "'method'"),
+        ("thresholds", "", "50", "80"),
+        ("lease", "", "false", "true"),
+        ("mode", "", "'shadow'", "'enforce'"),
+        ("advertise", "", "true", "false"),
+        ("local", "", "true", "false"),
+        ("on_failure", "", "'open'", "'closed'"),
+        ("reason", "", "'a'", "'b'"),
+        ("title", "", "'A'", "'B'"),
+        ("detail", "", "'A'", "'B'"),
+    ];
+    let in_file = [
+        ("problem_type", "", "'urn:a'", "'urn:b'"),
+        ("headers", "", "'draft-6'", "'draft-11'"),
+        ("identity.k", "", "'bearer'", "'host'"),
+        ("client_ip.trusted_proxies", "", "'10.0.0.0/8'", "'10.0.0.0/16'"),
+        ("client_ip.hops", "", "2", "1"),
+        ("client_ip.header", "client_ip.hops = 1", "'x-real-ip'", "'forwarded'"),
+        ("client_ip.ipv6_prefix", "", "48", "64"),
+        ("exempt.paths", "", "'/a'", "'/b'"),
+        ("exempt.methods", "", "'GET'", "'PUT'"),
+        ("exempt.ips", "", "'10.0.0.1'", "'10.0.0.2'"),
+        ("exempt.policies", "exempt.paths = '/a'", "'p'", "'q'"),
+        ("store.max_keys", "", "100", "200"),
+        ("store.keep_usage", "", "'100d'", "'200d'"),
+        ("store.file", "", "'a.db'", "'b.db'"),
+        ("store.redis.timeout", "", "'1s'", "'2s'"),
+        ("store.redis.on_failure", "", "'open'", "'closed'"),
+    ];
+    // Of two lines for one setting, the first counts.
+    let lines = |lines: String| {
+        let mut seen = std::collections::HashSet::new();
+        let lines = lines.split("; ").filter(|line| seen.insert(line.split(" =").next()));
+        lines.collect::<Vec<_>>().join("\n")
+    };
+    let file = |top: &str, own: &str| {
+        let top = lines(format!(
+            "{top}; identity.k = 'bearer'; identity.plan = 'extension'; store.redis.url = 'redis://a'"
+        ));
+        let own = lines(format!("{own}; name = 'p'; limit = '5/min'"));
+        format!("{top}\n[[policy]]\n{own}\n{}", policy("q", "limit = '9/day'; meter = true"))
+    };
+    let samples = in_policy
+        .iter()
+        .map(|sample| (sample, true))
+        .chain(in_file.iter().map(|sample| (sample, false)));
+    for (&(setting, needs, old, new), is_in_policy) in samples {
+        let [old, new] = [old, new].map(|value| format!("{setting} = {value}; {needs}"));
+        let [old, new] =
+            [old, new].map(|lines| if is_in_policy { file("", &lines) } else { file(&lines, "") });
+        let ran = Folder::new(&old).with("new.toml", new).run("diff p.toml new.toml");
+        assert!(ran.out.contains("breaking.\n"), "{setting}: {}{}", ran.out, ran.err);
+    }
+
+    let schema: serde_json::Value =
+        serde_json::from_str(&Folder::new("").run("schema").out).unwrap();
+    let manual = include_str!("../../../../docs/policy-file.md");
+    for setting in schema["definitions"]["policy"]["properties"].as_object().unwrap().keys() {
+        assert!(in_policy.iter().any(|sample| sample.0 == setting), "no sample of {setting}");
+        assert!(manual.contains(&format!("`{setting}`")), "the manual lacks {setting}");
+    }
+    for setting in settings_in(&schema, "") {
+        // The connection is compared as a whole.
+        let is_covered =
+            ["$schema", "policy"].contains(&&*setting) || setting.starts_with("store.redis.");
+        assert!(
+            is_covered || in_file.iter().any(|sample| sample.0.starts_with(&setting)),
+            "no sample of {setting}"
+        );
+    }
+}
+
+#[test]
+fn a_stricter_outage_and_less_trust_in_proxies_are_breaking() {
+    for (loose, tight) in [
+        ("store.redis.on_failure = 'open'", "store.redis.on_failure = 'local'"),
+        ("", "store.redis.on_failure = 'closed'"),
+        ("client_ip.trusted_proxies = '10.0.0.0/8'", "client_ip.trusted_proxies = '10.0.0.0/16'"),
+        ("client_ip.hops = 1", ""),
+    ] {
+        let file =
+            |top| format!("store.redis.url = 'redis://a'\n{top}\n{}", one("limit = '5/min'"));
+        let folder = Folder::new(&file(loose)).with("tight.toml", file(tight));
+        let codes =
+            ["diff p.toml tight.toml", "diff tight.toml p.toml"].map(|line| folder.run(line).code);
+        assert_eq!(codes, [1, 0], "{loose} to {tight}");
+    }
+}
+
+#[test]
+fn a_copy_in_another_folder_changes_nothing() {
+    let store = "store = { file = 'q.db', redis = { url = 'rediss://a', tls.ca_file = 'ca.pem' } }";
+    let file = format!("{store}\n{}", one("limit = '5/min'"));
+    let folder = Folder::new(&file);
+    std::fs::create_dir(folder.0.path().join("next")).unwrap();
+    let ran = folder.with("next/p.toml", file).run("diff p.toml next/p.toml");
+    assert_eq!(ran.out, "Nothing changes for clients.\n", "{}", ran.err);
+}

@@ -192,7 +192,8 @@ impl<const SHAPE: u8> Counter<'_, SHAPE> {
                 bucket::time_to_drain(terms, bucket::scaled(terms, remaining))
             }
         };
-        let has_previous = terms.keeps_previous || shape::algorithm(SHAPE, terms.algorithm) == SlidingWindow;
+        let has_previous =
+            terms.keeps_previous || shape::algorithm(SHAPE, terms.algorithm) == SlidingWindow;
         let previous = if has_previous { tally.previous } else { 0 };
         let window = terms.period.ceil_seconds() as u32;
         Standing { remaining, used, previous, reset, window, ..Standing::default() }

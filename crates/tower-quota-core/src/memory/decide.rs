@@ -117,7 +117,13 @@ impl Opened {
 
     /// Judges each charge on the way in, and commits or declines it on the way out, when all have been judged.
     #[inline(always)]
-    fn take_turns(&self, locked: &mut [Locked<'_>], charges: &[Charge], outcomes: &mut [Outcome], decision: &mut Decision<'_>) {
+    fn take_turns(
+        &self,
+        locked: &mut [Locked<'_>],
+        charges: &[Charge],
+        outcomes: &mut [Outcome],
+        decision: &mut Decision<'_>,
+    ) {
         let (Some(entry), Some(charge)) = (locked.first_mut(), charges.first()) else { return };
         let rule = &self.rules[charge.policy];
         let is_plain = is_plain(entry.state(), rule, charge);
@@ -130,8 +136,19 @@ impl Opened {
         take_turn(self, locked, charges, outcomes, decision);
     }
 
-    fn take_turn<const SHAPE: u8>(&self, locked: &mut [Locked<'_>], charges: &[Charge], outcomes: &mut [Outcome], decision: &mut Decision<'_>) {
-        let ([entry, other_entries @ ..], [charge, other_charges @ ..], [outcome, other_outcomes @ ..]) = (locked, charges, outcomes) else {
+    fn take_turn<const SHAPE: u8>(
+        &self,
+        locked: &mut [Locked<'_>],
+        charges: &[Charge],
+        outcomes: &mut [Outcome],
+        decision: &mut Decision<'_>,
+    ) {
+        let (
+            [entry, other_entries @ ..],
+            [charge, other_charges @ ..],
+            [outcome, other_outcomes @ ..],
+        ) = (locked, charges, outcomes)
+        else {
             return;
         };
         let rule = &self.rules[charge.policy];
@@ -140,7 +157,9 @@ impl Opened {
         let is_refusing = verdict.is_refusal() && !rule.shadow;
         decision.admitted &= !is_refusing;
         self.take_turns(other_entries, other_charges, other_outcomes, decision);
-        if SHAPE == shape::ANY && let Some(waiter) = decision.waiter {
+        if SHAPE == shape::ANY
+            && let Some(waiter) = decision.waiter
+        {
             decision.turned_away |= !step.queue(waiter, is_refusing);
         }
         let commit = decision.admitted && !verdict.is_refusal();

@@ -179,7 +179,8 @@ impl Opened {
                 }
             };
             let now = self.store.clock.now();
-            let result = change(Stepper::new(locked.state(), &self.rules[charge.policy], charge, now));
+            let result =
+                change(Stepper::new(locked.state(), &self.rules[charge.policy], charge, now));
             let keep = !locked.state().is_empty(now.monotonic);
             match may_insert {
                 true => locked.unlock(table, keep),

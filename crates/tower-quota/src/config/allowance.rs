@@ -85,6 +85,12 @@ impl From<Limit> for Allowance {
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Overrides(pub BTreeMap<String, Allowance>);
 
+impl Extend<(String, Allowance)> for Overrides {
+    fn extend<I: IntoIterator<Item = (String, Allowance)>>(&mut self, overrides: I) {
+        self.0.extend(overrides);
+    }
+}
+
 impl fmt::Debug for Overrides {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.0.values()).finish()

@@ -1,70 +1,305 @@
-//! One policy.
+//! The table of a policy's settings.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use http::Method;
-use tower_quota_core::{Algorithm, Limit, OnFailure, Priority, TimeZone};
+use serde_json::json;
+use tower_quota_core::{Algorithm, Limit, MAX_COUNT, OnFailure, Priority, TimeZone};
 
 use super::allowance::{Allowance, Overrides};
+use super::aspect::Breaks::{Always, IfTighter, Never, When};
+use super::aspect::PolicyAspect;
 use super::case::Case;
+use super::file::field::{Field, Read};
+use super::file::node::Node;
 use super::key::{Condition, Key, Missing};
+use super::kind::{
+    Capacity, Count, Custom, Filter, Flag, Keyword, List, NAME, Optional, Span, TEXT,
+};
+use super::table::{self, Section, settings};
+use super::values::{
+    ABOUT_FAILURE, ABOUT_METHODS, ABOUT_PATHS, ABOUT_WHEN, CaseOf, KEY, LIMIT, METHODS, ON_FAILURE,
+    OVERRIDES, PATHS, PERCENT, PLANS, STATUSES, WHEN,
+};
 
-/// A named limit, and the requests that it applies to.
-///
-/// Each field is the policy file's setting of the same name, and has a method that sets it. An
-/// empty list or `None` stands for the default, which the `effective_` methods work out.
-///
-/// ```
-/// use http::Method;
-/// use tower_quota::{Algorithm, Limit, Policy};
-///
-/// let policy = Policy::new("write-heavy", Limit::per_minute(120)?)
-///     .key(["tenant"])
-///     .methods([Method::POST, Method::PUT])
-///     .algorithm(Algorithm::SlidingWindow);
-/// assert_eq!(policy.effective_reason(), "tenant-rate");
-/// # Ok::<(), tower_quota::LimitError>(())
-/// ```
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-#[must_use]
-#[expect(missing_docs, reason = "each field is documented at its setter")]
-pub struct Policy {
-    pub name: String,
-    pub limit: Limit,
-    pub key: Vec<Key>,
-    pub ipv4_prefix: Option<u8>,
-    pub ipv6_prefix: Option<u8>,
-    pub algorithm: Option<Algorithm>,
-    pub burst: Option<u64>,
-    pub max_wait: Option<Duration>,
-    pub max_queue: Option<u64>,
-    pub paths: Vec<String>,
-    pub methods: Vec<Method>,
-    pub when: Vec<(String, Condition)>,
-    pub missing: Option<Missing>,
-    pub cost: Option<u64>,
-    pub unit: Option<String>,
-    pub costs: Vec<Case<u64>>,
-    pub priorities: Vec<Case<Priority>>,
-    pub plans: BTreeMap<String, Allowance>,
-    pub overrides: Overrides,
-    pub count_statuses: Vec<RangeInclusive<u16>>,
-    pub block_for: Option<Duration>,
-    pub timezone: Option<TimeZone>,
-    pub meter: bool,
-    pub label: Vec<Key>,
-    pub thresholds: Vec<u16>,
-    pub lease: bool,
-    pub mode: Mode,
-    pub advertise: bool,
-    pub local: bool,
-    pub on_failure: Option<OnFailure>,
-    pub reason: Option<String>,
-    pub title: Option<String>,
-    pub detail: Option<String>,
+const COST: Count<&str> = Count(0, MAX_COUNT, "write a number from 0 to 1,000,000,000,000");
+
+settings! {
+    /// A named limit, and the requests that it applies to.
+    ///
+    /// Each field is the policy file's setting of the same name, and has a method that sets it. An
+    /// empty list or `None` stands for the default, which the `effective_` methods work out.
+    ///
+    /// ```
+    /// use http::Method;
+    /// use tower_quota::{Algorithm, Limit, Policy};
+    ///
+    /// let policy = Policy::new("write-heavy", Limit::per_minute(120)?)
+    ///     .key(["tenant"])
+    ///     .methods([Method::POST, Method::PUT])
+    ///     .algorithm(Algorithm::SlidingWindow);
+    /// assert_eq!(policy.effective_reason(), "tenant-rate");
+    /// # Ok::<(), tower_quota::LimitError>(())
+    /// ```
+    #[derive(Clone, Debug, PartialEq)]
+    #[non_exhaustive]
+    #[must_use]
+    pub struct Policy: PolicyAspect {
+        /// Public and stable: clients see it.
+        name: String = String::new(),
+            kind: NAME,
+            about: "Public and stable.",
+            diff: (Name, Always),
+            builder: [none];
+
+        /// What a caller may spend, unless a plan or an override says otherwise.
+        limit: Limit = Limit::ANY_AT_ONCE,
+            kind: LIMIT,
+            about: "A count and a period, or a number for concurrency. For adaptive it is an optional ceiling.",
+            diff: (Limits, IfTighter),
+            builder: [none];
+
+        /// Who shares a quota; the address by default. A caller who chooses a part can vary it.
+        key: Vec<Key> = vec![Key::Ip],
+            kind: List(KEY),
+            about: "ip, route, method, global, manual, or declared identities. The default is ip.",
+            diff: (Sharers, IfTighter),
+            builder: [key(parts: impl IntoIterator<Item = impl Into<Key>>) = parts.into_iter().map(Into::into).collect()];
+
+        /// How many leading bits of an IPv4 address make one caller; all 32 by default.
+        ipv4_prefix: Option<u8> = None,
+            kind: Optional(Count(1, 32, "write a number from 1 to 32")),
+            about: "How many bits of an IPv4 address make one caller. The default is 32.",
+            diff: (Sharers, IfTighter),
+            builder: [ipv4_prefix(bits: u8) = Some(bits)];
+
+        /// The same for IPv6; `client_ip.ipv6_prefix` by default.
+        ipv6_prefix: Option<u8> = None,
+            kind: Optional(Count(1, 128, "write a number from 1 to 128")),
+            about: "The same for IPv6. The default is client_ip.ipv6_prefix.",
+            diff: (Sharers, IfTighter),
+            builder: [ipv6_prefix(bits: u8) = Some(bits)];
+
+        /// How spending is counted; a token bucket by default.
+        algorithm: Option<Algorithm> = None,
+            kind: Optional(Keyword(Algorithm::ALL.map(|one| (one.name(), one)))),
+            about: "How spending is counted. The default is token-bucket, unless other settings imply another.",
+            diff: (Algorithm, Never),
+            builder: [algorithm(algorithm: Algorithm) = Some(algorithm)];
+
+        /// The capacity of a token bucket; the limit's count by default.
+        burst: Option<u64> = None,
+            kind: Optional(Capacity),
+            about: "A token bucket's capacity. The default is the limit's count.",
+            only: |algorithm| algorithm == Algorithm::TokenBucket,
+            diff: (Limits, IfTighter),
+            builder: [burst(burst: u64) = Some(burst)];
+
+        /// The longest time in a queue: by default 1 s for a leaky bucket and an adaptive policy, and none for concurrency.
+        /// A queued request keeps its connection open.
+        max_wait: Option<Duration> = None,
+            kind: Optional(Span),
+            about: "The longest time in the queue of leaky-bucket, concurrency or adaptive, such as 2s.",
+            only: |algorithm| !is_rate(algorithm) || algorithm == Algorithm::LeakyBucket,
+            diff: (Terms, When(|old, new| new.effective_max_wait() < old.effective_max_wait())),
+            builder: [max_wait(max_wait: Duration) = Some(max_wait)];
+
+        /// The most requests that wait for one key's slots; by default 1,000, or ten times the limit
+        /// if that is more, and 10,000 under an adaptive policy. Any further request is refused at once.
+        max_queue: Option<u64> = None,
+            kind: Optional(Count(1, MAX_COUNT, "write at least 1; for concurrency with no queue, drop `max_wait`")),
+            about: "The most requests that wait for one key's slots. The default is 1,000, ten times the limit, or 10,000 under adaptive.",
+            only: Algorithm::counts_in_flight,
+            diff: (Terms, When(has_shorter_queue)),
+            builder: [max_queue(max_queue: u64) = Some(max_queue)];
+
+        /// axum patterns for the full public path; all paths by default.
+        paths: Vec<String> = Vec::new(),
+            kind: PATHS,
+            about: ABOUT_PATHS,
+            diff: (Requests, IfTighter),
+            builder: [paths(patterns: impl IntoIterator<Item = impl Into<String>>) = patterns.into_iter().map(Into::into).collect()];
+
+        /// The methods that it applies to; all by default. `GET` covers `HEAD`.
+        methods: Vec<Method> = Vec::new(),
+            kind: METHODS,
+            about: ABOUT_METHODS,
+            diff: (Requests, IfTighter),
+            builder: [methods(methods: impl IntoIterator<Item = Method>) = methods.into_iter().collect()];
+
+        /// Conditions on identities, or on `ip` with [`Condition::OneOf`] addresses and CIDR ranges. All must hold.
+        when: Vec<(String, Condition)> = Vec::new(),
+            kind: WHEN,
+            about: ABOUT_WHEN,
+            diff: (Requests, IfTighter),
+            builder: [when(identity: impl Into<String>, condition: Condition) += (identity.into(), condition)];
+
+        /// What to do without an identity of the key. By default the address stands in, except for an
+        /// `extension` identity, whose absence is a 500: the limiter may be running too early.
+        missing: Option<Missing> = None,
+            kind: Optional(Keyword([("ip", Missing::Ip), ("skip", Missing::Skip), ("reject", Missing::Reject)])),
+            about: "What to do without an identity of the key.",
+            diff: (Missing, IfTighter),
+            builder: [missing(missing: Missing) = Some(missing)];
+
+        /// The price of a request; 1 by default.
+        cost: Option<u64> = None,
+            kind: Optional(COST),
+            about: "The price of a request. The default is 1.",
+            only: is_rate,
+            diff: (Terms, IfTighter),
+            builder: [cost(cost: u64) = Some(cost)];
+
+        /// What is counted; `requests` by default. Another unit needs a [`cost`](Self::cost()).
+        unit: Option<String> = None,
+            kind: Optional(NAME),
+            about: "What is counted. The default is requests.",
+            only: is_rate,
+            diff: (Unit, Always),
+            builder: [unit(unit: impl Into<String>) = Some(unit.into())];
+
+        /// Prices by route. The first that matches counts.
+        costs: Vec<Case<u64>> = Vec::new(),
+            kind: List(CaseOf { name: "cost", example: "5", value: COST }),
+            about: "Prices by route. The first that matches counts.",
+            only: is_rate,
+            diff: (Terms, IfTighter),
+            builder: [costs(costs: impl IntoIterator<Item = Case<u64>>) = costs.into_iter().collect()];
+
+        /// Who goes first when requests have to wait or be shed; all are normal by default. The first
+        /// that matches counts.
+        priorities: Vec<Case<Priority>> = Vec::new(),
+            kind: List(CaseOf { name: "priority", example: "\"critical\"", value: Keyword(Priority::ALL.map(|one| (one.name(), one))) }),
+            about: "Who goes first under adaptive or in a queue for concurrency. The first that matches counts.",
+            only: Algorithm::counts_in_flight,
+            diff: (Terms, When(|old, new| old.priorities != new.priorities)),
+            builder: [priorities(priorities: impl IntoIterator<Item = Case<Priority>>) = priorities.into_iter().collect()];
+
+        /// The allowance of callers whose `plan` identity has this value.
+        plans: BTreeMap<String, Allowance> = BTreeMap::new(),
+            kind: PLANS,
+            about: "A limit, \"unlimited\" or \"blocked\" for each value of the plan identity.",
+            only: uses_a_store,
+            diff: (Limits, IfTighter),
+            builder: [plan(plan: impl Into<String>, allowance: impl Into<Allowance>) += (plan.into(), allowance.into())];
+
+        /// The allowance of one value of a one-part key. It beats a plan.
+        overrides: Overrides = Overrides::default(),
+            kind: OVERRIDES,
+            about: "A limit, \"unlimited\" or \"blocked\" for values of a one-part key.",
+            only: uses_a_store,
+            diff: (Overrides, IfTighter),
+            builder: [override_for(value: impl Into<String>, allowance: impl Into<Allowance>) += (value.into(), allowance.into())];
+
+        /// The statuses that keep their charge; all by default. Any other is refunded.
+        count_statuses: Vec<RangeInclusive<u16>> = Vec::new(),
+            kind: Filter(STATUSES),
+            about: "The statuses that keep their charge, such as 401 or \"5xx\".",
+            only: is_rate,
+            diff: (Terms, IfTighter),
+            builder: [count_statuses(statuses: impl IntoIterator<Item = RangeInclusive<u16>>) = statuses.into_iter().collect()];
+
+        /// How long a refusal keeps the key refused; no longer than needed by default. Whoever can
+        /// spend another caller's key can lock that caller out.
+        block_for: Option<Duration> = None,
+            kind: Optional(Span),
+            about: "How long a refusal keeps the key refused, such as 1h.",
+            only: is_rate,
+            diff: (Terms, When(|old, new| new.block_for > old.block_for)),
+            builder: [block_for(block_for: Duration) = Some(block_for)];
+
+        /// Where its days, weeks and months begin; in UTC by default. It implies a fixed window.
+        timezone: Option<TimeZone> = None,
+            kind: Optional(Custom::text(|field| field.parse(str::parse))),
+            about: "The IANA time zone in which its days, weeks and months begin, such as Europe/Berlin.",
+            diff: (Terms, Never),
+            builder: [timezone(timezone: TimeZone) = Some(timezone)];
+
+        /// Whether each caller's usage is kept by day for billing, that of unlimited callers too; false by default.
+        /// It implies a fixed window where no algorithm is named.
+        meter: bool = false,
+            kind: Flag,
+            about: "Write each caller's usage to a ledger of days, from which it can be billed.",
+            diff: (Bookkeeping, Never),
+            builder: [meter(meter: bool) = meter];
+
+        /// The parts of the key that the store may keep in the clear, to list callers by; none by
+        /// default. Any other part is shown as a fingerprint.
+        label: Vec<Key> = Vec::new(),
+            kind: Filter(KEY),
+            about: "The parts of the key that are safe to keep, for top and export.",
+            diff: (Bookkeeping, Never),
+            builder: [label(parts: impl IntoIterator<Item = impl Into<Key>>) = parts.into_iter().map(Into::into).collect()];
+
+        /// The percentages of a caller's limit at which an [`Event`](crate::Event) fires; none by default.
+        thresholds: Vec<u16> = Vec::new(),
+            kind: Filter(PERCENT),
+            about: "The percentages of a caller's limit at which an event fires.",
+            diff: (Bookkeeping, Never),
+            builder: [thresholds(percents: impl IntoIterator<Item = u16>) = percents.into_iter().collect()];
+
+        /// Whether each instance takes shares of a busy key's quota from Redis ahead, and spends them
+        /// in memory; false by default. The remaining count in the headers is then an estimate.
+        lease: bool = false,
+            kind: Flag,
+            about: "Take shares of a busy key's quota from Redis ahead, and spend them in memory.",
+            diff: (Terms, When(|old, new| new.lease && !old.lease)),
+            builder: [lease(lease: bool) = lease];
+
+        /// Whether it refuses, as it does by default, or only reports.
+        mode: Mode = Mode::Enforce,
+            kind: Keyword([("enforce", Mode::Enforce), ("shadow", Mode::Shadow)]),
+            about: "A shadow policy only reports.",
+            diff: (Mode, IfTighter),
+            builder: [mode(mode: Mode) = mode];
+
+        /// Whether admitted responses show it, as they do by default. Clients cannot pace themselves
+        /// to a hidden limit.
+        advertise: bool = true,
+            kind: Flag,
+            about: "Whether admitted responses show it.",
+            diff: (Visibility, Never),
+            builder: [advertise(advertise: bool) = advertise];
+
+        /// Whether it stays in this process's memory although Redis is configured; false by default.
+        /// Each instance then admits the whole limit.
+        local: bool = false,
+            kind: Flag,
+            about: "Stay in memory although Redis is configured.",
+            diff: (Place, IfTighter),
+            builder: [local(local: bool) = local];
+
+        /// What decides for this policy while Redis is down, in place of the store's own setting.
+        on_failure: Option<OnFailure> = None,
+            kind: Optional(ON_FAILURE),
+            about: ABOUT_FAILURE,
+            only: uses_a_store,
+            diff: (Outage, IfTighter),
+            builder: [on_failure(on_failure: OnFailure) = Some(on_failure)];
+
+        /// The refusal's word for programs; made from the key by default. Clients may match on it.
+        reason: Option<String> = None,
+            kind: Optional(NAME),
+            about: "The refusal's word for programs.",
+            diff: (Reason, Always),
+            builder: [reason(reason: impl Into<String>) = Some(reason.into())];
+
+        /// The refusal's summary for people.
+        title: Option<String> = None,
+            kind: Optional(TEXT),
+            about: "The refusal's summary for people.",
+            diff: (Title, Never),
+            builder: [title(title: impl Into<String>) = Some(title.into())];
+
+        /// The refusal's explanation for people.
+        detail: Option<String> = None,
+            kind: Optional(TEXT),
+            about: "The refusal's explanation for people.",
+            diff: (Detail, Never),
+            builder: [detail(detail: impl Into<String>) = Some(detail.into())];
+    }
 }
 
 /// Whether a policy refuses, or only reports.
@@ -81,41 +316,7 @@ pub enum Mode {
 impl Policy {
     /// A token bucket by address, for every request. The name is public: clients see it.
     pub fn new(name: impl Into<String>, limit: Limit) -> Self {
-        Self {
-            name: name.into(),
-            limit,
-            key: vec![Key::Ip],
-            ipv4_prefix: None,
-            ipv6_prefix: None,
-            algorithm: None,
-            burst: None,
-            max_wait: None,
-            max_queue: None,
-            paths: Vec::new(),
-            methods: Vec::new(),
-            when: Vec::new(),
-            missing: None,
-            cost: None,
-            unit: None,
-            costs: Vec::new(),
-            priorities: Vec::new(),
-            plans: BTreeMap::new(),
-            overrides: Overrides::default(),
-            count_statuses: Vec::new(),
-            block_for: None,
-            timezone: None,
-            meter: false,
-            label: Vec::new(),
-            thresholds: Vec::new(),
-            lease: false,
-            mode: Mode::Enforce,
-            advertise: true,
-            local: false,
-            on_failure: None,
-            reason: None,
-            title: None,
-            detail: None,
-        }
+        Self { name: name.into(), limit, ..Self::defaults() }
     }
 
     /// A policy that finds the service's capacity by itself, and sheds what is beyond it. For a
@@ -124,176 +325,39 @@ impl Policy {
         Self::new(name, Limit::ANY_AT_ONCE).algorithm(Algorithm::Adaptive)
     }
 
-    /// Who shares a quota; the address by default. A caller who chooses a part can vary it.
-    pub fn key(self, parts: impl IntoIterator<Item = impl Into<Key>>) -> Self {
-        Self { key: parts.into_iter().map(Into::into).collect(), ..self }
+    pub(super) fn read(field: &Field<'_>) -> Read<Self> {
+        // The name is found first, so that every error in the policy can give it.
+        let place = match field.get("name")?.map(|name| name.node) {
+            Some(Node::Text(name)) => field.place.clone().in_policy(name),
+            _ => field.place.clone(),
+        };
+        let field = Field { place, ..*field };
+        let policy: Self = table::read(&field, &[])?;
+        field.need("name", "\"per-ip\"")?;
+        if !policy.is_adaptive() {
+            field.need("limit", "\"100/min\"")?;
+        }
+        Ok(policy)
     }
 
-    /// How many leading bits of an IPv4 address make one caller; all 32 by default.
-    pub fn ipv4_prefix(self, bits: u8) -> Self {
-        Self { ipv4_prefix: Some(bits), ..self }
+    pub(super) fn schema() -> serde_json::Value {
+        let mut schema = table::schema::<Self>(&["name"]);
+        let is_adaptive = json!({ "required": ["algorithm"], "properties": { "algorithm": { "const": "adaptive" } } });
+        let has_limit = json!({ "required": ["limit"], "properties": { "limit": { "not": { "type": "null" } } } });
+        schema["anyOf"] = json!([is_adaptive, has_limit]);
+        schema
     }
+}
 
-    /// The same for IPv6; `client_ip.ipv6_prefix` by default.
-    pub fn ipv6_prefix(self, bits: u8) -> Self {
-        Self { ipv6_prefix: Some(bits), ..self }
-    }
+fn is_rate(algorithm: Algorithm) -> bool {
+    !algorithm.counts_in_flight()
+}
 
-    /// How spending is counted; a token bucket by default.
-    pub fn algorithm(self, algorithm: Algorithm) -> Self {
-        Self { algorithm: Some(algorithm), ..self }
-    }
+fn uses_a_store(algorithm: Algorithm) -> bool {
+    algorithm != Algorithm::Adaptive
+}
 
-    /// The capacity of a token bucket; the limit's count by default.
-    pub fn burst(self, burst: u64) -> Self {
-        Self { burst: Some(burst), ..self }
-    }
-
-    /// The longest time in a queue: by default 1 s for a leaky bucket and an adaptive policy, and none for concurrency.
-    /// A queued request keeps its connection open.
-    pub fn max_wait(self, max_wait: Duration) -> Self {
-        Self { max_wait: Some(max_wait), ..self }
-    }
-
-    /// The most requests that wait for one key's slots; by default 1,000, or ten times the limit
-    /// if that is more, and 10,000 under an adaptive policy. Any further request is refused at once.
-    pub fn max_queue(self, max_queue: u64) -> Self {
-        Self { max_queue: Some(max_queue), ..self }
-    }
-
-    /// axum patterns for the full public path; all paths by default.
-    pub fn paths(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { paths: patterns.into_iter().map(Into::into).collect(), ..self }
-    }
-
-    /// The methods that it applies to; all by default. `GET` covers `HEAD`.
-    pub fn methods(self, methods: impl IntoIterator<Item = Method>) -> Self {
-        Self { methods: methods.into_iter().collect(), ..self }
-    }
-
-    /// Adds a condition on an identity, or on `ip` with [`Condition::OneOf`] addresses and CIDR
-    /// ranges. All must hold.
-    pub fn when(mut self, identity: impl Into<String>, condition: Condition) -> Self {
-        self.when.push((identity.into(), condition));
-        self
-    }
-
-    /// What to do without an identity of the key. By default the address stands in, except for an
-    /// `extension` identity, whose absence is a 500: the limiter may be running too early.
-    pub fn missing(self, missing: Missing) -> Self {
-        Self { missing: Some(missing), ..self }
-    }
-
-    /// The price of a request; 1 by default.
-    pub fn cost(self, cost: u64) -> Self {
-        Self { cost: Some(cost), ..self }
-    }
-
-    /// What is counted; `requests` by default. Another unit needs a [`cost`](Self::cost()).
-    pub fn unit(self, unit: impl Into<String>) -> Self {
-        Self { unit: Some(unit.into()), ..self }
-    }
-
-    /// Prices by route. The first that matches counts.
-    pub fn costs(self, costs: impl IntoIterator<Item = Case<u64>>) -> Self {
-        Self { costs: costs.into_iter().collect(), ..self }
-    }
-
-    /// Who goes first when requests have to wait or be shed; all are normal by default. The first
-    /// that matches counts.
-    pub fn priorities(self, priorities: impl IntoIterator<Item = Case<Priority>>) -> Self {
-        Self { priorities: priorities.into_iter().collect(), ..self }
-    }
-
-    /// Adds the allowance of callers whose `plan` identity is `plan`.
-    pub fn plan(mut self, plan: impl Into<String>, allowance: impl Into<Allowance>) -> Self {
-        self.plans.insert(plan.into(), allowance.into());
-        self
-    }
-
-    /// Adds the allowance of one value of a one-part key. It beats a plan.
-    pub fn override_for(
-        mut self,
-        value: impl Into<String>,
-        allowance: impl Into<Allowance>,
-    ) -> Self {
-        self.overrides.0.insert(value.into(), allowance.into());
-        self
-    }
-
-    /// The statuses that keep their charge; all by default. Any other is refunded.
-    pub fn count_statuses(self, statuses: impl IntoIterator<Item = RangeInclusive<u16>>) -> Self {
-        Self { count_statuses: statuses.into_iter().collect(), ..self }
-    }
-
-    /// How long a refusal keeps the key refused; no longer than needed by default. Whoever can
-    /// spend another caller's key can lock that caller out.
-    pub fn block_for(self, block_for: Duration) -> Self {
-        Self { block_for: Some(block_for), ..self }
-    }
-
-    /// Where its days, weeks and months begin; in UTC by default. It implies a fixed window.
-    pub fn timezone(self, timezone: TimeZone) -> Self {
-        Self { timezone: Some(timezone), ..self }
-    }
-
-    /// Whether each caller's usage is kept by day for billing, that of unlimited callers too; false by default.
-    /// It implies a fixed window where no algorithm is named.
-    pub fn meter(self, meter: bool) -> Self {
-        Self { meter, ..self }
-    }
-
-    /// The parts of the key that the store may keep in the clear, to list callers by; none by
-    /// default. Any other part is shown as a fingerprint.
-    pub fn label(self, parts: impl IntoIterator<Item = impl Into<Key>>) -> Self {
-        Self { label: parts.into_iter().map(Into::into).collect(), ..self }
-    }
-
-    /// The percentages of a caller's limit at which an [`Event`](crate::Event) fires; none by default.
-    pub fn thresholds(self, percents: impl IntoIterator<Item = u16>) -> Self {
-        Self { thresholds: percents.into_iter().collect(), ..self }
-    }
-
-    /// Whether each instance takes shares of a busy key's quota from Redis ahead, and spends them
-    /// in memory; false by default. The remaining count in the headers is then an estimate.
-    pub fn lease(self, lease: bool) -> Self {
-        Self { lease, ..self }
-    }
-
-    /// Whether it refuses, as it does by default, or only reports.
-    pub fn mode(self, mode: Mode) -> Self {
-        Self { mode, ..self }
-    }
-
-    /// Whether admitted responses show it, as they do by default. Clients cannot pace themselves
-    /// to a hidden limit.
-    pub fn advertise(self, advertise: bool) -> Self {
-        Self { advertise, ..self }
-    }
-
-    /// Whether it stays in this process's memory although Redis is configured; false by default.
-    /// Each instance then admits the whole limit.
-    pub fn local(self, local: bool) -> Self {
-        Self { local, ..self }
-    }
-
-    /// What decides for this policy while Redis is down, in place of the store's own setting.
-    pub fn on_failure(self, on_failure: OnFailure) -> Self {
-        Self { on_failure: Some(on_failure), ..self }
-    }
-
-    /// The refusal's word for programs; made from the key by default. Clients may match on it.
-    pub fn reason(self, reason: impl Into<String>) -> Self {
-        Self { reason: Some(reason.into()), ..self }
-    }
-
-    /// The refusal's summary for people.
-    pub fn title(self, title: impl Into<String>) -> Self {
-        Self { title: Some(title.into()), ..self }
-    }
-
-    /// The refusal's explanation for people.
-    pub fn detail(self, detail: impl Into<String>) -> Self {
-        Self { detail: Some(detail.into()), ..self }
-    }
+/// A queue that only follows a lower limit is no change of its own.
+fn has_shorter_queue(old: &Policy, new: &Policy) -> bool {
+    old.max_queue != new.max_queue && new.effective_max_queue() < old.effective_max_queue()
 }

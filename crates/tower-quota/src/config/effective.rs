@@ -8,7 +8,8 @@ use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
 
 use super::definition::{Mode, Policy};
 use super::key::{Condition, Key, ranges_in};
-use super::settings::{ClientIp, Settings};
+use super::requests::ClientIp;
+use super::settings::Settings;
 use crate::syntax::word;
 
 impl Policy {

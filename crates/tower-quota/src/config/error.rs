@@ -14,6 +14,8 @@ struct Details {
     message: String,
 }
 
+pub(crate) type Checked = Result<(), ConfigError>;
+
 /// Where a setting is in the tree of settings, whatever the format.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Place {

@@ -1,139 +1,171 @@
-//! The top level of a policy file.
+//! The table of a policy file's top level.
 
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use http::{HeaderName, Method};
-use ipnet::IpNet;
+use serde_json::json;
 use tower_quota_core::{DEFAULT_MAX_KEYS, OnFailure};
-#[cfg(feature = "redis")]
-use tower_quota_redis::RedisConfig;
 use tower_quota_wire::{Dialect, QUOTA_EXCEEDED};
 
+use super::aspect::Breaks::{IfTighter, Never};
+use super::aspect::FileAspect;
 use super::definition::Policy;
+use super::file::field::{Field, Read};
+use super::file::node::Node;
 use super::key::Source;
+use super::kind::{Count, Custom, Keyword, Kind, List, Nested, Optional, TEXT};
+use super::redis::{self, RedisConfig};
+use super::requests::{ClientIp, Exemption};
+use super::table::{self, Section, settings};
+use super::values::{ABOUT_FAILURE, DAYS_KEPT, IDENTITIES, ON_FAILURE};
 use crate::syntax::word;
 
-/// Everything in a policy file, not yet validated: the builder of [`Policies`](crate::Policies).
-///
-/// ```
-/// use tower_quota::{Limit, Policies, Policy, Source};
-///
-/// let policies = Policies::builder()
-///     .identity("tenant", Source::Extension)
-///     .policy(Policy::new("per-ip", Limit::per_minute(300)?).burst(50))
-///     .policy(Policy::new("per-tenant", Limit::per_day(100_000)?).key(["tenant"]))
-///     .build()?;
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-#[must_use]
-#[expect(missing_docs, reason = "each field is documented at its setter")]
-pub struct Settings {
-    pub problem_type: String,
-    pub headers: Vec<Dialect>,
-    pub client_ip: ClientIp,
-    pub identities: Vec<(String, Source)>,
-    pub max_keys: usize,
-    pub keep_usage: Duration,
-    pub file: StoreFile,
-    #[cfg(feature = "redis")]
-    pub redis: Option<RedisConfig>,
-    pub on_failure: OnFailure,
-    pub exemptions: Vec<Exemption>,
-    pub policies: Vec<Policy>,
+const MAX_POLICIES: usize = 1000;
+const TOO_MANY: &str = "there are more than 1,000 policies";
+
+settings! {
+    /// Everything in a policy file, not yet validated: the builder of [`Policies`](crate::Policies).
+    ///
+    /// ```
+    /// use tower_quota::{Limit, Policies, Policy, Source};
+    ///
+    /// let policies = Policies::builder()
+    ///     .identity("tenant", Source::Extension)
+    ///     .policy(Policy::new("per-ip", Limit::per_minute(300)?).burst(50))
+    ///     .policy(Policy::new("per-tenant", Limit::per_day(100_000)?).key(["tenant"]))
+    ///     .build()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[derive(Clone, Debug, PartialEq)]
+    #[non_exhaustive]
+    #[must_use]
+    pub struct Settings: FileAspect {
+        /// The policies. Every one that matches a request applies to it.
+        policies as "policy": Vec<Policy> = Vec::new(),
+            kind: POLICIES,
+            about: "Every policy that matches a request applies to it.",
+            diff: (Policies, IfTighter),
+            builder: [policy(policy: Policy) += policy];
+
+        /// Requests that skip policies.
+        exemptions as "exempt": Vec<Exemption> = Vec::new(),
+            kind: List(Nested),
+            about: "Requests that skip policies.",
+            diff: (Exemptions, IfTighter),
+            builder: [exempt(exemption: Exemption) += exemption];
+
+        /// The names for use in keys and conditions. The name `plan` selects from plans.
+        identities as "identity": Vec<(String, Source)> = Vec::new(),
+            kind: IDENTITIES,
+            about: "The source of each name that keys and conditions use.",
+            diff: (Identities, Never),
+            builder: [identity(name: impl Into<String>, source: Source) += (name.into(), source)];
+
+        /// How the client's address is found; it is the peer's by default.
+        client_ip: ClientIp = ClientIp::default(),
+            kind: Nested,
+            about: "",
+            diff: (Proxies, Never),
+            builder: [client_ip(client_ip: ClientIp) = client_ip];
+
+        /// The keys kept in memory per policy; a million by default. Past it, the lightest callers'
+        /// spending is forgotten.
+        max_keys as "store.max_keys": usize = DEFAULT_MAX_KEYS,
+            kind: Count(1, 100_000_000, "write a number from 1 to 100,000,000"),
+            about: "The keys kept in memory for each policy.",
+            diff: (MaxKeys, Never),
+            builder: [max_keys(max_keys: usize) = max_keys];
+
+        /// How long the ledger keeps a day's usage; 400 days by default, and never less than two of a policy's
+        /// periods. Lowering it removes older usage for good.
+        keep_usage as "store.keep_usage": Duration = Duration::from_secs(400 * 86_400),
+            kind: DAYS_KEPT,
+            about: "How long the ledger keeps the usage of metered policies, such as 7 years. The default is 400d.",
+            diff: (Policies, Never),
+            builder: [keep_usage(keep_usage: Duration) = keep_usage];
+
+        /// The file in which spending and blocks are saved, so that a restart keeps them. With Redis, it
+        /// is for `local` policies. [`build`](Self::build) opens it, or creates it.
+        file as "store.file": StoreFile = StoreFile::Unset,
+            kind: STORE_FILE,
+            about: "The file in which spending is saved, or false to accept that a restart forgets it.",
+            diff: (Store, Never),
+            builder: [#[cfg(feature = "file")] file(path: impl Into<PathBuf>) = StoreFile::Path(path.into())];
+
+        /// Keeps spending in Redis, shared with every process that has the same settings. It is in
+        /// memory by default.
+        redis as "store.redis": Option<RedisConfig> = None,
+            kind: Optional(REDIS),
+            about: "",
+            diff: (Store, Never),
+            builder: [#[cfg(feature = "redis")] redis(redis: RedisConfig) = Some(redis)];
+
+        /// What decides while Redis is down; by default this process carries on from what it last saw.
+        on_failure as "store.redis.on_failure": OnFailure = OnFailure::Local,
+            kind: ON_FAILURE,
+            about: ABOUT_FAILURE,
+            diff: (Policies, IfTighter),
+            builder: [on_failure(on_failure: OnFailure) = on_failure];
+
+        /// The dialects to write; draft 11 by default. With none, clients cannot pace themselves.
+        headers: Vec<Dialect> = vec![Dialect::Draft11],
+            kind: List(Keyword(Dialect::ALL.map(|one| (one.name(), one)))),
+            about: "The dialects of the response headers. The default is draft-11.",
+            diff: (Dialects, Never),
+            builder: [headers(dialects: impl IntoIterator<Item = Dialect>) = dialects.into_iter().collect()];
+
+        /// The `type` of a 429's body; IANA's `quota-exceeded` by default.
+        problem_type: String = QUOTA_EXCEEDED.to_owned(),
+            kind: URI,
+            about: "The type of a 429's body.",
+            diff: (ProblemType, Never),
+            builder: [problem_type(uri: impl Into<String>) = uri.into()];
+    }
 }
+
+/// Each policy is checked later, with the rest of the file at hand.
+const POLICIES: Custom<Vec<Policy>> = Custom {
+    read: |field| match field.node {
+        Node::List(items) if items.len() > MAX_POLICIES => Err(field.place.error(TOO_MANY)),
+        _ => field.list(Policy::read),
+    },
+    check: |policies, place| place.require(policies.len() <= MAX_POLICIES, TOO_MANY),
+    schema: || {
+        List(Custom { schema: || json!({ "$ref": "#/definitions/policy" }), ..TEXT }).schema(None)
+    },
+};
+
+const STORE_FILE: Custom<StoreFile> = Custom {
+    schema: || json!({ "anyOf": [{ "type": "string" }, { "const": false }] }),
+    ..Custom::text(StoreFile::read)
+};
+
+const REDIS: Custom<RedisConfig> = Custom {
+    schema: redis::schema,
+    ..Custom::text(|field| redis::read(field, &table::names::<Settings>("store.redis.")))
+};
+
+const URI: Custom<String> = Custom {
+    check: |uri, place| {
+        place.require(
+            !uri.is_empty() && !uri.contains(|c: char| c.is_whitespace() || c.is_control()),
+            "this is not a URI; write one like \"https://api.example.com/problems/rate-limit\"",
+        )
+    },
+    ..TEXT
+};
 
 impl Default for Settings {
     fn default() -> Self {
-        Self {
-            problem_type: QUOTA_EXCEEDED.to_owned(),
-            headers: vec![Dialect::Draft11],
-            client_ip: ClientIp::default(),
-            identities: Vec::new(),
-            max_keys: DEFAULT_MAX_KEYS,
-            keep_usage: Duration::from_secs(400 * 86_400),
-            file: StoreFile::Unset,
-            #[cfg(feature = "redis")]
-            redis: None,
-            on_failure: OnFailure::Local,
-            exemptions: Vec::new(),
-            policies: Vec::new(),
-        }
+        Self::defaults()
     }
 }
 
 impl Settings {
-    /// The `type` of a 429's body; IANA's `quota-exceeded` by default.
-    pub fn problem_type(self, uri: impl Into<String>) -> Self {
-        Self { problem_type: uri.into(), ..self }
-    }
-
-    /// The dialects to write; draft 11 by default. With none, clients cannot pace themselves.
-    pub fn headers(self, dialects: impl IntoIterator<Item = Dialect>) -> Self {
-        Self { headers: dialects.into_iter().collect(), ..self }
-    }
-
-    /// How the client's address is found; it is the peer's by default.
-    pub fn client_ip(self, client_ip: ClientIp) -> Self {
-        Self { client_ip, ..self }
-    }
-
-    /// Declares a name for use in keys and conditions. The name `plan` selects from plans.
-    pub fn identity(mut self, name: impl Into<String>, source: Source) -> Self {
-        self.identities.push((name.into(), source));
-        self
-    }
-
-    /// The keys kept in memory per policy; a million by default. Past it, the lightest callers'
-    /// spending is forgotten.
-    pub fn max_keys(self, max_keys: usize) -> Self {
-        Self { max_keys, ..self }
-    }
-
-    /// How long the ledger keeps a day's usage; 400 days by default, and never less than two of a policy's
-    /// periods. Lowering it removes older usage for good.
-    pub fn keep_usage(self, keep_usage: Duration) -> Self {
-        Self { keep_usage, ..self }
-    }
-
-    /// Saves spending and blocks to this file, so that a restart keeps them. With Redis, the file
-    /// is for `local` policies. [`build`](Self::build) opens it, or creates it.
-    #[cfg(feature = "file")]
-    pub fn file(self, path: impl Into<PathBuf>) -> Self {
-        Self { file: StoreFile::Path(path.into()), ..self }
-    }
-
     /// Accepts that a restart forgets what is in memory, or says that a store is given in code.
     /// A period of more than a day is an error unless you call this, or set a file or Redis.
     pub fn no_file(self) -> Self {
         Self { file: StoreFile::Off, ..self }
-    }
-
-    /// Keeps spending in Redis, shared with every process that has the same settings. It is in
-    /// memory by default.
-    #[cfg(feature = "redis")]
-    pub fn redis(self, redis: RedisConfig) -> Self {
-        Self { redis: Some(redis), ..self }
-    }
-
-    /// What decides while Redis is down; by default this process carries on from what it last saw.
-    pub fn on_failure(self, on_failure: OnFailure) -> Self {
-        Self { on_failure, ..self }
-    }
-
-    /// Adds an exemption.
-    pub fn exempt(mut self, exemption: Exemption) -> Self {
-        self.exemptions.push(exemption);
-        self
-    }
-
-    /// Adds a policy. Every policy that matches a request applies to it.
-    pub fn policy(mut self, policy: Policy) -> Self {
-        self.policies.push(policy);
-        self
     }
 
     /// The source of the identity `name`, if it is declared.
@@ -144,6 +176,16 @@ impl Settings {
     /// The policy with this name, in any letter case.
     pub fn find(&self, name: &str) -> Option<&Policy> {
         self.policies.iter().find(|policy| policy.name.eq_ignore_ascii_case(name))
+    }
+
+    /// The JSON Schema of a policy file, for editors. It describes the usual spelling; the loader takes more.
+    pub fn schema() -> serde_json::Value {
+        let mut schema = table::schema::<Self>(&["policy"]);
+        schema["properties"]["$schema"] = table::or_null(TEXT.schema(None));
+        schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
+        schema["title"] = "tower-quota policy file".into();
+        schema["definitions"] = json!({ "policy": Policy::schema() });
+        schema
     }
 }
 
@@ -164,62 +206,16 @@ impl StoreFile {
     pub fn path(&self) -> Option<&PathBuf> {
         if let Self::Path(path) = self { Some(path) } else { None }
     }
-}
 
-/// How the client's address is found.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ClientIp {
-    /// The header is read only when the peer is in one of these, from the right, up to the first
-    /// address that is not. Whoever is in them can claim any address.
-    pub trusted_proxies: Vec<IpNet>,
-    /// Instead: the client is this many entries from the right. Safe only if the server cannot be
-    /// reached except through the proxies.
-    pub hops: Option<usize>,
-    /// The one header that is read; `x-forwarded-for` by default.
-    pub header: Option<HeaderName>,
-    /// How much of an IPv6 address makes a caller; 56 by default. With more, one subscriber can
-    /// rotate through many quotas.
-    pub ipv6_prefix: u8,
-}
-
-impl ClientIp {
-    /// Whether `address` is one that the internet cannot reach, so that as a peer it is probably a proxy.
-    pub fn is_private(address: IpAddr) -> bool {
-        crate::syntax::address::is_private(address)
+    fn read(field: &Field<'_>) -> Read<Self> {
+        match (field.flag(), field.node) {
+            (Ok(false), _) => Ok(Self::Off),
+            (Err(_), Node::Text(text))
+                if !["off", "none", ":memory:"].contains(&&*text.to_lowercase()) =>
+            {
+                field.path().map(Self::Path)
+            }
+            _ => Err(field.place.error("write a path like \"quota.db\", or false for none")),
+        }
     }
-
-    /// Reads an address as proxies write it: bare or in brackets, with or without a port or a zone.
-    /// Without brackets, a short port looks like the last group of an IPv6 address, so say if the
-    /// source `always_has_port`.
-    pub fn parse_address(text: &str, always_has_port: bool) -> Option<IpAddr> {
-        let whole = |text: &str| {
-            text.parse().ok().or_else(|| text.split_once('%')?.0.parse().ok().map(IpAddr::V6))
-        };
-        let before_port = || whole(text.rsplit_once(':')?.0);
-        let address = match text.strip_prefix('[') {
-            Some(bracketed) => whole(bracketed.split_once(']')?.0),
-            None if always_has_port => before_port().or_else(|| whole(text)),
-            None => whole(text).or_else(before_port),
-        };
-        address.map(|address| address.to_canonical())
-    }
-}
-
-impl Default for ClientIp {
-    fn default() -> Self {
-        Self { trusted_proxies: Vec::new(), hops: None, header: None, ipv6_prefix: 56 }
-    }
-}
-
-/// Requests that skip policies. One has to meet every condition that is not empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Exemption {
-    /// Path patterns. A path with `..`, repeated or trailing slashes or needless escapes is never exempt.
-    pub paths: Vec<String>,
-    /// Methods.
-    pub methods: Vec<Method>,
-    /// Ranges of client addresses.
-    pub ips: Vec<IpNet>,
-    /// The policies that are skipped; all if empty.
-    pub policies: Vec<String>,
 }

@@ -1,4 +1,4 @@
-//! Validation of the top level.
+//! What concerns more than one setting of the top level. Each setting's own range is in its table.
 
 use ipnet::IpNet;
 use tower_quota_core::{Micros, Period};
@@ -6,34 +6,22 @@ use tower_quota_wire::Dialects;
 
 use super::error::{ConfigError, Place};
 use super::key::{Key, Source};
-use super::settings::{ClientIp, Exemption, Settings, StoreFile};
-use super::validate_matching::{check_methods, check_paths};
-use super::validate_policy::{NAME_RULE, check_policy};
+use super::kind::NAME_RULE;
+use super::requests::{ClientIp, Exemption};
+use super::settings::{Settings, StoreFile};
+use super::table;
+use super::validate_policy::check_policy;
 use crate::syntax::address;
 use crate::syntax::path::Forms;
 use crate::syntax::word::{self, quote};
 
-pub(crate) const MAX_POLICIES: usize = 1000;
 const MAX_IDENTITIES: usize = 1000;
-const MAX_KEYS: usize = 100_000_000;
 
 impl Settings {
     pub(crate) fn validate(mut self) -> Result<Self, ConfigError> {
-        let uri = &self.problem_type;
-        Place::top("problem_type").require(
-            !uri.is_empty() && !uri.contains(|c: char| c.is_whitespace() || c.is_control()),
-            "this is not a URI; write one like \"https://api.example.com/problems/rate-limit\"",
-        )?;
+        table::check(&self, &Place::default())?;
         Dialects::new(self.headers.iter().copied())
             .map_err(|conflict| Place::top("headers").error(conflict))?;
-        Place::top("store").setting("max_keys").require(
-            (1..=MAX_KEYS).contains(&self.max_keys),
-            "write a number from 1 to 100,000,000",
-        )?;
-        Place::top("store").setting("keep_usage").require(
-            (1..=36_600).contains(&(self.keep_usage.as_secs() / 86_400)),
-            "write a span from 1 day to 100 years",
-        )?;
         unmap(&mut self.client_ip.trusted_proxies);
         check_client_ip(&self.client_ip)?;
         check_identities(&self.identities)?;
@@ -43,7 +31,6 @@ impl Settings {
             !self.policies.is_empty(),
             "there is no policy; add a [[policy]] with a name and a limit",
         )?;
-        list.require(self.policies.len() <= MAX_POLICIES, "there are more than 1,000 policies")?;
         for (index, policy) in self.policies.iter().enumerate() {
             let place = list.item(index).in_policy(&policy.name);
             check_policy(policy, &self, &place)?;
@@ -61,10 +48,7 @@ impl Settings {
     }
 
     pub(crate) fn has_redis(&self) -> bool {
-        #[cfg(feature = "redis")]
-        return self.redis.is_some();
-        #[cfg(not(feature = "redis"))]
-        false
+        self.redis.is_some()
     }
 
     /// Rejects a period of more than a day that only memory would keep, since each restart would reset it.
@@ -108,24 +92,15 @@ fn unmap(ranges: &mut [IpNet]) {
 
 fn check_client_ip(client_ip: &ClientIp) -> Result<(), ConfigError> {
     let at = |setting| Place::top("client_ip").setting(setting);
-    let ClientIp { trusted_proxies, hops, header, ipv6_prefix } = client_ip;
+    let ClientIp { trusted_proxies, hops, header, .. } = client_ip;
     at("hops").require(
         hops.is_none() || trusted_proxies.is_empty(),
         "set `hops` or `trusted_proxies`, not both",
     )?;
-    at("hops").require(
-        hops.is_none_or(|hops| (1..=64).contains(&hops)),
-        "write a number from 1 to 64, or leave it out to use the peer's address",
-    )?;
-    at("trusted_proxies").require(
-        trusted_proxies.iter().all(|range| range.prefix_len() > 0),
-        "trusting every address lets a caller claim any; list the proxies' ranges, or set `hops`",
-    )?;
     at("header").require(
-        header.is_none() || hops.is_some() || !trusted_proxies.is_empty(),
+        header.is_none() || client_ip.has_proxy(),
         "any caller could send this header; add `trusted_proxies`, or `hops = 1` if only the proxy can reach the server",
-    )?;
-    at("ipv6_prefix").require((1..=128).contains(ipv6_prefix), "write a number from 1 to 128")
+    )
 }
 
 fn check_identities(identities: &[(String, Source)]) -> Result<(), ConfigError> {
@@ -162,8 +137,6 @@ fn check_exemption(
         !(paths.is_empty() && methods.is_empty() && ips.is_empty()),
         "this would exempt every request; give it `paths`, `methods` or `ips`",
     )?;
-    check_methods(methods, place)?;
-    check_paths(paths, place)?;
     for (index, path) in paths.iter().enumerate() {
         let forms = Forms::new(path);
         place.setting("paths").item(index).require(

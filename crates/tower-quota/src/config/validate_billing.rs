@@ -4,10 +4,10 @@ use http::header::{AUTHORIZATION, COOKIE, PROXY_AUTHORIZATION};
 use tower_quota_core::Algorithm;
 
 use super::definition::Policy;
-use super::error::Place;
+use super::error::{Checked, Place};
 use super::key::{Key, Source};
 use super::settings::{Settings, StoreFile};
-use super::validate_policy::{Checked, forbid};
+use super::validate_policy::forbid;
 use crate::syntax::word::{self, quote};
 
 pub(super) fn check_billing(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
@@ -37,9 +37,6 @@ pub(super) fn check_billing(policy: &Policy, settings: &Settings, place: &Place)
             policy.limits().any(|limit| !limit.is_unlimited()),
             "a threshold is a share of a limit, and this policy only counts; give it a limit and mode = \"shadow\"",
         )?;
-        place
-            .item(index)
-            .require((1..=100).contains(percent), "write a percentage from 1 to 100, like 80")?;
         place.item(index).require(
             !policy.thresholds[..index].contains(percent),
             "this is there twice; drop one",

@@ -2,46 +2,17 @@
 
 use std::collections::HashSet;
 
-use http::Method;
 use tower_quota_core::Priority;
 
 use super::case::Case;
 use super::definition::Policy;
-use super::error::{ConfigError, Place};
+use super::error::{Checked, Place};
 use super::key::{Condition, Key, PLAN, Source};
 use super::settings::Settings;
-use super::validate_policy::{Checked, forbid};
+use super::validate_policy::forbid;
 use crate::syntax::address;
 use crate::syntax::pattern::Pattern;
 use crate::syntax::word::{self, quote};
-
-/// IANA's registry and `PURGE`. Anything else is taken for a typing error, which would otherwise
-/// turn a policy off in silence.
-pub(super) const METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT TRACE QUERY PURGE ACL \
-    BASELINE-CONTROL BIND CHECKIN CHECKOUT COPY LABEL LINK LOCK MERGE MKACTIVITY MKCALENDAR MKCOL \
-    MKREDIRECTREF MKWORKSPACE MOVE ORDERPATCH PROPFIND PROPPATCH REBIND REPORT SEARCH UNBIND \
-    UNCHECKOUT UNLINK UNLOCK UPDATE UPDATEREDIRECTREF VERSION-CONTROL";
-
-pub(super) fn check_paths(paths: &[String], place: &Place) -> Result<Vec<Pattern>, ConfigError> {
-    let parse = |(index, text): (usize, &String)| {
-        Pattern::parse(text).map_err(|fix| place.setting("paths").item(index).error(fix))
-    };
-    paths.iter().enumerate().map(parse).collect()
-}
-
-pub(super) fn check_methods(methods: &[Method], place: &Place) -> Checked {
-    let known: Vec<_> = METHODS.split(' ').collect();
-    match methods.iter().position(|method| !known.contains(&method.as_str())) {
-        None => Ok(()),
-        Some(index) => {
-            let method = methods[index].as_str();
-            let fix = word::suggest(method, &known[..7]);
-            let message =
-                format!("{} is not a method (for all, leave `methods` out); {fix}", quote(method));
-            Err(place.setting("methods").item(index).error(message))
-        }
-    }
-}
 
 pub(super) fn check_key(
     policy: &Policy,
@@ -172,8 +143,6 @@ pub(super) fn check_case<T>(
         !(case.paths.is_empty() && case.methods.is_empty() && case.when.is_empty()),
         format_args!("give this entry `paths`, `methods` or `when`, or {otherwise}"),
     )?;
-    check_paths(&case.paths, place)?;
-    check_methods(&case.methods, place)?;
     check_when(&case.when, settings, patterns, place)
 }
 

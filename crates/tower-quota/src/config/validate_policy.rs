@@ -1,38 +1,28 @@
-//! Validation of one policy. A setting that could have no effect is an error.
+//! What concerns more than one setting of a policy. A setting that could have no effect is an error.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use ipnet::IpNet;
-use tower_quota_core::{Algorithm, Limit, LimitError, Period};
+use tower_quota_core::{Algorithm, Limit, Period};
 use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
 
 use super::definition::Policy;
-use super::error::{ConfigError, Place};
+use super::error::{Checked, Place};
 use super::key::{Key, Missing, PLAN, Source, as_read};
 use super::settings::Settings;
+use super::table::{self, Section};
 use super::validate_billing::{check_billing, check_lease};
-use super::validate_matching::{
-    METHODS, check_case, check_key, check_methods, check_paths, check_priorities,
-};
+use super::validate_matching::{check_case, check_key, check_priorities};
+use super::values::KNOWN_METHODS;
 use crate::syntax::address::{self, Prefixes};
 use crate::syntax::pattern::Pattern;
 use crate::syntax::word;
 
-pub(super) const NAME_RULE: &str = "use 1 to 128 letters, digits, \".\", \"_\" or \"-\"";
-
-pub(super) type Checked = Result<(), ConfigError>;
-
 pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
-    for (setting, name) in [
-        ("name", Some(&policy.name)),
-        ("reason", policy.reason.as_ref()),
-        ("unit", policy.unit.as_ref()),
-    ] {
-        place.setting(setting).require(name.is_none_or(|name| word::is_name(name)), NAME_RULE)?;
-    }
-    let patterns = check_paths(&policy.paths, place)?;
-    check_methods(&policy.methods, place)?;
+    table::check(policy, place)?;
+    let patterns: Vec<_> =
+        policy.paths.iter().filter_map(|text| Pattern::parse(text).ok()).collect();
     check_key(policy, settings, &patterns, place)?;
     check_prefixes(policy, settings, place)?;
     check_algorithm(policy, place)?;
@@ -64,13 +54,6 @@ pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) 
         &[("on_failure", policy.local && policy.on_failure.is_some())],
         place,
         "a local policy never uses Redis; drop this setting",
-    )?;
-    let valid = |range: &std::ops::RangeInclusive<u16>| {
-        !range.is_empty() && *range.start() >= 100 && *range.end() <= 599
-    };
-    place.setting("count_statuses").require(
-        policy.count_statuses.iter().all(valid),
-        "a status is from 100 to 599, or a class like \"5xx\"",
     )
 }
 
@@ -82,18 +65,14 @@ fn check_prefixes(policy: &Policy, settings: &Settings, place: &Place) -> Checke
         (Key::Identity(_), Some(missing)) => missing == Missing::Ip,
         (part, _) => matches!(part, Key::Ip | Key::Manual),
     };
-    for (setting, bits, most) in
-        [("ipv4_prefix", policy.ipv4_prefix, 32), ("ipv6_prefix", policy.ipv6_prefix, 128)]
-    {
-        let (place, Some(bits)) = (place.setting(setting), bits) else { continue };
-        place
-            .require((1..=most).contains(&bits), format_args!("write a number from 1 to {most}"))?;
-        place.require(
-            policy.key.iter().any(takes_address),
-            "the key never holds an address; add `ip` to it, or drop this setting",
-        )?;
-    }
-    Ok(())
+    let prefixes = [("ipv4_prefix", policy.ipv4_prefix), ("ipv6_prefix", policy.ipv6_prefix)];
+    forbid(
+        &prefixes.map(|(setting, bits)| {
+            (setting, bits.is_some() && !policy.key.iter().any(takes_address))
+        }),
+        place,
+        "the key never holds an address; add `ip` to it, or drop this setting",
+    )
 }
 
 fn check_algorithm(policy: &Policy, place: &Place) -> Checked {
@@ -106,21 +85,10 @@ fn check_algorithm(policy: &Policy, place: &Place) -> Checked {
             policy.limit.count()
         ),
     )?;
-    let (slots, adaptive) = (algorithm.counts_in_flight(), policy.is_adaptive());
-    let unused = [
-        ("burst", policy.burst.is_some() && algorithm != Algorithm::TokenBucket),
-        ("max_wait", policy.max_wait.is_some() && !slots && algorithm != Algorithm::LeakyBucket),
-        ("max_queue", policy.max_queue.is_some() && !slots),
-        ("cost", slots && policy.cost.is_some()),
-        ("unit", slots && policy.unit.is_some()),
-        ("costs", slots && !policy.costs.is_empty()),
-        ("count_statuses", slots && !policy.count_statuses.is_empty()),
-        ("block_for", slots && policy.block_for.is_some()),
-        ("priorities", !slots && !policy.priorities.is_empty()),
-        ("plans", adaptive && !policy.plans.is_empty()),
-        ("overrides", adaptive && !policy.overrides.0.is_empty()),
-        ("on_failure", adaptive && policy.on_failure.is_some()),
-    ];
+    let unused: Vec<_> = Policy::ROWS
+        .iter()
+        .map(|row| (row.name, (row.is_set)(policy) && !(row.only)(algorithm)))
+        .collect();
     forbid(
         &unused,
         place,
@@ -128,27 +96,13 @@ fn check_algorithm(policy: &Policy, place: &Place) -> Checked {
     )?;
 
     place.setting("max_wait").require(
-        !(adaptive && policy.effective_max_wait().is_zero()),
+        !(policy.is_adaptive() && policy.effective_max_wait().is_zero()),
         "an adaptive policy needs its queue to tell a burst from overload; write more than 0",
     )?;
-    if let Some(max_queue) = policy.max_queue {
-        let place = place.setting("max_queue");
-        place.require(
-            !policy.effective_max_wait().is_zero(),
-            "nobody waits without `max_wait`; add that, or drop this setting",
-        )?;
-        let fix = if adaptive { "" } else { "; for no queue, drop `max_wait`" };
-        place.require(max_queue > 0, format_args!("write at least 1{fix}"))?;
-    }
-    if let Some(burst) = policy.burst {
-        policy.limit.with_burst(burst).map_err(|error| place.setting("burst").error(error))?;
-    }
-    for (setting, span) in [("max_wait", policy.max_wait), ("block_for", policy.block_for)] {
-        let longest = Duration::from_secs(366 * 86_400);
-        place
-            .setting(setting)
-            .require(span.is_none_or(|span| span <= longest), LimitError::TooLong)?;
-    }
+    place.setting("max_queue").require(
+        policy.max_queue.is_none() || !policy.effective_max_wait().is_zero(),
+        "nobody waits without `max_wait`; add that, or drop this setting",
+    )?;
     place.setting("block_for").require(
         policy.block_for != Some(Duration::ZERO),
         "a block of no length does nothing; drop this setting",
@@ -201,7 +155,7 @@ fn check_overrides(policy: &Policy, settings: &Settings, place: &Place) -> Check
         match policy.key[0] {
             Key::Route => drop(Pattern::parse(value).map_err(|fix| place.entry(value).error(fix))?),
             Key::Method => place.entry(value).require(
-                METHODS.split(' ').any(known),
+                KNOWN_METHODS.split(' ').any(known),
                 "the key is `method`, so write one, like POST",
             )?,
             _ => {}

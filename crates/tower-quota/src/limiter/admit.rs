@@ -56,10 +56,10 @@ impl RequestState {
         };
         let mut scope = self.scope(refunds);
         let wanted = |policy: &ActivePolicy| {
-            only.is_none_or(|subset| subset.hashes.contains(&policy.name_hash)) && self
-                .outer
-                .as_ref()
-                .is_none_or(|outer| !outer.has_paid(&self.compiled, policy.index, self.is_first))
+            only.is_none_or(|subset| subset.hashes.contains(&policy.name_hash))
+                && self.outer.as_ref().is_none_or(|outer| {
+                    !outer.has_paid(&self.compiled, policy.index, self.is_first)
+                })
         };
         if only.is_some() || self.is_nested() {
             scope.wanted = Some(&wanted);
@@ -69,61 +69,57 @@ impl RequestState {
             self.refuse(self.compiled.responder.fault(self.compiled.policies[policy].name(), fault))
         })
     }
-
 }
 
-    /// This is the one test for all that is rare.
-    #[inline(always)]
-    pub(super) fn ask(state: Unannounced, head: Option<Head<'_>>) -> Answer<Decided> {
-        if state.selection.is_plain && !state.may_be_adjusted() {
-            return ask_store(state);
-        }
-        ask_through_seams(state, head)
+/// This is the one test for all that is rare.
+#[inline(always)]
+pub(super) fn ask(state: Unannounced, head: Option<Head<'_>>) -> Answer<Decided> {
+    if state.selection.is_plain && !state.may_be_adjusted() {
+        return ask_store(state);
     }
+    ask_through_seams(state, head)
+}
 
-    #[inline(always)]
-    pub(super) fn ask_store(state: Unannounced) -> Answer<Decided> {
-        match state.compiled.counters.admit(&state.selection.charges) {
-            Answer::Ready(reply) => conclude(state, reply, None),
-            Answer::Pending(reply) => {
-                let arrival = state.compiled.has_queues.then(|| state.compiled.now());
-                Answer::Pending(Box::pin(async move {
-                    resolved(conclude(state, reply.await, arrival)).await
-                }))
-            }
+#[inline(always)]
+pub(super) fn ask_store(state: Unannounced) -> Answer<Decided> {
+    match state.compiled.counters.admit(&state.selection.charges) {
+        Answer::Ready(reply) => conclude(state, reply, None),
+        Answer::Pending(reply) => {
+            let arrival = state.compiled.has_queues.then(|| state.compiled.now());
+            Answer::Pending(Box::pin(async move {
+                resolved(conclude(state, reply.await, arrival)).await
+            }))
         }
     }
+}
 
-    /// `arrival` is when the store was asked, if it has not answered at once and a queue may be why.
-    #[inline(always)]
-    fn conclude(
-        state: Unannounced,
-        reply: Result<Vec<Outcome>, StoreError>,
-        arrival: Option<Micros>,
-    ) -> Answer<Decided> {
-        let has_room = |(charge, outcome): (&Charge, &Outcome)| {
-            !outcome.verdict.is_refusal()
-                && outcome
-                    .standing
-                    .as_ref()
-                    .is_some_and(|standing| standing.remaining >= charge.cost)
-        };
-        let all_have_room = reply
-            .as_ref()
-            .is_ok_and(|outcomes| state.selection.charges.iter().zip(outcomes).all(has_room));
-        if !all_have_room
-            && let Some(refusal) = state.compiled.responder.refusal(&state.selection.charges, &reply)
-        {
-            state.decided(reply.as_deref().unwrap_or_default(), false);
-            return Answer::Ready(Err(state.refuse(refusal)));
-        }
-        let permit = Permit::new(state.shareable(), reply.unwrap_or_default());
-        if all_have_room && permit.state.selection.is_plain {
-            return Answer::Ready(Ok(permit));
-        }
-        permit.state.decided(&permit.outcomes, true);
-        permit.pass_queues(arrival)
+/// `arrival` is when the store was asked, if it has not answered at once and a queue may be why.
+#[inline(always)]
+fn conclude(
+    state: Unannounced,
+    reply: Result<Vec<Outcome>, StoreError>,
+    arrival: Option<Micros>,
+) -> Answer<Decided> {
+    let has_room = |(charge, outcome): (&Charge, &Outcome)| {
+        !outcome.verdict.is_refusal()
+            && outcome.standing.as_ref().is_some_and(|standing| standing.remaining >= charge.cost)
+    };
+    let all_have_room = reply
+        .as_ref()
+        .is_ok_and(|outcomes| state.selection.charges.iter().zip(outcomes).all(has_room));
+    if !all_have_room
+        && let Some(refusal) = state.compiled.responder.refusal(&state.selection.charges, &reply)
+    {
+        state.decided(reply.as_deref().unwrap_or_default(), false);
+        return Answer::Ready(Err(state.refuse(refusal)));
     }
+    let permit = Permit::new(state.shareable(), reply.unwrap_or_default());
+    if all_have_room && permit.state.selection.is_plain {
+        return Answer::Ready(Ok(permit));
+    }
+    permit.state.decided(&permit.outcomes, true);
+    permit.pass_queues(arrival)
+}
 
 /// Awaits an answer without boxing one that is ready.
 pub(super) async fn resolved<T>(answer: Answer<T>) -> T {

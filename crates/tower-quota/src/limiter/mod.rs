@@ -132,16 +132,15 @@ impl Limiter {
         let mut subsets = lock(&self.0.subsets);
         subsets.retain(|subset| subset.strong_count() > 0);
         for subset in subsets.iter().filter_map(Weak::upgrade) {
-            if let Some(lost) = subset.names.iter().find(|name| policies.settings().find(name).is_none()) {
+            if let Some(lost) =
+                subset.names.iter().find(|name| policies.settings().find(name).is_none())
+            {
                 return Err(LimiterError::PolicyInUse(lost.clone()));
             }
         }
         let old = self.compiled();
         let (before, after) = (old.source.settings(), policies.settings());
-        let is_moved = before.file.path() != after.file.path();
-        #[cfg(feature = "redis")]
-        let is_moved = is_moved || before.redis != after.redis;
-        if is_moved {
+        if before.file.path() != after.file.path() || before.redis != after.redis {
             return Err(LimiterError::StoreChanged);
         }
         self.0.compiled.store(Arc::new(Compiled::new(policies, Arc::clone(&self.0.shared))));
@@ -181,7 +180,10 @@ impl Limiter {
             }
         }
         subsets.retain(|subset| subset.strong_count() > 0);
-        let subset = Arc::new(Subset { hashes: names.iter().map(|name| NameHash::of(name)).collect(), names });
+        let subset = Arc::new(Subset {
+            hashes: names.iter().map(|name| NameHash::of(name)).collect(),
+            names,
+        });
         subsets.push(Arc::downgrade(&subset));
         Ok(subset)
     }

@@ -181,8 +181,14 @@ impl Permit {
         let own = compiled.responder.shown(&selection.charges, &self.outcomes);
         if let Some(all) = self.state.merge(own.clone()) {
             // Inner layers read their standings later than this one.
-            let age = Some(self.age()).filter(|&age| age > Micros::ZERO && all.len() == own.count());
-            compiled.responder.write_admitted(headers, kind, all.iter().copied(), age.unwrap_or_default());
+            let age =
+                Some(self.age()).filter(|&age| age > Micros::ZERO && all.len() == own.count());
+            compiled.responder.write_admitted(
+                headers,
+                kind,
+                all.iter().copied(),
+                age.unwrap_or_default(),
+            );
         }
     }
 

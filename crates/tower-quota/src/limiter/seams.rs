@@ -19,57 +19,55 @@ use crate::shedding::route_of;
 pub(super) use crate::shedding::{Arrivals, Seats};
 pub(super) use crate::usage::Streams;
 
-    #[inline(never)]
-    pub(super) fn ask_through_seams(state: Unannounced, head: Option<Head<'_>>) -> Answer<Decided> {
-        let route = head.filter(|_| state.compiled.shedding.is_some()).map_or(0, route_of);
-        adjust_and_ask(state, route)
-    }
+#[inline(never)]
+pub(super) fn ask_through_seams(state: Unannounced, head: Option<Head<'_>>) -> Answer<Decided> {
+    let route = head.filter(|_| state.compiled.shedding.is_some()).map_or(0, route_of);
+    adjust_and_ask(state, route)
+}
 
-    fn adjust_and_ask(mut state: Unannounced, route: u64) -> Answer<Decided> {
-        let (orders, selection) = (&state.compiled.orders, &state.selection);
-        let uncharged = selection.accounts.iter().filter(|account| !account.is_charged);
-        if uncharged.clone().next().is_some()
-            || selection.charges.iter().any(|charge| orders.may_concern(charge))
-        {
-            if orders.are_awaited_by(
-                selection.charges.iter().chain(uncharged.map(|account| &account.charge)),
-            ) {
-                return Answer::Pending(Box::pin(async move {
-                    state.compiled.orders.load_or_go_without().await;
-                    resolved(adjust_and_ask(state, route)).await
-                }));
-            }
-            if let Err(refusal) = state.adjust() {
-                return Answer::Ready(Err(state.refuse(refusal)));
-            }
+fn adjust_and_ask(mut state: Unannounced, route: u64) -> Answer<Decided> {
+    let (orders, selection) = (&state.compiled.orders, &state.selection);
+    let uncharged = selection.accounts.iter().filter(|account| !account.is_charged);
+    if uncharged.clone().next().is_some()
+        || selection.charges.iter().any(|charge| orders.may_concern(charge))
+    {
+        if orders.are_awaited_by(
+            selection.charges.iter().chain(uncharged.map(|account| &account.charge)),
+        ) {
+            return Answer::Pending(Box::pin(async move {
+                state.compiled.orders.load_or_go_without().await;
+                resolved(adjust_and_ask(state, route)).await
+            }));
         }
-        // Adaptive policies come last, so that a request which is refused anyway takes no seat.
-        let own = &mut *state;
- if let Some(shedding) = &own.compiled.shedding {
-            let mut charges = std::mem::take(&mut own.selection.charges);
-            let has_seat = |policy| {
-                own.outers().any(|outer| own.shares_limiter(outer) && outer.arrivals.has(policy))
-            };
-            own.arrivals = shedding.split_off(&mut charges, route, has_seat);
-            own.selection.charges = charges;
-        }
-        let has_arrivals = !state.arrivals.is_empty();
-        match ask_store(state) {
-            Answer::Ready(Ok(permit)) if has_arrivals => enter(permit),
-            Answer::Pending(decided) if has_arrivals => {
-                Answer::Pending(Box::pin(async { resolved(enter(decided.await?)).await }))
-            }
-            answer => answer,
+        if let Err(refusal) = state.adjust() {
+            return Answer::Ready(Err(state.refuse(refusal)));
         }
     }
+    // Adaptive policies come last, so that a request which is refused anyway takes no seat.
+    let own = &mut *state;
+    if let Some(shedding) = &own.compiled.shedding {
+        let mut charges = std::mem::take(&mut own.selection.charges);
+        let has_seat = |policy| {
+            own.outers().any(|outer| own.shares_limiter(outer) && outer.arrivals.has(policy))
+        };
+        own.arrivals = shedding.split_off(&mut charges, route, has_seat);
+        own.selection.charges = charges;
+    }
+    let has_arrivals = !state.arrivals.is_empty();
+    match ask_store(state) {
+        Answer::Ready(Ok(permit)) if has_arrivals => enter(permit),
+        Answer::Pending(decided) if has_arrivals => {
+            Answer::Pending(Box::pin(async { resolved(enter(decided.await?)).await }))
+        }
+        answer => answer,
+    }
+}
 
 impl RequestState {
     #[inline(always)]
     pub(super) fn may_be_adjusted(&self) -> bool {
         !self.compiled.orders.is_empty()
     }
-
-
 
     /// Applies grants and overrides to the charges, and refuses a caller who is banned or blocked.
     fn adjust(&mut self) -> Result<(), Refusal> {

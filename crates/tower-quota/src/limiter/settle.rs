@@ -42,7 +42,12 @@ impl Permit {
         self.settle_each_charge(response.status(), response.headers(), extensions)
     }
 
-    fn settle_each_charge(&mut self, status: StatusCode, headers: &HeaderMap, extensions: &Extensions) -> Option<PendingOutcomes> {
+    fn settle_each_charge(
+        &mut self,
+        status: StatusCode,
+        headers: &HeaderMap,
+        extensions: &Extensions,
+    ) -> Option<PendingOutcomes> {
         if !self.state.handler_ran() {
             // A handler that answers although its sub-request was refused has run.
             if !status.is_success() || extensions.get::<Refusal>().is_some() {

@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use http::Extensions;
 use triomphe::UniqueArc;
 
-use super::{Limiter, Subset};
 use super::abandoned::Abandoned;
 use super::compiled::Compiled;
 use super::seams::Arrivals;
+use super::{Limiter, Subset};
 use crate::lock;
 use crate::matching::Selection;
 use crate::response::{Refusal, Shown};
@@ -175,7 +175,8 @@ impl RequestState {
         let outermost = self.outermost();
         let all = &mut lock(&outermost.unwrap_or(self).reports).shown;
         for shown in own {
-            let index = all.iter().position(|other| other.policy >= shown.policy).unwrap_or(all.len());
+            let index =
+                all.iter().position(|other| other.policy >= shown.policy).unwrap_or(all.len());
             match all.get_mut(index).filter(|other| other.policy == shown.policy) {
                 None => all.insert(index, shown),
                 // The latest standing is that of the last try at an inner layer.

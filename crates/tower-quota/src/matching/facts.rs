@@ -130,7 +130,9 @@ impl<'a> RequestFacts<'a> {
     }
 
     fn route<'p>(&'p self, selector: &'p Selector) -> Result<&'p str, Fault> {
-        let own = || selector.patterns.narrowest(self.request.path()).map(|pattern| pattern.text.as_str());
+        let own = || {
+            selector.patterns.narrowest(self.request.path()).map(|pattern| pattern.text.as_str())
+        };
         let is_grpc = || Grpc::of(self.request.headers).is_some();
         let route = match self.request.routing() {
             // Whatever is behind a `{*rest}` does its own routing, which only `paths` can describe.
@@ -143,7 +145,8 @@ impl<'a> RequestFacts<'a> {
         };
         // A gRPC service is routed as `/name/{*rest}` or `/package.Name/{method}`.
         if route == UNMATCHED
-            || has_rest(route) || route.ends_with('}') && route.bytes().any(|byte| byte == b'.')
+            || has_rest(route)
+            || route.ends_with('}') && route.bytes().any(|byte| byte == b'.')
         {
             let (methods, path) = (&self.matcher.grpc_methods, self.request.path());
             if self.assumes_method_exists.get() || methods.contains(path.sent) {

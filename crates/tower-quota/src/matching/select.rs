@@ -189,8 +189,8 @@ impl Matcher {
         };
         selection.push(selector.usual);
         if let Some(charge) = selection.charges.last_mut() {
- charge.key = key;
- }
+            charge.key = key;
+        }
         selection.is_plain &= selector.is_plain;
         Ok(())
     }
@@ -284,7 +284,11 @@ impl Matcher {
 }
 
 #[inline(never)]
-pub(super) fn hash_of_parts(facts: &(impl Facts + ?Sized), selector: &Selector, counters: &dyn Counters) -> Result<KeyHash, Skip> {
+pub(super) fn hash_of_parts(
+    facts: &(impl Facts + ?Sized),
+    selector: &Selector,
+    counters: &dyn Counters,
+) -> Result<KeyHash, Skip> {
     let mut key = KeyParts::new();
     facts.key(selector, &mut key)?;
     Ok(counters.hash(&key))

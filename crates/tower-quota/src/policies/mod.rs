@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tower_quota_wire::Dialects;
 
 pub(crate) use self::active::{ActivePolicy, NameHash};
-use self::storage::Storage;
+use self::storage::{Role, Storage};
 use crate::config::{ConfigError, Settings};
 
 /// A validated set of policies, from a file, from text, from serde or from [`Policies::builder`].
@@ -40,7 +40,15 @@ impl Settings {
     /// is one.
     pub fn build(self) -> Result<Policies, ConfigError> {
         let settings = self.check()?;
-        let storage = Storage::open(&settings)?;
+        let storage = Storage::open(&settings, Role::Server)?;
+        Ok(Policies { settings: Arc::new(settings), storage })
+    }
+
+    /// For a tool that looks after running servers: policies whose limiter works on those servers' store. It
+    /// does not create the store file or keep a server from it, and waits up to five seconds for Redis.
+    pub fn visit(self) -> Result<Policies, ConfigError> {
+        let settings = self.validate()?;
+        let storage = Storage::open(&settings, Role::Visitor)?;
         Ok(Policies { settings: Arc::new(settings), storage })
     }
 }

@@ -11,8 +11,8 @@ use tower_quota_core::{Algorithm, Charge, Limit, Micros, Outcome, Period};
 use tower_quota_wire::names::RETRY_AFTER_MS;
 use tower_quota_wire::{Dialects, Quota};
 
-use super::{Responder, Wording};
 use super::refusal::Refusal;
+use super::{Responder, Wording};
 use crate::lock;
 use crate::policies::ActivePolicy;
 
@@ -34,7 +34,9 @@ impl Outgoing {
                 Some(refusal) => Self::HandlersRefusal(refusal.wait().unwrap_or_default()),
                 None => Self::Ordinary,
             },
-            status if status.is_redirection() && status != StatusCode::NOT_MODIFIED => Self::Redirect,
+            status if status.is_redirection() && status != StatusCode::NOT_MODIFIED => {
+                Self::Redirect
+            }
             _ => Self::Ordinary,
         }
     }
@@ -89,7 +91,11 @@ impl Shown {
 impl Responder {
     /// What an admitted response shows of these charges.
     #[inline(always)]
-    pub(crate) fn shown<'a>(&'a self, charges: &'a [Charge], outcomes: &'a [Outcome]) -> impl Iterator<Item = Shown> + Clone {
+    pub(crate) fn shown<'a>(
+        &'a self,
+        charges: &'a [Charge],
+        outcomes: &'a [Outcome],
+    ) -> impl Iterator<Item = Shown> + Clone {
         charges.iter().zip(outcomes).filter_map(|(charge, outcome)| {
             let is_shown = self.policy(charge.policy).is_advertised && !charge.limit.is_unlimited();
             Shown::of(charge, outcome).filter(|_| is_shown)
@@ -99,17 +105,34 @@ impl Responder {
     /// Adds the headers of an admitted request to the response that it got. The standings are in file
     /// order, and `age` old.
     #[inline(always)]
-    pub(crate) fn write_admitted(&self, headers: &mut HeaderMap, kind: Outgoing, shown: impl Iterator<Item = Shown> + Clone, age: Micros) {
+    pub(crate) fn write_admitted(
+        &self,
+        headers: &mut HeaderMap,
+        kind: Outgoing,
+        shown: impl Iterator<Item = Shown> + Clone,
+        age: Micros,
+    ) {
         match kind {
             Outgoing::Ordinary => self.write_quotas(headers, shown, Some(age)),
             Outgoing::Redirect => {}
-            Outgoing::HandlersRefusal(wait) => self.add_to_refusal(headers, wait, &shown.filter(Shown::is_spent).collect::<Vec<_>>(), age),
+            Outgoing::HandlersRefusal(wait) => self.add_to_refusal(
+                headers,
+                wait,
+                &shown.filter(Shown::is_spent).collect::<Vec<_>>(),
+                age,
+            ),
         }
     }
 
     /// A handler's refusal lists only what stands in the way of a retry, which is what is `spent`.
     #[cold]
-    fn add_to_refusal(&self, headers: &mut HeaderMap, own_wait: Micros, spent: &[Shown], age: Micros) {
+    fn add_to_refusal(
+        &self,
+        headers: &mut HeaderMap,
+        own_wait: Micros,
+        spent: &[Shown],
+        age: Micros,
+    ) {
         self.write_quotas(headers, spent.iter().copied(), Some(age));
         if let Some(wait) = spent.iter().map(|shown| shown.reset).max() {
             write_retry_after(headers, wait.max(own_wait));
@@ -140,7 +163,12 @@ impl Responder {
     }
 
     #[cold]
-    fn write_waits(&self, headers: &mut HeaderMap, shown: impl Iterator<Item = Shown> + Clone, age: Micros) {
+    fn write_waits(
+        &self,
+        headers: &mut HeaderMap,
+        shown: impl Iterator<Item = Shown> + Clone,
+        age: Micros,
+    ) {
         if !shown.clone().any(|shown| self.needs_exact_wait(&shown)) {
             return;
         }
@@ -156,7 +184,12 @@ impl Responder {
 
     /// Given the `age` of the standings, it adds exact waits where they are needed.
     #[inline(always)]
-    pub(super) fn write_quotas(&self, headers: &mut HeaderMap, all: impl Iterator<Item = Shown> + Clone, age: Option<Micros>) {
+    pub(super) fn write_quotas(
+        &self,
+        headers: &mut HeaderMap,
+        all: impl Iterator<Item = Shown> + Clone,
+        age: Option<Micros>,
+    ) {
         let (mut quotas, mut last_header) = (SmallVec::<[Quota<'_>; 4]>::new(), None);
         let (mut are_usual, mut are_advertised, mut is_spent) = (true, true, false);
         for shown in all.clone() {

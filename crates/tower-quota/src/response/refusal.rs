@@ -166,7 +166,11 @@ impl Refusal {
             write_retry_after(headers, wait);
         }
         if let Cause::Verdicts { violated, verdict: Verdict::Refused { .. }, .. } = &self.0.cause {
-            self.0.responder.write_quotas(headers, violated.iter().filter_map(|&(_, shown)| shown), None);
+            self.0.responder.write_quotas(
+                headers,
+                violated.iter().filter_map(|&(_, shown)| shown),
+                None,
+            );
         }
         response.extensions_mut().insert(self);
         response

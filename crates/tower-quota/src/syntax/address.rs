@@ -35,7 +35,11 @@ impl From<IpAddr> for Bits {
 impl From<Bits> for IpAddr {
     #[inline(always)]
     fn from(bits: Bits) -> Self {
-        if bits.is_v4() { Ipv4Addr::from_bits(bits.0 as u32).into() } else { Ipv6Addr::from_bits(bits.0).into() }
+        if bits.is_v4() {
+            Ipv4Addr::from_bits(bits.0 as u32).into()
+        } else {
+            Ipv6Addr::from_bits(bits.0).into()
+        }
     }
 }
 
@@ -45,7 +49,9 @@ pub(crate) struct Ranges(Vec<[Bits; 2]>);
 
 impl Ranges {
     pub(crate) fn new(ranges: &[IpNet]) -> Self {
-        Self(ranges.iter().map(|range| [range.network().into(), range.broadcast().into()]).collect())
+        Self(
+            ranges.iter().map(|range| [range.network().into(), range.broadcast().into()]).collect(),
+        )
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -55,7 +61,9 @@ impl Ranges {
     /// A wide range of IPv6 addresses holds no IPv4 address.
     #[inline]
     pub(crate) fn contain(&self, address: Bits) -> bool {
-        self.0.iter().any(|[first, last]| (first.0..=last.0).contains(&address.0) && first.is_v4() == address.is_v4())
+        self.0.iter().any(|[first, last]| {
+            (first.0..=last.0).contains(&address.0) && first.is_v4() == address.is_v4()
+        })
     }
 }
 

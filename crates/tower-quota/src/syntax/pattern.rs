@@ -152,7 +152,10 @@ pub(crate) fn breadth(pattern: &str) -> impl Iterator<Item = u8> {
 /// Whether a pattern ends in a `{*rest}`, which can be nowhere else.
 #[inline]
 pub(crate) fn has_rest(pattern: &str) -> bool {
-    let name = pattern.as_bytes().strip_suffix(b"}").and_then(|text| text.rsplit(|&byte| byte == b'{').next());
+    let name = pattern
+        .as_bytes()
+        .strip_suffix(b"}")
+        .and_then(|text| text.rsplit(|&byte| byte == b'{').next());
     name.is_some_and(|name| name.starts_with(b"*"))
 }
 

@@ -29,7 +29,10 @@ pub(crate) struct Stepper<'a, const SHAPE: u8 = { shape::ANY }> {
 /// grant or refund.
 #[inline(always)]
 pub(crate) fn is_plain(state: &State, rule: &Rule, charge: &Charge) -> bool {
-    state.full().is_none() && rule.block_for == Micros::ZERO && !charge.refundable && !charge.has_grants()
+    state.full().is_none()
+        && rule.block_for == Micros::ZERO
+        && !charge.refundable
+        && !charge.has_grants()
 }
 
 impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
@@ -64,7 +67,8 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
         }
         let counter = self.counter();
         let (mut wait, delay) = (counter.wait(cost), counter.delay(cost));
-        if !Self::IS_PLAIN && wait > Micros::SECOND
+        if !Self::IS_PLAIN
+            && wait > Micros::SECOND
             && self.rule.expects_refunds
             && self.pending() > 0
             && self.fits_without_pending()
@@ -107,7 +111,8 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
         if verdict.is_refusal() {
             self.count_request();
         }
-        if !Self::IS_PLAIN && let Verdict::Refused { wait } = &mut verdict
+        if !Self::IS_PLAIN
+            && let Verdict::Refused { wait } = &mut verdict
             && self.rule.block_for > Micros::ZERO
             && !self.is_slot()
             && self.blocked_for() == Micros::ZERO
@@ -184,7 +189,9 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
         if longer {
             self.state.set_tally(tally);
         }
-        if !Self::IS_PLAIN && let Form::Full(record) = &mut self.state.0 {
+        if !Self::IS_PLAIN
+            && let Form::Full(record) = &mut self.state.0
+        {
             if longer && now < record.settled.expires {
                 record.settled.expires = tally.expires;
             }
@@ -265,7 +272,6 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
         self.algorithm().counts_in_flight()
     }
 
-
     #[inline(always)]
     fn blocked_for(&self) -> Micros {
         if Self::IS_PLAIN { Micros::ZERO } else { self.state.blocked_for(self.now.monotonic) }
@@ -292,7 +298,10 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
         let is_log = self.algorithm() == Algorithm::SlidingLog;
         let Full { settled, rare, .. } = self.state.full_mut();
         let log = is_log.then(|| &mut rare.get_or_insert_default().settled_log);
-        change(&mut Counter::<{ shape::ANY }> { terms: &self.terms, tally: settled, log }.advanced(self.now))
+        change(
+            &mut Counter::<{ shape::ANY }> { terms: &self.terms, tally: settled, log }
+                .advanced(self.now),
+        )
     }
 
     /// Whether the cost would fit if every charge in flight were refunded.

@@ -1,6 +1,7 @@
 //! A value in the tree together with its place, read as the type that its setting has.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tower_quota_core::{parse_count, parse_duration};
@@ -9,48 +10,54 @@ use super::node::Node;
 use crate::config::{ConfigError, Place};
 use crate::syntax::word::{self, quote};
 
-pub(super) type Read<T> = Result<T, ConfigError>;
+pub(crate) type Read<T> = Result<T, ConfigError>;
 
-pub(super) struct Field<'a> {
-    pub(super) node: &'a Node,
-    pub(super) place: Place,
+/// Looks up an environment variable.
+pub(crate) type Env<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// What a policy file can refer to outside itself.
+#[derive(Clone, Copy)]
+pub(crate) struct Surroundings<'a> {
+    pub(crate) env: Env<'a>,
+    /// Where relative paths start.
+    pub(crate) folder: &'a Path,
 }
 
-/// A table whose settings are all known, each given once.
-pub(super) struct Table<'a> {
-    entries: &'a [(String, Node)],
-    place: Place,
+pub(crate) struct Field<'a> {
+    pub(crate) node: &'a Node,
+    pub(crate) place: Place,
+    pub(crate) surroundings: Surroundings<'a>,
 }
 
 impl<'a> Field<'a> {
-    pub(super) fn text(&self) -> Read<&'a str> {
+    pub(crate) fn text(&self) -> Read<&'a str> {
         match self.node {
             Node::Text(text) => Ok(text),
             _ => Err(self.mismatch("text or a whole number")),
         }
     }
 
-    pub(super) fn string(&self) -> Read<String> {
+    pub(crate) fn string(&self) -> Read<String> {
         self.text().map(str::to_owned)
     }
 
-    pub(super) fn count<T: TryFrom<u64>>(&self) -> Read<T> {
+    pub(crate) fn count<T: TryFrom<u64>>(&self) -> Read<T> {
         let count = self.parse(parse_count)?;
         T::try_from(count).map_err(|_| self.place.error(format_args!("{count} is too large")))
     }
 
-    pub(super) fn duration(&self) -> Read<Duration> {
+    pub(crate) fn duration(&self) -> Read<Duration> {
         self.parse(parse_duration)
     }
 
-    pub(super) fn flag(&self) -> Read<bool> {
+    pub(crate) fn flag(&self) -> Read<bool> {
         match self.node {
             Node::Flag(flag) => Ok(*flag),
             _ => self.keyword(&[("true", true), ("false", false), ("yes", true), ("no", false)]),
         }
     }
 
-    pub(super) fn parse<T, E: std::fmt::Display>(
+    pub(crate) fn parse<T, E: std::fmt::Display>(
         &self,
         parse: impl FnOnce(&str) -> Result<T, E>,
     ) -> Read<T> {
@@ -59,7 +66,7 @@ impl<'a> Field<'a> {
             .map_err(|error| self.place.error(format_args!("cannot use {}: {error}", quote(text))))
     }
 
-    pub(super) fn keyword<T: Copy>(&self, choices: &[(&str, T)]) -> Read<T> {
+    pub(crate) fn keyword<T: Copy>(&self, choices: &[(&str, T)]) -> Read<T> {
         self.parse(|text| {
             let chosen = choices.iter().find(|(name, _)| word::same(name, &text.replace(' ', "-")));
             chosen.map(|&(_, value)| value).ok_or_else(|| {
@@ -69,17 +76,17 @@ impl<'a> Field<'a> {
     }
 
     /// A list, for which one value may stand.
-    pub(super) fn list<T>(&self, read: impl Fn(&Field<'a>) -> Read<T>) -> Read<Vec<T>> {
+    pub(crate) fn list<T>(&self, read: impl Fn(&Field<'a>) -> Read<T>) -> Read<Vec<T>> {
         let items = match self.node {
             Node::List(items) => items,
             one => std::slice::from_ref(one),
         };
-        let read = |(index, node)| read(&Field { node, place: self.place.item(index) });
+        let read = |(index, node)| read(&Field { node, place: self.place.item(index), ..*self });
         items.iter().enumerate().map(read).collect()
     }
 
-    /// A list that cannot be empty, since that would mean "all" to some and "none" to others.
-    pub(super) fn filter<T>(&self, read: impl Fn(&Field<'a>) -> Read<T>) -> Read<Vec<T>> {
+    /// A list that cannot be empty.
+    pub(crate) fn filter<T>(&self, read: impl Fn(&Field<'a>) -> Read<T>) -> Read<Vec<T>> {
         let items = self.list(read)?;
         self.place.require(
             !items.is_empty(),
@@ -89,20 +96,21 @@ impl<'a> Field<'a> {
     }
 
     /// A table whose names the user chooses. `step` is [`Place::setting`] or [`Place::entry`].
-    pub(super) fn map<T>(
+    pub(crate) fn map<T>(
         &self,
         step: fn(&Place, &str) -> Place,
         read: impl Fn(&Field<'a>) -> Read<T>,
     ) -> Read<BTreeMap<String, T>> {
         let mut map = BTreeMap::new();
         for (name, node) in self.entries()? {
-            let field = Field { node, place: step(&self.place, name) };
+            let field = Field { node, place: step(&self.place, name), ..*self };
             field.place.require(map.insert(name.clone(), read(&field)?).is_none(), TWICE)?;
         }
         Ok(map)
     }
 
-    pub(super) fn table(&self, known: &[&str]) -> Read<Table<'a>> {
+    /// Checks that this is a table of `known` settings, each given once.
+    pub(crate) fn allow_only(&self, known: &[&str]) -> Read<()> {
         let entries = self.entries()?;
         for (index, (name, _)) in entries.iter().enumerate() {
             let place = self.place.setting(name);
@@ -116,10 +124,35 @@ impl<'a> Field<'a> {
                 TWICE,
             )?;
         }
-        Ok(Table { entries, place: self.place.clone() })
+        Ok(())
     }
 
-    pub(super) fn entries(&self) -> Read<&'a [(String, Node)]> {
+    /// A setting of this table, if it is given.
+    pub(crate) fn get(&self, setting: &str) -> Read<Option<Self>> {
+        let entry = self.entries()?.iter().find(|(name, _)| word::same(name, setting));
+        // Other programs write `null` for what is not set.
+        let entry = entry.filter(|(_, node)| !matches!(node, Node::Empty));
+        Ok(entry.map(|(_, node)| Field { node, place: self.place.setting(setting), ..*self }))
+    }
+
+    pub(crate) fn need(&self, setting: &str, example: &str) -> Read<Self> {
+        let missing =
+            || self.place.error(format_args!("`{setting}` is missing; add one, like {example}"));
+        self.get(setting)?.ok_or_else(missing)
+    }
+
+    pub(crate) fn path(&self) -> Read<PathBuf> {
+        self.parse(|text| match text {
+            "" => Err("write a file's path".to_owned()),
+            _ if text.starts_with(['~', '$']) => {
+                Err("`~` and `$` are not expanded; write the path in full".to_owned())
+            }
+            _ => std::path::absolute(self.surroundings.folder.join(text))
+                .map_err(|error| error.to_string()),
+        })
+    }
+
+    pub(crate) fn entries(&self) -> Read<&'a [(String, Node)]> {
         match self.node {
             Node::Table(entries) => Ok(entries),
             // An empty YAML file.
@@ -144,49 +177,3 @@ impl<'a> Field<'a> {
 }
 
 const TWICE: &str = "this is given twice; drop one";
-
-impl<'a> Table<'a> {
-    pub(super) fn get<T>(
-        &self,
-        setting: &str,
-        read: impl FnOnce(&Field<'a>) -> Read<T>,
-    ) -> Read<Option<T>> {
-        let entry = self.entries.iter().find(|(name, _)| word::same(name, setting));
-        // Other programs write `null` for what is not set.
-        let entry = entry.filter(|(_, node)| !matches!(node, Node::Empty));
-        entry.map(|(_, node)| read(&Field { node, place: self.place.setting(setting) })).transpose()
-    }
-
-    /// Overwrites `target`, which holds the default, if the setting is given.
-    pub(super) fn set<T>(
-        &self,
-        setting: &str,
-        target: &mut T,
-        read: impl FnOnce(&Field<'a>) -> Read<T>,
-    ) -> Read<()> {
-        if let Some(value) = self.get(setting, read)? {
-            *target = value;
-        }
-        Ok(())
-    }
-
-    /// A [`Field::filter`], empty if it is left out.
-    pub(super) fn filter<T>(
-        &self,
-        setting: &str,
-        read: impl Fn(&Field<'a>) -> Read<T>,
-    ) -> Read<Vec<T>> {
-        self.get(setting, |field| field.filter(read)).map(Option::unwrap_or_default)
-    }
-
-    pub(super) fn need<T>(
-        &self,
-        setting: &str,
-        example: &str,
-        read: impl FnOnce(&Field<'a>) -> Read<T>,
-    ) -> Read<T> {
-        let missing =
-            || self.place.error(format_args!("`{setting}` is missing; add one, like {example}"));
-        self.get(setting, read)?.ok_or_else(missing)
-    }
-}

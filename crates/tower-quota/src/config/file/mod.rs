@@ -1,12 +1,8 @@
-//! Policies from text: any format becomes one tree, which one reader turns into settings.
+//! Policies from text: any format becomes one tree, which the tables of settings turn into settings.
 
-mod field;
+pub(super) mod field;
 mod locate;
-mod node;
-mod read;
-#[cfg(feature = "redis")]
-mod redis;
-mod store;
+pub(super) mod node;
 
 use std::fs::File;
 use std::io::Read;
@@ -15,10 +11,10 @@ use std::path::Path;
 
 use serde::de::{Deserialize, DeserializeSeed, Deserializer, Error as _};
 
+pub(crate) use self::field::Env;
+use self::field::{Field, Surroundings};
 use self::locate::Locate;
 use self::node::Node;
-pub(crate) use self::store::Env;
-use self::store::Surroundings;
 use crate::config::{ConfigError, Place, Settings};
 
 const MAX_BYTES: usize = 4 << 20;
@@ -132,6 +128,15 @@ impl Settings {
     }
 }
 
+/// Like [`Settings::read_file`], but as if the file were in `folder`, where its relative paths then start.
+pub fn read_file_as_if_in(
+    path: &Path,
+    folder: &Path,
+    env: Env<'_>,
+) -> Result<Settings, ConfigError> {
+    load_with(path, &read_text(path)?, Surroundings { env, folder }, Settings::validate)
+}
+
 type Finish<T> = fn(Settings) -> Result<T, ConfigError>;
 
 pub(crate) fn load_file<T>(
@@ -140,7 +145,15 @@ pub(crate) fn load_file<T>(
     env: Env<'_>,
     finish: Finish<T>,
 ) -> Result<T, ConfigError> {
-    let surroundings = Surroundings { env, folder: path.parent().unwrap_or(path) };
+    load_with(path, text, Surroundings { env, folder: path.parent().unwrap_or(path) }, finish)
+}
+
+fn load_with<T>(
+    path: &Path,
+    text: &str,
+    surroundings: Surroundings<'_>,
+    finish: Finish<T>,
+) -> Result<T, ConfigError> {
     Format::of(path)
         .and_then(|format| load(text, format, surroundings, finish))
         .map_err(|error| error.in_file(path))
@@ -151,7 +164,7 @@ pub(crate) fn load_text<T>(
     format: Format,
     finish: Finish<T>,
 ) -> Result<T, ConfigError> {
-    load(text, format, Surroundings::process(), finish)
+    load(text, format, in_process(), finish)
 }
 
 pub(crate) fn deserialize<'de, D: Deserializer<'de>, T>(
@@ -159,7 +172,7 @@ pub(crate) fn deserialize<'de, D: Deserializer<'de>, T>(
     finish: Finish<T>,
 ) -> Result<T, D::Error> {
     let tree = Node::deserialize(deserializer)?;
-    read::settings(&tree, Surroundings::process()).and_then(finish).map_err(D::Error::custom)
+    read(&tree, in_process()).and_then(finish).map_err(D::Error::custom)
 }
 
 fn load<T>(
@@ -172,11 +185,20 @@ fn load<T>(
     let text = text.strip_prefix('\u{feff}').unwrap_or(text);
     let mut tree: Node = format.read(text, PhantomData)?;
     tree.distrust_thousands(text);
-    read::settings(&tree, surroundings).and_then(finish).map_err(|error| {
+    read(&tree, surroundings).and_then(finish).map_err(|error| {
         let positions = locate::positions(&tree, error.steps());
         let stop = format.read(text, Locate(&positions)).err().filter(|_| !positions.is_empty());
         error.on_line(stop.and_then(|stop| stop.line()))
     })
+}
+
+/// For text that is in no file.
+fn in_process() -> Surroundings<'static> {
+    Surroundings { env: &process_env, folder: Path::new("") }
+}
+
+fn read(tree: &Node, surroundings: Surroundings<'_>) -> Result<Settings, ConfigError> {
+    super::table::read(&Field { node: tree, place: Place::default(), surroundings }, &["$schema"])
 }
 
 pub(crate) fn process_env(name: &str) -> Option<String> {

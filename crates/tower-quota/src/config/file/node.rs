@@ -5,7 +5,7 @@ use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor}
 
 /// A value of any format. Unlike `serde_json::Value`, it keeps a setting that is given twice.
 #[derive(Debug)]
-pub(super) enum Node {
+pub(crate) enum Node {
     Empty,
     Flag(bool),
     /// Text, or the digits of a whole number: `50` and `"50"` read alike.

@@ -2,14 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use http::{Extensions, HeaderMap, HeaderName};
+use http::{Extensions, HeaderMap};
 
 use super::forwarding::ForwardedHeader;
 use super::proxy_check::{ProxyCheck, Symptom};
 use crate::config::ClientIp;
 use crate::syntax::address::{Bits, Ranges, is_private};
-
-const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Client {
@@ -38,7 +36,7 @@ impl ClientFinder {
         Self {
             hops: settings.hops,
             trusted_proxies: Ranges::new(&settings.trusted_proxies),
-            header: ForwardedHeader::new(settings.header.clone().unwrap_or(X_FORWARDED_FOR)),
+            header: ForwardedHeader::new(settings.effective_header()),
             check: ProxyCheck::default(),
         }
     }
@@ -69,7 +67,9 @@ impl ClientFinder {
             Some(hops) => entries.nth(hops - 1).flatten(),
             None => loop {
                 match entries.next().flatten() {
-                    Some(entry) if self.trusted_proxies.contain(entry) => nearest_proxy = Some(entry),
+                    Some(entry) if self.trusted_proxies.contain(entry) => {
+                        nearest_proxy = Some(entry)
+                    }
                     entry => break entry,
                 }
             },
@@ -78,7 +78,9 @@ impl ClientFinder {
             // Trusted to the far end: the request began inside the network.
             None if nearest_proxy != peer => None,
             None => Some(Symptom::TooShort),
-            Some(client) if is_private(client.into()) && entries.next().is_some() => Some(Symptom::StopsAtProxy),
+            Some(client) if is_private(client.into()) && entries.next().is_some() => {
+                Some(Symptom::StopsAtProxy)
+            }
             Some(_) => None,
         };
         self.check.note(symptom, &self.header.name);

@@ -17,17 +17,26 @@ pub(super) struct ForwardedHeader {
 
 impl ForwardedHeader {
     pub(super) fn new(name: HeaderName) -> Self {
-        Self { is_structured: name == FORWARDED, always_has_port: name == "cloudfront-viewer-address", name }
+        Self {
+            is_structured: name == FORWARDED,
+            always_has_port: name == "cloudfront-viewer-address",
+            name,
+        }
     }
 
     /// Each hop's address, nearest first, or `None` for a hop that names none.
     #[inline]
-    pub(super) fn hops_from_the_right<'a>(&'a self, headers: &'a HeaderMap) -> impl Iterator<Item = Option<Bits>> {
+    pub(super) fn hops_from_the_right<'a>(
+        &'a self,
+        headers: &'a HeaderMap,
+    ) -> impl Iterator<Item = Option<Bits>> {
         let lines = headers.get_all(&self.name).into_iter().rev();
-        let hops = lines.flat_map(|line| split_from_the_right(line.as_bytes(), b',', self.is_structured));
+        let hops =
+            lines.flat_map(|line| split_from_the_right(line.as_bytes(), b',', self.is_structured));
         hops.map(|hop| {
             let node = if self.is_structured { for_parameter(hop)? } else { hop };
-            ClientIp::parse_address(str::from_utf8(node).ok()?, self.always_has_port).map(Bits::from)
+            ClientIp::parse_address(str::from_utf8(node).ok()?, self.always_has_port)
+                .map(Bits::from)
         })
     }
 }

@@ -6,7 +6,8 @@ use tower_quota::{
 
 use crate::reach::{exempts_all_of, is_slower, names, policy_covers, prefixes_cover, seconds};
 
-pub(crate) fn warnings(settings: &Settings) -> Vec<String> {
+/// A sentence for each valid setting that probably does not do what was meant.
+pub fn warnings(settings: &Settings) -> Vec<String> {
     let checks = [chosen_key, chosen_plan, unreachable, forgotten, nameless];
     let about = |policy: &Policy| {
         checks

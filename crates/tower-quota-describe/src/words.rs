@@ -1,4 +1,6 @@
 //! A policy in plain words. `code` marks up the user's own text for wherever it is shown.
+//!
+//! It is shared with the command, and can change in any release.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -9,10 +11,10 @@ use tower_quota::{
 
 use crate::text::{counted, list, number, span};
 
-pub(crate) type Code = fn(&str) -> String;
+pub type Code = fn(&str) -> String;
 
 /// Such as "minute" or "15 minutes".
-pub(crate) fn period(limit: &Limit) -> String {
+pub fn period(limit: &Limit) -> String {
     match limit.period() {
         Period::Seconds(seconds) => {
             let span = span(Duration::from_secs(seconds.into()));
@@ -24,7 +26,7 @@ pub(crate) fn period(limit: &Limit) -> String {
 }
 
 /// Such as "120 requests per minute".
-pub(crate) fn amount(policy: &Policy, limit: &Limit) -> String {
+pub fn amount(policy: &Policy, limit: &Limit) -> String {
     let unit = match policy.unit.as_deref() {
         Some(unit) => unit,
         None if limit.count() == 1 => "request",
@@ -48,7 +50,7 @@ pub(crate) fn amount(policy: &Policy, limit: &Limit) -> String {
     }
 }
 
-pub(crate) fn allowance(policy: &Policy, allowance: Allowance) -> String {
+pub fn allowance(policy: &Policy, allowance: Allowance) -> String {
     match allowance {
         Allowance::Limited(limit) => amount(policy, &limit),
         Allowance::Blocked => "refused with 403".to_owned(),
@@ -57,7 +59,7 @@ pub(crate) fn allowance(policy: &Policy, allowance: Allowance) -> String {
 }
 
 /// Such as "IPv4 /24 or IPv6 /48", if the policy sets a prefix.
-pub(crate) fn subnet(policy: &Policy) -> Option<String> {
+pub fn subnet(policy: &Policy) -> Option<String> {
     let (v4, v6) = (policy.ipv4_prefix.filter(|&bits| bits < 32), policy.ipv6_prefix);
     v4.or(v6).map(|_| {
         let v4 = v4.map_or("address".to_owned(), |bits| format!("/{bits}"));
@@ -66,13 +68,13 @@ pub(crate) fn subnet(policy: &Policy) -> Option<String> {
 }
 
 /// An address of a key, with its prefix if the policy sets one.
-pub(crate) fn address(policy: &Policy, address: IpAddr) -> String {
+pub fn address(policy: &Policy, address: IpAddr) -> String {
     let bits = if address.is_ipv4() { policy.ipv4_prefix } else { policy.ipv6_prefix };
     bits.map_or(address.to_string(), |bits| format!("{address}/{bits}"))
 }
 
 /// Such as "each tenant and route".
-pub(crate) fn sharers(policy: &Policy) -> String {
+pub fn sharers(policy: &Policy) -> String {
     let name = |part: &Key| match part {
         Key::Ip => subnet(policy).unwrap_or_else(|| "address".to_owned()),
         Key::Manual => "key that a handler gives".to_owned(),
@@ -85,7 +87,7 @@ pub(crate) fn sharers(policy: &Policy) -> String {
 }
 
 /// How an adaptive policy chooses among callers, as the end of a sentence.
-pub(crate) fn fairness(policy: &Policy) -> String {
+pub fn fairness(policy: &Policy) -> String {
     match policy.key == [Key::Global] {
         true => String::new(),
         false => format!(", with a fair share for {}", sharers(policy)),
@@ -93,7 +95,7 @@ pub(crate) fn fairness(policy: &Policy) -> String {
 }
 
 /// Such as "POST and PUT requests to /orders".
-pub(crate) fn requests(methods: &[http::Method], paths: &[String], code: Code) -> String {
+pub fn requests(methods: &[http::Method], paths: &[String], code: Code) -> String {
     let methods = if methods.is_empty() { "all".to_owned() } else { list(methods, "and") };
     match list(paths.iter().map(|path| code(path)), "or") {
         paths if paths.is_empty() => format!("{methods} requests"),
@@ -101,7 +103,7 @@ pub(crate) fn requests(methods: &[http::Method], paths: &[String], code: Code) -
     }
 }
 
-pub(crate) fn condition((name, condition): &(String, Condition), code: Code) -> String {
+pub fn condition((name, condition): &(String, Condition), code: Code) -> String {
     match condition {
         Condition::Present => format!("{name} is present"),
         Condition::Absent => format!("{name} is absent"),
@@ -115,7 +117,7 @@ pub(crate) fn condition((name, condition): &(String, Condition), code: Code) -> 
     }
 }
 
-pub(crate) fn applies_to(policy: &Policy, code: Code) -> String {
+pub fn applies_to(policy: &Policy, code: Code) -> String {
     if policy.key == [Key::Manual] {
         return "the operations whose handlers check it".to_owned();
     }
@@ -129,12 +131,12 @@ fn provided(when: &[(String, Condition)], code: Code) -> String {
     }
 }
 
-pub(crate) fn case<T>(case: &Case<T>, code: Code) -> String {
+pub fn case<T>(case: &Case<T>, code: Code) -> String {
     requests(&case.methods, &case.paths, code) + &provided(&case.when, code)
 }
 
 /// Sentences on prices, refunds, queues, blocks and periods: all that a client may know.
-pub(crate) fn terms(policy: &Policy, code: Code) -> Vec<String> {
+pub fn terms(policy: &Policy, code: Code) -> Vec<String> {
     let mut terms = Vec::new();
     for route in &policy.costs {
         terms.push(format!("The cost is {} for {}.", number(route.value), case(route, code)));
@@ -196,7 +198,7 @@ const LEASED: &str = "Servers hold small shares of a busy caller's quota, so wha
     it can be up to a second old, and leaves out those shares. A request that is refused only because of them is told to wait a second.";
 
 /// Sentences on what is kept and reported, which are the operator's business.
-pub(crate) fn bookkeeping(policy: &Policy, settings: &Settings) -> Vec<String> {
+pub fn bookkeeping(policy: &Policy, settings: &Settings) -> Vec<String> {
     let mut sentences = Vec::new();
     if policy.is_metered() {
         sentences.push(format!(
@@ -219,7 +221,7 @@ pub(crate) fn bookkeeping(policy: &Policy, settings: &Settings) -> Vec<String> {
 }
 
 /// The most that the algorithm really lets through.
-pub(crate) fn worst_case(policy: &Policy) -> String {
+pub fn worst_case(policy: &Policy) -> String {
     let limit = policy.effective_limit();
     let (count, capacity, period) = (limit.count(), policy.capacity(&limit), period(&limit));
     let (twice, all) = (number(2 * count), number(count));
@@ -254,7 +256,7 @@ pub(crate) fn worst_case(policy: &Policy) -> String {
 }
 
 /// Each header of a dialect, and what it says.
-pub(crate) fn headers(dialect: Dialect) -> Vec<(&'static str, &'static str)> {
+pub fn headers(dialect: Dialect) -> Vec<(&'static str, &'static str)> {
     const POLICY: (&str, &str) = (
         "RateLimit-Policy",
         "each limit that applied, with your quota `q` for each `w` seconds, and its unit `qu` unless that is requests.",

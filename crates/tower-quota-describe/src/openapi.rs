@@ -6,7 +6,8 @@ use tower_quota::{Policy, Settings};
 use crate::text::printable;
 use crate::words;
 
-pub(crate) fn document(settings: &Settings, public: &[&Policy]) -> Value {
+/// The 429 and the headers as an OpenAPI 3.1 document of components.
+pub fn openapi(settings: &Settings) -> Value {
     let mut headers = Map::new();
     for (name, meaning) in settings.headers.iter().flat_map(|&dialect| words::headers(dialect)) {
         let kind =
@@ -26,7 +27,8 @@ pub(crate) fn document(settings: &Settings, public: &[&Policy]) -> Value {
         .collect();
 
     // An adaptive policy answers 503.
-    let public: Vec<_> = public.iter().copied().filter(|policy| !policy.is_adaptive()).collect();
+    let public: Vec<_> =
+        crate::page::public(settings).filter(|policy| !policy.is_adaptive()).collect();
     let limit = |policy: &&Policy| {
         let amount = words::amount(policy, &policy.effective_limit());
         format!("\n- `{}`: {amount} for {}.", policy.name, printable(&words::sharers(policy)))

@@ -5,15 +5,15 @@ use std::time::SystemTime;
 use serde_json::{Map, Value, json};
 use tower_quota::{Allowance, Label, Order, OrderKind, Policy, Usage};
 
-use crate::caller::plan_options;
 use crate::text::{counted, number, printable};
 use crate::words;
 
-pub(crate) fn text(policy: &Policy, usage: &Usage) -> String {
+/// Lines on where a caller stands. `plan_hint` says how to give its plan, should that be unknown.
+pub fn usage(policy: &Policy, usage: &Usage, plan_hint: &str) -> String {
     let is_banned = is_banned(usage);
     let mut lines = vec![match (usage.allowance, &usage.standing) {
         (None, _) => {
-            format!("What is left depends on the caller's plan; {}.", plan_options(policy))
+            format!("What is left depends on the caller's plan; {plan_hint}.")
         }
         (Some(Allowance::Blocked), _) => {
             "This caller is blocked. A request would be refused with 403.".to_owned()
@@ -54,14 +54,12 @@ pub(crate) fn text(policy: &Policy, usage: &Usage) -> String {
             .filter(|&refusals| refusals > 0)
             .map(|refusals| format!("Refused {}.", counted(refusals, "time"))),
     );
-    lines.extend(
-        usage.orders.iter().map(|order| format!("In force: {}, {}.", terms(order), expiry(order))),
-    );
+    lines.extend(usage.orders.iter().map(|order| format!("In force: {}.", self::order(order))));
     lines.iter().map(|line| printable(line) + "\n").collect()
 }
 
-/// Whatever depends on a plan that is not known is null.
-pub(crate) fn to_json(policy: &Policy, usage: &Usage) -> Value {
+/// The same as JSON. Whatever depends on a plan that is not known is null.
+pub fn usage_json(policy: &Policy, usage: &Usage) -> Value {
     let standing = usage.standing.as_ref().filter(|_| usage.allowance.is_some());
     let limited = standing.filter(|standing| !standing.limit.is_unlimited());
     json!({
@@ -83,7 +81,8 @@ pub(crate) fn to_json(policy: &Policy, usage: &Usage) -> Value {
     })
 }
 
-pub(crate) fn order_json(order: &Order) -> Value {
+/// A grant, an override or a ban as JSON.
+pub fn order_json(order: &Order) -> Value {
     let mut json = json!({ "policy": order.policy, "caller": caller_json(&order.caller), "since": time(order.since), "until": order.until.map(time) });
     match order.kind {
         OrderKind::Grant(amount) => {
@@ -97,7 +96,8 @@ pub(crate) fn order_json(order: &Order) -> Value {
     json
 }
 
-pub(crate) fn caller_json(caller: &Label) -> Map<String, Value> {
+/// Each part of a caller's key by its name.
+pub fn caller_json(caller: &Label) -> Map<String, Value> {
     caller.parts().map(|(name, text)| (name.to_owned(), text.into())).collect()
 }
 
@@ -113,16 +113,14 @@ fn granted(usage: &Usage) -> u64 {
         .sum()
 }
 
-pub(crate) fn terms(order: &Order) -> String {
-    match order.kind {
+/// Such as "a ban, until it is lifted".
+pub fn order(order: &Order) -> String {
+    let terms = match order.kind {
         OrderKind::Grant(amount) => format!("a grant of {}", number(amount)),
         OrderKind::Override(allowance) => format!("an override to {allowance}"),
         _ => "a ban".to_owned(),
-    }
-}
-
-pub(crate) fn expiry(order: &Order) -> String {
-    format!("until {}", order.until.map_or("it is lifted".to_owned(), time))
+    };
+    format!("{terms}, until {}", order.until.map_or("it is lifted".to_owned(), time))
 }
 
 /// In UTC, to the second.

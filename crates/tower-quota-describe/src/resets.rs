@@ -34,13 +34,7 @@ pub(crate) fn of(
     let by_address = |part: &Key| matches!(part, Key::Ip | Key::Identity(_) | Key::Manual);
     let prefixes = [(old, old_file), (new, new_file)]
         .map(|(policy, file)| policy.effective_prefixes(&file.client_ip));
-    let names = |policy: &Policy| {
-        policy
-            .key
-            .iter()
-            .map(|part| part.name().to_lowercase().replace('_', "-"))
-            .collect::<Vec<_>>()
-    };
+    let has_other_key = old.rule(old_file).key != new.rule(new_file).key;
 
     // A month is counted in the same way under every algorithm.
     let is_month = |limit: Limit| limit.period() == Period::Month;
@@ -51,7 +45,7 @@ pub(crate) fn of(
     let everyone = || "every caller".to_owned();
     let (whose, why) = match () {
         () if !old.name.eq_ignore_ascii_case(&new.name) => (everyone(), "the name changes"),
-        () if names(old) != names(new) => (everyone(), "the key changes"),
+        () if has_other_key => (everyone(), "the key changes"),
         () if !is_same_store((old, old_file), (new, new_file)) => {
             (everyone(), "it moves to another store")
         }
@@ -76,7 +70,7 @@ pub(crate) fn of(
     };
     let is_rate = old.limit.period() != Period::AtOnce;
     let has_store = old_file.redis.is_some() || old_file.file.path().is_some();
-    let is_renamed = !old.name.eq_ignore_ascii_case(&new.name) || names(old) != names(new);
+    let is_renamed = !old.name.eq_ignore_ascii_case(&new.name) || has_other_key;
     let loses_orders =
         has_store && (is_renamed || !is_same_store((old, old_file), (new, new_file)));
     let usage = if old.is_metered() && (is_renamed || !is_same_ledger(old_file, new_file)) {

@@ -1,0 +1,167 @@
+//! What a new file changes for clients. A change counts as breaking unless it can be shown to
+//! limit nobody more.
+//!
+//! The tables of settings give each setting an aspect, and say when it breaks. The matches here put each aspect
+//! into words, and work out whether it has become tighter.
+
+mod policy;
+
+use tower_quota::internal::FileAspect;
+use tower_quota::{Allowance, ClientIp, Mode, Policy, Settings};
+
+use crate::reach::{exemption_covers, policy_covers};
+use crate::text::{list, number, printable};
+use crate::{resets, words};
+
+/// One thing that a new file changes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Change {
+    /// A client that works today may be refused, or misread a refusal.
+    pub is_breaking: bool,
+    /// It names no override, since that may be an API key.
+    pub text: String,
+}
+
+#[derive(Default)]
+struct Changes(Vec<Change>);
+
+impl Changes {
+    fn add(&mut self, is_breaking: bool, text: &str) {
+        self.0.push(Change { is_breaking, text: printable(text) });
+    }
+
+    fn compare(&mut self, what: &str, [old, new]: [String; 2], is_breaking: bool) {
+        if old != new {
+            self.add(is_breaking, &format!("{what} changes from {old} to {new}"));
+        }
+    }
+}
+
+/// What changes when `new` replaces `old`, with the breaking changes first.
+pub fn changes(old: &Settings, new: &Settings) -> Vec<Change> {
+    let ([old, new], mut changes) = (&[old, new].map(as_clients_see_it), Changes::default());
+    for &aspect in FileAspect::ALL {
+        let mut compare = |what: &str, show: &dyn Fn(&Settings) -> String| {
+            changes.compare(what, [old, new].map(show), aspect.breaks(old, new, false));
+        };
+        match aspect {
+            FileAspect::Policies => compare_policies(&mut changes, old, new),
+            FileAspect::Exemptions => compare_exemptions(&mut changes, old, new),
+            FileAspect::Identities => {
+                for (name, _) in
+                    new.identities.iter().filter(|(name, _)| old.source(name).is_some())
+                {
+                    let source = |file: &Settings| {
+                        file.source(name).map(ToString::to_string).unwrap_or_default()
+                    };
+                    compare(&format!("the source of {name}"), &source);
+                }
+            }
+            FileAspect::Proxies => {
+                compare("the client's address", &|file| address(&file.client_ip))
+            }
+            FileAspect::Ipv6Prefix => {
+                compare("the IPv6 prefix that makes one caller", &|file| {
+                    format!("/{}", file.client_ip.ipv6_prefix)
+                });
+            }
+            FileAspect::Dialects => compare("the dialect of the headers", &|file| {
+                format!("[{}]", list(file.headers.iter().map(|dialect| dialect.name()), "and"))
+            }),
+            FileAspect::ProblemType => {
+                compare("the problem type", &|file| file.problem_type.clone())
+            }
+            FileAspect::MaxKeys => {
+                compare("the most keys in memory for a policy", &|file| {
+                    number(file.max_keys as u64)
+                });
+            }
+            FileAspect::Store if old.file.path() != new.file.path() || old.redis != new.redis => {
+                let text =
+                    "the store file or the connection to Redis changes, which needs a restart";
+                changes.add(aspect.breaks(old, new, false), text);
+            }
+            FileAspect::Store => {}
+        }
+    }
+    changes.0.sort_by_key(|change| !change.is_breaking);
+    changes.0
+}
+
+/// Without shadow policies, and without a prefix that only repeats the file's.
+fn as_clients_see_it(settings: &Settings) -> Settings {
+    let mut settings = settings.clone();
+    settings.policies.retain(|policy| policy.mode == Mode::Enforce);
+    for policy in &mut settings.policies {
+        policy.ipv6_prefix.take_if(|bits| *bits == settings.client_ip.ipv6_prefix);
+    }
+    settings
+}
+
+fn address(client_ip: &ClientIp) -> String {
+    let (header, mut proxies) = (client_ip.effective_header(), client_ip.trusted_proxies.clone());
+    proxies.sort();
+    match client_ip.hops {
+        _ if !client_ip.has_proxy() => "the peer's".to_owned(),
+        Some(hops) => format!("entry {hops} from the right of {header}"),
+        None => format!("{header} from {}", list(proxies.iter().map(ToString::to_string), "or")),
+    }
+}
+
+fn compare_policies(changes: &mut Changes, old: &Settings, new: &Settings) {
+    let mut gone: Vec<_> =
+        old.policies.iter().filter(|policy| new.find(&policy.name).is_none()).collect();
+    for policy in &new.policies {
+        let name = &policy.name;
+        let is_alike = |old: &&Policy| {
+            old.key == policy.key && policy_covers(old, policy) && policy_covers(policy, old)
+        };
+        let Some(before) =
+            old.find(name).or_else(|| Some(gone.remove(gone.iter().position(is_alike)?)))
+        else {
+            let mut allowances = policy.plans.values().chain(policy.overrides.0.values());
+            let can_refuse = !policy.limits().all(|limit| limit.is_unlimited())
+                || allowances.any(|allowance| *allowance == Allowance::Blocked);
+            let (amount, whom) =
+                (words::amount(policy, &policy.effective_limit()), words::sharers(policy));
+            changes.add(
+                can_refuse,
+                &format!(
+                    "{name} is new: {amount} for {whom}, on {}",
+                    words::applies_to(policy, printable)
+                ),
+            );
+            continue;
+        };
+        policy::compare(changes, (before, old), (policy, new));
+        let kept = policy.days_kept(new.keep_usage);
+        if before.is_metered() && kept < before.days_kept(old.keep_usage) {
+            changes
+                .add(false, &format!("{name}: this removes usage older than {kept} days for good"));
+        }
+        if let Some(reset) = resets::of((before, old), (policy, new)) {
+            changes.add(false, &reset);
+        }
+    }
+    for policy in gone {
+        changes.add(false, &format!("{} no longer applies", policy.name));
+    }
+}
+
+fn compare_exemptions(changes: &mut Changes, old: &Settings, new: &Settings) {
+    for (from, to, is_tighter, verb) in
+        [(old, new, true, "are no longer"), (new, old, false, "become")]
+    {
+        let is_lost =
+            |narrow: &&_| !to.exemptions.iter().any(|wide| exemption_covers(wide, narrow));
+        for exemption in from.exemptions.iter().filter(is_lost) {
+            let some = if exemption.ips.is_empty() { "" } else { " from some addresses" };
+            let requests = words::requests(&exemption.methods, &exemption.paths, printable);
+            changes.add(
+                FileAspect::Exemptions.breaks(old, new, is_tighter),
+                &format!("{requests}{some} {verb} exempt"),
+            );
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! The tables of `[store.redis]`, from which a [`RedisConfig`] is built. No error here repeats a URL or a password.
+
+#[cfg(feature = "redis")]
+mod connection;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde_json::Value;
+#[cfg(feature = "redis")]
+pub(crate) use tower_quota_redis::RedisConfig;
+
+use super::aspect::Breaks::Never;
+use super::aspect::FileAspect;
+use super::file::field::{Field, Read};
+use super::kind::{Custom, List, Nested, Optional, Span, TEXT};
+use super::table::{self, settings};
+use crate::syntax::word;
+
+settings! {
+    #[derive(PartialEq)]
+    struct Redis: FileAspect {
+        url: Option<String> = None,
+            kind: Optional(TEXT),
+            about: "redis:// or rediss://",
+            diff: (Store, Never),
+            builder: [none];
+
+        url_env: Option<String> = None,
+            kind: Optional(VARIABLE),
+            about: "The environment variable that holds the URL.",
+            diff: (Store, Never),
+            builder: [none];
+
+        cluster: Option<Vec<String>> = None,
+            kind: Optional(List(TEXT)),
+            about: "URLs of some of a cluster's nodes.",
+            diff: (Store, Never),
+            builder: [none];
+
+        cluster_env: Option<String> = None,
+            kind: Optional(VARIABLE),
+            about: "The environment variable that holds those URLs, separated by commas.",
+            diff: (Store, Never),
+            builder: [none];
+
+        sentinel: Option<Sentinel> = None,
+            kind: Optional(SENTINEL),
+            about: "",
+            diff: (Store, Never),
+            builder: [none];
+
+        password_env: Option<String> = None,
+            kind: Optional(VARIABLE),
+            about: "The environment variable that holds the servers' password.",
+            diff: (Store, Never),
+            builder: [none];
+
+        tls: Option<Tls> = None,
+            kind: Optional(Nested),
+            about: "",
+            diff: (Store, Never),
+            builder: [none];
+
+        prefix: Option<String> = None,
+            kind: Optional(TEXT),
+            about: "What every key starts with. The default is quota.",
+            diff: (Store, Never),
+            builder: [none];
+
+        timeout: Option<Duration> = None,
+            kind: Optional(Span),
+            about: "How long Redis may stay silent before that is an outage. The default is 100ms.",
+            diff: (Store, Never),
+            builder: [none];
+    }
+}
+
+settings! {
+    #[derive(PartialEq)]
+    struct Sentinel: FileAspect {
+        urls: Option<Vec<String>> = None,
+            kind: Optional(List(TEXT)),
+            about: "The sentinels.",
+            diff: (Store, Never),
+            builder: [none];
+
+        urls_env: Option<String> = None,
+            kind: Optional(VARIABLE),
+            about: "The environment variable that holds their URLs, separated by commas.",
+            diff: (Store, Never),
+            builder: [none];
+
+        master: Option<String> = None,
+            kind: Optional(TEXT),
+            about: "Their name for the primary.",
+            diff: (Store, Never),
+            builder: [none];
+
+        username: Option<String> = None,
+            kind: Optional(TEXT),
+            about: "The sentinels' own user.",
+            diff: (Store, Never),
+            builder: [none];
+
+        password: Option<String> = None,
+            kind: Optional(TEXT),
+            about: "The sentinels' own password.",
+            diff: (Store, Never),
+            builder: [none];
+
+        password_env: Option<String> = None,
+            kind: Optional(VARIABLE),
+            about: "The environment variable that holds that password.",
+            diff: (Store, Never),
+            builder: [none];
+    }
+}
+
+settings! {
+    #[derive(PartialEq)]
+    struct Tls: FileAspect {
+        ca_file: Option<PathBuf> = None,
+            kind: Optional(PATH),
+            about: "The authorities to trust in place of the system's, as PEM.",
+            diff: (Store, Never),
+            builder: [none];
+
+        cert_file: Option<PathBuf> = None,
+            kind: Optional(PATH),
+            about: "The client certificate, as PEM.",
+            diff: (Store, Never),
+            builder: [none];
+
+        key_file: Option<PathBuf> = None,
+            kind: Optional(PATH),
+            about: "Its private key, as PEM.",
+            diff: (Store, Never),
+            builder: [none];
+
+        server_name: Option<String> = None,
+            kind: Optional(TEXT),
+            about: "The name that the servers' certificates have.",
+            diff: (Store, Never),
+            builder: [none];
+    }
+}
+
+const PATH: Custom<PathBuf> = Custom::text(|field| field.path());
+const SENTINEL: Custom<Sentinel> = Custom {
+    schema: || table::schema::<Sentinel>(&["master"]),
+    ..Custom::text(|field| {
+        field.need("master", "\"mymaster\"").and_then(|_| table::read(field, &[]))
+    })
+};
+
+/// The value of the variable that is named, less the line end that a secret's file often has.
+const VARIABLE: Custom<String> = Custom::text(|field| {
+    let name = field.text()?;
+    field.place.require(word::is_name(name), "write the variable's name, like \"REDIS_URL\"")?;
+    let value = (field.surroundings.env)(name)
+        .ok_or_else(|| field.place.error(format_args!("the variable {name} is not set")))?;
+    Ok(value.trim_end_matches(['\r', '\n']).to_owned())
+});
+
+pub(super) fn schema() -> Value {
+    table::schema::<Redis>(&[])
+}
+
+/// Without the `redis` feature there is no such thing.
+#[cfg(not(feature = "redis"))]
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RedisConfig {}
+
+#[cfg(not(feature = "redis"))]
+impl RedisConfig {
+    /// As with the feature.
+    pub fn is_same_store(&self, _: &Self) -> bool {
+        match *self {}
+    }
+}
+
+#[cfg(not(feature = "redis"))]
+pub(super) fn read(field: &Field<'_>, _others: &[&str]) -> Read<RedisConfig> {
+    Err(field.place.error("this needs the `redis` feature of tower-quota"))
+}
+
+/// `others` are the settings in this table that are not about the connection.
+#[cfg(feature = "redis")]
+pub(super) fn read(field: &Field<'_>, others: &[&str]) -> Read<RedisConfig> {
+    connection::build(table::read(field, others)?, &field.place)
+}

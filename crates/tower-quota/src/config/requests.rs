@@ -1,0 +1,139 @@
+//! The tables of `[client_ip]` and `[[exempt]]`. Code fills them in by their fields.
+
+use std::net::IpAddr;
+
+use http::{HeaderName, Method};
+use ipnet::IpNet;
+
+use super::aspect::Breaks::{IfTighter, When};
+use super::aspect::FileAspect;
+use super::kind::{Count, Custom, Filter, List, Optional, TEXT};
+use super::table::{Section, settings};
+use super::values::{ABOUT_METHODS, ABOUT_PATHS, HEADER, METHODS, PATHS, RANGE};
+use crate::syntax::address;
+
+settings! {
+    /// How the client's address is found.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub struct ClientIp: FileAspect {
+        /// The header is read only when the peer is in one of these, from the right, up to the first
+        /// address that is not. Whoever is in them can claim any address.
+        trusted_proxies: Vec<IpNet> = Vec::new(),
+            kind: List(PROXY),
+            about: "The addresses or ranges whose header is believed.",
+            diff: (Proxies, When(trusts_fewer)),
+            builder: [none];
+
+        /// Instead: the client is this many entries from the right. Safe only if the server cannot be
+        /// reached except through the proxies.
+        hops: Option<usize> = None,
+            kind: Optional(Count(1, 64, "write a number from 1 to 64, or leave it out to use the peer's address")),
+            about: "Instead: the client is this many entries from the right.",
+            diff: (Proxies, When(|old, new| new.hops < old.hops)),
+            builder: [none];
+
+        /// The one header that is read; `x-forwarded-for` by default.
+        header: Option<HeaderName> = None,
+            kind: Optional(HEADER),
+            about: "The one header that is read. The default is x-forwarded-for.",
+            diff: (Proxies, When(|old, new| old.has_proxy() && old.effective_header() != new.effective_header())),
+            builder: [none];
+
+        /// How much of an IPv6 address makes a caller; 56 by default. With more, one subscriber can
+        /// rotate through many quotas.
+        ipv6_prefix: u8 = 56,
+            kind: Count(1, 128, "write a number from 1 to 128"),
+            about: "How much of an IPv6 address makes a caller. The default is 56.",
+            diff: (Ipv6Prefix, When(|old, new| new.ipv6_prefix < old.ipv6_prefix)),
+            builder: [none];
+    }
+}
+
+settings! {
+    /// Requests that skip policies. One has to meet every condition that is not empty.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct Exemption: FileAspect {
+        /// Path patterns. A path with `..`, repeated or trailing slashes or needless escapes is never exempt.
+        paths: Vec<String> = Vec::new(),
+            kind: PATHS,
+            about: ABOUT_PATHS,
+            diff: (Exemptions, IfTighter),
+            builder: [none];
+
+        /// Methods.
+        methods: Vec<Method> = Vec::new(),
+            kind: METHODS,
+            about: ABOUT_METHODS,
+            diff: (Exemptions, IfTighter),
+            builder: [none];
+
+        /// Ranges of client addresses.
+        ips: Vec<IpNet> = Vec::new(),
+            kind: Filter(RANGE),
+            about: "Addresses or ranges of clients.",
+            diff: (Exemptions, IfTighter),
+            builder: [none];
+
+        /// The policies that are skipped; all if empty.
+        policies: Vec<String> = Vec::new(),
+            kind: Filter(TEXT),
+            about: "The policies that are skipped. The default is all.",
+            diff: (Exemptions, IfTighter),
+            builder: [none];
+    }
+}
+
+const PROXY: Custom<IpNet> = Custom {
+    check: |range, place| {
+        place.require(
+            address::unmapped(*range).prefix_len() > 0,
+            "trusting every address lets a caller claim any; list the proxies' ranges, or set `hops`",
+        )
+    },
+    ..RANGE
+};
+
+/// The clients behind a proxy that is no longer trusted share its quota.
+fn trusts_fewer(old: &ClientIp, new: &ClientIp) -> bool {
+    let is_trusted = |proxy: &IpNet| new.trusted_proxies.iter().any(|range| range.contains(proxy));
+    !old.trusted_proxies.iter().all(is_trusted)
+}
+
+impl ClientIp {
+    /// Whether `address` is one that the internet cannot reach, so that as a peer it is probably a proxy.
+    pub fn is_private(address: IpAddr) -> bool {
+        address::is_private(address)
+    }
+
+    /// Reads an address as proxies write it: bare or in brackets, with or without a port or a zone.
+    /// Without brackets, a short port looks like the last group of an IPv6 address, so say if the
+    /// source `always_has_port`.
+    pub fn parse_address(text: &str, always_has_port: bool) -> Option<IpAddr> {
+        let whole = |text: &str| {
+            text.parse().ok().or_else(|| text.split_once('%')?.0.parse().ok().map(IpAddr::V6))
+        };
+        let before_port = || whole(text.rsplit_once(':')?.0);
+        let address = match text.strip_prefix('[') {
+            Some(bracketed) => whole(bracketed.split_once(']')?.0),
+            None if always_has_port => before_port().or_else(|| whole(text)),
+            None => whole(text).or_else(before_port),
+        };
+        address.map(|address| address.to_canonical())
+    }
+
+    /// Whether the client's address is ever taken from a header.
+    pub fn has_proxy(&self) -> bool {
+        self.hops.is_some() || !self.trusted_proxies.is_empty()
+    }
+
+    /// The header that is read, with the default filled in.
+    pub fn effective_header(&self) -> HeaderName {
+        self.header.clone().unwrap_or(HeaderName::from_static("x-forwarded-for"))
+    }
+}
+
+impl Default for ClientIp {
+    fn default() -> Self {
+        Self::defaults()
+    }
+}
