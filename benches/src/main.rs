@@ -19,6 +19,7 @@ mod memory;
 mod overload;
 mod plain;
 mod redis;
+mod release;
 mod replay;
 mod report;
 mod server;
@@ -37,6 +38,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("refusals", layer::refusals),
     ("instructions", instructions::by_stage),
     ("extras", layer::extras),
+    ("release", release::beside_last),
     ("matrix", layer::matrix),
     ("policies", layer::many_policies),
     ("allocations", layer::allocations),

@@ -101,7 +101,7 @@ impl Dialects {
     /// `policy_header` is theirs, if the caller has it ready. `unix_time` is asked for, in seconds,
     /// only where a dialect needs it. Lists that are already there are added to. Headers with one
     /// value cannot be, and are left as they are.
-    #[inline]
+    #[inline(always)]
     pub fn write(
         self,
         headers: &mut HeaderMap,
@@ -114,16 +114,20 @@ impl Dialects {
             let twelve = self.draft == Some(Dialect::Draft12);
             let [remaining, reset] = if twelve { *b"aw" } else { *b"rt" };
             sort(quotas);
-            let standing = |list: &mut List<'_>, quota: &Quota<'_>| {
-                list.number(remaining, quota.remaining);
-                if quota.window.is_some() {
-                    list.number(reset, quota.reset);
-                }
-                if twelve && quota.cost != 1 {
-                    list.number(b'c', quota.cost);
-                }
-            };
-            list(quotas, standing, |value| append(headers, RATELIMIT, value));
+            list(
+                quotas,
+                #[inline(always)]
+                |list, quota| {
+                    list.number(remaining, quota.remaining);
+                    if quota.window.is_some() {
+                        list.number(reset, quota.reset);
+                    }
+                    if twelve && quota.cost != 1 {
+                        list.number(b'c', quota.cost);
+                    }
+                },
+                |value| append(headers, RATELIMIT, value),
+            );
             if let Some(value) = policy_header.or(own_header.as_ref()) {
                 append(headers, RATELIMIT_POLICY, value.clone());
             }
@@ -194,29 +198,31 @@ fn list<T>(
         large.resize(room, 0);
         &mut large
     });
-    let mut list = List { buffer, length: 0 };
+    let mut list = List { rest: buffer };
     for quota in quotas {
         list.text(b", \"");
         list.text(quota.name.as_bytes());
         list.text(b"\"");
         parameters(&mut list, quota);
     }
-    match HeaderValue::from_bytes(list.buffer.get(", ".len()..list.length)?) {
+    let length = room - list.rest.len();
+    match HeaderValue::from_bytes(buffer.get(", ".len()..length)?) {
         Ok(value) => Some(take(value)),
         Err(_) => None,
     }
 }
 
 struct List<'a> {
-    buffer: &'a mut [u8],
-    length: usize,
+    /// The part of the buffer that is not written yet.
+    rest: &'a mut [u8],
 }
 
 impl List<'_> {
     #[inline(always)]
     fn text(&mut self, text: &[u8]) {
-        self.buffer[self.length..][..text.len()].copy_from_slice(text);
-        self.length += text.len();
+        let (place, rest) = std::mem::take(&mut self.rest).split_at_mut(text.len());
+        place.copy_from_slice(text);
+        self.rest = rest;
     }
 
     #[inline(always)]

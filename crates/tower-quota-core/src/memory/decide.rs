@@ -1,8 +1,6 @@
 //! One request against all its policies at once: lock the state of each key, judge each charge,
 //! then commit all or none. Nothing is ever rolled back.
 
-use smallvec::SmallVec;
-
 use super::Opened;
 use super::evict::make_room;
 use super::table::{Locked, Table};
@@ -10,10 +8,12 @@ use crate::algorithm::shape;
 use crate::answer::StoreError;
 use crate::charge::{Charge, Outcome};
 use crate::rule::Algorithm::{FixedWindow, SlidingWindow, TokenBucket};
-use crate::state::{Stepper, Waiter, is_plain};
+use crate::rule::Rule;
+use crate::state::{State, Stepper, Waiter, is_plain};
 use crate::time::Now;
 
-type Locks<'a> = SmallVec<[Locked<'a>; 4]>;
+/// A place for the lock of each charge's key.
+type Locks<'a> = [Option<Locked<'a>>];
 
 /// A decision under way.
 pub(super) struct Decision<'a> {
@@ -34,64 +34,103 @@ impl<'a> Decision<'a> {
 }
 
 impl Opened {
-    /// Keys are locked in the order of their tables' ids, which all versions of the policies share.
     #[inline(always)]
     pub(super) fn decide(
         &self,
         charges: &[Charge],
         decision: &mut Decision<'_>,
     ) -> Result<Vec<Outcome>, StoreError> {
-        let mut last = None;
-        for charge in charges {
-            let id = self.table(charge)?.id;
-            if last.replace(id).is_some_and(|before| before >= id) {
-                return self.decide_reordered(charges, decision);
-            }
+        match charges {
+            // Knowing the length, the compiler drops every loop.
+            [_] => self.decide_with(&mut [None], charges, decision),
+            _ => self.decide_several(charges, decision),
         }
+    }
+
+    #[inline(never)]
+    fn decide_several(
+        &self,
+        charges: &[Charge],
+        decision: &mut Decision<'_>,
+    ) -> Result<Vec<Outcome>, StoreError> {
+        let (mut few, mut many) = ([const { None }; 4], Vec::new());
+        let locks = few.get_mut(..charges.len()).unwrap_or_else(|| {
+            many.resize_with(charges.len(), || None);
+            &mut many
+        });
+        self.decide_with(locks, charges, decision)
+    }
+
+    /// Keys are locked in the order of their tables' ids, which all versions of the policies share.
+    #[inline(always)]
+    fn decide_with<'a>(
+        &'a self,
+        locks: &mut Locks<'a>,
+        charges: &[Charge],
+        decision: &mut Decision<'_>,
+    ) -> Result<Vec<Outcome>, StoreError> {
         let mut outcomes = Vec::with_capacity(charges.len());
+        let (mut last_id, mut is_full, mut needs_bookkeeping) = (None, false, false);
         // One lookup follows the other, so that the processor can wait for their memory at once.
-        let mut locked = Locks::new();
-        for charge in charges {
-            let table = self.table_of(charge);
-            match table.lock(Table::key(charge), || false) {
-                Some(entry) => locked.push(entry),
-                None => {
-                    self.lock_with_room(charges, &mut locked, decision.now);
-                    break;
-                }
-            }
+        for (place, charge) in locks.iter_mut().zip(charges) {
+            let table = match self.table(charge) {
+                Ok(table) if last_id.replace(table.id) < Some(table.id) => table,
+                _ => return self.decide_reordered(locks, charges, decision),
+            };
+            let locked = table.lock(Table::key(charge), false);
+            is_full |= locked.is_none();
+            needs_bookkeeping |= locked.as_ref().is_none_or(Locked::needs_bookkeeping);
+            *place = locked;
+            outcomes.push(Outcome::default());
         }
-        if locked.iter().any(|entry| entry.is_new) {
-            // With a time from before the lock, a stalled thread could reopen a swept window.
-            decision.now = self.store.clock.now();
-        }
-        outcomes.resize_with(charges.len(), Outcome::default);
-        self.take_turns(&mut locked, charges, &mut outcomes, decision);
-        while let Some(entry) = locked.pop() {
-            let keep = !entry.is_new || outcomes[locked.len()].receipt.is_some();
-            entry.unlock(self.table_of(&charges[locked.len()]), keep);
+        if needs_bookkeeping {
+            self.decide_with_bookkeeping(locks, is_full, charges, &mut outcomes, decision);
+        } else {
+            self.take_turns(locks, charges, &mut outcomes, decision);
         }
         Ok(outcomes)
     }
 
-    /// Locks the rest of the keys, where the next has found its table full. No key may be locked while room is made.
-    #[cold]
+    /// For a new key, or a table that is saved.
     #[inline(never)]
-    fn lock_with_room<'a>(&'a self, charges: &[Charge], locked: &mut Locks<'a>, now: Now) {
+    fn decide_with_bookkeeping<'a>(
+        &'a self,
+        locks: &mut Locks<'a>,
+        is_full: bool,
+        charges: &[Charge],
+        outcomes: &mut [Outcome],
+        decision: &mut Decision<'_>,
+    ) {
+        if is_full {
+            self.lock_with_room(locks, charges, decision.now);
+        }
+        if locks.iter().flatten().any(|locked| locked.is_new) {
+            // With a time from before the lock, a stalled thread could reopen a swept window.
+            decision.now = self.store.clock.now();
+        }
+        self.take_turns(locks, charges, outcomes, decision);
+        for (locked, outcome) in locks.iter_mut().filter_map(Option::take).zip(outcomes) {
+            let keep = !locked.is_new || outcome.receipt.is_some();
+            locked.unlock(keep);
+        }
+    }
+
+    /// Makes room in each table that is full, and locks all the keys again.
+    #[cold]
+    fn lock_with_room<'a>(&'a self, locks: &mut Locks<'a>, charges: &[Charge], now: Now) {
         // The ids of the tables in which no room can be made.
         let mut overfilled = Vec::new();
-        while let Some(full) = charges.get(locked.len()).map(|charge| self.table_of(charge)) {
-            while let Some(entry) = locked.pop() {
-                let keep = !entry.is_new;
-                entry.unlock_unchanged(self.table_of(&charges[locked.len()]), keep);
-            }
+        while let Some(full) = locks.iter().position(Option::is_none) {
+            // No key may be locked while room is made.
+            release(locks);
+            let full = self.table_of(&charges[full]);
             if make_room(full, now.monotonic) {
                 overfilled.push(full.id);
             }
-            locked.extend(charges.iter().map_while(|charge| {
+            for (place, charge) in locks.iter_mut().zip(charges) {
                 let table = self.table_of(charge);
-                table.lock(Table::key(charge), || overfilled.contains(&table.id))
-            }));
+                *place = table.lock(Table::key(charge), overfilled.contains(&table.id));
+            }
         }
     }
 
@@ -99,16 +138,21 @@ impl Opened {
     #[inline(never)]
     fn decide_reordered(
         &self,
+        locks: &mut Locks<'_>,
         charges: &[Charge],
         decision: &mut Decision<'_>,
     ) -> Result<Vec<Outcome>, StoreError> {
-        let id = |charge: &Charge| self.table(charge).ok().map(|table| table.id);
+        release(locks);
+        for charge in charges {
+            self.table(charge)?;
+        }
+        let id = |charge: &Charge| self.table_id(charge);
         let mut sorted = charges.to_vec();
         sorted.sort_by_key(id);
         if !sorted.is_sorted_by(|a, b| id(a) < id(b)) {
             return Err(StoreError::new("a request has two charges under one policy"));
         }
-        let outcomes = self.decide(&sorted, decision)?;
+        let outcomes = self.decide_several(&sorted, decision)?;
         Ok(charges
             .iter()
             .map(|charge| outcomes[sorted.partition_point(|other| id(other) < id(charge))])
@@ -119,50 +163,93 @@ impl Opened {
     #[inline(always)]
     fn take_turns(
         &self,
-        locked: &mut [Locked<'_>],
+        locks: &mut Locks<'_>,
         charges: &[Charge],
         outcomes: &mut [Outcome],
         decision: &mut Decision<'_>,
     ) {
-        let (Some(entry), Some(charge)) = (locked.first_mut(), charges.first()) else { return };
-        let rule = &self.rules[charge.policy];
-        let is_plain = is_plain(entry.state(), rule, charge);
-        let take_turn = match rule.algorithm.for_limit(&charge.limit) {
-            TokenBucket if is_plain => Self::take_turn::<{ shape::PLAIN_BUCKET }>,
-            FixedWindow if is_plain => Self::take_turn::<{ shape::PLAIN_FIXED_WINDOW }>,
-            SlidingWindow if is_plain => Self::take_turn::<{ shape::PLAIN_SLIDING_WINDOW }>,
-            _ => Self::take_turn::<{ shape::ANY }>,
-        };
-        take_turn(self, locked, charges, outcomes, decision);
-    }
-
-    fn take_turn<const SHAPE: u8>(
-        &self,
-        locked: &mut [Locked<'_>],
-        charges: &[Charge],
-        outcomes: &mut [Outcome],
-        decision: &mut Decision<'_>,
-    ) {
-        let (
-            [entry, other_entries @ ..],
-            [charge, other_charges @ ..],
-            [outcome, other_outcomes @ ..],
-        ) = (locked, charges, outcomes)
+        let ([Some(locked), locks @ ..], [charge, charges @ ..], [outcome, outcomes @ ..]) =
+            (locks, charges, outcomes)
         else {
             return;
         };
-        let rule = &self.rules[charge.policy];
-        let mut step = Stepper::<SHAPE>::new(entry.state(), rule, charge, decision.now);
-        let verdict = step.judge_for(decision.waiter);
-        let is_refusing = verdict.is_refusal() && !rule.shadow;
-        decision.admitted &= !is_refusing;
-        self.take_turns(other_entries, other_charges, other_outcomes, decision);
-        if SHAPE == shape::ANY
-            && let Some(waiter) = decision.waiter
-        {
-            decision.turned_away |= !step.queue(waiter, is_refusing);
+        let turn = Turn { state: locked.state(), rule: &self.rules[charge.policy], charge };
+        match charges {
+            [] => turn.take(outcome, decision, no_others),
+            _ => turn.take(outcome, decision, |decision| {
+                self.take_other_turns(locks, charges, outcomes, decision)
+            }),
         }
-        let commit = decision.admitted && !verdict.is_refusal();
-        *outcome = if commit { step.commit(verdict) } else { step.decline(verdict) };
     }
+
+    #[inline(never)]
+    fn take_other_turns(
+        &self,
+        locks: &mut Locks<'_>,
+        charges: &[Charge],
+        outcomes: &mut [Outcome],
+        decision: &mut Decision<'_>,
+    ) {
+        self.take_turns(locks, charges, outcomes, decision);
+    }
+}
+
+fn no_others(_: &mut Decision<'_>) {}
+
+/// Unlocks keys that have not changed.
+fn release(locks: &mut Locks<'_>) {
+    for locked in locks.iter_mut().filter_map(Option::take) {
+        let keep = !locked.is_new;
+        locked.unlock_unchanged(keep);
+    }
+}
+
+/// One charge's part in a decision.
+struct Turn<'a> {
+    state: &'a mut State,
+    rule: &'a Rule,
+    charge: &'a Charge,
+}
+
+impl Turn<'_> {
+    /// `others` takes the turns of the charges after this one.
+    #[inline(always)]
+    fn take<F: FnOnce(&mut Decision<'_>)>(
+        self,
+        outcome: &mut Outcome,
+        decision: &mut Decision<'_>,
+        others: F,
+    ) {
+        let Self { state, rule, charge } = self;
+        let is_plain = is_plain(state, rule, charge);
+        let take = match rule.algorithm.for_limit(&charge.limit) {
+            TokenBucket if is_plain => take_turn::<{ shape::PLAIN_BUCKET }, F>,
+            FixedWindow if is_plain => take_turn::<{ shape::PLAIN_FIXED_WINDOW }, F>,
+            SlidingWindow if is_plain => take_turn::<{ shape::PLAIN_SLIDING_WINDOW }, F>,
+            _ => take_turn::<{ shape::ANY }, F>,
+        };
+        take(state, rule, charge, outcome, decision, others);
+    }
+}
+
+fn take_turn<const SHAPE: u8, F: FnOnce(&mut Decision<'_>)>(
+    state: &mut State,
+    rule: &Rule,
+    charge: &Charge,
+    outcome: &mut Outcome,
+    decision: &mut Decision<'_>,
+    others: F,
+) {
+    let mut step = Stepper::<SHAPE>::new(state, rule, charge, decision.now);
+    let verdict = step.judge_for(decision.waiter);
+    let is_refusing = verdict.is_refusal() && !rule.shadow;
+    decision.admitted &= !is_refusing;
+    others(decision);
+    if SHAPE == shape::ANY
+        && let Some(waiter) = decision.waiter
+    {
+        decision.turned_away |= !step.queue(waiter, is_refusing);
+    }
+    let commit = decision.admitted && !verdict.is_refusal();
+    *outcome = if commit { step.commit(verdict) } else { step.decline(verdict) };
 }

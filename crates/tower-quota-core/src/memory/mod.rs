@@ -173,7 +173,7 @@ impl Opened {
         Answer::Ready(self.table(charge).map(|table| {
             let mut overfill = !may_insert;
             let mut locked = loop {
-                match table.lock(Table::key(charge), || overfill) {
+                match table.lock(Table::key(charge), overfill) {
                     Some(locked) => break locked,
                     None => overfill = evict::make_room(table, self.store.clock.now().monotonic),
                 }
@@ -183,8 +183,8 @@ impl Opened {
                 change(Stepper::new(locked.state(), &self.rules[charge.policy], charge, now));
             let keep = !locked.state().is_empty(now.monotonic);
             match may_insert {
-                true => locked.unlock(table, keep),
-                false => locked.unlock_unchanged(table, keep),
+                true => locked.unlock(keep),
+                false => locked.unlock_unchanged(keep),
             }
             self.store.sweeper.tick(now.monotonic);
             result
@@ -196,7 +196,9 @@ impl Counters for Opened {
     fn hash(&self, key: &[KeyPart<'_>]) -> KeyHash {
         let mut hasher = self.store.hasher;
         for part in key {
-            part.write(|bytes| hasher.write(bytes));
+            part.write(
+#[inline(always)]
+|bytes| hasher.write(bytes));
         }
         KeyHash([hasher.finish(), 0])
     }

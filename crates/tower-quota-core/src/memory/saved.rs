@@ -52,11 +52,11 @@ impl Saved {
             unsaved.dedup();
         }
         for &key in &*unsaved {
-            let Some(mut locked) = self.table.lock(key, || true) else { continue };
+            let Some(mut locked) = self.table.lock(key, true) else { continue };
             locked.state().rank().replace(Rank::CHANGED, false);
             save(key, locked.state());
             let keep = !locked.is_new;
-            locked.unlock_unchanged(&self.table, keep);
+            locked.unlock_unchanged(keep);
         }
     }
 
@@ -79,29 +79,29 @@ impl Saved {
 
     /// The state of `key` as bytes, if it has one.
     pub fn read(&self, key: u64) -> Option<Vec<u8>> {
-        let mut locked = self.table.lock(key, || true)?;
+        let mut locked = self.table.lock(key, true)?;
         let bytes = (!locked.is_new).then(|| locked.state().to_bytes());
-        locked.unlock_unchanged(&self.table, bytes.is_some());
+        locked.unlock_unchanged(bytes.is_some());
         bytes
     }
 
     /// Runs `change` on the state of `key`, which is then saved, or dropped if it has no expiry.
     pub fn change<T>(&self, key: u64, change: impl FnOnce(&mut State) -> T) -> Option<T> {
-        let mut locked = self.table.lock(key, || true)?;
+        let mut locked = self.table.lock(key, true)?;
         let (result, keep) = (change(locked.state()), locked.state().expires().0 > 0);
-        locked.unlock(&self.table, keep);
+        locked.unlock(keep);
         Some(result)
     }
 
     /// Sets the state of `key`, or drops the key if there is none.
     pub fn restore(&self, key: u64, state: Option<State>) {
-        let Some(mut locked) = self.table.lock(key, || true) else { return };
+        let Some(mut locked) = self.table.lock(key, true) else { return };
         let keep = state.is_some();
         if let Some(mut state) = state {
             // Later keys have to be younger, and to have generations of their own.
             self.table.insertions.fetch_max(state.rank().generation.wrapping_add(1), Relaxed);
             *locked.state() = state;
         }
-        locked.unlock_unchanged(&self.table, keep);
+        locked.unlock_unchanged(keep);
     }
 }

@@ -117,7 +117,7 @@ mod tests {
     fn a_round_takes_many_requests_and_gives_the_room_back() {
         let table = Arc::new(Table::new(0, "p", 1_000_000, false));
         for key in (0..40_000u64).map(|key| key.wrapping_mul(0x9e37_79b9_7f4a_7c15)) {
-            table.lock(key, || true).unwrap().unlock(&table, true);
+            table.lock(key, true).unwrap().unlock(true);
         }
         let sweeper = Sweeper::default();
         sweeper.add(&table);
@@ -136,9 +136,9 @@ mod tests {
         let rule = crate::Rule::new("p", crate::Algorithm::TokenBucket);
         let charge = crate::Charge::new(0, crate::KeyHash([0; 2]), "1/day".parse().unwrap(), 1);
         for key in (0..40_000u64).map(|key| key.wrapping_mul(0x9e37_79b9_7f4a_7c15)) {
-            let mut locked = table.lock(key, || true).unwrap();
+            let mut locked = table.lock(key, true).unwrap();
             crate::Step::new(locked.state(), &rule, &charge, <_>::default()).commit(<_>::default());
-            locked.unlock(&table, true);
+            locked.unlock(true);
         }
         let sweeper = Sweeper::default();
         sweeper.add(&table);

@@ -92,18 +92,19 @@ impl Table {
 
     /// Locks the entry of `key`. `None` if it is new and the table is full, unless `overfill`.
     #[inline(always)]
-    pub(super) fn lock(&self, key: u64, overfill: impl FnOnce() -> bool) -> Option<Locked<'_>> {
+    pub(super) fn lock(&self, key: u64, overfill: bool) -> Option<Locked<'_>> {
         loop {
             let newest = self.newest();
             match newest.map(key).entry(key) {
-                Entry::Occupied(entry) => return Some(Locked { entry, is_new: false }),
+                Entry::Occupied(entry) => return Some(Locked { entry, table: self, is_new: false }),
                 // A reload has added a set meanwhile, where another thread may have put the key.
                 Entry::Vacant(_) if newest.larger.get().is_some() => {}
-                Entry::Vacant(vacant) => return self.fill(vacant, key, newest, overfill()),
+                Entry::Vacant(vacant) => return self.fill(vacant, key, newest, overfill),
             }
         }
     }
 
+    #[inline(never)]
     fn fill<'a>(
         &'a self,
         vacant: VacantEntry<'a, u64, State>,
@@ -113,13 +114,13 @@ impl Table {
     ) -> Option<Locked<'a>> {
         let mut older = self.sets().take_while(|maps| !std::ptr::eq(*maps, newest));
         if let Some((_, state)) = older.find_map(|maps| maps.map(key).remove(&key)) {
-            return Some(Locked { entry: vacant.insert_entry(state), is_new: false });
+            return Some(Locked { entry: vacant.insert_entry(state), table: self, is_new: false });
         }
         let max_keys = self.max_keys.load(Relaxed);
         let grow = |len| (overfill || len < max_keys).then_some(len + 1);
         self.len.fetch_update(Relaxed, Relaxed, grow).ok()?;
         let state = State::new(self.insertions.fetch_add(1, Relaxed));
-        Some(Locked { entry: vacant.insert_entry(state), is_new: true })
+        Some(Locked { entry: vacant.insert_entry(state), table: self, is_new: true })
     }
 
     pub(super) fn removed(&self, count: usize) {
@@ -164,6 +165,7 @@ impl Drop for Table {
 /// A key's state, locked. A new one is in the table already, and has to be kept or removed.
 pub(super) struct Locked<'a> {
     entry: OccupiedEntry<'a, u64, State>,
+    table: &'a Table,
     pub(super) is_new: bool,
 }
 
@@ -173,23 +175,29 @@ impl Locked<'_> {
         self.entry.get_mut()
     }
 
+    /// Whether unlocking takes more than dropping it.
     #[inline(always)]
-    pub(super) fn unlock(mut self, table: &Table, keep: bool) {
-        if let Some(changes) = table.changes.as_ref().filter(|_| keep || !self.is_new)
+    pub(super) fn needs_bookkeeping(&self) -> bool {
+        self.is_new || self.table.changes.is_some()
+    }
+
+    #[inline]
+    pub(super) fn unlock(mut self, keep: bool) {
+        if let Some(changes) = self.table.changes.as_ref().filter(|_| keep || !self.is_new)
             && !self.state().rank().replace(Rank::CHANGED, true)
         {
             lock(changes).push(*self.entry.key());
         }
-        self.unlock_unchanged(table, keep);
+        self.unlock_unchanged(keep);
     }
 
-    #[inline(always)]
-    pub(super) fn unlock_unchanged(self, table: &Table, keep: bool) {
+    #[inline]
+    pub(super) fn unlock_unchanged(self, keep: bool) {
         if !keep {
             self.entry.remove();
-            table.removed(1);
+            self.table.removed(1);
         } else if self.is_new {
-            table.gauges.set_keys(table.len.load(Relaxed));
+            self.table.gauges.set_keys(self.table.len.load(Relaxed));
         }
     }
 }

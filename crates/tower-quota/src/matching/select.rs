@@ -187,7 +187,7 @@ impl Matcher {
             Some(hash) => hash,
             None => facts.hash(selector, &*self.counters)?,
         };
-        selection.push(selector.usual);
+        selection.charges.push(selector.usual);
         if let Some(charge) = selection.charges.last_mut() {
             charge.key = key;
         }
@@ -217,7 +217,7 @@ impl Matcher {
         let charge =
             priced(facts, selector, hash.unwrap_or_else(|| self.counters.hash(&key)), limit)?;
         if limit.is_some() {
-            selection.push(charge);
+            selection.charges.push(charge);
         }
         if has_account {
             selection.accounts.reserve_exact(1);

@@ -7,8 +7,7 @@ use super::grpc_methods::UnconfirmedGrpcMethod;
 use crate::config::Allowance;
 
 pub(crate) type KeyParts<'a> = SmallVec<[KeyPart<'a>; 2]>;
-/// Room for more would have to be copied with each request's state.
-pub(crate) type Charges = SmallVec<[Charge; 1]>;
+pub(crate) type Charges = SmallVec<[Charge; 3]>;
 
 pub(crate) struct Selection {
     /// In file order.
@@ -35,14 +34,6 @@ impl Selection {
     #[inline]
     pub(crate) fn new() -> Self {
         Self { charges: Charges::new(), is_plain: true, accounts: Vec::new(), unconfirmed: None }
-    }
-
-    #[inline(always)]
-    pub(super) fn push(&mut self, charge: Charge) {
-        if self.charges.len() == 1 {
-            self.charges.reserve(3);
-        }
-        self.charges.push(charge);
     }
 
     pub(crate) fn account(&self, charge: &Charge) -> Option<&Account> {

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
-use smallvec::SmallVec;
 use tower_quota_core::{Algorithm, Charge, Limit, Micros, Outcome, Period};
 use tower_quota_wire::names::RETRY_AFTER_MS;
 use tower_quota_wire::{Dialects, Quota};
@@ -15,6 +14,10 @@ use super::refusal::Refusal;
 use super::{Responder, Wording};
 use crate::lock;
 use crate::policies::ActivePolicy;
+
+/// Fills the room for a quota until it is known.
+const BLANK: Quota<'_> =
+    Quota { name: "", unit: "", limit: 0, window: None, remaining: 0, reset: 0, cost: 0 };
 
 /// What kind of response an admitted request has got.
 #[derive(Clone, Copy)]
@@ -190,7 +193,40 @@ impl Responder {
         all: impl Iterator<Item = Shown> + Clone,
         age: Option<Micros>,
     ) {
-        let (mut quotas, mut last_header) = (SmallVec::<[Quota<'_>; 4]>::new(), None);
+        let mut rest = all.clone();
+        match (rest.next(), rest.size_hint().1) {
+            (None, _) => {}
+            // Knowing the length, the compiler drops every loop.
+            (Some(only), Some(0)) => self.write_list(headers, [only].into_iter(), &mut [BLANK], age),
+            _ => self.write_several(headers, all, age),
+        }
+    }
+
+    #[inline(never)]
+    fn write_several(
+        &self,
+        headers: &mut HeaderMap,
+        all: impl Iterator<Item = Shown> + Clone,
+        age: Option<Micros>,
+    ) {
+        let most = all.size_hint().1.unwrap_or_else(|| all.clone().count());
+        let (mut few, mut many) = ([BLANK; 4], Vec::new());
+        let room = few.get_mut(..most).unwrap_or_else(|| {
+            many.resize(most, BLANK);
+            &mut many
+        });
+        self.write_list(headers, all, room, age);
+    }
+
+    #[inline(always)]
+    fn write_list<'a>(
+        &'a self,
+        headers: &mut HeaderMap,
+        all: impl Iterator<Item = Shown> + Clone,
+        room: &mut [Quota<'a>],
+        age: Option<Micros>,
+    ) {
+        let (mut count, mut last_header) = (0, None);
         let (mut are_usual, mut are_advertised, mut is_spent) = (true, true, false);
         for shown in all.clone() {
             let Wording { policy, policy_header, .. } = &self.wordings[shown.policy];
@@ -198,11 +234,13 @@ impl Responder {
             are_advertised &= policy.is_advertised;
             is_spent |= shown.is_spent();
             last_header = policy_header.as_ref();
-            quotas.push(shown.quota(policy));
+            room[count] = shown.quota(policy);
+            count += 1;
         }
         if let Some(age) = age.filter(|_| is_spent) {
             self.write_waits(headers, all, age);
         }
+        let quotas = &mut room[..count];
         let policy_header = match &self.usual_policy_header {
             _ if !are_usual => None,
             _ if quotas.len() == 1 => last_header,
@@ -211,7 +249,7 @@ impl Responder {
         };
         // Rounded up like the reset itself, so that the sum is never early.
         let unix_time = || self.clock.now().utc.ceil_seconds();
-        self.dialects.write(headers, &mut quotas, policy_header, unix_time);
+        self.dialects.write(headers, quotas, policy_header, unix_time);
     }
 }
 
@@ -242,12 +280,12 @@ pub(super) fn usual_policy_header(policies: &[&Arc<ActivePolicy>]) -> Option<Hea
         };
         quotas.push(idle.quota(policy));
     }
-    Dialects::policy_header(&quotas).map(kept_for_good)
+    Dialects::policy_header(&quotas).map(leak_as_static)
 }
 
 /// A static value is cloned without counting references, which every core would fight over. So the first few
 /// different values are never freed.
-fn kept_for_good(value: HeaderValue) -> HeaderValue {
+fn leak_as_static(value: HeaderValue) -> HeaderValue {
     const MOST_BYTES: usize = 64 * 1024;
     static KEPT: Mutex<(BTreeSet<&str>, usize)> = Mutex::new((BTreeSet::new(), 0));
     let ((kept, bytes), Ok(text)) = (&mut *lock(&KEPT), value.to_str()) else { return value };

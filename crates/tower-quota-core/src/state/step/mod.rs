@@ -88,7 +88,7 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
             self.state.full_mut().in_flight += 1;
             return Outcome { receipt: Some(Receipt::default()), ..self.outcome(verdict) };
         }
-        self.count_request();
+        let generation = self.count_request().generation.into();
         self.save_slower_plans_bucket();
         if !Self::IS_PLAIN && self.charge.refundable {
             let record = self.state.full_mut();
@@ -100,7 +100,6 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
         } else if !Self::IS_PLAIN && self.tracks_settled() {
             self.with_settled(|settled| settled.spend(cost));
         }
-        let generation = self.state.rank().generation.into();
         let receipt = Receipt { generation, ..self.counter().spend(cost) };
         let standing = self.keep();
         Outcome { verdict, standing: Some(standing), receipt: Some(receipt), starts_block: false }
@@ -240,10 +239,11 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
     }
 
     #[inline(always)]
-    fn count_request(&mut self) {
+    fn count_request(&mut self) -> &Rank {
         let has_refilled = self.state.refills() <= self.now.monotonic;
         let rank = self.state.rank();
         rank.requests = if has_refilled { 1 } else { rank.requests.saturating_add(1) };
+        rank
     }
 
     /// Call it before each write to the tally.
