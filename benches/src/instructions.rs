@@ -92,6 +92,8 @@ fn count(setup: usize, contender: Contender) -> Result<Count, Error> {
         .arg(format!("--callgrind-out-file={}", profile.path().display()))
         .arg(std::env::current_exe()?)
         .env(CASE, format!("{setup} {}", contender as usize))
+        // Otherwise the allocator's own work changes by hundreds of instructions with the heap's history.
+        .env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=1000")
         .output()
         .map_err(|error| format!("cannot run valgrind: {error}"))?;
     if !run.status.success() {

@@ -55,7 +55,7 @@ const POLICIES: &[(&str, Through)] = &[
     ("costs = { paths = '/v1/{*rest}', cost = 5 }", Through::Requests),
     ("count_statuses = 401", Through::Requests),
     (
-        "algorithm = 'concurrency';limit = 100;max_wait = '1s';priorities = { methods = 'GET', priority = 'critical' }",
+        "algorithm = 'concurrency';limit = 100;max_wait = '1s';local = true;priorities = { methods = 'GET', priority = 'critical' }",
         Through::Requests,
     ),
     ("local = true", Through::Redis),
@@ -78,9 +78,9 @@ pub(crate) fn beside_last(report: &mut Report) -> Result<(), Error> {
             format!("layer {}", file(&format!("store.redis = {{ {store} }}")))
         };
         let cells = [
-            (through != Through::Redis, in_memory("layer"), 61),
-            (through == Through::All, in_memory("check"), 61),
-            (through != Through::Memory, [0, 1].map(in_redis), 11),
+            (through != Through::Redis, in_memory("layer"), 31),
+            (through == Through::All, in_memory("check"), 31),
+            (through != Through::Memory, [0, 1].map(in_redis), 7),
         ];
         let mut line = format!("`{}`", settings.replace(';', ", "));
         for (is_measured, cases, rounds) in cells {
@@ -116,7 +116,12 @@ fn build_released() -> Result<PathBuf, Error> {
         fs::create_dir_all(format!("{folder}/benches/src/bin"))?;
         run(Command::new("tar").args(["-xf", &archive, "-C", &folder]))?;
     }
-    fs::write(format!("{folder}/benches/src/bin/released-probe.rs"), include_str!("bin/probe.rs"))?;
+    let (copy, source) =
+        (format!("{folder}/benches/src/bin/released-probe.rs"), include_str!("bin/probe.rs"));
+    // Writing the same text would make cargo build it again.
+    if fs::read_to_string(&copy).ok().as_deref() != Some(source) {
+        fs::write(copy, source)?;
+    }
     build(&folder, "released-probe")
 }
 

@@ -62,7 +62,8 @@ fn checking_policies_opens_and_creates_no_store_file() {
     let (store, file) = (folder.path().join("quota.db"), folder.path().join("policies.toml"));
     let text = format!("store.file = {store:?}\n[[policy]]\nname = 'p'\nlimit = '5/month'");
     std::fs::write(&file, &text).unwrap();
-    let settings = tower_quota::Settings::check_text(&text, tower_quota::Format::Toml).unwrap();
+    let settings =
+        tower_quota::Settings::check_text(&text, tower_quota::Format::Toml, |_| None).unwrap();
     assert_eq!(tower_quota::Settings::check_file(&file, |_| None).unwrap(), settings);
     assert!(settings.clone().check().is_ok() && settings.visit().is_err() && !store.exists());
 

@@ -92,6 +92,21 @@ fn a_caller_who_leaves_an_inner_queue_is_refunded_outside_too() {
 }
 
 #[test]
+fn a_refusal_after_a_wait_in_an_inner_queue_costs_nothing_however_much_has_refilled() {
+    let slots = policy("slots", "algorithm = 'concurrency'; limit = 1; max_wait = '1s'");
+    let api = Api::new(&(slots + &policy("per-ip", "limit = '1/s'; burst = 2")));
+    let mut outer = stack!(api.layer.only(["per-ip"]).unwrap(), &api.layer);
+    let holder = api.start(&get("/").from("192.0.2.1"));
+    api.advance(1.0);
+    let queued = outer.call(get("/").request());
+    now(api.layer.limiter().check("per-ip", "192.0.2.1")).unwrap();
+    api.advance(1.0);
+    assert_eq!(now(queued).unwrap().status(), 429);
+    assert_eq!(left_for_the_address(&api), 2);
+    drop(holder);
+}
+
+#[test]
 fn an_unknown_name_or_a_reload_that_drops_one_in_use_is_an_error() {
     let api = api("limit = '2/100s'");
     assert!(matches!(api.layer.only(["per_ip"]), Err(LimiterError::UnknownPolicy(_))));

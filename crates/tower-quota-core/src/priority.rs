@@ -1,5 +1,6 @@
 /// How much a request matters when not all can be served.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum Priority {
     /// Shed first.
     Low,

@@ -5,8 +5,8 @@
 //! use tower_quota::{Format, Settings};
 //!
 //! let file = |limit| format!(r#"{{ "policy": {{ "name": "api", "limit": "{limit}" }} }}"#);
-//! let old = Settings::check_text(&file("100/min"), Format::Json)?;
-//! let new = Settings::check_text(&file("10/min"), Format::Json)?;
+//! let old = Settings::check_text(&file("100/min"), Format::Json, |_| None)?;
+//! let new = Settings::check_text(&file("10/min"), Format::Json, |_| None)?;
 //!
 //! assert!(tower_quota_describe::warnings(&new).is_empty());
 //! assert!(tower_quota_describe::changes(&old, &new)[0].is_breaking);

@@ -225,7 +225,9 @@ impl<'a> Driver<'a> {
     fn dispatch(&mut self, lanes: &mut Lanes, mut job: Job) {
         let slot = self.link.hash_slot(&job.charges[0]);
         if job.charges.iter().any(|charge| self.link.hash_slot(charge) != slot) {
-            job.reply.take().into_iter().for_each(|reply| drop(reply.send(JobReply::default())));
+            if let Some(reply) = job.reply.take() {
+                drop(reply.send(JobReply::default()));
+            }
             return;
         }
         let has_room = lanes.records < MAX_BACKLOG.min(job.charges[0].rule().max_keys);

@@ -104,7 +104,8 @@ impl Target {
         let _ = match self.limit.period() {
             Period::Seconds(seconds) => write!(name, "{seconds}{suffix}"),
             Period::Month => write!(name, "month{suffix}"),
-            _ => write!(name, "now{suffix}"),
+            Period::AtOnce => write!(name, "now{suffix}"),
+            other => unreachable!("core has this crate's version, but {other:?} has no name here"),
         };
         name
     }

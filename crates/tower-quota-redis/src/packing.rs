@@ -261,6 +261,7 @@ fn shape(charge: &Target) -> (Kind, &'static [&'static str]) {
         Algorithm::Concurrency if rule.max_wait > Micros::ZERO => {
             (Kind::Slots, &[":slots", ":queue", ":waiting"])
         }
-        _ => (Kind::Slots, &[":slots"]),
+        Algorithm::Concurrency | Algorithm::Adaptive => (Kind::Slots, &[":slots"]),
+        other => unreachable!("core has this crate's version, but the script lacks {other}"),
     }
 }

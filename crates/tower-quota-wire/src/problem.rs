@@ -41,6 +41,7 @@ pub struct Problem<'a> {
 }
 
 /// A problem's JSON up to the members that change from one refusal to the next.
+#[doc(hidden)]
 #[derive(Clone, Debug)]
 pub struct ProblemHead(Vec<u8>);
 
@@ -54,6 +55,7 @@ impl Problem<'_> {
     }
 
     /// Everything but `retry_after` and `retry_safe`, to make many bodies from.
+    #[doc(hidden)]
     pub fn head(self) -> ProblemHead {
         let mut json = Self { retry_after: None, retry_safe: false, ..self }.to_json();
         json.pop();

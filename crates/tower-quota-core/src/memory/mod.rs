@@ -197,8 +197,9 @@ impl Counters for Opened {
         let mut hasher = self.store.hasher;
         for part in key {
             part.write(
-#[inline(always)]
-|bytes| hasher.write(bytes));
+                #[inline(always)]
+                |bytes| hasher.write(bytes),
+            );
         }
         KeyHash([hasher.finish(), 0])
     }

@@ -96,7 +96,9 @@ impl Table {
         loop {
             let newest = self.newest();
             match newest.map(key).entry(key) {
-                Entry::Occupied(entry) => return Some(Locked { entry, table: self, is_new: false }),
+                Entry::Occupied(entry) => {
+                    return Some(Locked { entry, table: self, is_new: false });
+                }
                 // A reload has added a set meanwhile, where another thread may have put the key.
                 Entry::Vacant(_) if newest.larger.get().is_some() => {}
                 Entry::Vacant(vacant) => return self.fill(vacant, key, newest, overfill),

@@ -1,6 +1,8 @@
 //! How `diff` judges a setting. Several settings make up one aspect, which is reported in one sentence.
 
 use super::definition::Policy;
+use super::redis::{Redis, Sentinel, Tls};
+use super::requests::Exemption;
 use super::settings::Settings;
 use super::table::Section;
 
@@ -50,6 +52,10 @@ impl FileAspect {
     pub fn breaks(self, old: &Settings, new: &Settings, is_tighter: bool) -> bool {
         breaks(self, old, new, is_tighter)
             || breaks(self, &old.client_ip, &new.client_ip, is_tighter)
+            || may_break::<Exemption>(self, is_tighter)
+            || may_break::<Redis>(self, is_tighter)
+            || may_break::<Sentinel>(self, is_tighter)
+            || may_break::<Tls>(self, is_tighter)
     }
 }
 
@@ -59,5 +65,14 @@ fn breaks<T: Section>(aspect: T::Aspect, old: &T, new: &T, is_tighter: bool) -> 
         Breaks::Always => true,
         Breaks::IfTighter => is_tighter,
         Breaks::When(breaks) => breaks(old, new),
+    })
+}
+
+/// For tables that cannot be paired up as an old one and a new one.
+fn may_break<T: Section>(aspect: T::Aspect, is_tighter: bool) -> bool {
+    T::ROWS.iter().filter(|row| row.aspect == aspect).any(|row| match row.breaks {
+        Breaks::Never => false,
+        Breaks::IfTighter => is_tighter,
+        Breaks::Always | Breaks::When(_) => true,
     })
 }

@@ -109,7 +109,7 @@ settings! {
         /// The most requests that wait for one key's slots; by default 1,000, or ten times the limit
         /// if that is more, and 10,000 under an adaptive policy. Any further request is refused at once.
         max_queue: Option<u64> = None,
-            kind: Optional(Count(1, MAX_COUNT, "write at least 1; for concurrency with no queue, drop `max_wait`")),
+            kind: Optional(Count(1, MAX_COUNT, "write at least 1, and at most 1,000,000,000,000; for concurrency with no queue, drop `max_wait`")),
             about: "The most requests that wait for one key's slots. The default is 1,000, ten times the limit, or 10,000 under adaptive.",
             only: Algorithm::counts_in_flight,
             diff: (Terms, When(has_shorter_queue)),

@@ -21,7 +21,7 @@ pub(crate) struct Shared {
     /// It is first so that it is dropped, and delivers what it has, before the store goes.
     pub(super) bookkeeper: Arc<Bookkeeper>,
     pub(super) store: Arc<dyn Store>,
-    is_remote: bool,
+    may_be_remote: bool,
     pub(super) records: Arc<dyn Records>,
     pub(crate) clock: Arc<dyn Clock>,
     pub(super) delivery: Arc<Delivery>,
@@ -32,10 +32,9 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    /// `is_remote` says whether `store` has a remote one inside it.
     pub(super) fn new(
         store: Arc<dyn Store>,
-        is_remote: bool,
+        may_be_remote: bool,
         clock: Arc<dyn Clock>,
         hook: Option<EventHook>,
     ) -> Self {
@@ -44,7 +43,7 @@ impl Shared {
         Self {
             bookkeeper: Arc::new(Bookkeeper::new(&*records, Arc::clone(&clock))),
             store,
-            is_remote,
+            may_be_remote,
             records,
             clock,
             delivery: Arc::new(Delivery::new(hook)),
@@ -83,14 +82,15 @@ impl Compiled {
             |(index, (policy, rule))| Arc::new(ActivePolicy::new(index, policy, rule, &*counters));
         let policies: Vec<_> =
             settings.policies.iter().zip(rules).enumerate().map(activate).collect();
+        let has_queues = policies.iter().any(|policy| policy.rule.max_wait > Micros::ZERO);
         let needs = |policy: &ActivePolicy| Needs {
             accounts: claims[policy.index].is_some() || policy.definition.lists_callers(),
             final_prices: claims[policy.index].is_some(),
-            remote_store: shared.is_remote && !policy.rule.local,
+            late_refunds: has_queues || shared.may_be_remote && !policy.rule.local,
         };
         let (keeper, delivery) = (&shared.bookkeeper, Arc::clone(&shared.delivery));
         Self {
-            has_queues: policies.iter().any(|policy| policy.rule.max_wait > Micros::ZERO),
+            has_queues,
             matcher: Matcher::new(
                 settings,
                 &policies,

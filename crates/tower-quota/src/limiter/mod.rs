@@ -16,13 +16,14 @@ mod state;
 #[cfg(feature = "watch")]
 mod watch;
 
+use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue};
-use tower_quota_core::{Clock, Store, SystemClock, Tiered};
+use tower_quota_core::{Clock, MemoryStore, Store, SystemClock, Tiered};
 
 pub(crate) use self::admit::Decided;
 pub(crate) use self::compiled::Compiled;
@@ -68,6 +69,7 @@ pub struct LimiterBuilder {
     policies: Policies,
     clock: Option<Arc<dyn Clock>>,
     store: Option<Arc<dyn Store>>,
+    may_be_remote: bool,
     event_hook: Option<EventHook>,
 }
 
@@ -79,7 +81,9 @@ impl LimiterBuilder {
 
     /// Keeps all spending in `store`, in place of the one that the policies name.
     pub fn store(self, store: impl Store) -> Self {
-        Self { store: Some(Arc::new(store)), ..self }
+        // Any other store may wrap a remote one.
+        let may_be_remote = !(&store as &dyn Any).is::<MemoryStore>();
+        Self { store: Some(Arc::new(store)), may_be_remote, ..self }
     }
 
     /// Calls `hook` with each [`Event`], in order, on a thread of its own, so it may block. It can
@@ -93,11 +97,10 @@ impl LimiterBuilder {
     pub fn build(self) -> Limiter {
         let clock = self.clock.unwrap_or_else(|| Arc::new(SystemClock::new()));
         let settings = self.policies.settings();
-        let is_remote = self.store.as_ref().map_or(settings.has_redis(), |store| store.is_remote());
         let store = self.store.unwrap_or_else(|| self.policies.storage.store(settings, &clock));
         let store = Tiered::around(store, Arc::clone(&clock));
         let has_local = settings.policies.iter().any(|policy| policy.local);
-        let shared = Arc::new(Shared::new(store, is_remote, clock, self.event_hook));
+        let shared = Arc::new(Shared::new(store, self.may_be_remote, clock, self.event_hook));
         let compiled = ArcSwap::from_pointee(Compiled::new(self.policies, Arc::clone(&shared)));
         // A request under `local` policies does not wait for the orders, so they are fetched ahead.
         if has_local && tokio::runtime::Handle::try_current().is_ok() {
@@ -115,7 +118,8 @@ impl Limiter {
 
     /// Starts a limiter with a clock, a store or a hook of your own.
     pub fn builder(policies: Policies) -> LimiterBuilder {
-        LimiterBuilder { policies, clock: None, store: None, event_hook: None }
+        let may_be_remote = policies.settings().has_redis();
+        LimiterBuilder { policies, clock: None, store: None, may_be_remote, event_hook: None }
     }
 
     /// The policies in force.

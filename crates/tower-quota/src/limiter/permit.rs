@@ -168,7 +168,7 @@ impl Permit {
     #[inline(never)]
     fn add_headers(&self, headers: &mut HeaderMap, kind: Outgoing) {
         let RequestState { compiled, selection, .. } = &*self.state;
-        if self.state.has_company() {
+        if self.state.has_other_layers() {
             return self.add_headers_of_all_layers(headers, kind);
         }
         let shown = compiled.responder.shown(&selection.charges, &self.outcomes);

@@ -17,7 +17,7 @@ pub(crate) type PendingOutcomes = BoxFuture<Vec<(usize, Outcome)>>;
 /// The mutexes are never locked. They only let a body that holds this be `Sync`.
 pub(super) struct Running {
     cost: RunningCost,
-    streams: Streams,
+    pub(super) streams: Streams,
     /// For each charge, what has been spent beyond its cost so far.
     pub(super) paid: Vec<u64>,
     due: Micros,
@@ -61,11 +61,6 @@ impl Running {
             self.standings = None;
             self.set_ceiling(state, standings.into_iter());
         }
-    }
-
-    /// Whether something is still to be billed when the body ends.
-    pub(super) fn has_streams(&self) -> bool {
-        !self.streams.is_empty()
     }
 
     /// The body has ended. Returns the total.

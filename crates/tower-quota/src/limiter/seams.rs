@@ -3,7 +3,7 @@
 //! | Seam | When | May | Part |
 //! |---|---|---|---|
 //! | `adjust` | Before the store | Change a limit, or forbid | orders |
-//! | `enter` | After the store | Delay or shed | shedding |
+//! | `enter`, `free_seats` | After the store, and at the response | Delay or shed | shedding |
 //! | `decided`, `answered`, `streamed`, `settled`, `ended` | After the decision, and at the end | Only watch | usage, events |
 
 use smallvec::SmallVec;
@@ -157,4 +157,19 @@ fn enter(mut permit: Permit) -> Answer<Decided> {
         }
         Err(policy) => Err(permit.state.refuse(permit.state.compiled.responder.overloaded(policy))),
     })
+}
+
+impl Permit {
+    pub(super) fn free_seats(&mut self, status: u16) {
+        if let Some(extras) = &mut self.extras {
+            for seat in extras.seats.drain(..) {
+                seat.finish(status);
+            }
+        }
+    }
+}
+
+/// Whether something is still to be billed when the body ends.
+pub(super) fn is_billed_at_end(streams: &Streams) -> bool {
+    !streams.is_empty()
 }

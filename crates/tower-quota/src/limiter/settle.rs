@@ -8,6 +8,7 @@ use tower_quota_wire::{Grpc, effective_status};
 
 use super::permit::{Permit, Stage, delay};
 use super::running::{PendingOutcomes, Running, gather};
+use super::seams::is_billed_at_end;
 use super::state::RequestState;
 use crate::extension::{Answered, RunningCost};
 use crate::response::Refusal;
@@ -139,7 +140,7 @@ impl Permit {
     pub(crate) fn needed_until_body_ends(&self) -> bool {
         self.stage != Stage::Over
             && (self.outcomes.iter().any(|outcome| outcome.receipt.is_some())
-                || self.running().is_some_and(Running::has_streams))
+                || self.running().is_some_and(|running| is_billed_at_end(&running.streams)))
     }
 
     pub(crate) fn poll_running(&mut self, cx: &mut Context<'_>) {
@@ -150,12 +151,6 @@ impl Permit {
 
     fn running(&self) -> Option<&Running> {
         self.extras.as_ref()?.running.as_deref()
-    }
-
-    fn free_seats(&mut self, status: u16) {
-        if let Some(extras) = &mut self.extras {
-            extras.seats.drain(..).for_each(|seat| seat.finish(status));
-        }
     }
 
     /// A request counts as admitted only once no inner layer can refuse it.

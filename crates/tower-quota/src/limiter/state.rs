@@ -165,7 +165,7 @@ impl RequestState {
 
     /// Whether the request has met other layers, which may have to be [merged](Self::merge) with.
     #[inline]
-    pub(super) fn has_company(&self) -> bool {
+    pub(super) fn has_other_layers(&self) -> bool {
         self.is_nested() || self.has_inner.load(Relaxed)
     }
 

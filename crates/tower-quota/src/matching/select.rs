@@ -55,7 +55,7 @@ pub(crate) struct Scope<'a> {
     pub(crate) on_shadow_fault: fn(&ActivePolicy, &Fault),
 }
 
-/// Who else than its own policy may take a charge back.
+/// Who may take a charge back, apart from its own policy.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Refunds {
     Nobody,

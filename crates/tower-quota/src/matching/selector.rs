@@ -21,8 +21,8 @@ pub(crate) struct Needs {
     pub(crate) accounts: bool,
     /// An estimate has to be told from a final price.
     pub(crate) final_prices: bool,
-    /// Its counters are in another process.
-    pub(crate) remote_store: bool,
+    /// A refund may come a long time after its charge: there is a queue, or a store in another process.
+    pub(crate) late_refunds: bool,
 }
 
 pub(crate) struct Selector {
@@ -149,11 +149,12 @@ impl Selector {
     }
 
     /// Whether a charge that an inner layer may take back has to be marked as refundable. Any charge can be
-    /// taken back. The mark keeps it from starting a block or an event, and from a remote store's kept refusals.
+    /// taken back. The mark keeps it from starting a block or an event and from a remote store's kept refusals, and
+    /// makes a token bucket's refund exact however much has refilled meanwhile.
     pub(super) fn marks_outer_charges(&self) -> bool {
         self.policy.rule.block_for > Micros::ZERO
             || self.needs.final_prices
-            || self.needs.remote_store
+            || self.needs.late_refunds
     }
 
     /// Whether some callers who share a key under `other` have keys of their own under this.

@@ -197,7 +197,9 @@ impl Responder {
         match (rest.next(), rest.size_hint().1) {
             (None, _) => {}
             // Knowing the length, the compiler drops every loop.
-            (Some(only), Some(0)) => self.write_list(headers, [only].into_iter(), &mut [BLANK], age),
+            (Some(only), Some(0)) => {
+                self.write_list(headers, [only].into_iter(), &mut [BLANK], age)
+            }
             _ => self.write_several(headers, all, age),
         }
     }

@@ -43,8 +43,8 @@ struct Wording {
     scope: Vec<String>,
     /// The `RateLimit-Policy` of a response that shows it alone.
     policy_header: Option<HeaderValue>,
-    /// How the body begins when it alone refuses.
-    problem_head: OnceLock<ProblemHead>,
+    /// How the body begins when it is the one named, for the first few lists of policies that refuse.
+    problem_heads: [OnceLock<(Vec<usize>, ProblemHead)>; 4],
 }
 
 impl Responder {
@@ -59,7 +59,7 @@ impl Responder {
             reason: policy.definition.effective_reason(),
             scope: policy.definition.key.iter().map(|part| part.name().to_owned()).collect(),
             policy_header: usual_policy_header(&[policy]),
-            problem_head: OnceLock::new(),
+            problem_heads: <_>::default(),
         };
         let advertised: Vec<_> = policies.iter().filter(|policy| policy.is_advertised).collect();
         Self {

@@ -176,18 +176,21 @@ impl Refusal {
         response
     }
 
-    /// Most of the body is the same whenever one policy alone has a wait.
+    /// Most of the body is the same whenever the same policies have a wait.
     fn json(&self) -> Vec<u8> {
-        match &self.0.cause {
-            Cause::Verdicts { policy, verdict: Verdict::Refused { .. }, violated }
-                if violated.len() == 1 =>
-            {
-                let head = &self.0.responder.wordings[*policy].problem_head;
-                head.get_or_init(|| self.problem().head())
-                    .to_json(self.seconds(), self.is_retry_safe())
+        if let Cause::Verdicts { policy, verdict: Verdict::Refused { .. }, violated } =
+            &self.0.cause
+        {
+            let violated = violated.iter().map(|(policy, _)| policy);
+            for kept in &self.0.responder.wordings[*policy].problem_heads {
+                let (policies, head) = kept
+                    .get_or_init(|| (violated.clone().copied().collect(), self.problem().head()));
+                if policies.iter().eq(violated.clone()) {
+                    return head.to_json(self.seconds(), self.is_retry_safe());
+                }
             }
-            _ => self.problem().to_json(),
         }
+        self.problem().to_json()
     }
 
     fn terms(&self) -> (StatusCode, &str) {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use tower_quota_core::{Charge, KeyHash, Limit};
 
-use super::Desk;
+use super::Snapshot;
 use crate::config::Allowance;
 use crate::limiter::LimiterError;
 use crate::matching::{Caller, Label};
@@ -62,7 +62,7 @@ impl KnownCaller {
     }
 }
 
-impl Desk {
+impl Snapshot {
     pub(super) async fn look_up(
         &self,
         policy: &str,

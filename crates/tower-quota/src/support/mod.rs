@@ -18,9 +18,9 @@ use crate::policies::ActivePolicy;
 use crate::usage::Book;
 
 /// One version of the policies, kept for as long as a question takes.
-struct Desk(Arc<Compiled>);
+struct Snapshot(Arc<Compiled>);
 
-impl Desk {
+impl Snapshot {
     fn of(limiter: &Limiter) -> Self {
         Self(limiter.compiled())
     }
@@ -39,7 +39,7 @@ impl Desk {
     }
 }
 
-impl Deref for Desk {
+impl Deref for Snapshot {
     type Target = Compiled;
 
     fn deref(&self) -> &Compiled {

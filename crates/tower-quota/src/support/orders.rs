@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tower_quota_core::{Algorithm, MAX_COUNT, Micros};
 
-use super::Desk;
+use super::Snapshot;
 use super::known_caller::KnownCaller;
 use crate::config::Allowance;
 use crate::limiter::{Limiter, LimiterError};
@@ -23,33 +23,33 @@ impl Limiter {
         caller: impl Into<Caller>,
         amount: u64,
     ) -> Result<(), LimiterError> {
-        let desk = Desk::of(self);
-        let found = desk.look_up(policy, &caller.into()).await?;
+        let snapshot = Snapshot::of(self);
+        let found = snapshot.look_up(policy, &caller.into()).await?;
         let (policy, rule) =
-            (&desk.policies[found.charge.policy], &desk.policies[found.charge.policy].rule);
+            (&snapshot.policies[found.charge.policy], &snapshot.policies[found.charge.policy].rule);
         require((1..=MAX_COUNT).contains(&amount), "a grant is from 1 to 1,000,000,000,000 units")?;
         require(
             !policy.is_concurrency(),
             "a limit on requests in flight has no period to add units to; use an override",
         )?;
         require(
-            found.is_plan_known || desk.one_limit_per_period(policy, None).len() == 1,
+            found.is_plan_known || snapshot.one_limit_per_period(policy, None).len() == 1,
             "the policy's plans have different periods, so a grant needs the caller's plan",
         )?;
-        let effect = desk.orders.effect(found.charge, found.allowance);
+        let effect = snapshot.orders.effect(found.charge, found.allowance);
         let limit = effect.allowance.limit().filter(|limit| !limit.is_unlimited());
         let limit = limit.ok_or_else(|| LimiterError::Order("this caller is unlimited or blocked, so it has no limit to add to; use an override".to_owned()))?;
         let mut charge = found.charge;
         charge.limit = limit;
 
-        let now = desk.utc();
+        let now = snapshot.utc();
         let (by_calendar, period) = (rule.window(&charge, now).end, limit.period().length());
         let mut order =
-            desk.order(&KnownCaller { charge, ..found }, OrderKind::Grant(amount), None);
+            snapshot.order(&KnownCaller { charge, ..found }, OrderKind::Grant(amount), None);
         // The record stays for as long as there could be anything to write off.
         let (until, lingers) = match rule.algorithm.for_limit(&limit) {
             Algorithm::FixedWindow => {
-                let standing = desk.counters.peek(&charge).await?.standing.unwrap_or_default();
+                let standing = snapshot.counters.peek(&charge).await?.standing.unwrap_or_default();
                 let until = window_end(&charge, &standing).unwrap_or(by_calendar);
                 order.unopened = (standing.used == 0 && until == by_calendar).then_some(now);
                 (until, Micros::ZERO)
@@ -65,7 +65,7 @@ impl Limiter {
             Algorithm::SlidingWindow => (Micros((now.0 / period.0 + 1) * period.0), period),
             _ => (now + period, Micros::ZERO),
         };
-        Ok(desk
+        Ok(snapshot
             .orders
             .give(&charge, &Order { until: Some(system_time(until)), ..order }, lingers)
             .await?)
@@ -89,15 +89,15 @@ impl Limiter {
         allowance: impl Into<Allowance>,
         span: Option<Duration>,
     ) -> Result<(), LimiterError> {
-        let (desk, allowance) = (Desk::of(self), allowance.into());
-        let found = desk.look_up(policy, &caller.into()).await?;
-        let policy = &desk.policies[found.charge.policy];
+        let (snapshot, allowance) = (Snapshot::of(self), allowance.into());
+        let found = snapshot.look_up(policy, &caller.into()).await?;
+        let policy = &snapshot.policies[found.charge.policy];
         require(
             !policy.definition.is_adaptive(),
             "an adaptive policy has no limit for each caller to override",
         )?;
         if let Some(limit) = allowance.limit() {
-            let used = desk.one_limit_per_period(policy, Some(found.charge.limit));
+            let used = snapshot.one_limit_per_period(policy, Some(found.charge.limit));
             let examples: Vec<_> = used
                 .iter()
                 .filter_map(|used| used.with_count(limit.count().min(MAX_COUNT)).ok())
@@ -114,8 +114,8 @@ impl Limiter {
                 return Err(LimiterError::Caller(Fault::WrongLimit));
             }
         }
-        let order = desk.order(&found, OrderKind::Override(allowance), desk.after(span)?);
-        Ok(desk.orders.give(&found.charge, &order, Micros::ZERO).await?)
+        let order = snapshot.order(&found, OrderKind::Override(allowance), snapshot.after(span)?);
+        Ok(snapshot.orders.give(&found.charge, &order, Micros::ZERO).await?)
     }
 
     /// Ends a caller's override. Returns whether it had one.
@@ -134,14 +134,14 @@ impl Limiter {
         caller: impl Into<Caller>,
         span: Option<Duration>,
     ) -> Result<(), LimiterError> {
-        let desk = Desk::of(self);
-        let found = desk.look_up(policy, &caller.into()).await?;
+        let snapshot = Snapshot::of(self);
+        let found = snapshot.look_up(policy, &caller.into()).await?;
         require(
-            !desk.policies[found.charge.policy].rule.shadow,
+            !snapshot.policies[found.charge.policy].rule.shadow,
             "a shadow policy refuses nobody; ban the caller under another",
         )?;
-        let order = desk.order(&found, OrderKind::Ban, desk.after(span)?);
-        Ok(desk.orders.give(&found.charge, &order, Micros::ZERO).await?)
+        let order = snapshot.order(&found, OrderKind::Ban, snapshot.after(span)?);
+        Ok(snapshot.orders.give(&found.charge, &order, Micros::ZERO).await?)
     }
 
     /// Ends a caller's ban. Returns whether it had one.
@@ -165,13 +165,13 @@ impl Limiter {
         caller: Caller,
         like: OrderKind,
     ) -> Result<bool, LimiterError> {
-        let desk = Desk::of(self);
-        let KnownCaller { charge, .. } = desk.look_up(policy, &caller).await?;
-        Ok(desk.orders.lift(&charge, like).await?)
+        let snapshot = Snapshot::of(self);
+        let KnownCaller { charge, .. } = snapshot.look_up(policy, &caller).await?;
+        Ok(snapshot.orders.lift(&charge, like).await?)
     }
 }
 
-impl Desk {
+impl Snapshot {
     fn order(&self, found: &KnownCaller, kind: OrderKind, until: Option<Micros>) -> Order {
         let is_grant = matches!(kind, OrderKind::Grant(_));
         Order {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tower_quota_core::Day;
 use tower_quota_core::ledger::SHARDS;
 
-use super::Desk;
+use super::Snapshot;
 use crate::limiter::{Limiter, LimiterError};
 use crate::matching::{Caller, Label};
 use crate::policies::ActivePolicy;
@@ -64,10 +64,10 @@ impl Limiter {
         days: RangeInclusive<Day>,
         cursor: Cursor,
     ) -> Result<Page<DailyUsage>, LimiterError> {
-        let (desk, days) = (Desk::of(self), half_open(&days)?);
-        let policy = desk.matcher.find(policy)?;
+        let (snapshot, days) = (Snapshot::of(self), half_open(&days)?);
+        let policy = snapshot.matcher.find(policy)?;
         let (book, keeper, mut page) =
-            (desk.metered_book(policy).await?, &desk.books.keeper, Page::at(cursor));
+            (snapshot.metered_book(policy).await?, &snapshot.books.keeper, Page::at(cursor));
         if cursor == Cursor::default() {
             page.warnings = keeper.warnings(&book, &days).await?;
             if !policy.definition.is_metered() {
@@ -89,26 +89,26 @@ impl Limiter {
         caller: impl Into<Caller>,
         days: RangeInclusive<Day>,
     ) -> Result<DailyUsage, LimiterError> {
-        let (desk, days) = (Desk::of(self), half_open(&days)?);
-        let policy = desk.matcher.find(policy)?;
+        let (snapshot, days) = (Snapshot::of(self), half_open(&days)?);
+        let policy = snapshot.matcher.find(policy)?;
         let caller =
-            desk.matcher.account_of(&caller.into(), policy).map_err(LimiterError::Caller)?;
+            snapshot.matcher.account_of(&caller.into(), policy).map_err(LimiterError::Caller)?;
         let (book, keeper, key) =
-            (desk.metered_book(policy).await?, &desk.books.keeper, caller.charge.key);
+            (snapshot.metered_book(policy).await?, &snapshot.books.keeper, caller.charge.key);
         let account = keeper.account(&book, key, keeper.note(&book, key).await?, days).await?;
-        Ok(DailyUsage::of(&account, || desk.label(policy, &caller.key)))
+        Ok(DailyUsage::of(&account, || snapshot.label(policy, &caller.key)))
     }
 
     /// Adds to the ledger what instances of release 0.2 have served beside this release, and returns how many
     /// units that is. Call it once, when the last of them has stopped. It takes at least a second and a half.
     pub async fn import_usage(&self, policy: &str) -> Result<u64, LimiterError> {
-        let desk = Desk::of(self);
-        let book = desk.metered_book(desk.matcher.find(policy)?).await?;
-        Ok(desk.books.keeper.import_again(&book).await?)
+        let snapshot = Snapshot::of(self);
+        let book = snapshot.metered_book(snapshot.matcher.find(policy)?).await?;
+        Ok(snapshot.books.keeper.import_again(&book).await?)
     }
 }
 
-impl Desk {
+impl Snapshot {
     /// Usage can still be read after `meter` has been turned off.
     async fn metered_book(&self, policy: &ActivePolicy) -> Result<Arc<Book>, LimiterError> {
         if let Some(book) = self.books.of(policy.index).cloned().filter(|book| book.is_metered) {

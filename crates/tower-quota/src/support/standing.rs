@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use tower_quota_core::ledger::OVERFLOW;
 use tower_quota_core::{Adjust, Answer, Charge, Day, Micros, Outcome, Reply, StoreError, TimeZone};
 
-use super::Desk;
+use super::Snapshot;
 use super::known_caller::KnownCaller;
 use super::pages::{Cursor, Page};
 use crate::config::Allowance;
@@ -72,14 +72,14 @@ impl Limiter {
         policy: &str,
         caller: impl Into<Caller>,
     ) -> Result<Usage, LimiterError> {
-        let desk = Desk::of(self);
-        let found = desk.look_up(policy, &caller.into()).await?;
+        let snapshot = Snapshot::of(self);
+        let found = snapshot.look_up(policy, &caller.into()).await?;
         let (mut account, key) = (Account::default(), found.charge.key);
-        if let Some(book) = desk.books.of(found.charge.policy) {
-            let days = desk.first_day(book, &found.charge, found.note.as_ref())..Day(u32::MAX);
-            account = desk.books.keeper.account(book, key, found.note.clone(), days).await?;
+        if let Some(book) = snapshot.books.of(found.charge.policy) {
+            let days = snapshot.first_day(book, &found.charge, found.note.as_ref())..Day(u32::MAX);
+            account = snapshot.books.keeper.account(book, key, found.note.clone(), days).await?;
         }
-        Ok(desk.report(desk.ask(found), &account).await?.0)
+        Ok(snapshot.report(snapshot.ask(found), &account).await?.0)
     }
 
     /// The usage of every caller of a policy with `label` or `meter`, in no order. For very many, read it
@@ -100,31 +100,32 @@ impl Limiter {
         policy: &str,
         cursor: Cursor,
     ) -> Result<Page<Usage>, LimiterError> {
-        let desk = Desk::of(self);
-        let policy = desk.matcher.find(policy)?;
-        let book = desk
+        let snapshot = Snapshot::of(self);
+        let policy = snapshot.matcher.find(policy)?;
+        let book = snapshot
             .books
             .of(policy.index)
             .ok_or_else(|| LimiterError::NotListed(policy.name().to_owned()))?;
-        desk.orders.load().await?;
-        let keeper = &desk.books.keeper;
+        snapshot.orders.load().await?;
+        let keeper = &snapshot.books.keeper;
         let usual = KnownCaller::unknown(policy, OVERFLOW).charge;
-        let usual_days = desk.first_day(book, &usual, None)..Day(u32::MAX);
+        let usual_days = snapshot.first_day(book, &usual, None)..Day(u32::MAX);
         let days = |part: &Part| {
-            let notes =
-                part.values().map(|account| desk.first_day(book, &usual, account.note.as_ref()));
+            let notes = part
+                .values()
+                .map(|account| snapshot.first_day(book, &usual, account.note.as_ref()));
             notes.fold(usual_days.start, Day::min)..usual_days.end
         };
         let mut page = Page::at(cursor);
         let part: Vec<_> = keeper.part(book, cursor.shard(), days).await?.into_iter().collect();
         let mut unasked = part.iter().map(|(key, account)| {
-            (desk.ask(KnownCaller::from_note(policy, *key, account.note.clone())), account)
+            (snapshot.ask(KnownCaller::from_note(policy, *key, account.note.clone())), account)
         });
         // The store works on the next callers while one is reported.
         let mut asked: VecDeque<_> = unasked.by_ref().take(ASKED_AHEAD).collect();
         while let Some((caller, account)) = asked.pop_front() {
             asked.extend(unasked.next());
-            let (usage, is_recent) = desk.report(caller, account).await?;
+            let (usage, is_recent) = snapshot.report(caller, account).await?;
             let has_spent = usage
                 .standing
                 .as_ref()
@@ -135,7 +136,7 @@ impl Limiter {
             let longest = policy
                 .definition
                 .limits()
-                .map(|limit| desk.first_day(book, &Charge::new(0, OVERFLOW, limit, 0), None));
+                .map(|limit| snapshot.first_day(book, &Charge::new(0, OVERFLOW, limit, 0), None));
             page.warnings = keeper.losses(book, longest.fold(usual_days.start, Day::min)).await?;
         }
         Ok(page)
@@ -144,27 +145,27 @@ impl Limiter {
     /// Forgets a caller's spending and lifts its block, whichever plan it is on. Its next window goes by the
     /// billing day and the time zone as they are then. Its orders stay, and so does its usage in the ledger.
     pub async fn reset(&self, policy: &str, caller: impl Into<Caller>) -> Result<(), LimiterError> {
-        let desk = Desk::of(self);
-        let found = desk.look_up(policy, &caller.into()).await?;
-        let (charge, policy) = (found.charge, &desk.policies[found.charge.policy]);
-        for limit in desk.one_limit_per_period(policy, Some(charge.limit)) {
+        let snapshot = Snapshot::of(self);
+        let found = snapshot.look_up(policy, &caller.into()).await?;
+        let (charge, policy) = (found.charge, &snapshot.policies[found.charge.policy]);
+        for limit in snapshot.one_limit_per_period(policy, Some(charge.limit)) {
             let mut reset = Charge::new(charge.policy, charge.key, limit, 0);
             reset.billing_day = charge.billing_day;
-            desk.counters.adjust(&reset, Adjust::Reset).await?;
+            snapshot.counters.adjust(&reset, Adjust::Reset).await?;
         }
-        desk.orders.free_grants_from_their_window(&charge).await?;
+        snapshot.orders.free_grants_from_their_window(&charge).await?;
         // The period now ends where the next window will.
-        if let (Some(book), Some(note)) = (desk.books.of(policy.index), &found.note) {
-            let Asked { charge, outcome, .. } = desk.ask(found.clone());
-            let sighting = desk.as_now(&found, &charge, &outcome.await?);
-            desk.books.keeper.add(book, &sighting, REFUSED, 0, || note.profile());
-            desk.books.keeper.catch_up(charge.key).await;
+        if let (Some(book), Some(note)) = (snapshot.books.of(policy.index), &found.note) {
+            let Asked { charge, outcome, .. } = snapshot.ask(found.clone());
+            let sighting = snapshot.as_now(&found, &charge, &outcome.await?);
+            snapshot.books.keeper.add(book, &sighting, REFUSED, 0, || note.profile());
+            snapshot.books.keeper.catch_up(charge.key).await;
         }
         Ok(())
     }
 }
 
-impl Desk {
+impl Snapshot {
     /// No report on this caller goes back further.
     fn first_day(&self, book: &Book, charge: &Charge, note: Option<&Note>) -> Day {
         let (now, period) = (self.utc(), charge.limit.period());

@@ -117,9 +117,13 @@ impl Settings {
         load_file(path.as_ref(), &read_text(path.as_ref())?, &env, Self::check)
     }
 
-    /// The same for text, such as an upload.
-    pub fn check_text(text: &str, format: Format) -> Result<Self, ConfigError> {
-        load_text(text, format, Self::check)
+    /// The same for text. For an upload, `|_| None` keeps this process's variables from it.
+    pub fn check_text(
+        text: &str,
+        format: Format,
+        env: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self, ConfigError> {
+        load(text, format, Surroundings { env: &env, ..in_process() }, Self::check)
     }
 
     /// The same for settings that were made in code.

@@ -19,7 +19,7 @@ use crate::syntax::word;
 
 settings! {
     #[derive(PartialEq)]
-    struct Redis: FileAspect {
+    pub(super) struct Redis: FileAspect {
         url: Option<String> = None,
             kind: Optional(TEXT),
             about: "redis:// or rediss://",
@@ -78,7 +78,7 @@ settings! {
 
 settings! {
     #[derive(PartialEq)]
-    struct Sentinel: FileAspect {
+    pub(super) struct Sentinel: FileAspect {
         urls: Option<Vec<String>> = None,
             kind: Optional(List(TEXT)),
             about: "The sentinels.",
@@ -119,7 +119,7 @@ settings! {
 
 settings! {
     #[derive(PartialEq)]
-    struct Tls: FileAspect {
+    pub(super) struct Tls: FileAspect {
         ca_file: Option<PathBuf> = None,
             kind: Optional(PATH),
             about: "The authorities to trust in place of the system's, as PEM.",
@@ -148,6 +148,7 @@ settings! {
 
 const PATH: Custom<PathBuf> = Custom::text(|field| field.path());
 const SENTINEL: Custom<Sentinel> = Custom {
+    check: table::check,
     schema: || table::schema::<Sentinel>(&["master"]),
     ..Custom::text(|field| {
         field.need("master", "\"mymaster\"").and_then(|_| table::read(field, &[]))
@@ -188,5 +189,7 @@ pub(super) fn read(field: &Field<'_>, _others: &[&str]) -> Read<RedisConfig> {
 /// `others` are the settings in this table that are not about the connection.
 #[cfg(feature = "redis")]
 pub(super) fn read(field: &Field<'_>, others: &[&str]) -> Read<RedisConfig> {
-    connection::build(table::read(field, others)?, &field.place)
+    let redis = table::read(field, others)?;
+    table::check(&redis, &field.place)?;
+    connection::build(redis, &field.place)
 }
