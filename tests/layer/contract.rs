@@ -3,7 +3,7 @@
 use http::HeaderValue;
 use serde_json::json;
 use tower::{Layer, service_fn};
-use tower_quota::{Cost, Refusal};
+use tower_quota::{Cost, Identity, Refusal};
 use tower_quota_tests::api::{Api, call, get, handler, now, one, policy, send};
 
 const WRITE_HEAVY: &str = r#"
@@ -228,4 +228,39 @@ fn the_exact_wait_is_counted_from_the_response() {
     let mut repriced = api.start(&get("/").settled_at("requests", 2));
     api.advance(0.2);
     assert_eq!(repriced.reply().unwrap().field("ratelimit-wait"), r#""p";ms=800.000"#);
+}
+
+/// Responses in the default dialect are partly made ahead, and with a second dialect they are not.
+#[test]
+fn a_second_dialect_changes_nothing_else_in_a_response() {
+    let plans = "plans.pro = '7/min'";
+    for first in [
+        format!("limit = '4/min'; {plans}"),
+        "limit = '300/min'; burst = 280".to_owned(),
+        "limit = '9/min'; costs = [{ paths = '/a', cost = 3 }, { paths = '/b', cost = 0 }]"
+            .to_owned(),
+        format!("limit = '4/min'; algorithm = 'sliding-window'; {plans}"),
+        format!("limit = '4/min'; algorithm = 'sliding-log'; {plans}"),
+        format!("limit = '4/min'; algorithm = 'fixed-window'; {plans}"),
+        "limit = '4/month'; advertise = false".to_owned(),
+    ] {
+        let policies = policy("first", &first) + &policy("second", "limit = '2/min'; paths = '/b'");
+        let apis = ["'draft-11'", "['draft-11', 'x-ratelimit']"].map(|dialects| {
+            let top = "identity.plan = 'extension'\nstore.file = false";
+            Api::new(&format!("{top}\nheaders = {dialects}\n{policies}"))
+        });
+        for n in 0..600 {
+            let plan = Identity::new().with("plan", if n % 7 == 0 { "pro" } else { "free" });
+            let call = get(["/", "/a", "/b"][n % 3]).with(plan);
+            let [alone, beside] = apis.each_ref().map(|api| {
+                api.advance(if n % 50 == 0 { 7.3 } else { 0.001 });
+                let mut reply = api.send(&call);
+                for name in ["limit", "remaining", "reset"] {
+                    reply.headers.remove(format!("x-ratelimit-{name}"));
+                }
+                (reply.status, reply.headers, reply.body)
+            });
+            assert_eq!(alone, beside, "{first}: request {n}");
+        }
+    }
 }

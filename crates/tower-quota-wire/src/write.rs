@@ -69,7 +69,28 @@ impl Dialects {
                 }
             }
         };
-        list(quotas, terms, |value| value)
+        list(quotas, terms)
+    }
+
+    /// The `RateLimit` of drafts 11 and 12 for `quotas`. It puts the tightest first.
+    #[inline(always)]
+    pub fn standing_header(self, quotas: &mut [Quota<'_>]) -> Option<HeaderValue> {
+        let twelve = self.draft == Some(Dialect::Draft12);
+        let [remaining, reset] = if twelve { *b"aw" } else { *b"rt" };
+        sort(quotas);
+        list(
+            quotas,
+            #[inline(always)]
+            |list, quota| {
+                list.number(remaining, quota.remaining);
+                if quota.window.is_some() {
+                    list.number(reset, quota.reset);
+                }
+                if twelve && quota.cost != 1 {
+                    list.number(b'c', quota.cost);
+                }
+            },
+        )
     }
 
     /// Adds `RateLimit-Wait`, given the name and the exact wait of every spent policy. Call it
@@ -111,23 +132,9 @@ impl Dialects {
     ) {
         if matches!(self.draft, Some(Dialect::Draft11 | Dialect::Draft12)) && !quotas.is_empty() {
             let own_header = policy_header.is_none().then(|| Self::policy_header(quotas)).flatten();
-            let twelve = self.draft == Some(Dialect::Draft12);
-            let [remaining, reset] = if twelve { *b"aw" } else { *b"rt" };
-            sort(quotas);
-            list(
-                quotas,
-                #[inline(always)]
-                |list, quota| {
-                    list.number(remaining, quota.remaining);
-                    if quota.window.is_some() {
-                        list.number(reset, quota.reset);
-                    }
-                    if twelve && quota.cost != 1 {
-                        list.number(b'c', quota.cost);
-                    }
-                },
-                |value| append(headers, RATELIMIT, value),
-            );
+            if let Some(value) = self.standing_header(quotas) {
+                append(headers, RATELIMIT, value);
+            }
             if let Some(value) = policy_header.or(own_header.as_ref()) {
                 append(headers, RATELIMIT_POLICY, value.clone());
             }
@@ -185,13 +192,12 @@ fn append(headers: &mut HeaderMap, name: HeaderName, value: HeaderValue) {
     let _ = headers.try_append(name, value);
 }
 
-/// Gives `take` a structured list with an item for each quota, unless there is no quota.
+/// A structured list with an item for each quota, unless there is no quota.
 #[inline(always)]
-fn list<T>(
+fn list(
     quotas: &[Quota<'_>],
     parameters: impl Fn(&mut List<'_>, &Quota<'_>),
-    take: impl FnOnce(HeaderValue) -> T,
-) -> Option<T> {
+) -> Option<HeaderValue> {
     let room = quotas.iter().map(|quota| quota.name.len() + quota.unit.len() + MAX_REST).sum();
     let (mut small, mut large) = ([0; 256], Vec::new());
     let buffer = small.get_mut(..room).unwrap_or_else(|| {
@@ -206,10 +212,7 @@ fn list<T>(
         parameters(&mut list, quota);
     }
     let length = room - list.rest.len();
-    match HeaderValue::from_bytes(buffer.get(", ".len()..length)?) {
-        Ok(value) => Some(take(value)),
-        Err(_) => None,
-    }
+    HeaderValue::from_bytes(buffer.get(", ".len()..length)?).ok()
 }
 
 struct List<'a> {

@@ -64,8 +64,10 @@ pub(super) fn make_room(table: &Table, now: Micros) -> bool {
 
     let batch = (seen / BATCH_DIVISOR).max(1);
     let mut evicted = 0;
+    // The count includes places that newcomers hold for a moment, which is no reason to evict.
+    let is_full = seen >= SAMPLE.min(max_keys);
     // A fair number of refilled entries is room enough, and costs nobody their spending.
-    if refilled * BATCH_DIVISOR < batch {
+    if is_full && refilled * BATCH_DIVISOR < batch {
         for &(ranked, key, map) in lowest(&mut candidates, batch) {
             let unchanged = |_: &u64, entry: &mut State| {
                 !entry.is_pinned() && rank(entry, now, insertions) <= ranked

@@ -196,8 +196,8 @@ impl Locked<'_> {
     #[inline]
     pub(super) fn unlock_unchanged(self, keep: bool) {
         if !keep {
-            self.entry.remove();
             self.table.removed(1);
+            self.entry.remove();
         } else if self.is_new {
             self.table.gauges.set_keys(self.table.len.load(Relaxed));
         }

@@ -171,6 +171,18 @@ impl Permit {
         if self.state.has_other_layers() {
             return self.add_headers_of_all_layers(headers, kind);
         }
+        if let (Outgoing::Ordinary, [charge], [outcome]) =
+            (kind, &*selection.charges, &*self.outcomes)
+            && compiled.responder.write_ready(headers, charge, outcome)
+        {
+            return;
+        }
+        self.add_own_headers(headers, kind);
+    }
+
+    #[inline(never)]
+    fn add_own_headers(&self, headers: &mut HeaderMap, kind: Outgoing) {
+        let RequestState { compiled, selection, .. } = &*self.state;
         let shown = compiled.responder.shown(&selection.charges, &self.outcomes);
         compiled.responder.write_admitted(headers, kind, shown, self.age());
     }

@@ -1,7 +1,6 @@
 //! From charges and their outcomes to the rate-limit headers.
 
-use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::RETRY_AFTER;
@@ -10,10 +9,12 @@ use tower_quota_core::{Algorithm, Charge, Limit, Micros, Outcome, Period};
 use tower_quota_wire::names::RETRY_AFTER_MS;
 use tower_quota_wire::{Dialects, Quota};
 
+use super::ready::leak_as_static;
 use super::refusal::Refusal;
 use super::{Responder, Wording};
-use crate::lock;
 use crate::policies::ActivePolicy;
+
+pub(super) const NO_STORE: HeaderValue = HeaderValue::from_static("no-store");
 
 /// Fills the room for a quota until it is known.
 const BLANK: Quota<'_> =
@@ -49,10 +50,10 @@ impl Outgoing {
 #[derive(Clone, Copy)]
 pub(crate) struct Shown {
     pub(crate) policy: usize,
-    limit: Limit,
+    pub(super) limit: Limit,
     cost: u64,
-    remaining: u64,
-    reset: Micros,
+    pub(super) remaining: u64,
+    pub(super) reset: Micros,
     window: u32,
 }
 
@@ -73,12 +74,12 @@ impl Shown {
 
     /// Whether a rate's quota is too low for another request like this one.
     #[inline]
-    fn is_spent(&self) -> bool {
+    pub(super) fn is_spent(&self) -> bool {
         self.remaining < self.cost && self.limit.period() != Period::AtOnce
     }
 
     #[inline]
-    fn quota<'a>(&self, policy: &'a ActivePolicy) -> Quota<'a> {
+    pub(super) fn quota<'a>(&self, policy: &'a ActivePolicy) -> Quota<'a> {
         Quota {
             name: policy.name(),
             unit: &policy.unit,
@@ -255,10 +256,16 @@ impl Responder {
     }
 }
 
-/// Writes `wait` in seconds and in milliseconds, each rounded up.
+/// `wait` in seconds and in milliseconds, each rounded up.
+#[inline]
+pub(super) fn retry_after(wait: Micros) -> [HeaderValue; 2] {
+    [wait.ceil_seconds().max(1).into(), wait.0.div_ceil(1000).max(1).into()]
+}
+
 pub(super) fn write_retry_after(headers: &mut HeaderMap, wait: Micros) {
-    headers.insert(RETRY_AFTER, wait.ceil_seconds().max(1).into());
-    headers.insert(RETRY_AFTER_MS, wait.0.div_ceil(1000).max(1).into());
+    let [seconds, milliseconds] = retry_after(wait);
+    headers.insert(RETRY_AFTER, seconds);
+    headers.insert(RETRY_AFTER_MS, milliseconds);
 }
 
 /// The `RateLimit-Policy` of a request that meets these policies with their own limits. There is none if a
@@ -283,17 +290,4 @@ pub(super) fn usual_policy_header(policies: &[&Arc<ActivePolicy>]) -> Option<Hea
         quotas.push(idle.quota(policy));
     }
     Dialects::policy_header(&quotas).map(leak_as_static)
-}
-
-/// A static value is cloned without counting references, which every core would fight over. So the first few
-/// different values are never freed.
-fn leak_as_static(value: HeaderValue) -> HeaderValue {
-    const MOST_BYTES: usize = 64 * 1024;
-    static KEPT: Mutex<(BTreeSet<&str>, usize)> = Mutex::new((BTreeSet::new(), 0));
-    let ((kept, bytes), Ok(text)) = (&mut *lock(&KEPT), value.to_str()) else { return value };
-    if !kept.contains(text) && *bytes + text.len() <= MOST_BYTES {
-        *bytes += text.len();
-        kept.insert(text.to_owned().leak());
-    }
-    kept.get(text).map_or_else(|| value.clone(), |text| HeaderValue::from_static(text))
 }

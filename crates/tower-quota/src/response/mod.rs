@@ -2,6 +2,7 @@
 
 mod cause;
 mod headers;
+mod ready;
 mod refusal;
 mod shadow;
 
@@ -11,10 +12,11 @@ use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 use http::HeaderValue;
 use tower_quota_core::Clock;
-use tower_quota_wire::{Dialects, ProblemHead};
+use tower_quota_wire::Dialects;
 
 use self::headers::usual_policy_header;
 pub(crate) use self::headers::{Outgoing, Shown};
+use self::ready::{ReadyRefusal, ReadyStandings};
 pub use self::refusal::Refusal;
 pub(crate) use self::shadow::report_shadow_fault;
 use crate::policies::{ActivePolicy, Policies};
@@ -43,8 +45,9 @@ struct Wording {
     scope: Vec<String>,
     /// The `RateLimit-Policy` of a response that shows it alone.
     policy_header: Option<HeaderValue>,
-    /// How the body begins when it is the one named, for the first few lists of policies that refuse.
-    problem_heads: [OnceLock<(Vec<usize>, ProblemHead)>; 4],
+    standings: Option<ReadyStandings>,
+    /// For the first few lists of policies that refuse with this one as the one named.
+    refusals: [OnceLock<Box<ReadyRefusal>>; 4],
 }
 
 impl Responder {
@@ -59,7 +62,8 @@ impl Responder {
             reason: policy.definition.effective_reason(),
             scope: policy.definition.key.iter().map(|part| part.name().to_owned()).collect(),
             policy_header: usual_policy_header(&[policy]),
-            problem_heads: <_>::default(),
+            standings: ReadyStandings::new(policy, source.dialects()),
+            refusals: <_>::default(),
         };
         let advertised: Vec<_> = policies.iter().filter(|policy| policy.is_advertised).collect();
         Self {

@@ -4,16 +4,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
-use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use http::{HeaderMap, Response, StatusCode};
 use tower_quota_core::{Micros, Verdict};
 use tower_quota_wire::names::FIRST_METHOD;
 use tower_quota_wire::{Grpc, PROBLEM_JSON, Problem, REDUCED_CAPACITY};
 
-use super::Responder;
 use super::cause::{
     Cause, UNAVAILABLE, fault_terms, forbidden_words, seconds, verdict_terms, wait,
 };
-use super::headers::write_retry_after;
+use super::headers::{NO_STORE, write_retry_after};
+use super::ready::ReadyRefusal;
+use super::{BodyHook, Responder};
 use crate::matching::Head;
 
 /// Why a request was refused.
@@ -148,20 +149,42 @@ impl Refusal {
 
     #[inline(never)]
     pub(crate) fn respond(self, grpc: Option<Grpc>) -> Response<Bytes> {
-        let mut response = Response::new(Bytes::new());
+        let (mut response, hook) = (Response::new(Bytes::new()), self.0.responder.body_hook.load());
+        if grpc.is_some() || hook.is_some() || self.write_ready(&mut response).is_none() {
+            self.write(&mut response, grpc, hook.as_deref());
+        }
+        response.extensions_mut().insert(self);
+        response
+    }
+
+    /// `None` if it has no ready-made form.
+    #[inline(always)]
+    fn write_ready(&self, response: &mut Response<Bytes>) -> Option<()> {
+        let (ready, Cause::Verdicts { violated, .. }) = (self.ready()?, &self.0.cause) else {
+            return None;
+        };
+        *response.headers_mut() =
+            self.0.responder.ready_refusal_headers(ready, violated, self.wait()?)?;
+        *response.status_mut() = StatusCode::TOO_MANY_REQUESTS;
+        *response.body_mut() = ready.body.to_json(self.seconds(), self.is_retry_safe()).into();
+        Some(())
+    }
+
+    #[inline(never)]
+    fn write(&self, response: &mut Response<Bytes>, grpc: Option<Grpc>, hook: Option<&BodyHook>) {
         *response.headers_mut() = HeaderMap::with_capacity(7);
         if let Some(grpc) = grpc {
             grpc.write(response.headers_mut(), &self.problem());
         } else {
-            let (content_type, body) = match &*self.0.responder.body_hook.load() {
-                Some(hook) => (hook.content_type.clone(), (hook.body)(&self)),
+            let (content_type, body) = match hook {
+                Some(hook) => (hook.content_type.clone(), (hook.body)(self)),
                 None => (PROBLEM_JSON, self.json().into()),
             };
             (*response.status_mut(), *response.body_mut()) = (self.status(), body);
             response.headers_mut().insert(CONTENT_TYPE, content_type);
         }
         let headers = response.headers_mut();
-        headers.insert(CACHE_CONTROL, const { HeaderValue::from_static("no-store") });
+        headers.insert(CACHE_CONTROL, NO_STORE);
         if let Some(wait) = self.wait() {
             write_retry_after(headers, wait);
         }
@@ -172,25 +195,30 @@ impl Refusal {
                 None,
             );
         }
-        response.extensions_mut().insert(self);
-        response
     }
 
-    /// Most of the body is the same whenever the same policies have a wait.
     fn json(&self) -> Vec<u8> {
-        if let Cause::Verdicts { policy, verdict: Verdict::Refused { .. }, violated } =
-            &self.0.cause
-        {
-            let violated = violated.iter().map(|(policy, _)| policy);
-            for kept in &self.0.responder.wordings[*policy].problem_heads {
-                let (policies, head) = kept
-                    .get_or_init(|| (violated.clone().copied().collect(), self.problem().head()));
-                if policies.iter().eq(violated.clone()) {
-                    return head.to_json(self.seconds(), self.is_retry_safe());
-                }
-            }
+        match self.ready() {
+            Some(ready) => ready.body.to_json(self.seconds(), self.is_retry_safe()),
+            None => self.problem().to_json(),
         }
-        self.problem().to_json()
+    }
+
+    #[inline]
+    fn ready(&self) -> Option<&ReadyRefusal> {
+        let Details { responder, cause, .. } = &*self.0;
+        let Cause::Verdicts { policy, verdict: Verdict::Refused { .. }, violated } = cause else {
+            return None;
+        };
+        let violated = violated.iter().map(|(policy, _)| policy);
+        let make = || {
+            Box::new(
+                responder.ready_refusal(violated.clone().copied().collect(), self.problem().head()),
+            )
+        };
+        let mut kept =
+            responder.wordings[*policy].refusals.iter().map(|kept| &**kept.get_or_init(make));
+        kept.find(|ready| ready.policies.iter().eq(violated.clone()))
     }
 
     fn terms(&self) -> (StatusCode, &str) {
