@@ -171,6 +171,8 @@ fn a_setting_that_could_do_nothing_or_the_wrong_thing_fails_the_load() {
         ("client_ip.trusted_proxies = '0.0.0.0/0'", "lets a caller claim any"),
         ("client_ip.header = 'x-real-ip'", "any caller could send this header"),
         ("client_ip.ipv6_prefix = 300", "too large"),
+        ("store.redis.sentinel = { master = 'm', urls = [] }", "urls`: the list is empty"),
+        ("store.redis.cluster = []", "cluster`: the list is empty"),
         ("client_ip.hops = 0", "from 1 to 64"),
         ("identity.ip = 'bearer'", "built-in key"),
         ("identity.a = 'x-api-key'", "header:NAME"),

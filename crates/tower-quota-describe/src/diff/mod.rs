@@ -7,7 +7,7 @@
 mod policy;
 
 use tower_quota::internal::FileAspect;
-use tower_quota::{Allowance, ClientIp, Mode, Policy, Settings};
+use tower_quota::{Allowance, ClientIp, Exemption, Mode, Policy, Settings};
 
 use crate::reach::{exemption_covers, policy_covers};
 use crate::text::{list, number, printable};
@@ -153,15 +153,55 @@ fn compare_exemptions(changes: &mut Changes, old: &Settings, new: &Settings) {
     for (from, to, is_tighter, verb) in
         [(old, new, true, "are no longer"), (new, old, false, "become")]
     {
-        let is_lost =
-            |narrow: &&_| !to.exemptions.iter().any(|wide| exemption_covers(wide, narrow));
-        for exemption in from.exemptions.iter().filter(is_lost) {
+        let is_kept =
+            |narrow: &Exemption| to.exemptions.iter().any(|wide| exemption_covers(wide, narrow));
+        for whole in from.exemptions.iter().filter(|whole| !is_kept(whole)) {
+            let mut exemption = whole.clone();
+            exemption.paths.retain(|path| {
+                let mut one_path = whole.clone();
+                one_path.paths = vec![path.clone()];
+                !is_kept(&one_path)
+            });
+            if exemption.paths.is_empty() && !whole.paths.is_empty() {
+                continue;
+            }
+            let is_partly_kept =
+                to.exemptions.iter().any(|part| exemption_covers(&exemption, part));
+            let except = if is_partly_kept { ", except those that both files exempt" } else { "" };
             let some = if exemption.ips.is_empty() { "" } else { " from some addresses" };
             let requests = words::requests(&exemption.methods, &exemption.paths, printable);
             changes.add(
                 FileAspect::Exemptions.breaks(old, new, is_tighter),
-                &format!("{requests}{some} {verb} exempt"),
+                &format!("{requests}{some} {verb} exempt{except}"),
             );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tower_quota::Format;
+
+    use super::*;
+
+    #[test]
+    fn a_narrowed_exemption_names_only_what_it_loses() {
+        let file = |exempt: &str| {
+            let text =
+                format!(r#"{{"policy": [{{"name": "p", "limit": "1/s"}}], "exempt": [{exempt}]}}"#);
+            Settings::check_text(&text, Format::Json, |_| None).unwrap()
+        };
+        let old = file(r#"{"paths": ["/a", "/b"]}"#);
+        for (new, expected) in [
+            (r#"{"paths": "/a"}"#, &["all requests to /b are no longer exempt"][..]),
+            (r#"{"paths": "/a"}, {"paths": "/b"}"#, &[]),
+            (
+                r#"{"paths": "/a"}, {"paths": "/b", "methods": "POST"}"#,
+                &["all requests to /b are no longer exempt, except those that both files exempt"],
+            ),
+        ] {
+            let texts: Vec<_> = changes(&old, &file(new)).into_iter().map(|one| one.text).collect();
+            assert_eq!(texts, expected);
         }
     }
 }

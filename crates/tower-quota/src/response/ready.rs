@@ -38,7 +38,7 @@ impl ReadyStandings {
 pub(super) struct ReadyRefusal {
     pub(super) policies: Vec<usize>,
     pub(super) body: ProblemHead,
-    /// Those whose values change come first.
+    /// The third to the fifth are blank, since their values change.
     headers: Option<HeaderMap>,
 }
 
@@ -80,19 +80,19 @@ impl Responder {
         let blank = || HeaderValue::from_static("");
         let headers = terms.map(|terms| {
             HeaderMap::from_iter([
+                (CONTENT_TYPE, PROBLEM_JSON),
+                (CACHE_CONTROL, NO_STORE),
                 (RETRY_AFTER, blank()),
                 (RETRY_AFTER_MS, blank()),
                 (RATELIMIT, blank()),
                 (RATELIMIT_POLICY, terms),
-                (CONTENT_TYPE, PROBLEM_JSON),
-                (CACHE_CONTROL, NO_STORE),
                 (CONTENT_LENGTH, blank()),
             ])
         });
         // A map's order is the same each time, but `http` does not promise which it is.
         let is_in_order = |headers: &HeaderMap| {
             let copy = copy_of(headers);
-            copy.keys().take(3).eq(&[RETRY_AFTER, RETRY_AFTER_MS, RATELIMIT])
+            copy.keys().skip(2).take(3).eq(&[RETRY_AFTER, RETRY_AFTER_MS, RATELIMIT])
         };
         ReadyRefusal { policies, body, headers: headers.filter(is_in_order) }
     }
@@ -112,7 +112,7 @@ impl Responder {
         }
         let mut headers = copy_of(ready.headers.as_ref()?);
         let [seconds, milliseconds] = retry_after(wait);
-        let mut places = headers.values_mut();
+        let mut places = headers.values_mut().skip(2);
         *places.next()? = seconds;
         *places.next()? = milliseconds;
         *places.next()? = self.dialects.standing_header(&mut quotas)?;

@@ -13,7 +13,7 @@ pub(crate) use tower_quota_redis::RedisConfig;
 use super::aspect::Breaks::Never;
 use super::aspect::FileAspect;
 use super::file::field::{Field, Read};
-use super::kind::{Custom, List, Nested, Optional, Span, TEXT};
+use super::kind::{Custom, Kind, List, Nested, Optional, Span, TEXT};
 use super::table::{self, settings};
 use crate::syntax::word;
 
@@ -33,7 +33,7 @@ settings! {
             builder: [none];
 
         cluster: Option<Vec<String>> = None,
-            kind: Optional(List(TEXT)),
+            kind: Optional(URLS),
             about: "URLs of some of a cluster's nodes.",
             diff: (Store, Never),
             builder: [none];
@@ -80,7 +80,7 @@ settings! {
     #[derive(PartialEq)]
     pub(super) struct Sentinel: FileAspect {
         urls: Option<Vec<String>> = None,
-            kind: Optional(List(TEXT)),
+            kind: Optional(URLS),
             about: "The sentinels.",
             diff: (Store, Never),
             builder: [none];
@@ -146,6 +146,14 @@ settings! {
     }
 }
 
+const URLS: Custom<Vec<String>> = Custom {
+    schema: || List(TEXT).schema(None::<&Vec<String>>),
+    ..Custom::text(|field| {
+        let urls: Vec<String> = List(TEXT).read(field)?;
+        field.place.require(!urls.is_empty(), "the list is empty; write at least one URL")?;
+        Ok(urls)
+    })
+};
 const PATH: Custom<PathBuf> = Custom::text(|field| field.path());
 const SENTINEL: Custom<Sentinel> = Custom {
     check: table::check,
