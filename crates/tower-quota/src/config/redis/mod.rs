@@ -150,7 +150,10 @@ const URLS: Custom<Vec<String>> = Custom {
     schema: || List(TEXT).schema(None::<&Vec<String>>),
     ..Custom::text(|field| {
         let urls: Vec<String> = List(TEXT).read(field)?;
-        field.place.require(!urls.is_empty(), "the list is empty; write at least one URL")?;
+        field.place.require(
+            !urls.is_empty(),
+            "the list is empty; write a URL like \"redis://host:6379\"",
+        )?;
         Ok(urls)
     })
 };
