@@ -184,14 +184,14 @@ pub(super) fn object(properties: Map<String, Value>, required: &[&str]) -> Value
 
 /// `null` stands for the default.
 pub(super) fn or_null(mut schema: Value) -> Value {
-    let (list, null) = match () {
+    let (list, choice) = match () {
         () if schema.get("anyOf").is_some() => ("anyOf", json!({ "type": "null" })),
         () if schema.get("enum").is_some() => ("enum", Value::Null),
         () => ("type", "null".into()),
     };
     match &mut schema[list] {
-        Value::Array(choices) => choices.push(null),
-        one => *one = json!([one, null]),
+        Value::Array(choices) => choices.push(choice),
+        one => *one = json!([one, choice]),
     }
     schema
 }
