@@ -60,6 +60,13 @@ impl Charge {
         }
     }
 
+    /// The same charge for another key.
+    #[inline(always)]
+    #[must_use]
+    pub fn with_key(&self, key: KeyHash) -> Self {
+        Self { key, ..*self }
+    }
+
     /// Whether this is for a concurrency slot.
     #[inline]
     pub fn is_slot(&self) -> bool {

@@ -43,8 +43,9 @@ pub struct Quota<'a> {
 
 impl Quota<'_> {
     /// Lower is tighter: fewest further requests like this one, then the longest reset.
+    #[doc(hidden)]
     #[inline]
-    fn tightness(&self) -> (u64, Reverse<u64>) {
+    pub fn tightness(&self) -> (u64, Reverse<u64>) {
         let further = match self.cost {
             0 if self.remaining > 0 => u64::MAX,
             0 | 1 => self.remaining,
@@ -73,6 +74,7 @@ impl Dialects {
     }
 
     /// The `RateLimit` of drafts 11 and 12 for `quotas`. It puts the tightest first.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn standing_header(self, quotas: &mut [Quota<'_>]) -> Option<HeaderValue> {
         let twelve = self.draft == Some(Dialect::Draft12);
@@ -132,16 +134,23 @@ impl Dialects {
     ) {
         if matches!(self.draft, Some(Dialect::Draft11 | Dialect::Draft12)) && !quotas.is_empty() {
             let own_header = policy_header.is_none().then(|| Self::policy_header(quotas)).flatten();
-            if let Some(value) = self.standing_header(quotas) {
-                append(headers, RATELIMIT, value);
-            }
-            if let Some(value) = policy_header.or(own_header.as_ref()) {
-                append(headers, RATELIMIT_POLICY, value.clone());
+            if let Some(standings) = self.standing_header(quotas)
+                && let Some(terms) = own_header.or_else(|| policy_header.cloned())
+            {
+                Self::write_lists(headers, standings, terms);
             }
         }
         if self.draft == Some(Dialect::Draft6) || self.x_ratelimit {
             self.write_tightest(headers, quotas, if self.x_ratelimit { unix_time() } else { 0 });
         }
+    }
+
+    /// Adds a `RateLimit` and its `RateLimit-Policy`.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn write_lists(headers: &mut HeaderMap, standings: HeaderValue, terms: HeaderValue) {
+        append(headers, RATELIMIT, standings);
+        append(headers, RATELIMIT_POLICY, terms);
     }
 
     /// The dialects that show one policy.

@@ -1,19 +1,19 @@
-//! One request against all its policies at once: lock the state of each key, judge each charge,
-//! then commit all or none. Nothing is ever rolled back.
+//! One request against all its policies at once: lock each key, judge each charge, then commit all or
+//! none. Nothing is ever rolled back.
+
+use smallvec::SmallVec;
 
 use super::Opened;
 use super::evict::make_room;
-use super::table::{Locked, Table};
+use super::table::{Locked, Table, Visited};
 use crate::algorithm::shape;
 use crate::answer::StoreError;
 use crate::charge::{Charge, Outcome};
+use crate::limit::Period;
 use crate::rule::Algorithm::{FixedWindow, SlidingWindow, TokenBucket};
 use crate::rule::Rule;
 use crate::state::{State, Stepper, Waiter, is_plain};
 use crate::time::Now;
-
-/// A place for the lock of each charge's key.
-type Locks<'a> = [Option<Locked<'a>>];
 
 /// A decision under way.
 pub(super) struct Decision<'a> {
@@ -24,12 +24,24 @@ pub(super) struct Decision<'a> {
     pub(super) admitted: bool,
     /// A queue for slots had no room for the waiter.
     pub(super) turned_away: bool,
+    /// The policies in whose tables no room can be made.
+    overfilled: &'a [usize],
+    /// The policy whose table has no room for a new key, so that nothing has been decided.
+    full: Option<usize>,
 }
 
 impl<'a> Decision<'a> {
     #[inline]
     pub(super) fn new(waiter: Option<&'a Waiter>, now: Now) -> Self {
-        Self { waiter, now, admitted: true, turned_away: false }
+        Self { waiter, now, admitted: true, turned_away: false, overfilled: &[], full: None }
+    }
+}
+
+#[inline(always)]
+pub(super) fn blank_outcomes(charges: &[Charge]) -> Vec<Outcome> {
+    match charges {
+        [_] => vec![Outcome::default()],
+        _ => charges.iter().map(|_| Outcome::default()).collect(),
     }
 }
 
@@ -38,111 +50,56 @@ impl Opened {
     pub(super) fn decide(
         &self,
         charges: &[Charge],
+        outcomes: &mut [Outcome],
         decision: &mut Decision<'_>,
-    ) -> Result<Vec<Outcome>, StoreError> {
-        match charges {
-            // Knowing the length, the compiler drops every loop.
-            [_] => self.decide_with(&mut [None], charges, decision),
-            _ => self.decide_several(charges, decision),
+    ) -> Result<(), StoreError> {
+        match (charges, &mut *outcomes) {
+            // Knowing that there are no others, the compiler can keep the step in registers.
+            ([charge], [outcome]) => {
+                let mut locked = self.table(charge)?.lock(Table::key(charge));
+                self.take_turn(&mut locked, charge, outcome, decision, |_| {});
+            }
+            _ => self.decide_several(charges, outcomes, decision)?,
+        }
+        if decision.full.is_some() {
+            self.decide_with_room(charges, outcomes, decision)
+        } else {
+            Ok(())
         }
     }
 
+    /// Keys are locked in the order of their tables' ids, which all versions of the policies share.
     #[inline(never)]
     fn decide_several(
         &self,
         charges: &[Charge],
+        outcomes: &mut [Outcome],
         decision: &mut Decision<'_>,
-    ) -> Result<Vec<Outcome>, StoreError> {
-        let (mut few, mut many) = ([const { None }; 4], Vec::new());
-        let locks = few.get_mut(..charges.len()).unwrap_or_else(|| {
-            many.resize_with(charges.len(), || None);
-            &mut many
-        });
-        self.decide_with(locks, charges, decision)
+    ) -> Result<(), StoreError> {
+        let (mut locks, mut last_id) = (SmallVec::<[_; 4]>::new(), None);
+        for charge in charges {
+            let table = self.table(charge)?;
+            if last_id.replace(table.id) >= Some(table.id) {
+                drop(locks);
+                return self.decide_reordered(charges, outcomes, decision);
+            }
+            locks.push(table.lock(Table::key(charge)));
+        }
+        // One lookup follows the other, so that the processor waits for their memory at once.
+        for locked in &locks {
+            locked.prefetch();
+        }
+        self.take_turns(&mut locks, charges, outcomes, decision);
+        Ok(())
     }
 
-    /// Keys are locked in the order of their tables' ids, which all versions of the policies share.
-    #[inline(always)]
-    fn decide_with<'a>(
-        &'a self,
-        locks: &mut Locks<'a>,
-        charges: &[Charge],
-        decision: &mut Decision<'_>,
-    ) -> Result<Vec<Outcome>, StoreError> {
-        let mut outcomes = Vec::with_capacity(charges.len());
-        let (mut last_id, mut is_full, mut needs_bookkeeping) = (None, false, false);
-        // One lookup follows the other, so that the processor can wait for their memory at once.
-        for (place, charge) in locks.iter_mut().zip(charges) {
-            let table = match self.table(charge) {
-                Ok(table) if last_id.replace(table.id) < Some(table.id) => table,
-                _ => return self.decide_reordered(locks, charges, decision),
-            };
-            let locked = table.lock(Table::key(charge), false);
-            is_full |= locked.is_none();
-            needs_bookkeeping |= locked.as_ref().is_none_or(Locked::needs_bookkeeping);
-            *place = locked;
-            outcomes.push(Outcome::default());
-        }
-        if needs_bookkeeping {
-            self.decide_with_bookkeeping(locks, is_full, charges, &mut outcomes, decision);
-        } else {
-            self.take_turns(locks, charges, &mut outcomes, decision);
-        }
-        Ok(outcomes)
-    }
-
-    /// For a new key, or a table that is saved.
-    #[inline(never)]
-    fn decide_with_bookkeeping<'a>(
-        &'a self,
-        locks: &mut Locks<'a>,
-        is_full: bool,
+    #[cold]
+    fn decide_reordered(
+        &self,
         charges: &[Charge],
         outcomes: &mut [Outcome],
         decision: &mut Decision<'_>,
-    ) {
-        if is_full {
-            self.lock_with_room(locks, charges, decision.now);
-        }
-        if locks.iter().flatten().any(|locked| locked.is_new) {
-            // With a time from before the lock, a stalled thread could reopen a swept window.
-            decision.now = self.store.clock.now();
-        }
-        self.take_turns(locks, charges, outcomes, decision);
-        for (locked, outcome) in locks.iter_mut().filter_map(Option::take).zip(outcomes) {
-            let keep = !locked.is_new || outcome.receipt.is_some();
-            locked.unlock(keep);
-        }
-    }
-
-    /// Makes room in each table that is full, and locks all the keys again.
-    #[cold]
-    fn lock_with_room<'a>(&'a self, locks: &mut Locks<'a>, charges: &[Charge], now: Now) {
-        // The ids of the tables in which no room can be made.
-        let mut overfilled = Vec::new();
-        while let Some(full) = locks.iter().position(Option::is_none) {
-            // No key may be locked while room is made.
-            release(locks);
-            let full = self.table_of(&charges[full]);
-            if make_room(full, now.monotonic) {
-                overfilled.push(full.id);
-            }
-            for (place, charge) in locks.iter_mut().zip(charges) {
-                let table = self.table_of(charge);
-                *place = table.lock(Table::key(charge), overfilled.contains(&table.id));
-            }
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn decide_reordered(
-        &self,
-        locks: &mut Locks<'_>,
-        charges: &[Charge],
-        decision: &mut Decision<'_>,
-    ) -> Result<Vec<Outcome>, StoreError> {
-        release(locks);
+    ) -> Result<(), StoreError> {
         for charge in charges {
             self.table(charge)?;
         }
@@ -152,87 +109,122 @@ impl Opened {
         if !sorted.is_sorted_by(|a, b| id(a) < id(b)) {
             return Err(StoreError::new("a request has two charges under one policy"));
         }
-        let outcomes = self.decide_several(&sorted, decision)?;
-        Ok(charges
-            .iter()
-            .map(|charge| outcomes[sorted.partition_point(|other| id(other) < id(charge))])
-            .collect())
+        let mut decided = outcomes.to_vec();
+        self.decide_several(&sorted, &mut decided, decision)?;
+        for (charge, outcome) in charges.iter().zip(outcomes) {
+            *outcome = decided[sorted.partition_point(|other| id(other) < id(charge))];
+        }
+        Ok(())
+    }
+
+    /// Makes room in each table that is full, which no lock may be held for, and decides again.
+    #[cold]
+    fn decide_with_room(
+        &self,
+        charges: &[Charge],
+        outcomes: &mut [Outcome],
+        decision: &mut Decision<'_>,
+    ) -> Result<(), StoreError> {
+        let mut overfilled = Vec::new();
+        let mut full = decision.full;
+        while let Some(charge) = charges.iter().find(|charge| full == Some(charge.policy)) {
+            if make_room(self.table_of(charge), decision.now.monotonic) {
+                overfilled.push(charge.policy);
+            }
+            let mut again = Decision {
+                overfilled: &overfilled,
+                ..Decision::new(decision.waiter, decision.now)
+            };
+            self.decide_several(charges, outcomes, &mut again)?;
+            (decision.now, decision.admitted, decision.turned_away, full) =
+                (again.now, again.admitted, again.turned_away, again.full);
+        }
+        Ok(())
     }
 
     /// Judges each charge on the way in, and commits or declines it on the way out, when all have been judged.
-    #[inline(always)]
+    #[inline(never)]
     fn take_turns(
         &self,
-        locks: &mut Locks<'_>,
+        locks: &mut [Locked<'_>],
         charges: &[Charge],
         outcomes: &mut [Outcome],
         decision: &mut Decision<'_>,
     ) {
-        let ([Some(locked), locks @ ..], [charge, charges @ ..], [outcome, outcomes @ ..]) =
+        if let ([locked, locks @ ..], [charge, charges @ ..], [outcome, outcomes @ ..]) =
             (locks, charges, outcomes)
-        else {
-            return;
-        };
-        let turn = Turn { state: locked.state(), rule: &self.rules[charge.policy], charge };
-        match charges {
-            [] => turn.take(outcome, decision, no_others),
-            _ => turn.take(outcome, decision, |decision| {
-                self.take_other_turns(locks, charges, outcomes, decision)
-            }),
+        {
+            self.take_turn(
+                locked,
+                charge,
+                outcome,
+                decision,
+                #[inline(always)]
+                |decision| {
+                    if !charges.is_empty() {
+                        self.take_turns(locks, charges, outcomes, decision);
+                    }
+                },
+            );
         }
     }
 
-    #[inline(never)]
-    fn take_other_turns(
-        &self,
-        locks: &mut Locks<'_>,
-        charges: &[Charge],
-        outcomes: &mut [Outcome],
-        decision: &mut Decision<'_>,
-    ) {
-        self.take_turns(locks, charges, outcomes, decision);
-    }
-}
-
-fn no_others(_: &mut Decision<'_>) {}
-
-/// Unlocks keys that have not changed.
-fn release(locks: &mut Locks<'_>) {
-    for locked in locks.iter_mut().filter_map(Option::take) {
-        let keep = !locked.is_new;
-        locked.unlock_unchanged(keep);
-    }
-}
-
-/// One charge's part in a decision.
-struct Turn<'a> {
-    state: &'a mut State,
-    rule: &'a Rule,
-    charge: &'a Charge,
-}
-
-impl Turn<'_> {
     /// `others` takes the turns of the charges after this one.
     #[inline(always)]
-    fn take<F: FnOnce(&mut Decision<'_>)>(
-        self,
+    fn take_turn<F: FnOnce(&mut Decision<'_>)>(
+        &self,
+        locked: &mut Locked<'_>,
+        charge: &Charge,
         outcome: &mut Outcome,
         decision: &mut Decision<'_>,
         others: F,
     ) {
-        let Self { state, rule, charge } = self;
-        let is_plain = is_plain(state, rule, charge);
-        let take = match rule.algorithm.for_limit(&charge.limit) {
-            TokenBucket if is_plain => take_turn::<{ shape::PLAIN_BUCKET }, F>,
-            FixedWindow if is_plain => take_turn::<{ shape::PLAIN_FIXED_WINDOW }, F>,
-            SlidingWindow if is_plain => take_turn::<{ shape::PLAIN_SLIDING_WINDOW }, F>,
-            _ => take_turn::<{ shape::ANY }, F>,
-        };
-        take(state, rule, charge, outcome, decision, others);
+        let has_room = locked.visit(
+            decision.overfilled.iter().any(|&policy| policy == charge.policy),
+            #[inline(always)]
+            |state, is_new| {
+                if is_new {
+                    // With a time from before the lock, a stalled thread could reopen a swept window.
+                    decision.now = self.store.clock.now();
+                }
+                step_in_shape(state, &self.rules[charge.policy], charge, outcome, decision, others);
+                Visited {
+                    is_kept: !is_new || outcome.receipt.is_some(),
+                    has_changed: decision.full.is_none(),
+                }
+            },
+        );
+        if !has_room {
+            (decision.admitted, decision.full) = (false, Some(charge.policy));
+        }
     }
 }
 
-fn take_turn<const SHAPE: u8, F: FnOnce(&mut Decision<'_>)>(
+/// Picks the step's shape. The usual one is inlined, where the compiler knows what has been tested.
+#[inline(always)]
+fn step_in_shape<F: FnOnce(&mut Decision<'_>)>(
+    state: &mut State,
+    rule: &Rule,
+    charge: &Charge,
+    outcome: &mut Outcome,
+    decision: &mut Decision<'_>,
+    others: F,
+) {
+    let is_plain = is_plain(state, rule, charge);
+    let is_rate = matches!(charge.limit.period(), Period::Seconds(_));
+    if is_plain && is_rate && rule.algorithm == TokenBucket && state.is_one_counter() {
+        return step::<{ shape::PLAIN_BUCKET }, F>(state, rule, charge, outcome, decision, others);
+    }
+    let step = match rule.algorithm.for_limit(&charge.limit) {
+        FixedWindow if is_plain => step::<{ shape::PLAIN_FIXED_WINDOW }, F>,
+        SlidingWindow if is_plain => step::<{ shape::PLAIN_SLIDING_WINDOW }, F>,
+        _ => step::<{ shape::ANY }, F>,
+    };
+    step(state, rule, charge, outcome, decision, others);
+}
+
+#[inline(always)]
+fn step<const SHAPE: u8, F: FnOnce(&mut Decision<'_>)>(
     state: &mut State,
     rule: &Rule,
     charge: &Charge,
@@ -246,10 +238,13 @@ fn take_turn<const SHAPE: u8, F: FnOnce(&mut Decision<'_>)>(
     decision.admitted &= !is_refusing;
     others(decision);
     if SHAPE == shape::ANY
-        && let Some(waiter) = decision.waiter
+        && let Some(waiter) = decision.waiter.filter(|_| decision.full.is_none())
     {
         decision.turned_away |= !step.queue(waiter, is_refusing);
     }
-    let commit = decision.admitted && !verdict.is_refusal();
-    *outcome = if commit { step.commit(verdict) } else { step.decline(verdict) };
+    if decision.admitted && !verdict.is_refusal() {
+        *outcome = step.commit(verdict);
+    } else if decision.full.is_none() {
+        *outcome = step.decline(verdict);
+    }
 }

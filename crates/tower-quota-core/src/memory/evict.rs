@@ -41,10 +41,11 @@ pub(super) fn make_room(table: &Table, now: Micros) -> bool {
     for _ in 0..maps {
         *cursor = (*cursor + 1) % maps;
         let Some(map) = table.map_at(*cursor) else { continue };
-        // Churn leaves tombstones that can double a shard; this takes that back.
-        map.shrink_to_fit();
-        candidates.reserve(map.len());
-        map.retain(|&key, entry| {
+        let mut states = map.lock();
+        // Churn leaves tombstones that can double a map; this takes that back.
+        states.shrink_to_fit();
+        candidates.reserve(states.len());
+        states.retain(|&key, entry| {
             seen += 1;
             if entry.refills() <= now && !entry.is_pinned() {
                 refilled += 1;
@@ -69,10 +70,13 @@ pub(super) fn make_room(table: &Table, now: Micros) -> bool {
     // A fair number of refilled entries is room enough, and costs nobody their spending.
     if is_full && refilled * BATCH_DIVISOR < batch {
         for &(ranked, key, map) in lowest(&mut candidates, batch) {
-            let unchanged = |_: &u64, entry: &mut State| {
-                !entry.is_pinned() && rank(entry, now, insertions) <= ranked
-            };
-            evicted += usize::from(map.remove_if_mut(&key, unchanged).is_some());
+            let mut states = map.lock();
+            let is_unchanged =
+                |entry: &mut State| !entry.is_pinned() && rank(entry, now, insertions) <= ranked;
+            if states.get_mut(&key).is_some_and(is_unchanged) {
+                states.remove(&key);
+                evicted += 1;
+            }
         }
         table.gauges.count_evictions(evicted);
     }

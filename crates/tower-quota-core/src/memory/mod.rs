@@ -11,15 +11,16 @@ mod waiting;
 use std::collections::HashMap;
 use std::fmt;
 use std::hash::Hasher;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use siphasher::sip::SipHasher13;
 
-use self::decide::Decision;
+use self::decide::{Decision, blank_outcomes};
 pub use self::saved::Saved;
 use self::sweep::Sweeper;
-use self::table::Table;
+use self::table::{Table, Visited};
 use crate::answer::{Answer, Reply, StoreError};
 use crate::change::{Adjust, End};
 use crate::charge::{Charge, Outcome, Receipt};
@@ -168,54 +169,54 @@ impl Opened {
         &self,
         charge: &Charge,
         may_insert: bool,
-        change: impl FnOnce(Stepper<'_>) -> T,
+        mut change: impl FnMut(Stepper<'_>) -> T,
     ) -> Reply<T> {
         Answer::Ready(self.table(charge).map(|table| {
-            let mut overfill = !may_insert;
-            let mut locked = loop {
-                match table.lock(Table::key(charge), overfill) {
-                    Some(locked) => break locked,
-                    None => overfill = evict::make_room(table, self.store.clock.now().monotonic),
+            let (mut may_overfill, mut done) = (!may_insert, None);
+            loop {
+                table.lock(Table::key(charge)).visit(may_overfill, |state, _| {
+                    let now = self.store.clock.now();
+                    done = Some((
+                        change(Stepper::new(state, &self.rules[charge.policy], charge, now)),
+                        now,
+                    ));
+                    Visited { is_kept: !state.is_empty(now.monotonic), has_changed: may_insert }
+                });
+                if let Some((result, now)) = done {
+                    self.store.sweeper.tick(now.monotonic);
+                    return result;
                 }
-            };
-            let now = self.store.clock.now();
-            let result =
-                change(Stepper::new(locked.state(), &self.rules[charge.policy], charge, now));
-            let keep = !locked.state().is_empty(now.monotonic);
-            match may_insert {
-                true => locked.unlock(keep),
-                false => locked.unlock_unchanged(keep),
+                may_overfill = evict::make_room(table, self.store.clock.now().monotonic);
             }
-            self.store.sweeper.tick(now.monotonic);
-            result
         }))
     }
 }
 
 impl Counters for Opened {
     fn hash(&self, key: &[KeyPart<'_>]) -> KeyHash {
-        let mut hasher = self.store.hasher;
-        for part in key {
-            part.write(
+        let mut hash = 0;
+        match key {
+            // This is written in one piece, which can be hashed with no buffer.
+            [part @ KeyPart::Address(IpAddr::V4(_))] => part.write(
                 #[inline(always)]
-                |bytes| hasher.write(bytes),
-            );
+                |bytes| hash = self.store.hasher.hash(bytes),
+            ),
+            _ => hash = hash_in_pieces(&self.store.hasher, key),
         }
-        KeyHash([hasher.finish(), 0])
+        KeyHash([hash, 0])
     }
 
     fn admit(&self, charges: &[Charge]) -> Reply<Vec<Outcome>> {
         let mut decision = Decision::new(None, self.store.clock.now());
-        let outcomes = self.decide(charges, &mut decision);
-        self.store.sweeper.tick(decision.now.monotonic);
-        match &outcomes {
-            Ok(outcomes)
-                if !decision.admitted && queue_time(&self.rules, charges, outcomes).is_some() =>
-            {
-                waiting::wait_for_slots(self, charges, decision.now.monotonic)
-            }
-            _ => Answer::Ready(outcomes),
+        let mut outcomes = blank_outcomes(charges);
+        if let Err(error) = self.decide(charges, &mut outcomes, &mut decision) {
+            return Answer::Ready(Err(error));
         }
+        self.store.sweeper.tick(decision.now.monotonic);
+        if !decision.admitted && queue_time(&self.rules, charges, &outcomes).is_some() {
+            return waiting::wait_for_slots(self, charges, decision.now.monotonic);
+        }
+        Answer::Ready(Ok(outcomes))
     }
 
     fn end(&self, charge: &Charge, receipt: Receipt, end: End) -> Reply<Outcome> {
@@ -233,6 +234,18 @@ impl Counters for Opened {
         }
         self.update(charge, true, |mut step| step.adjust(change))
     }
+}
+
+#[inline(never)]
+fn hash_in_pieces(hasher: &SipHasher13, key: &[KeyPart<'_>]) -> u64 {
+    let mut hasher = *hasher;
+    for part in key {
+        part.write(
+            #[inline(always)]
+            |bytes| hasher.write(bytes),
+        );
+    }
+    hasher.finish()
 }
 
 impl Default for MemoryStore {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::MemoryStore;
-use super::table::Table;
+use super::table::{Table, Visited};
 use crate::charge::Charge;
 use crate::clock::Clock;
 use crate::rule::DEFAULT_MAX_KEYS;
@@ -52,11 +52,11 @@ impl Saved {
             unsaved.dedup();
         }
         for &key in &*unsaved {
-            let Some(mut locked) = self.table.lock(key, true) else { continue };
-            locked.state().rank().replace(Rank::CHANGED, false);
-            save(key, locked.state());
-            let keep = !locked.is_new;
-            locked.unlock_unchanged(keep);
+            self.table.lock(key).visit(true, |state, is_new| {
+                state.rank().replace(Rank::CHANGED, false);
+                save(key, state);
+                Visited::unchanged(!is_new)
+            });
         }
     }
 
@@ -64,10 +64,9 @@ impl Saved {
     /// Returns false past the last part.
     pub fn part(&self, index: usize, mut save: impl FnMut(u64, &State)) -> bool {
         if let Some(map) = self.table.map_at(index) {
-            map.retain(|&key, state| {
+            for (&key, state) in &*map.lock() {
                 save(key, state);
-                true
-            });
+            }
         }
         index < self.table.map_count()
     }
@@ -79,29 +78,32 @@ impl Saved {
 
     /// The state of `key` as bytes, if it has one.
     pub fn read(&self, key: u64) -> Option<Vec<u8>> {
-        let mut locked = self.table.lock(key, true)?;
-        let bytes = (!locked.is_new).then(|| locked.state().to_bytes());
-        locked.unlock_unchanged(bytes.is_some());
+        let mut bytes = None;
+        self.table.lock(key).visit(true, |state, is_new| {
+            bytes = (!is_new).then(|| state.to_bytes());
+            Visited::unchanged(!is_new)
+        });
         bytes
     }
 
     /// Runs `change` on the state of `key`, which is then saved, or dropped if it has no expiry.
     pub fn change<T>(&self, key: u64, change: impl FnOnce(&mut State) -> T) -> Option<T> {
-        let mut locked = self.table.lock(key, true)?;
-        let (result, keep) = (change(locked.state()), locked.state().expires().0 > 0);
-        locked.unlock(keep);
-        Some(result)
+        let mut result = None;
+        self.table.lock(key).visit(true, |state, _| {
+            result = Some(change(state));
+            Visited { is_kept: state.expires().0 > 0, has_changed: true }
+        });
+        result
     }
 
     /// Sets the state of `key`, or drops the key if there is none.
     pub fn restore(&self, key: u64, state: Option<State>) {
-        let Some(mut locked) = self.table.lock(key, true) else { return };
-        let keep = state.is_some();
-        if let Some(mut state) = state {
+        self.table.lock(key).visit(true, |place, _| {
+            let Some(mut state) = state else { return Visited::unchanged(false) };
             // Later keys have to be younger, and to have generations of their own.
             self.table.insertions.fetch_max(state.rank().generation.wrapping_add(1), Relaxed);
-            *locked.state() = state;
-        }
-        locked.unlock_unchanged(keep);
+            *place = state;
+            Visited::unchanged(true)
+        });
     }
 }

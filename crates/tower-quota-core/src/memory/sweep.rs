@@ -12,12 +12,12 @@ use crate::time::Micros;
 const INTERVAL: Micros = Micros::from_seconds(30);
 /// One request's share of a round, in entries. A map is never split, and counts for a few.
 const STEP: usize = 256;
-const MAP_WEIGHT: usize = 8;
+const MAP_WEIGHT: usize = 4;
 /// A table's turn ends once this many entries in a row were so fresh that under an eighth could go. The
 /// next turn goes on from there, so long-lived keys are not all walked again and again.
 const SAMPLE: usize = 2048;
 /// A map this small is not worth giving back only to allocate it again.
-const KEPT_CAPACITY: usize = 14;
+const KEPT_CAPACITY: usize = 7;
 
 #[derive(Debug, Default)]
 pub(super) struct Sweeper {
@@ -95,16 +95,13 @@ impl Turn {
 
 /// Returns how many entries the map had, and how many have gone.
 fn sweep(table: &Table, map: &Map, now: Micros) -> (usize, usize) {
-    let (mut seen, mut removed) = (0, 0);
-    map.retain(|_, entry| {
-        let refilled = entry.is_empty(now);
-        seen += 1;
-        removed += usize::from(refilled);
-        !refilled
-    });
+    let mut states = map.lock();
+    let seen = states.len();
+    states.retain(|_, entry| !entry.is_empty(now));
+    let removed = seen - states.len();
     table.removed(removed);
-    if map.capacity() > KEPT_CAPACITY.max(4 * (seen - removed)) {
-        map.shrink_to_fit();
+    if states.capacity() > KEPT_CAPACITY.max(4 * states.len()) {
+        states.shrink_to_fit();
     }
     (seen, removed)
 }
@@ -112,21 +109,22 @@ fn sweep(table: &Table, map: &Map, now: Micros) -> (usize, usize) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::memory::table::Visited;
 
     #[test]
     fn a_round_takes_many_requests_and_gives_the_room_back() {
         let table = Arc::new(Table::new(0, "p", 1_000_000, false));
         for key in (0..40_000u64).map(|key| key.wrapping_mul(0x9e37_79b9_7f4a_7c15)) {
-            table.lock(key, true).unwrap().unlock(true);
+            table.lock(key).visit(true, |_, _| Visited::unchanged(true));
         }
         let sweeper = Sweeper::default();
         sweeper.add(&table);
         sweeper.tick(Micros::ZERO);
         assert!((39_000..40_000).contains(&table.len.load(Relaxed)));
 
-        (0..100).for_each(|_| sweeper.tick(Micros::ZERO));
+        (0..200).for_each(|_| sweeper.tick(Micros::ZERO));
         let maps = (0..table.map_count()).filter_map(|index| table.map_at(index));
-        assert_eq!(maps.map(|map| map.capacity()).sum::<usize>(), 0);
+        assert_eq!(maps.map(|map| map.lock().capacity()).sum::<usize>(), 0);
         assert_eq!(sweeper.due.load(Relaxed), INTERVAL.0);
     }
 
@@ -136,9 +134,10 @@ mod tests {
         let rule = crate::Rule::new("p", crate::Algorithm::TokenBucket);
         let charge = crate::Charge::new(0, crate::KeyHash([0; 2]), "1/day".parse().unwrap(), 1);
         for key in (0..40_000u64).map(|key| key.wrapping_mul(0x9e37_79b9_7f4a_7c15)) {
-            let mut locked = table.lock(key, true).unwrap();
-            crate::Step::new(locked.state(), &rule, &charge, <_>::default()).commit(<_>::default());
-            locked.unlock(true);
+            table.lock(key).visit(true, |state, _| {
+                crate::Step::new(state, &rule, &charge, <_>::default()).commit(<_>::default());
+                Visited::unchanged(true)
+            });
         }
         let sweeper = Sweeper::default();
         sweeper.add(&table);

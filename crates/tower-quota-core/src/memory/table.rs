@@ -1,5 +1,6 @@
 //! The keys of one policy, spread over maps small enough to walk without a long pause.
 
+use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -8,15 +9,41 @@ use super::gauges::Gauges;
 use crate::charge::Charge;
 use crate::limit::Period;
 use crate::state::{Rank, State};
-use crate::sync::{AtomicUsize, DashMap, Entry, Mutex, OccupiedEntry, VacantEntry, lock};
+use crate::sync::{AtomicUsize, Mutex, MutexGuard, lock};
 
-/// At `max_keys`, each of a map's two shards then fills about three quarters of 8,192 buckets:
-/// little waste, and room enough that none has to double.
-const KEYS_PER_MAP: usize = 12_500;
-const MIN_MAPS: usize = 16;
-const MAX_MAPS: usize = 8000;
+/// At `max_keys`, a map then fills about three quarters of 8,192 buckets: little waste, and room enough
+/// that none has to double.
+const KEYS_PER_MAP: usize = 6250;
+const MIN_MAPS: usize = 32;
+const MAX_MAPS: usize = 16_000;
 
-pub(super) type Map = DashMap<u64, State, BuildHasherDefault<AlreadyHashed>>;
+pub(super) type States = HashMap<u64, State, BuildHasherDefault<AlreadyHashed>>;
+
+/// Each has a cache line of its own, so that cores which use different maps do not slow each other.
+#[derive(Debug, Default)]
+#[repr(align(64))]
+pub(super) struct Map(Mutex<States>);
+
+impl Map {
+    #[inline(always)]
+    pub(super) fn lock(&self) -> MutexGuard<'_, States> {
+        lock(&self.0)
+    }
+}
+
+/// What a visit has made of a key.
+#[derive(Clone, Copy)]
+pub(super) struct Visited {
+    pub(super) is_kept: bool,
+    /// A store that is saved has to save it again.
+    pub(super) has_changed: bool,
+}
+
+impl Visited {
+    pub(super) fn unchanged(is_kept: bool) -> Self {
+        Self { is_kept, has_changed: false }
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct Table {
@@ -73,7 +100,6 @@ impl Table {
         std::iter::successors(Some(&self.maps), |maps| maps.larger.get().map(Box::as_ref))
     }
 
-    #[inline]
     fn newest(&self) -> &Maps {
         self.sets().last().unwrap_or(&self.maps)
     }
@@ -87,42 +113,58 @@ impl Table {
         let maps = self
             .sets()
             .find(|maps| index.checked_sub(maps.count).map(|rest| index = rest).is_none())?;
-        maps.maps.get()?[index].get()
+        maps.maps.get()?.get(index)
     }
 
-    /// Locks the entry of `key`. `None` if it is new and the table is full, unless `overfill`.
+    /// Locks `key`, in the largest set of maps.
     #[inline(always)]
-    pub(super) fn lock(&self, key: u64, overfill: bool) -> Option<Locked<'_>> {
-        loop {
-            let newest = self.newest();
-            match newest.map(key).entry(key) {
-                Entry::Occupied(entry) => {
-                    return Some(Locked { entry, table: self, is_new: false });
-                }
-                // A reload has added a set meanwhile, where another thread may have put the key.
-                Entry::Vacant(_) if newest.larger.get().is_some() => {}
-                Entry::Vacant(vacant) => return self.fill(vacant, key, newest, overfill),
+    pub(super) fn lock(&self, key: u64) -> Locked<'_> {
+        if self.maps.larger.get().is_none() {
+            let states = self.maps.map(key).lock();
+            // A reload may have added a set meanwhile, to which another thread has moved the key.
+            if self.maps.larger.get().is_none() {
+                return Locked { states, table: self, key };
             }
         }
+        Locked { states: self.move_and_lock(key), table: self, key }
+    }
+
+    #[cold]
+    fn move_and_lock(&self, key: u64) -> MutexGuard<'_, States> {
+        loop {
+            let newest = self.newest();
+            let mut states = newest.map(key).lock();
+            if newest.larger.get().is_some() {
+                continue;
+            }
+            let mut older = self.sets().take_while(|maps| !std::ptr::eq(*maps, newest));
+            if !states.contains_key(&key)
+                && let Some(state) = older.find_map(|maps| maps.map(key).lock().remove(&key))
+            {
+                states.insert(key, state);
+            }
+            return states;
+        }
+    }
+
+    /// Adds the key, if there is room.
+    #[cold]
+    fn insert<'a>(
+        &self,
+        states: &'a mut States,
+        key: u64,
+        may_overfill: bool,
+    ) -> Option<&'a mut State> {
+        let max_keys = self.max_keys.load(Relaxed);
+        let grow = |len| (may_overfill || len < max_keys).then_some(len + 1);
+        self.len.fetch_update(Relaxed, Relaxed, grow).ok()?;
+        Some(states.entry(key).or_insert(State::new(self.insertions.fetch_add(1, Relaxed))))
     }
 
     #[inline(never)]
-    fn fill<'a>(
-        &'a self,
-        vacant: VacantEntry<'a, u64, State>,
-        key: u64,
-        newest: &Maps,
-        overfill: bool,
-    ) -> Option<Locked<'a>> {
-        let mut older = self.sets().take_while(|maps| !std::ptr::eq(*maps, newest));
-        if let Some((_, state)) = older.find_map(|maps| maps.map(key).remove(&key)) {
-            return Some(Locked { entry: vacant.insert_entry(state), table: self, is_new: false });
-        }
-        let max_keys = self.max_keys.load(Relaxed);
-        let grow = |len| (overfill || len < max_keys).then_some(len + 1);
-        self.len.fetch_update(Relaxed, Relaxed, grow).ok()?;
-        let state = State::new(self.insertions.fetch_add(1, Relaxed));
-        Some(Locked { entry: vacant.insert_entry(state), table: self, is_new: true })
+    fn remove(&self, states: &mut States, key: u64) {
+        self.removed(1);
+        states.remove(&key);
     }
 
     pub(super) fn removed(&self, count: usize) {
@@ -131,12 +173,65 @@ impl Table {
     }
 }
 
+/// The lock of a key, which the table may not have yet.
+pub(super) struct Locked<'a> {
+    states: MutexGuard<'a, States>,
+    table: &'a Table,
+    key: u64,
+}
+
+impl Locked<'_> {
+    /// Starts to load the key's state into the processor's cache.
+    #[inline(always)]
+    pub(super) fn prefetch(&self) {
+        std::hint::black_box(self.states.contains_key(&self.key));
+    }
+
+    /// Shows `visit` the key's state and whether that is new. Returns false, with no visit, if the key is new
+    /// and the table is full, unless it `may_overfill`.
+    #[inline(always)]
+    pub(super) fn visit(
+        &mut self,
+        may_overfill: bool,
+        visit: impl FnOnce(&mut State, bool) -> Visited,
+    ) -> bool {
+        let Self { ref mut states, table, key } = *self;
+        let (state, is_new) = match states.get_mut(&key) {
+            Some(state) => (state, false),
+            None => match table.insert(states, key, may_overfill) {
+                Some(state) => (state, true),
+                None => return false,
+            },
+        };
+        let Visited { is_kept, has_changed } = visit(state, is_new);
+        if let Some(changes) = &table.changes
+            && has_changed
+            && (is_kept || !is_new)
+        {
+            note_change(changes, key, state);
+        }
+        if !is_kept {
+            table.remove(states, key);
+        } else if is_new {
+            table.gauges.set_keys(table.len.load(Relaxed));
+        }
+        true
+    }
+}
+
+#[inline(never)]
+fn note_change(changes: &Mutex<Vec<u64>>, key: u64, state: &mut State) {
+    if !state.rank().replace(Rank::CHANGED, true) {
+        lock(changes).push(key);
+    }
+}
+
 /// A set of maps. An entry moves to the largest set when it is next used.
 #[derive(Debug)]
 struct Maps {
     count: usize,
     /// Made on first use, so that an idle policy costs next to nothing.
-    maps: OnceLock<Box<[OnceLock<Map>]>>,
+    maps: OnceLock<Box<[Map]>>,
     larger: OnceLock<Box<Maps>>,
 }
 
@@ -149,58 +244,18 @@ impl Maps {
         Self { count, maps: OnceLock::new(), larger: OnceLock::new() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn map(&self, key: u64) -> &Map {
-        let maps = self.maps.get_or_init(|| (0..self.count).map(|_| OnceLock::new()).collect());
+        let maps = self.maps.get_or_init(|| (0..self.count).map(|_| Map::default()).collect());
         // The map itself uses the key's lowest and highest bits; these are the ones between.
         let index = (u64::from((key >> 24) as u32) * maps.len() as u64) >> 32;
-        maps[index as usize].get_or_init(|| Map::with_hasher_and_shard_amount(<_>::default(), 2))
+        &maps[index as usize]
     }
 }
 
 impl Drop for Table {
     fn drop(&mut self) {
         self.gauges.set_keys(0);
-    }
-}
-
-/// A key's state, locked. A new one is in the table already, and has to be kept or removed.
-pub(super) struct Locked<'a> {
-    entry: OccupiedEntry<'a, u64, State>,
-    table: &'a Table,
-    pub(super) is_new: bool,
-}
-
-impl Locked<'_> {
-    #[inline]
-    pub(super) fn state(&mut self) -> &mut State {
-        self.entry.get_mut()
-    }
-
-    /// Whether unlocking takes more than dropping it.
-    #[inline(always)]
-    pub(super) fn needs_bookkeeping(&self) -> bool {
-        self.is_new || self.table.changes.is_some()
-    }
-
-    #[inline]
-    pub(super) fn unlock(mut self, keep: bool) {
-        if let Some(changes) = self.table.changes.as_ref().filter(|_| keep || !self.is_new)
-            && !self.state().rank().replace(Rank::CHANGED, true)
-        {
-            lock(changes).push(*self.entry.key());
-        }
-        self.unlock_unchanged(keep);
-    }
-
-    #[inline]
-    pub(super) fn unlock_unchanged(self, keep: bool) {
-        if !keep {
-            self.table.removed(1);
-            self.entry.remove();
-        } else if self.is_new {
-            self.table.gauges.set_keys(self.table.len.load(Relaxed));
-        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::future::select;
 
 use super::Opened;
-use super::decide::Decision;
+use super::decide::{Decision, blank_outcomes};
 use crate::answer::{Answer, Reply, StoreError};
 use crate::charge::{Charge, Outcome};
 use crate::rule::queue_time;
@@ -59,7 +59,9 @@ pub(super) fn wait_for_slots(
 impl Waiting {
     fn try_again(&self) -> Turn {
         let mut decision = Decision::new(Some(&self.waiter), self.counters.store.clock.now());
-        let outcomes = self.counters.decide(&self.charges, &mut decision);
+        let mut outcomes = blank_outcomes(&self.charges);
+        let outcomes =
+            self.counters.decide(&self.charges, &mut outcomes, &mut decision).map(|()| outcomes);
         let wait = outcomes
             .as_ref()
             .ok()

@@ -149,6 +149,12 @@ impl State {
         self.set_tally(moved_tally(self.tally()));
     }
 
+    /// Whether it has the smallest form, as a bucket nearly always does.
+    #[inline(always)]
+    pub(crate) fn is_one_counter(&self) -> bool {
+        matches!(self.0, Form::OneCounter { .. })
+    }
+
     /// Whether requests in flight or waiting depend on it.
     #[inline]
     pub(crate) fn is_pinned(&self) -> bool {

@@ -1,11 +1,13 @@
 //! The shares of one key's quota that this process has paid for ahead.
 
-use dashmap::{DashMap, Entry};
+use std::collections::hash_map::{Entry, HashMap};
+
 use smallvec::SmallVec;
 
 use crate::charge::{Charge, Outcome, Receipt, Standing, Tier};
 use crate::key::KeyHash;
 use crate::limit::Period;
+use crate::sync::{Mutex, lock};
 use crate::time::Micros;
 
 /// A share is meant to last this long, and the next is asked for when half of it is spent.
@@ -17,7 +19,9 @@ const FEWEST_REQUESTS: u64 = 8;
 
 /// The leases that have a share or are asking for one, by table, key and period. They outlast a reload.
 #[derive(Debug, Default)]
-pub(super) struct Leases(DashMap<(u64, KeyHash, Period), Lease>);
+pub(super) struct Leases([Mutex<Shard>; 32]);
+
+type Shard = HashMap<(u64, KeyHash, Period), Lease>;
 
 impl Leases {
     /// Runs `change` on the lease of the charge's key. With none, that happens only if it `may_start` one.
@@ -29,7 +33,8 @@ impl Leases {
         may_start: bool,
         change: impl FnOnce(&mut Lease) -> T,
     ) -> Option<T> {
-        let mut entry = match self.0.entry((table, charge.key, charge.limit.period())) {
+        let mut shard = lock(&self.0[charge.key.0[0] as usize % self.0.len()]);
+        let mut entry = match shard.entry((table, charge.key, charge.limit.period())) {
             Entry::Occupied(entry) => entry,
             Entry::Vacant(vacant) if may_start => vacant.insert_entry(Lease::default()),
             Entry::Vacant(_) => return None,

@@ -7,7 +7,7 @@ use super::Limiter;
 use super::permit::Permit;
 use super::seams::ask_through_seams;
 use super::state::{Asker, RequestState, Unannounced};
-use crate::matching::{Head, Refunds, Scope};
+use crate::matching::{Head, Refunds, Scope, Unmatched};
 use crate::policies::ActivePolicy;
 use crate::response::{Refusal, report_shadow_fault};
 
@@ -18,7 +18,7 @@ impl Limiter {
     /// [`Permit::finish`] does the rest. In a handler, pass the request that the handler received,
     /// with its extensions. Otherwise a refusal wrongly has `retry_safe: true`.
     pub fn admit<B>(&self, request: &Request<B>) -> Answer<Result<Permit, Refusal>> {
-        let answer = self.decide(Head::of(request), Asker::Handler);
+        let answer = self.decide(&Head::of(request), Asker::Handler);
         let is_redirected =
             !matches!(answer, Answer::Ready(Ok(_))) && Refusal::is_redirected(Head::of(request));
         answer.map(move |decided| {
@@ -28,7 +28,7 @@ impl Limiter {
 
     /// Decides under the asker's policies, less those that an outer layer has charged. The answer is pending
     /// while a remote store decides or the request is in a queue.
-    pub(crate) fn decide(&self, head: Head<'_>, asker: Asker<'_>) -> Answer<Decided> {
+    pub(crate) fn decide(&self, head: &Head<'_>, asker: Asker<'_>) -> Answer<Decided> {
         let mut state = RequestState::new(self, Some(head.extensions), asker);
         match state.select(head, asker) {
             Ok(()) => ask(state, Some(head)),
@@ -49,31 +49,42 @@ impl RequestState {
     }
 
     #[inline(always)]
-    fn select(&mut self, head: Head<'_>, asker: Asker<'_>) -> Result<(), Refusal> {
+    fn select(&mut self, head: &Head<'_>, asker: Asker<'_>) -> Result<(), Refusal> {
+        let selected = match asker {
+            Asker::Layer | Asker::Handler if !self.is_nested() => self.compiled.matcher.select(
+                head,
+                &self.scope(Refunds::Nobody),
+                &mut self.selection,
+            ),
+            _ => self.select_some(head, asker),
+        };
+        selected.map_err(|unmatched| {
+            let (policy, fault) = *unmatched;
+            self.refuse(self.compiled.responder.fault(self.compiled.policies[policy].name(), fault))
+        })
+    }
+
+    /// Selects among an `only` layer's policies, or those that no outer layer has charged.
+    #[inline(never)]
+    fn select_some(&mut self, head: &Head<'_>, asker: Asker<'_>) -> Result<(), Unmatched> {
         let (only, refunds) = match asker {
             Asker::Only(subset) => (Some(subset), Refunds::InnerLayer),
             Asker::Layer | Asker::Handler => (None, Refunds::Nobody),
         };
-        let mut scope = self.scope(refunds);
         let wanted = |policy: &ActivePolicy| {
             only.is_none_or(|subset| subset.hashes.contains(&policy.name_hash))
                 && self.outer.as_ref().is_none_or(|outer| {
                     !outer.has_paid(&self.compiled, policy.index, self.is_first)
                 })
         };
-        if only.is_some() || self.is_nested() {
-            scope.wanted = Some(&wanted);
-        }
-        self.compiled.matcher.select(head, &scope, &mut self.selection).map_err(|unmatched| {
-            let (policy, fault) = *unmatched;
-            self.refuse(self.compiled.responder.fault(self.compiled.policies[policy].name(), fault))
-        })
+        let scope = Scope { wanted: Some(&wanted), ..self.scope(refunds) };
+        self.compiled.matcher.select(head, &scope, &mut self.selection)
     }
 }
 
 /// This is the one test for all that is rare.
 #[inline(always)]
-pub(super) fn ask(state: Unannounced, head: Option<Head<'_>>) -> Answer<Decided> {
+pub(super) fn ask(state: Unannounced, head: Option<&Head<'_>>) -> Answer<Decided> {
     if state.selection.is_plain && !state.may_be_adjusted() {
         return ask_store(state);
     }

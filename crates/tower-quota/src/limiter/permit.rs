@@ -173,7 +173,8 @@ impl Permit {
         }
         if let (Outgoing::Ordinary, [charge], [outcome]) =
             (kind, &*selection.charges, &*self.outcomes)
-            && compiled.responder.write_ready(headers, charge, outcome)
+            && let Some(shown) = Shown::of(charge, outcome)
+            && compiled.responder.write_ready(headers, &shown)
         {
             return;
         }

@@ -20,8 +20,8 @@ pub(super) use crate::shedding::{Arrivals, Seats};
 pub(super) use crate::usage::Streams;
 
 #[inline(never)]
-pub(super) fn ask_through_seams(state: Unannounced, head: Option<Head<'_>>) -> Answer<Decided> {
-    let route = head.filter(|_| state.compiled.shedding.is_some()).map_or(0, route_of);
+pub(super) fn ask_through_seams(state: Unannounced, head: Option<&Head<'_>>) -> Answer<Decided> {
+    let route = head.copied().filter(|_| state.compiled.shedding.is_some()).map_or(0, route_of);
     adjust_and_ask(state, route)
 }
 

@@ -2,12 +2,12 @@
 
 use std::cell::Cell;
 
-use tower_quota_core::{Cost, Counters, KeyHash, KeyPart, Limit, Priority};
+use tower_quota_core::{Cost, KeyPart, Limit, Priority};
 use tower_quota_wire::Grpc;
 
 use super::conditions::{ActiveCase, Test};
 use super::request::{Ambiguous, Routing, Value, View};
-use super::select::{Facts, hash_of_parts};
+use super::select::Facts;
 use super::selection::KeyParts;
 use super::selector::Selector;
 use super::skip::{Fault, Skip};
@@ -36,7 +36,7 @@ pub(super) struct RequestFacts<'a> {
 impl<'a> RequestFacts<'a> {
     #[inline(always)]
     pub(super) fn new(matcher: &'a Matcher, request: &'a View<'a>) -> Self {
-        let cost = request.extensions.get();
+        let cost = request.head.extensions.get();
         let has_terms =
             |identity: &&Identity| !identity.limits.is_empty() || identity.billing_day.is_some();
         let with_terms = request.identity.filter(has_terms);
@@ -126,14 +126,14 @@ impl<'a> RequestFacts<'a> {
     #[inline(always)]
     fn address(&self, selector: &Selector) -> Result<KeyPart<'a>, Fault> {
         let Some(client) = self.request.client() else { return Err(Fault::NoAddress) };
-        Ok(KeyPart::Address(selector.prefixes.key(client.address())))
+        Ok(selector.address_key(client))
     }
 
     fn route<'p>(&'p self, selector: &'p Selector) -> Result<&'p str, Fault> {
         let own = || {
             selector.patterns.narrowest(self.request.path()).map(|pattern| pattern.text.as_str())
         };
-        let is_grpc = || Grpc::of(self.request.headers).is_some();
+        let is_grpc = || Grpc::of(self.request.head.headers).is_some();
         let route = match self.request.routing() {
             // Whatever is behind a `{*rest}` does its own routing, which only `paths` can describe.
             Routing::Matched(route) if has_rest(route) => {
@@ -195,7 +195,7 @@ impl Facts for RequestFacts<'_> {
         for (part, source) in selector.policy.definition.key.iter().zip(&selector.sources) {
             key.push(match (part, source) {
                 (Key::Ip, _) => self.address(selector)?,
-                (Key::Method, _) => selector.method(self.request.method.as_str()).into(),
+                (Key::Method, _) => selector.method(self.request.head.method.as_str()).into(),
                 (Key::Route, _) => self.route(selector)?.into(),
                 (Key::Identity(name), Some(source)) => {
                     match (
@@ -218,14 +218,6 @@ impl Facts for RequestFacts<'_> {
             });
         }
         Ok(())
-    }
-
-    #[inline(always)]
-    fn hash(&self, selector: &Selector, counters: &dyn Counters) -> Result<KeyHash, Skip> {
-        match selector.policy.definition.key[..] {
-            [Key::Ip] => Ok(counters.hash(&[self.address(selector)?])),
-            _ => hash_of_parts(self, selector, counters),
-        }
     }
 
     #[inline]

@@ -23,7 +23,7 @@ pub use self::label::Label;
 use self::request::ClientFinder;
 pub(crate) use self::request::Head;
 pub use self::select::Explanation;
-pub(crate) use self::select::{Refunds, Scope};
+pub(crate) use self::select::{Refunds, Scope, Unmatched};
 pub(crate) use self::selection::{Account, Charges, Selection};
 pub(crate) use self::selector::{Needs, Selector};
 pub(crate) use self::skip::Forbidden;

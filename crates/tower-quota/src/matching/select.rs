@@ -1,7 +1,7 @@
 //! From the facts of a request to its charges: each policy that applies gives a key, a limit and
 //! a cost.
 
-use tower_quota_core::{Charge, Counters, KeyHash, KeyPart, Limit, Period, Priority};
+use tower_quota_core::{Charge, KeyHash, KeyPart, Limit, Period, Priority};
 
 use super::Matcher;
 use super::caller::Caller;
@@ -20,10 +20,6 @@ pub(super) trait Facts {
 
     /// Adds the value of each part of the key but `global`.
     fn key<'a>(&'a self, selector: &'a Selector, key: &mut KeyParts<'a>) -> Result<(), Skip>;
-
-    fn hash(&self, selector: &Selector, counters: &dyn Counters) -> Result<KeyHash, Skip> {
-        hash_of_parts(self, selector, counters)
-    }
 
     /// Whether the app has given a limit, a billing day or a cost.
     fn has_own_terms(&self) -> bool;
@@ -53,6 +49,13 @@ pub(crate) struct Scope<'a> {
     pub(crate) keeps_unlimited: bool,
     /// Hears of the fault of a shadow policy, which stops nothing.
     pub(crate) on_shadow_fault: fn(&ActivePolicy, &Fault),
+}
+
+impl Scope<'_> {
+    #[inline(always)]
+    fn wants(&self, policy: &ActivePolicy) -> bool {
+        self.wanted.is_none_or(|wanted| wanted(policy))
+    }
 }
 
 /// Who may take a charge back, apart from its own policy.
@@ -85,7 +88,7 @@ impl Matcher {
     #[inline(never)]
     pub(crate) fn select(
         &self,
-        head: Head<'_>,
+        head: &Head<'_>,
         scope: &Scope<'_>,
         selection: &mut Selection,
     ) -> Result<(), Unmatched> {
@@ -94,7 +97,17 @@ impl Matcher {
         let mut found = <_>::default();
         for &index in self.by_path.candidates(|| view.path(), &mut found) {
             let selector = &self.selectors[index];
-            if scope.wanted.is_none_or(|wanted| wanted(&selector.policy)) {
+            if !scope.wants(&selector.policy) {
+                continue;
+            }
+            if selector.is_by_address
+                && !facts.has_own_terms()
+                && let Some(client) = view.client()
+            {
+                let hash = || self.counters.hash(&[selector.address_key(client)]);
+                let key = self.known_hash(selector, &selection.charges).unwrap_or_else(hash);
+                add_usual(selector, key, selection);
+            } else {
                 self.consider(&facts, selector, scope, selection)?;
             }
         }
@@ -135,7 +148,7 @@ impl Matcher {
     }
 
     pub(crate) fn explain(&self, head: Head<'_>) -> Vec<Result<Explanation, Skip>> {
-        let view = View::new(head, &self.finder);
+        let view = View::new(&head, &self.finder);
         let facts = RequestFacts::new(self, &view);
         let explain = |selector| {
             facts.applies(selector)?;
@@ -151,7 +164,7 @@ impl Matcher {
     }
 
     /// A fault stops the request, but that of a shadow policy is only reported.
-    #[inline(always)]
+    #[inline(never)]
     fn consider(
         &self,
         facts: &impl Facts,
@@ -185,13 +198,13 @@ impl Matcher {
         }
         let key = match self.known_hash(selector, &selection.charges) {
             Some(hash) => hash,
-            None => facts.hash(selector, &*self.counters)?,
+            None => {
+                let mut key = KeyParts::new();
+                facts.key(selector, &mut key)?;
+                self.counters.hash(&key)
+            }
         };
-        selection.charges.push(selector.usual);
-        if let Some(charge) = selection.charges.last_mut() {
-            charge.key = key;
-        }
-        selection.is_plain &= selector.is_plain;
+        add_usual(selector, key, selection);
         Ok(())
     }
 
@@ -283,15 +296,16 @@ impl Matcher {
     }
 }
 
-#[inline(never)]
-pub(super) fn hash_of_parts(
-    facts: &(impl Facts + ?Sized),
-    selector: &Selector,
-    counters: &dyn Counters,
-) -> Result<KeyHash, Skip> {
-    let mut key = KeyParts::new();
-    facts.key(selector, &mut key)?;
-    Ok(counters.hash(&key))
+#[inline(always)]
+fn add_usual(selector: &Selector, key: KeyHash, selection: &mut Selection) {
+    selection.is_plain &= selector.is_plain;
+    let charges = &mut selection.charges;
+    // Knowing that there is room, the compiler copies the charge straight to its place.
+    if !charges.spilled() && charges.len() < charges.inline_size() {
+        charges.push(selector.usual.with_key(key));
+    } else {
+        charges.extend([selector.usual.with_key(key)]);
+    }
 }
 
 #[inline]

@@ -9,6 +9,7 @@ use tower_quota_core::{Charge, KeyHash, KeyPart, Micros, Priority};
 use tower_quota_wire::REQUESTS;
 
 use super::conditions::{ActiveCase, Test, cases, tests};
+use super::request::Client;
 use crate::config::{Allowance, Key, PLAN, Settings, Source, as_read};
 use crate::policies::ActivePolicy;
 use crate::syntax::address::{self, Prefixes};
@@ -34,6 +35,8 @@ pub(crate) struct Selector {
     pub(super) varies: bool,
     /// Its usual charge needs nothing but the store's verdict: no queue, seat, account or ending.
     pub(super) is_plain: bool,
+    /// It applies to every request, and they differ only in their address, which is its key.
+    pub(super) is_by_address: bool,
     /// The charge of a request for which nothing varies, less its key.
     pub(super) usual: Charge,
     pub(super) patterns: Patterns,
@@ -116,6 +119,7 @@ impl Selector {
                 && active.rule.max_wait == Micros::ZERO
                 && !active.delays()
                 && !needs.accounts,
+            is_by_address: false,
             usual,
             patterns: Patterns::new(&policy.paths),
             costs: cases(&policy.costs, settings),
@@ -145,6 +149,8 @@ impl Selector {
             .iter()
             .map(|(value, &allowance)| (selector.key_part(0, value), allowance));
         selector.overrides = overrides.collect();
+        selector.is_by_address =
+            selector.is_unconditional && !selector.varies && policy.key == [Key::Ip];
         selector
     }
 
@@ -176,6 +182,11 @@ impl Selector {
             _ => as_read(text, self.sources[index].as_ref()),
         };
         KeyPart::Value(value.into())
+    }
+
+    #[inline(always)]
+    pub(super) fn address_key(&self, client: Client) -> KeyPart<'static> {
+        KeyPart::Address(self.prefixes.key(client.address()))
     }
 
     /// A caller can make up methods without end, so those that the policy does not name share a value.

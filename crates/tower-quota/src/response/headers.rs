@@ -9,6 +9,7 @@ use tower_quota_core::{Algorithm, Charge, Limit, Micros, Outcome, Period};
 use tower_quota_wire::names::RETRY_AFTER_MS;
 use tower_quota_wire::{Dialects, Quota};
 
+use super::cause::seconds;
 use super::ready::leak_as_static;
 use super::refusal::Refusal;
 use super::{Responder, Wording};
@@ -51,7 +52,7 @@ impl Outgoing {
 pub(crate) struct Shown {
     pub(crate) policy: usize,
     pub(super) limit: Limit,
-    cost: u64,
+    pub(super) cost: u64,
     pub(super) remaining: u64,
     pub(super) reset: Micros,
     window: u32,
@@ -59,7 +60,7 @@ pub(crate) struct Shown {
 
 impl Shown {
     /// `None` if the store has not said where the caller stands.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of(charge: &Charge, outcome: &Outcome) -> Option<Self> {
         let (&Charge { policy, limit, cost, .. }, standing) = (charge, outcome.standing.as_ref()?);
         Some(Self {
@@ -201,6 +202,7 @@ impl Responder {
             (Some(only), Some(0)) => {
                 self.write_list(headers, [only].into_iter(), &mut [BLANK], age)
             }
+            _ if age.is_some() && self.write_joined(headers, all.clone()).is_some() => {}
             _ => self.write_several(headers, all, age),
         }
     }
@@ -259,7 +261,7 @@ impl Responder {
 /// `wait` in seconds and in milliseconds, each rounded up.
 #[inline]
 pub(super) fn retry_after(wait: Micros) -> [HeaderValue; 2] {
-    [wait.ceil_seconds().max(1).into(), wait.0.div_ceil(1000).max(1).into()]
+    [seconds(wait).into(), wait.0.div_ceil(1000).max(1).into()]
 }
 
 pub(super) fn write_retry_after(headers: &mut HeaderMap, wait: Micros) {

@@ -1,13 +1,14 @@
 //! The parts of a response that are made once and then only copied. They are for the default dialect and a
 //! policy's own limit; any other response is written anew.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::{Mutex, OnceLock};
 
 use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderValue};
 use smallvec::SmallVec;
-use tower_quota_core::{Algorithm, Charge, Micros, Outcome};
+use tower_quota_core::{Algorithm, Micros};
 use tower_quota_wire::names::{RATELIMIT, RATELIMIT_POLICY, RETRY_AFTER_MS};
 use tower_quota_wire::{Dialects, PROBLEM_JSON, ProblemHead};
 
@@ -19,11 +20,18 @@ use crate::policies::ActivePolicy;
 /// Most callers have spent less of their quota than this.
 const MOST_SPENT: usize = 256;
 
-/// A reset, and the `RateLimit` that has it.
-type Standing = OnceLock<(Micros, Option<HeaderValue>)>;
+/// One policy's item in `RateLimit`.
+#[derive(Clone)]
+struct Standing {
+    /// It is right for this reset and cost.
+    reset: Micros,
+    cost: u64,
+    tightness: (u64, Reverse<u64>),
+    item: HeaderValue,
+}
 
-/// The `RateLimit` of an admitted request that has met only this policy, for each amount spent.
-pub(super) struct ReadyStandings(OnceLock<Box<[Standing]>>);
+/// A policy's standings, for each amount spent.
+pub(super) struct ReadyStandings(OnceLock<Box<[OnceLock<Option<Standing>>]>>);
 
 impl ReadyStandings {
     /// A fixed window has none, since its reset does not follow from what is spent.
@@ -38,40 +46,81 @@ impl ReadyStandings {
 pub(super) struct ReadyRefusal {
     pub(super) policies: Vec<usize>,
     pub(super) body: ProblemHead,
-    /// The third to the fifth are blank, since their values change.
+    /// Those whose values change are blank.
     headers: Option<HeaderMap>,
 }
 
 impl Responder {
     /// Adds the headers of an admitted request that has met one policy. Returns false if they are not ready made.
     #[inline(always)]
-    pub(crate) fn write_ready(
-        &self,
-        headers: &mut HeaderMap,
-        charge: &Charge,
-        outcome: &Outcome,
-    ) -> bool {
-        let Some([standing, terms]) = self.ready_values(charge, outcome) else { return false };
-        // A map that an upstream has filled to its limit loses the header, where `append` would panic.
-        let _ = headers.try_append(RATELIMIT, standing.clone());
-        let _ = headers.try_append(RATELIMIT_POLICY, terms.clone());
+    pub(crate) fn write_ready(&self, headers: &mut HeaderMap, shown: &Shown) -> bool {
+        let Some((standing, terms)) = self.ready_items(shown) else { return false };
+        Dialects::write_lists(headers, standing.item.clone(), terms.clone());
         true
     }
 
+    /// The same for several policies, whose items are joined.
     #[inline(always)]
-    fn ready_values(&self, charge: &Charge, outcome: &Outcome) -> Option<[&HeaderValue; 2]> {
-        let Wording { policy, standings, policy_header, .. } = &self.wordings[charge.policy];
+    pub(super) fn write_joined(
+        &self,
+        headers: &mut HeaderMap,
+        all: impl Iterator<Item = Shown>,
+    ) -> Option<()> {
+        let mut items = SmallVec::<[_; 4]>::new();
+        for shown in all {
+            items.push(self.ready_items(&shown)?);
+        }
+        let items = &mut *items;
+        let terms = match &self.usual_policy_header {
+            Some((count, terms)) if items.len() == *count => terms.clone(),
+            _ => joined(items.iter().map(|&(_, terms)| terms))?,
+        };
+        if !items.is_sorted_by_key(|(standing, _)| standing.tightness) {
+            items.sort_by_key(|(standing, _)| standing.tightness);
+        }
+        Dialects::write_lists(
+            headers,
+            joined(items.iter().map(|(standing, _)| &standing.item))?,
+            terms,
+        );
+        Some(())
+    }
+
+    /// A policy's items in `RateLimit` and `RateLimit-Policy`.
+    #[inline(always)]
+    fn ready_items(&self, shown: &Shown) -> Option<(&Standing, &HeaderValue)> {
+        let Wording { policy, standings, policy_header, .. } = &self.wordings[shown.policy];
         let (standings, terms) = (standings.as_ref()?, policy_header.as_ref()?);
-        let is_usual = |shown: &Shown| shown.limit == policy.limit && !shown.is_spent();
-        let shown = Shown::of(charge, outcome).filter(is_usual)?;
+        if shown.limit != policy.limit || shown.is_spent() {
+            return None;
+        }
         let spent = usize::try_from(shown.limit.burst().checked_sub(shown.remaining)?).ok()?;
+        let known = match standings.0.get() {
+            Some(all) => all.get(spent)?.get(),
+            None => None,
+        };
+        let standing = known.or_else(|| self.make_standing(standings, spent, *shown))?.as_ref()?;
+        (standing.reset == shown.reset && standing.cost == shown.cost).then_some((standing, terms))
+    }
+
+    #[cold]
+    fn make_standing<'a>(
+        &self,
+        standings: &'a ReadyStandings,
+        spent: usize,
+        shown: Shown,
+    ) -> Option<&'a Option<Standing>> {
         let all = standings.0.get_or_init(|| vec![OnceLock::new(); MOST_SPENT].into());
-        let (reset, standing) = all.get(spent)?.get_or_init(|| {
-            let quota = Shown::of(charge, outcome).map(|shown| shown.quota(policy));
-            let value = quota.and_then(|quota| self.dialects.standing_header(&mut [quota]));
-            (shown.reset, value.map(leak_as_static))
-        });
-        Some([standing.as_ref().filter(|_| *reset == shown.reset)?, terms])
+        Some(all.get(spent)?.get_or_init(|| {
+            let quota = shown.quota(self.policy(shown.policy));
+            let item = leak_as_static(self.dialects.standing_header(&mut [quota])?);
+            Some(Standing {
+                reset: shown.reset,
+                cost: shown.cost,
+                tightness: quota.tightness(),
+                item,
+            })
+        }))
     }
 
     pub(super) fn ready_refusal(&self, policies: Vec<usize>, body: ProblemHead) -> ReadyRefusal {
@@ -86,15 +135,11 @@ impl Responder {
                 (RETRY_AFTER_MS, blank()),
                 (RATELIMIT, blank()),
                 (RATELIMIT_POLICY, terms),
+                // A clone has no spare room, so this holds a place for the server's own.
                 (CONTENT_LENGTH, blank()),
             ])
         });
-        // A map's order is the same each time, but `http` does not promise which it is.
-        let is_in_order = |headers: &HeaderMap| {
-            let copy = copy_of(headers);
-            copy.keys().skip(2).take(3).eq(&[RETRY_AFTER, RETRY_AFTER_MS, RATELIMIT])
-        };
-        ReadyRefusal { policies, body, headers: headers.filter(is_in_order) }
+        ReadyRefusal { policies, body, headers }
     }
 
     /// The headers of a refusal with the usual body, if they are ready made.
@@ -105,27 +150,39 @@ impl Responder {
         violated: &[(usize, Option<Shown>)],
         wait: Micros,
     ) -> Option<HeaderMap> {
-        let mut quotas = SmallVec::<[_; 3]>::new();
+        let (template, mut quotas) = (ready.headers.as_ref()?, SmallVec::<[_; 3]>::new());
         for (index, shown) in violated {
             let policy = self.policy(*index);
             quotas.push(shown.filter(|shown| shown.limit == policy.limit)?.quota(policy));
         }
-        let mut headers = copy_of(ready.headers.as_ref()?);
-        let [seconds, milliseconds] = retry_after(wait);
-        let mut places = headers.values_mut().skip(2);
-        *places.next()? = seconds;
-        *places.next()? = milliseconds;
-        *places.next()? = self.dialects.standing_header(&mut quotas)?;
+        let (mut headers, [mut seconds, mut milliseconds]) =
+            (template.clone(), retry_after(wait).map(Some));
+        headers.remove(CONTENT_LENGTH);
+        // This is quicker than looking up each name.
+        for (name, value) in headers.iter_mut().filter(|(_, value)| value.is_empty()) {
+            *value = match name {
+                _ if name == RETRY_AFTER => seconds.take()?,
+                _ if name == RETRY_AFTER_MS => milliseconds.take()?,
+                _ => self.dialects.standing_header(&mut quotas)?,
+            };
+        }
         Some(headers)
     }
 }
 
-/// A clone has no spare room, so the original holds a place for the server's `Content-Length`.
-#[inline]
-fn copy_of(ready: &HeaderMap) -> HeaderMap {
-    let mut headers = ready.clone();
-    headers.remove(CONTENT_LENGTH);
-    headers
+/// One list of these items.
+#[inline(always)]
+fn joined<'a>(items: impl Iterator<Item = &'a HeaderValue> + Clone) -> Option<HeaderValue> {
+    let length = items.clone().map(|item| item.len() + 2).sum::<usize>().checked_sub(2)?;
+    // With no spare capacity, it becomes `Bytes` without another allocation.
+    let mut list = Vec::with_capacity(length);
+    for item in items {
+        if !list.is_empty() {
+            list.extend_from_slice(b", ");
+        }
+        list.extend_from_slice(item.as_bytes());
+    }
+    list.try_into().ok()
 }
 
 /// A static value is cloned without counting references, which every core would fight over. So the first few

@@ -150,8 +150,9 @@ impl Refusal {
     #[inline(never)]
     pub(crate) fn respond(self, grpc: Option<Grpc>) -> Response<Bytes> {
         let (mut response, hook) = (Response::new(Bytes::new()), self.0.responder.body_hook.load());
-        if grpc.is_some() || hook.is_some() || self.write_ready(&mut response).is_none() {
-            self.write(&mut response, grpc, hook.as_deref());
+        let ready = if grpc.is_none() && hook.is_none() { self.ready() } else { None };
+        if ready.and_then(|ready| self.write_ready(ready, &mut response)).is_none() {
+            self.write(&mut response, grpc, hook.as_deref(), ready);
         }
         response.extensions_mut().insert(self);
         response
@@ -159,26 +160,30 @@ impl Refusal {
 
     /// `None` if it has no ready-made form.
     #[inline(always)]
-    fn write_ready(&self, response: &mut Response<Bytes>) -> Option<()> {
-        let (ready, Cause::Verdicts { violated, .. }) = (self.ready()?, &self.0.cause) else {
-            return None;
-        };
+    fn write_ready(&self, ready: &ReadyRefusal, response: &mut Response<Bytes>) -> Option<()> {
+        let Cause::Verdicts { violated, .. } = &self.0.cause else { return None };
         *response.headers_mut() =
             self.0.responder.ready_refusal_headers(ready, violated, self.wait()?)?;
         *response.status_mut() = StatusCode::TOO_MANY_REQUESTS;
-        *response.body_mut() = ready.body.to_json(self.seconds(), self.is_retry_safe()).into();
+        *response.body_mut() = self.json(Some(ready)).into();
         Some(())
     }
 
     #[inline(never)]
-    fn write(&self, response: &mut Response<Bytes>, grpc: Option<Grpc>, hook: Option<&BodyHook>) {
+    fn write(
+        &self,
+        response: &mut Response<Bytes>,
+        grpc: Option<Grpc>,
+        hook: Option<&BodyHook>,
+        ready: Option<&ReadyRefusal>,
+    ) {
         *response.headers_mut() = HeaderMap::with_capacity(7);
         if let Some(grpc) = grpc {
             grpc.write(response.headers_mut(), &self.problem());
         } else {
             let (content_type, body) = match hook {
                 Some(hook) => (hook.content_type.clone(), (hook.body)(self)),
-                None => (PROBLEM_JSON, self.json().into()),
+                None => (PROBLEM_JSON, self.json(ready).into()),
             };
             (*response.status_mut(), *response.body_mut()) = (self.status(), body);
             response.headers_mut().insert(CONTENT_TYPE, content_type);
@@ -197,8 +202,8 @@ impl Refusal {
         }
     }
 
-    fn json(&self) -> Vec<u8> {
-        match self.ready() {
+    fn json(&self, ready: Option<&ReadyRefusal>) -> Vec<u8> {
+        match ready {
             Some(ready) => ready.body.to_json(self.seconds(), self.is_retry_safe()),
             None => self.problem().to_json(),
         }

@@ -36,10 +36,7 @@ impl<'a> Head<'a> {
 }
 
 pub(crate) struct View<'a> {
-    pub(crate) method: &'a Method,
-    uri: &'a Uri,
-    pub(crate) headers: &'a HeaderMap,
-    pub(crate) extensions: &'a Extensions,
+    pub(crate) head: &'a Head<'a>,
     pub(crate) identity: Option<&'a Identity>,
     finder: &'a ClientFinder,
     client: Cell<Option<Client>>,
@@ -55,17 +52,11 @@ pub(crate) enum Routing<'a> {
 }
 
 impl<'a> View<'a> {
-    #[inline]
-    pub(crate) fn new(
-        Head { method, uri, headers, extensions }: Head<'a>,
-        finder: &'a ClientFinder,
-    ) -> Self {
+    #[inline(always)]
+    pub(crate) fn new(head: &'a Head<'a>, finder: &'a ClientFinder) -> Self {
         Self {
-            method,
-            uri,
-            headers,
-            extensions,
-            identity: extensions.get(),
+            head,
+            identity: head.extensions.get(),
             finder,
             client: Cell::new(None),
             forms: OnceCell::new(),
@@ -78,7 +69,7 @@ impl<'a> View<'a> {
         if let Some(known) = self.client.get() {
             return Some(known);
         }
-        let client = self.finder.find(self.extensions, self.headers);
+        let client = self.finder.find(self.head.extensions, self.head.headers);
         self.client.set(client);
         client
     }
@@ -88,18 +79,18 @@ impl<'a> View<'a> {
     pub(crate) fn path(&self) -> &Forms<'a> {
         self.forms.get_or_init(|| {
             #[cfg(feature = "axum")]
-            if let Some(original) = self.extensions.get::<axum::extract::OriginalUri>() {
+            if let Some(original) = self.head.extensions.get::<axum::extract::OriginalUri>() {
                 return Forms::new(original.path());
             }
-            Forms::new(self.uri.path())
+            Forms::new(self.head.uri.path())
         })
     }
 
     pub(crate) fn routing(&self) -> Routing<'a> {
         #[cfg(feature = "axum")]
-        if let Some(matched) = self.extensions.get::<axum::extract::MatchedPath>() {
+        if let Some(matched) = self.head.extensions.get::<axum::extract::MatchedPath>() {
             return Routing::Matched(matched.as_str());
-        } else if self.extensions.get::<axum::extract::OriginalUri>().is_some() {
+        } else if self.head.extensions.get::<axum::extract::OriginalUri>().is_some() {
             return Routing::Fallback;
         }
         Routing::NoRouter
@@ -109,7 +100,7 @@ impl<'a> View<'a> {
     #[inline]
     pub(crate) fn method_in(&self, methods: &[Method]) -> bool {
         let covers = |method: &Method| {
-            method == self.method || method == Method::GET && self.method == Method::HEAD
+            method == self.head.method || method == Method::GET && self.head.method == Method::HEAD
         };
         methods.is_empty() || methods.iter().any(covers)
     }

@@ -38,14 +38,16 @@ impl View<'_> {
                 the_one(pairs.filter_map(|pair| cookie(pair, wanted)))
             }
             Source::Query(wanted) => {
-                let pairs = form_urlencoded::parse(self.uri.query().unwrap_or_default().as_bytes());
+                let pairs =
+                    form_urlencoded::parse(self.head.uri.query().unwrap_or_default().as_bytes());
                 the_one(pairs.filter(|(name, _)| name == wanted).map(|(_, value)| extracted(value)))
             }
             Source::Path(parameter) => the_one(
                 patterns.parameter(self.path(), parameter).into_iter().flatten().map(extracted),
             ),
             Source::Host => {
-                let authority = self.uri.authority().map(|authority| authority.as_str().as_bytes());
+                let authority =
+                    self.head.uri.authority().map(|authority| authority.as_str().as_bytes());
                 the_one(authority.into_iter().chain(self.lines(&HOST)).map(host))
             }
         }
@@ -53,7 +55,12 @@ impl View<'_> {
 
     #[inline]
     fn lines<'s>(&'s self, name: &HeaderName) -> impl Iterator<Item = &'s [u8]> + use<'s> {
-        self.headers.get_all(name).into_iter().map(HeaderValue::as_bytes).map(<[u8]>::trim_ascii)
+        self.head
+            .headers
+            .get_all(name)
+            .into_iter()
+            .map(HeaderValue::as_bytes)
+            .map(<[u8]>::trim_ascii)
     }
 }
 
