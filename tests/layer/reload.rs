@@ -28,7 +28,7 @@ fn raising_max_keys_spreads_the_keys_over_more_maps_and_loses_none() {
         (Api::new(&file(300)), |n: u32| get("/").from(&format!("10.0.{}.{}", n / 256, n % 256)));
     (0..300).for_each(|n| _ = api.send(&peer(n)));
     api.reload(&file(10_000_000));
-    assert!(format!("{:?}", api.store).contains("maps: 816"), "{:?}", api.store);
+    assert!(format!("{:?}", api.store).contains("maps: 1632"), "{:?}", api.store);
     assert_eq!(
         [0..150, 300..450].map(|peers| peers.map(|n| api.admitted(&peer(n), 3)).sum::<usize>()),
         [150, 300]

@@ -81,6 +81,20 @@ pub(crate) fn exemption_covers(wide: &Exemption, narrow: &Exemption) -> bool {
         })
 }
 
+/// False only if no request can meet both.
+pub(crate) fn exemptions_may_overlap(one: &Exemption, other: &Exemption) -> bool {
+    let paths_overlap = |one: &String, other: &String| {
+        let mut segments = one.split('/').zip(other.split('/'));
+        segments.all(|(one, other)| one == other || one.contains('{') || other.contains('{'))
+            && (one.matches('/').count() == other.matches('/').count()
+                || one.contains("{*")
+                || other.contains("{*"))
+    };
+    one.paths.is_empty()
+        || other.paths.is_empty()
+        || one.paths.iter().any(|one| other.paths.iter().any(|other| paths_overlap(one, other)))
+}
+
 /// The period in seconds, with a month at its mean length. 1 for a limit that has none.
 pub(crate) fn seconds(limit: &Limit) -> u64 {
     match limit.period() {

@@ -180,7 +180,7 @@ impl Opened {
         others: F,
     ) {
         let has_room = locked.visit(
-            decision.overfilled.iter().any(|&policy| policy == charge.policy),
+            !decision.overfilled.is_empty() && decision.overfilled.contains(&charge.policy),
             #[inline(always)]
             |state, is_new| {
                 if is_new {

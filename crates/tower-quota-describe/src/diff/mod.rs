@@ -9,6 +9,7 @@ mod policy;
 use tower_quota::internal::FileAspect;
 use tower_quota::{Allowance, ClientIp, Exemption, Mode, Policy, Settings};
 
+use crate::reach::exemptions_may_overlap;
 use crate::reach::{exemption_covers, policy_covers};
 use crate::text::{list, number, printable};
 use crate::{resets, words};
@@ -157,16 +158,17 @@ fn compare_exemptions(changes: &mut Changes, old: &Settings, new: &Settings) {
             |narrow: &Exemption| to.exemptions.iter().any(|wide| exemption_covers(wide, narrow));
         for whole in from.exemptions.iter().filter(|whole| !is_kept(whole)) {
             let mut exemption = whole.clone();
-            exemption.paths.retain(|path| {
-                let mut one_path = whole.clone();
-                one_path.paths = vec![path.clone()];
-                !is_kept(&one_path)
+            let mut lost = std::mem::take(&mut exemption.paths);
+            lost.retain(|path| {
+                exemption.paths = vec![path.clone()];
+                !is_kept(&exemption)
             });
+            exemption.paths = lost;
             if exemption.paths.is_empty() && !whole.paths.is_empty() {
                 continue;
             }
             let is_partly_kept =
-                to.exemptions.iter().any(|part| exemption_covers(&exemption, part));
+                to.exemptions.iter().any(|other| exemptions_may_overlap(&exemption, other));
             let except = if is_partly_kept { ", except those that both files exempt" } else { "" };
             let some = if exemption.ips.is_empty() { "" } else { " from some addresses" };
             let requests = words::requests(&exemption.methods, &exemption.paths, printable);
@@ -195,6 +197,13 @@ mod tests {
         for (new, expected) in [
             (r#"{"paths": "/a"}"#, &["all requests to /b are no longer exempt"][..]),
             (r#"{"paths": "/a"}, {"paths": "/b"}"#, &[]),
+            (
+                r#"{"paths": "/{any}", "methods": "POST"}"#,
+                &[
+                    "all requests to /a or /b are no longer exempt, except those that both files exempt",
+                    "POST requests to /{any} become exempt, except those that both files exempt",
+                ],
+            ),
             (
                 r#"{"paths": "/a"}, {"paths": "/b", "methods": "POST"}"#,
                 &["all requests to /b are no longer exempt, except those that both files exempt"],

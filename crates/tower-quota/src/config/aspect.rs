@@ -43,36 +43,28 @@ aspects! {
 impl PolicyAspect {
     /// Whether a change under this aspect can break a client, given whether it `is_tighter`.
     pub fn breaks(self, old: &Policy, new: &Policy, is_tighter: bool) -> bool {
-        breaks(self, old, new, is_tighter)
+        breaks(self, Some((old, new)), is_tighter)
     }
 }
 
 impl FileAspect {
     /// Whether a change under this aspect can break a client, given whether it `is_tighter`.
     pub fn breaks(self, old: &Settings, new: &Settings, is_tighter: bool) -> bool {
-        breaks(self, old, new, is_tighter)
-            || breaks(self, &old.client_ip, &new.client_ip, is_tighter)
-            || may_break::<Exemption>(self, is_tighter)
-            || may_break::<Redis>(self, is_tighter)
-            || may_break::<Sentinel>(self, is_tighter)
-            || may_break::<Tls>(self, is_tighter)
+        breaks(self, Some((old, new)), is_tighter)
+            || breaks(self, Some((&old.client_ip, &new.client_ip)), is_tighter)
+            || breaks::<Exemption>(self, None, is_tighter)
+            || breaks::<Redis>(self, None, is_tighter)
+            || breaks::<Sentinel>(self, None, is_tighter)
+            || breaks::<Tls>(self, None, is_tighter)
     }
 }
 
-fn breaks<T: Section>(aspect: T::Aspect, old: &T, new: &T, is_tighter: bool) -> bool {
+/// Tables that cannot be paired up have no old and new `versions`, and are taken at their worst.
+fn breaks<T: Section>(aspect: T::Aspect, versions: Option<(&T, &T)>, is_tighter: bool) -> bool {
     T::ROWS.iter().filter(|row| row.aspect == aspect).any(|row| match row.breaks {
         Breaks::Never => false,
         Breaks::Always => true,
         Breaks::IfTighter => is_tighter,
-        Breaks::When(breaks) => breaks(old, new),
-    })
-}
-
-/// For tables that cannot be paired up as an old one and a new one.
-fn may_break<T: Section>(aspect: T::Aspect, is_tighter: bool) -> bool {
-    T::ROWS.iter().filter(|row| row.aspect == aspect).any(|row| match row.breaks {
-        Breaks::Never => false,
-        Breaks::IfTighter => is_tighter,
-        Breaks::Always | Breaks::When(_) => true,
+        Breaks::When(breaks) => versions.is_none_or(|(old, new)| breaks(old, new)),
     })
 }

@@ -4,26 +4,25 @@
 //! processes can import at once, or again after a crash. Before this release first writes to such a
 //! counter, the store keeps a copy, so that what it adds to the ledger itself is not imported too.
 
+mod formats;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use serde::Deserialize;
-use serde_json::Value;
-use tower_quota_core::internal;
 use tower_quota_core::ledger::{Earlier, Ledger, Only, Row, Stored};
 use tower_quota_core::{
-    Algorithm, Charge, Clock, Day, KeyHash, Limit, Micros, Period, Record, Rule, StoreError,
+    Algorithm, Charge, Clock, Day, KeyHash, Limit, Micros, Period, Rule, StoreError,
 };
 
+use self::formats::{Counter, Listed, read_counter, read_listed};
 use super::book::{ABOUT, Book, IMPORTED_UNTIL, IS_OPEN, REFUSED, USED, about, shard_of};
-use super::note::{Before, Boundary, Note, Profile, Sighting};
+use super::note::{Before, Boundary, Note, Sighting};
 use super::pending::Rows;
 use super::writer::Numbering;
-use crate::config::{Allowance, StoredAllowance};
+use crate::config::Allowance;
 
-const QUARTER_HOUR: u64 = internal::QUARTER_HOUR.0;
 /// A list is read in 256 parts, and this many at once.
 const PARTS: u8 = 16;
 /// Usage that a counter has is in the ledger after this long.
@@ -43,24 +42,6 @@ pub(super) struct Import {
     counters: Counters,
     turn: tokio::sync::Mutex<()>,
     is_done: AtomicBool,
-}
-
-/// A caller's record in the list, of which it had one for each period and billing day.
-struct Listed {
-    seen: (u64, Option<u64>),
-    profile: Profile,
-    charged: Limit,
-    billing_day: u8,
-}
-
-/// A fixed window's counter. The times are in UTC.
-struct Counter {
-    spent: u64,
-    previous: u64,
-    at: Micros,
-    end: Micros,
-    /// When the window before and this one began. Only that release stored these, and only under `meter`.
-    starts: Option<[Micros; 2]>,
 }
 
 /// What there is to import of one caller.
@@ -340,21 +321,6 @@ async fn write(
     ledger.append(batches.collect()).await.into_iter().try_for_each(|result| result.map(drop))
 }
 
-fn read_listed(record: &Record) -> Option<(KeyHash, Listed)> {
-    let value: Value = serde_json::from_slice(&record.value).ok()?;
-    let texts = value["caller"].as_array()?.iter().map(|part| part[1].as_str().map(str::to_owned));
-    let listed = Listed {
-        seen: (value["seen"].as_u64()?, value["number"].as_u64()),
-        profile: Profile {
-            texts: texts.collect::<Option<_>>()?,
-            allowance: allowance_in(&value["allowance"]),
-        },
-        charged: allowance_in(&value["charged"])?.limit()?,
-        billing_day: *record.id.last()?,
-    };
-    Some((KeyHash::from_bytes(*record.id.first_chunk()?), listed))
-}
-
 /// The rule under which that release counted something else for a policy.
 fn side_rule(rule: &Rule, suffix: &str) -> Rule {
     let mut side = Rule::new(format!("{}#{suffix}", rule.name), Algorithm::FixedWindow);
@@ -376,53 +342,6 @@ async fn read_counters(
         ((key, limit.period()), stored.map(|stored| read_counter(&stored, limit.period())))
     };
     Ok(keys.into_iter().zip(stored).map(read).collect())
-}
-
-fn read_counter(stored: &Stored, period: Period) -> Option<Counter> {
-    let (Stored::Doubles(bytes) | Stored::Words(bytes, _)) = stored;
-    let words = Some(bytes.as_chunks::<8>().0).filter(|words| !words.is_empty())?;
-    let word = |index: usize| words.get(index).copied().unwrap_or_default();
-    let (spent, previous, at, end, starts) = match stored {
-        // The tenth double is minus the dates. They are in quarters of an hour: the end, and in 14 bits each,
-        // the lengths of this window and the one before, less the shortest that it can hold.
-        Stored::Doubles(_) => {
-            let [spent, previous, at, end] =
-                [0, 1, 2, 3].map(|index| f64::from_le_bytes(word(index)) as u64);
-            let (dates, shortest) = (
-                -f64::from_le_bytes(word(9)) as u64,
-                (period.length().0 / QUARTER_HOUR).saturating_sub(1 << 13),
-            );
-            let start = (dates >> 28).saturating_sub((dates >> 14 & 0x3fff) + shortest);
-            (
-                spent,
-                previous,
-                at,
-                end,
-                if dates == 0 {
-                    [0; 2]
-                } else {
-                    [start.saturating_sub((dates & 0x3fff) + shortest), start]
-                },
-            )
-        }
-        // A fixed window has no log and no slower bucket, so its dates are at the 19th word.
-        Stored::Words(_, skew) => {
-            let [at, end, spent, previous, before, start] =
-                [1, 2, 3, 4, 18, 19].map(|index| u64::from_le_bytes(word(index)));
-            (
-                spent,
-                previous,
-                at.saturating_add_signed(*skew),
-                end.saturating_add_signed(*skew),
-                [before, start],
-            )
-        }
-    };
-    let starts = (starts[0] != starts[1])
-        .then(|| starts.map(|quarters| Micros(quarters.saturating_mul(QUARTER_HOUR))));
-    let end =
-        if period.is_dated() { Micros(end).nearest(internal::QUARTER_HOUR) } else { Micros(end) };
-    Some(Counter { spent, previous, at: Micros(at), end, starts })
 }
 
 /// Whether that release has fired the event `name` in the charge's open period. `hash` gives the key of a claim.
@@ -458,8 +377,4 @@ pub(crate) fn has_fired(
             .filter_map(|[_, current]| current.as_ref())
             .any(|claim| claim.spent > 0 && claim.end > now)
     }
-}
-
-fn allowance_in(json: &Value) -> Option<Allowance> {
-    StoredAllowance::deserialize(json).ok()?.read()
 }
