@@ -56,6 +56,8 @@ async fn round(layer: &RateLimitLayer, interface: &str, is_remote: bool) -> Dura
             }
         }
         time += start.elapsed();
+        // Requests that never wait would otherwise keep the store from fetching its orders.
+        tokio::task::yield_now().await;
     }
     time
 }
