@@ -4,6 +4,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use tokio::net::TcpListener;
+#[cfg(unix)]
+use tokio::signal::unix::{SignalKind, signal};
 
 /// Any error, for `main` to print.
 pub type Error = Box<dyn std::error::Error>;
@@ -28,4 +30,17 @@ pub async fn listen_beside(offset: u16) -> Result<TcpListener, Error> {
             .await?;
     println!("listening on http://{}", listener.local_addr()?);
     Ok(listener)
+}
+
+/// Completes on Ctrl-C, or on the `SIGTERM` that stops a container. A server that then returns from `main`
+/// saves the last moment's spending, which being killed would lose.
+pub async fn stop() {
+    #[cfg(unix)]
+    if let Ok(mut terminate) = signal(SignalKind::terminate()) {
+        return tokio::select! {
+            _ = terminate.recv() => {}
+            _ = tokio::signal::ctrl_c() => {}
+        };
+    }
+    drop(tokio::signal::ctrl_c().await);
 }

@@ -83,7 +83,10 @@ async fn size_hints_and_trailers_pass_through() {
     let sized = limit
         .clone()
         .service_fn(async |_| Ok::<_, Infallible>(Response::new(String::from("hello"))));
-    assert_eq!(sized.oneshot(get("/").0).await.unwrap().body().size_hint().exact(), Some(5));
+    assert_eq!(
+        sized.oneshot(get("/").request()).await.unwrap().body().size_hint().exact(),
+        Some(5)
+    );
 
     let trailed = limit.service_fn(async |_| {
         let trailers = HeaderMap::from_iter([(http::header::ETAG, 7.into())]);
@@ -91,7 +94,8 @@ async fn size_hints_and_trailers_pass_through() {
             [Frame::data(Bytes::from("hello")), Frame::trailers(trailers)].map(Ok::<_, Infallible>);
         Ok::<_, Infallible>(Response::new(StreamBody::new(stream::iter(frames))))
     });
-    let body = trailed.oneshot(get("/").0).await.unwrap().into_body().collect().await.unwrap();
+    let body =
+        trailed.oneshot(get("/").request()).await.unwrap().into_body().collect().await.unwrap();
     assert_eq!(body.trailers().unwrap()["etag"], "7");
 }
 

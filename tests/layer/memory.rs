@@ -286,7 +286,7 @@ fn a_new_key_gets_no_generation_that_a_reset_or_a_restored_key_has() {
     generation("a");
     now(s.reset(charge("a")));
     assert!(generation("a") < generation("b"));
-    Saved::all(&store)[0].restore(7, Some(State::new(1000)));
+    Saved::all(&store)[0].restore(7, &State::new(1000).to_bytes(), false, 0).unwrap();
     assert!(generation("c") > 1000);
 }
 

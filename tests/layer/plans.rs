@@ -78,7 +78,9 @@ fn an_address_override_covers_its_prefix_and_its_mapped_form() {
 fn an_own_limit_that_cannot_apply_is_never_ignored_in_silence() {
     let (logs, api) = (Logs::capture(), api("limit = '10/min'"));
     let own = |policy: &'static str, limit: &str| {
-        get("/").with(identity("a", "").with_limit(policy, limit.parse().unwrap()))
+        get("/").with(
+            identity("a", "").with_limit(policy, limit.parse::<tower_quota::Limit>().unwrap()),
+        )
     };
     assert_eq!(api.send(&own("p", "5")).why(), "500 limiter-misconfigured p");
     api.admitted(&own("pp", "5/s"), 2);

@@ -128,7 +128,7 @@ async fn a_share_ends_with_its_window_and_pays_only_under_its_own_limit() {
         assert!(instance.calls(request()).await > 0, "{algorithm}");
 
         instance.get_busy("p", "k").await;
-        let lower = Caller::from("k").limit("5/min".parse().unwrap());
+        let lower = Caller::from("k").limit("5/min".parse::<tower_quota::Limit>().unwrap());
         assert!(instance.limiter.check("p", lower).await.is_err(), "{algorithm}");
     }
 }

@@ -59,7 +59,8 @@ async fn rows(app: &App) -> Vec<(u64, u64, i64)> {
 }
 
 async fn a_move_to_a_shorter_period_hides_no_spending(place: &Place) {
-    let own_limit = get("/").with(acme().with_limit("p", "99/90d".parse().unwrap()));
+    let own_limit =
+        get("/").with(acme().with_limit("p", "99/90d".parse::<tower_quota::Limit>().unwrap()));
     for (before, after, total) in
         [(on("pro"), on(""), 51), (on("pro"), on("unpaid"), 50), (own_limit, on(""), 51)]
     {

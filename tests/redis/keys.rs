@@ -100,7 +100,8 @@ async fn plans_and_cuts_leave_values_that_layout_1_reads() {
     assert!(server.run::<u64>(&format!("TTL {}", server.keys()[0])) > 3500);
     assert_eq!(lengths(), [40]);
 
-    let faster = tower_quota::Identity::new().with_limit("p", "3600/hour".parse().unwrap());
+    let faster = tower_quota::Identity::new()
+        .with_limit("p", "3600/hour".parse::<tower_quota::Limit>().unwrap());
     assert_eq!(cut.admitted(&get("/").with(faster), 1).await, 1);
     assert_eq!((lengths()[0], server.keys()[1].ends_with(":notes")), (40, true));
 }

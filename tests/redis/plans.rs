@@ -58,7 +58,9 @@ async fn three_plans_on_one_key_each_keep_their_rate(place: &Place) {
 }
 
 async fn an_own_limit_on_a_shared_key_erases_nothing(place: &Place) {
-    let own = |limit: &str| get("/").with(Identity::new().with_limit("p", limit.parse().unwrap()));
+    let own = |limit: &str| {
+        get("/").with(Identity::new().with_limit("p", limit.parse::<tower_quota::Limit>().unwrap()))
+    };
     for (limit, slow, fast) in
         [("5/hour", get("/"), own("36000/hour")), ("36000/hour", own("5/hour"), get("/"))]
     {
@@ -122,7 +124,8 @@ async fn a_cut_holds_for_a_key_that_is_seen_again(place: &Place) {
 
 async fn an_own_limit_is_not_erased_after_a_reload(place: &Place) {
     let app = place.app(&one("limit = '36000/hour'"));
-    let slow = get("/").with(Identity::new().with_limit("p", "5/hour".parse().unwrap()));
+    let slow = get("/")
+        .with(Identity::new().with_limit("p", "5/hour".parse::<tower_quota::Limit>().unwrap()));
     let mut admitted = 0;
     for _ in 0..3 {
         admitted += app.admitted(&slow, 10).await;

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use tower_quota::{Caller, Limit, Policy};
+use tower_quota::{Allowance, Caller, Policy};
 
 use crate::Error;
 use crate::text::list;
@@ -37,18 +37,20 @@ pub(crate) struct Who {
 pub(crate) struct Arguments {
     #[command(flatten)]
     pub(crate) who: Who,
-    /// The limit that the app gives this caller with `Identity::with_limit`
+    /// The limit that the app gives this caller with `Identity::with_limit`; by default the last one recorded
     #[arg(long)]
-    pub(crate) limit: Option<Limit>,
+    pub(crate) limit: Option<Allowance>,
 }
 
 impl Who {
     pub(crate) fn caller(
         &self,
         policy: &Policy,
-        own_limit: Option<Limit>,
+        own_limit: Option<Allowance>,
     ) -> Result<Caller, Error> {
-        if let Some(plan) = self.plan.as_ref().filter(|plan| !policy.plans.contains_key(*plan)) {
+        if let Some(plan) =
+            self.plan.as_ref().filter(|plan| policy.allowance_of_plan(plan).is_none())
+        {
             return Err(format!("the policy has no plan {plan:?}; {}", plan_options(policy)).into());
         }
         let part = |value: &String| {

@@ -1,6 +1,7 @@
 //! The `tower-quota` command: what a policy file will do, before it ships.
 #![forbid(unsafe_code)]
 
+mod backup;
 mod caller;
 mod check;
 mod diff;
@@ -71,6 +72,8 @@ enum Command {
     Top(top::Arguments),
     /// Write every caller's usage as CSV or JSON, for this period or between two dates
     Export(export::Arguments),
+    /// Copy the store file while its server runs
+    Backup(backup::Arguments),
     /// Add to the ledger what release 0.2 has served during a deploy
     Import(import::Arguments),
 }
@@ -97,6 +100,7 @@ fn main() -> ExitCode {
         Command::List(arguments) => support::list(&arguments),
         Command::Top(arguments) => top::run(&arguments),
         Command::Export(arguments) => export::run(&arguments),
+        Command::Backup(arguments) => backup::run(&arguments),
         Command::Import(arguments) => import::run(&arguments),
     };
     let printed = result.and_then(|output| match io::stdout().write_all(output.text.as_bytes()) {

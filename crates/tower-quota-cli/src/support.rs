@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tower_quota::{Allowance, Caller, Limit, Limiter, LimiterError, Policy};
+use tower_quota::{Allowance, Caller, Limiter, LimiterError, Policy};
 use tower_quota_core::{parse_count, parse_duration};
 use tower_quota_describe as describe;
 
@@ -123,7 +123,7 @@ pub(crate) fn unban(Arguments { who, limit }: &Arguments) -> Result<Output, Erro
 /// Runs `action`, which says what it has done, and prints the standing that results.
 fn act(
     who: &Who,
-    own_limit: Option<Limit>,
+    own_limit: Option<Allowance>,
     needs: &Needs,
     action: impl AsyncFnOnce(&Limiter, Caller) -> Result<&'static str, LimiterError>,
 ) -> Result<Output, Error> {
@@ -153,15 +153,22 @@ fn act(
     if is_hidden {
         (usage.standing, usage.refusals) = (None, None);
     }
-    let done = if done.is_empty() {
-        String::new()
-    } else {
-        format!("{done} Running servers follow within a second.\n")
+    if who.json {
+        let mut json = describe::usage_json(policy, &usage);
+        json["seen"] = (!is_hidden).then_some(usage.is_seen).into();
+        return Ok(format!("{json:#}\n").into());
+    }
+    let standing = match is_hidden {
+        true => "Its standing is in each server's memory.\n".to_owned(),
+        false => describe::usage(policy, &usage, &plan_options(policy)),
     };
-    Ok(Output::from(match () {
-        () if who.json => format!("{:#}\n", describe::usage_json(policy, &usage)),
-        () if is_hidden => done + "Its standing is in each server's memory.\n",
-        () => done + &describe::usage(policy, &usage, &plan_options(policy)),
+    Ok(Output::from(match done {
+        "" if usage.is_seen => standing,
+        "" => {
+            standing
+                + "The store has never seen this caller, or not lately. Check how it is spelt.\n"
+        }
+        done => format!("{done} Running servers follow within a second.\n{standing}"),
     }))
 }
 

@@ -27,6 +27,9 @@ pub enum Adjust {
     Reset,
     /// Refuses the key for at least this long from now.
     Block(Micros),
+    /// Lets no refusal start a block for this long from now, since the key's spending includes a
+    /// request that was never answered.
+    Excuse(Micros),
     /// Spends, even past the limit, what still counts of an amount that was admitted elsewhere.
     Spend {
         /// In the policy's unit.

@@ -97,6 +97,9 @@ pub struct Outcome {
     pub receipt: Option<Receipt>,
     /// This refusal has started a block, which lasts for its wait.
     pub starts_block: bool,
+    /// Only charges in flight have caused this refusal, and the rule [expects](crate::Rule::expects_refunds)
+    /// them to be refunded.
+    pub awaits_refunds: bool,
 }
 
 /// An outcome with no standing and no receipt.

@@ -23,33 +23,48 @@ pub trait Clock: Debug + Send + Sync + 'static {
 }
 
 /// The operating system's monotonic clock. It follows `tokio::time::pause`.
+///
+/// That clock stands still while the machine is suspended. So when the wall clock gets further
+/// ahead of it than it has been before, the difference counts as time that has passed.
 #[derive(Debug)]
 pub struct SystemClock {
     origin: tokio::time::Instant,
     /// Steps of the wall clock are measured against this one, which no test can pause.
     real_origin: Instant,
-    utc_at_origin: AtomicU64,
+    utc_at_origin: Micros,
+    suspended: AtomicU64,
+    /// By how much UTC is ahead of the monotonic reading.
+    utc_ahead: AtomicU64,
     next_comparison: AtomicU64,
 }
 
 impl SystemClock {
     /// A clock that starts now.
     pub fn new() -> Self {
+        Self::starting_at(since_epoch(SystemTime::now()))
+    }
+
+    fn starting_at(utc: Micros) -> Self {
         Self {
             origin: tokio::time::Instant::now(),
             real_origin: Instant::now(),
-            utc_at_origin: AtomicU64::new(since_epoch(SystemTime::now()).0),
+            utc_at_origin: utc,
+            suspended: AtomicU64::new(0),
+            utc_ahead: AtomicU64::new(utc.0),
             next_comparison: AtomicU64::new(Micros::SECOND.0),
         }
     }
 
     #[cold]
-    fn follow_wall_clock(&self, now: Micros) {
-        self.next_comparison.store((now + Micros::SECOND).0, Relaxed);
+    fn follow_wall_clock(&self, elapsed: Micros) {
+        self.next_comparison.store((elapsed + Micros::SECOND).0, Relaxed);
+        // The wall clock is read first, so that a pause between the two readings adds no time.
         let measured = since_epoch(SystemTime::now()) - self.real_origin.elapsed().into();
+        let known = self.utc_ahead.load(Relaxed) + self.suspended.load(Relaxed);
         // Following the jitter between the two readings would make window edges wobble.
-        if measured.0.abs_diff(self.utc_at_origin.load(Relaxed)) > Micros::SECOND.0 {
-            self.utc_at_origin.store(measured.0, Relaxed);
+        if measured.0.abs_diff(known) > Micros::SECOND.0 {
+            self.suspended.fetch_max((measured - self.utc_at_origin).0, Relaxed);
+            self.utc_ahead.store((measured - Micros(self.suspended.load(Relaxed))).0, Relaxed);
         }
     }
 }
@@ -63,15 +78,17 @@ impl Default for SystemClock {
 impl Clock for SystemClock {
     #[inline]
     fn now(&self) -> Now {
-        let monotonic = Micros::from(self.origin.elapsed());
-        if monotonic.0 >= self.next_comparison.load(Relaxed) {
-            self.follow_wall_clock(monotonic);
+        let elapsed = Micros::from(self.origin.elapsed());
+        if elapsed.0 >= self.next_comparison.load(Relaxed) {
+            self.follow_wall_clock(elapsed);
         }
-        Now { monotonic, utc: Micros(self.utc_at_origin.load(Relaxed)) + monotonic }
+        let monotonic = elapsed.0.wrapping_add(self.suspended.load(Relaxed));
+        let utc = monotonic.wrapping_add(self.utc_ahead.load(Relaxed));
+        Now { monotonic: Micros(monotonic), utc: Micros(utc) }
     }
 
     fn sleep_until(&self, deadline: Micros) -> BoxFuture<()> {
-        let deadline = self.origin + deadline.into();
+        let deadline = self.origin + (deadline - Micros(self.suspended.load(Relaxed))).into();
         // The timer is made on the first poll, where a runtime is certain to exist.
         Box::pin(async move { tokio::time::sleep_until(deadline).await })
     }
@@ -136,24 +153,46 @@ fn since_epoch(time: SystemTime) -> Micros {
 mod tests {
     use super::*;
 
-    /// By how many microseconds a clock that had the wall time wrong by `error` moves, when its
-    /// next comparison comes.
-    fn correction(error: i64) -> i64 {
-        let clock = SystemClock::new();
-        let wrong = clock.utc_at_origin.load(Relaxed).wrapping_add_signed(error);
-        clock.utc_at_origin.store(wrong, Relaxed);
-        clock.next_comparison.store(0, Relaxed);
-        let now = clock.now();
-        assert_eq!(clock.next_comparison.load(Relaxed), (now.monotonic + Micros::SECOND).0);
-        (now.utc - now.monotonic).0 as i64 - wrong as i64
+    const HOUR: i64 = 3_600_000_000;
+
+    /// A clock that will find, at its next comparison, that the wall clock has moved by `step`.
+    fn before_a_step(step: i64) -> SystemClock {
+        SystemClock::starting_at(Micros(
+            since_epoch(SystemTime::now()).0.wrapping_add_signed(-step),
+        ))
     }
 
     #[test]
-    fn a_step_of_the_wall_clock_is_followed_and_its_jitter_is_not() {
-        const HOUR: i64 = 3_600_000_000;
-        assert_eq!(correction(1000), 0);
-        for step in [HOUR, -HOUR] {
-            assert!((correction(step) + step).abs() < HOUR / 60, "{step}");
+    fn a_step_of_the_wall_clock_is_followed_and_only_one_forward_is_time_that_has_passed() {
+        for (step, expected) in [(500_000, [0, 0]), (HOUR, [1, 1]), (-HOUR, [0, -1])] {
+            let clock = before_a_step(step);
+            let before = clock.now();
+            clock.next_comparison.store(0, Relaxed);
+            let after = clock.now();
+            let hours = |from: Micros, to: Micros| {
+                ((to.0 as f64 - from.0 as f64) / HOUR as f64).round() as i64
+            };
+            assert_eq!(
+                [hours(before.monotonic, after.monotonic), hours(before.utc, after.utc)],
+                expected
+            );
+        }
+    }
+
+    #[test]
+    fn a_machine_that_was_suspended_over_midnight_is_in_a_new_day() {
+        use crate::{Algorithm, Charge, MemoryStore, Rule, Store};
+        for algorithm in [Algorithm::FixedWindow, Algorithm::TokenBucket, Algorithm::SlidingLog] {
+            let clock = Arc::new(before_a_step(25 * HOUR));
+            let counters =
+                MemoryStore::with_clock(clock.clone()).open(&[Rule::new("p", algorithm)]);
+            let charge = Charge::new(0, counters.hash(&[]), "1/day".parse().unwrap(), 1);
+            let is_refused =
+                || counters.admit(&[charge]).ready().unwrap().unwrap()[0].verdict.is_refusal();
+            clock.next_comparison.store(u64::MAX, Relaxed);
+            assert_eq!([is_refused(), is_refused()], [false, true]);
+            clock.next_comparison.store(0, Relaxed);
+            assert_eq!([is_refused(), is_refused()], [false, true], "{algorithm}");
         }
     }
 

@@ -11,6 +11,7 @@ use crate::key::KeyHash;
 use crate::limit::Limit;
 use crate::orders::Record;
 use crate::rule::Rule;
+use crate::time::Micros;
 
 /// A book is written and read in this many parts, each with a share of the callers.
 pub const SHARDS: u8 = 64;
@@ -26,6 +27,8 @@ pub struct Book {
     pub id: u64,
     /// Makes a caller's next note from the one that is kept and the one that has come.
     pub merge: fn(&[u8], &[u8]) -> Vec<u8>,
+    /// For a book that has no usage: a store may drop a shard this many days after it was last written.
+    pub life: Option<u32>,
 }
 
 /// One number about one caller on one day.
@@ -87,6 +90,12 @@ pub trait Ledger: Send + Sync + 'static {
 
     /// Removes the rows from before `day`, and the notes of the callers who then have none.
     fn expire(&self, book: Book, shard: u8, day: Day) -> Reply<()>;
+
+    /// The spans of UTC from which the store has lost usage that it had confirmed. One that starts at 0
+    /// goes back to the book's beginning.
+    fn gaps(&self, _: Book) -> Reply<Vec<Range<Micros>>> {
+        Answer::Ready(Ok(Vec::new()))
+    }
 
     /// What release 0.2 has left in this store, if it can have used it.
     #[doc(hidden)]

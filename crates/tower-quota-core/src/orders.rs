@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLock};
 
 use crate::answer::StoreError;
@@ -27,12 +27,21 @@ pub struct Record {
 /// A copy of a store's list of orders.
 #[derive(Debug, Default)]
 pub struct Orders {
+    /// The list is empty and in use, so a request has nothing to do here.
     is_empty: AtomicBool,
+    /// `IN_USE`, `WATCHED` or `STALE`.
+    state: AtomicU8,
     /// Zero until the store has been asked.
     version: AtomicU64,
     list: RwLock<List>,
     next_sweep: AtomicU64,
 }
+
+const IN_USE: u8 = 0;
+/// The store wants to know whether any request still comes.
+const WATCHED: u8 = 1;
+/// None has, so the store has stopped keeping the copy up to date.
+const STALE: u8 = 2;
 
 type List = BTreeMap<Vec<u8>, Record>;
 
@@ -42,13 +51,13 @@ fn starting<'a>(list: &'a List, prefix: &'a [u8]) -> impl Iterator<Item = &'a Re
 }
 
 impl Orders {
-    /// Whether the store has yet to be asked.
+    /// Whether the store has to be asked before the copy can be relied on.
     #[inline]
     pub fn is_unknown(&self) -> bool {
-        self.version() == 0
+        self.version() == 0 || self.state.load(Relaxed) == STALE
     }
 
-    /// Whether it is known that there are none.
+    /// Whether a request can pass the orders by. One that cannot has to [say so](Self::note_use).
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.is_empty.load(Relaxed)
@@ -58,6 +67,48 @@ impl Orders {
     #[inline]
     pub fn version(&self) -> u64 {
         self.version.load(Relaxed)
+    }
+
+    /// Notes that a request has needed the copy.
+    #[inline]
+    pub fn note_use(&self) {
+        if self.state.load(Relaxed) == WATCHED {
+            self.move_on(WATCHED, IN_USE);
+        }
+    }
+
+    /// Whether a request has needed the copy since the last call.
+    pub fn was_used(&self) -> bool {
+        self.move_on(IN_USE, WATCHED)
+    }
+
+    /// Makes the copy [unknown](Self::is_unknown), unless it has been used since [`was_used`](Self::was_used).
+    /// Returns whether it now is.
+    pub fn let_go_stale(&self) -> bool {
+        self.move_on(WATCHED, STALE) || self.state.load(Relaxed) == STALE
+    }
+
+    /// Has requests go by the copy as it is: the store has brought it up to date, or has failed to.
+    pub fn mark_known(&self) {
+        if self.version() == 0 {
+            self.change(|_| {});
+        }
+        self.move_on(STALE, IN_USE);
+    }
+
+    fn move_on(&self, from: u8, to: u8) -> bool {
+        if self.state.load(Relaxed) != from {
+            return false;
+        }
+        let list = self.list.write().unwrap_or_else(PoisonError::into_inner);
+        let has_moved = self.state.compare_exchange(from, to, Relaxed, Relaxed).is_ok();
+        self.update_is_empty(&list);
+        has_moved
+    }
+
+    fn update_is_empty(&self, list: &List) {
+        let is_in_use = self.version() > 0 && self.state.load(Relaxed) == IN_USE;
+        self.is_empty.store(list.is_empty() && is_in_use, Relaxed);
     }
 
     /// Whether the id of some record starts with `prefix`.
@@ -105,8 +156,8 @@ impl Orders {
     fn change<T>(&self, change: impl FnOnce(&mut List) -> T) -> T {
         let mut list = self.list.write().unwrap_or_else(PoisonError::into_inner);
         let result = change(&mut list);
-        self.is_empty.store(list.is_empty(), Relaxed);
         self.version.fetch_add(1, Relaxed);
+        self.update_is_empty(&list);
         result
     }
 }

@@ -71,8 +71,7 @@ pub(crate) fn of(
     let is_rate = old.limit.period() != Period::AtOnce;
     let has_store = old_file.redis.is_some() || old_file.file.path().is_some();
     let is_renamed = !old.name.eq_ignore_ascii_case(&new.name) || has_other_key;
-    let loses_orders =
-        has_store && (is_renamed || !is_same_store((old, old_file), (new, new_file)));
+    let loses_orders = is_renamed || has_store && !is_same_store((old, old_file), (new, new_file));
     let usage = if old.is_metered() && (is_renamed || !is_same_ledger(old_file, new_file)) {
         "; its usage so far can then be exported only with the old file"
     } else {

@@ -1,12 +1,17 @@
 //! Some keys of one rule, saved together. Each is its 64-bit number, the 32-bit length of its state,
 //! and that state, all little-endian. A key that is gone has a length of zero.
+//!
+//! Under the rule's name with `+` after it, each state has only what has changed of its sliding log.
 
+use std::collections::{HashMap, HashSet};
 use std::hash::Hasher;
 
 use bytes::{Buf, BufMut};
 use siphasher::sip::SipHasher13;
+use tower_quota_core::MemoryStore;
 use tower_quota_core::internal::Saved;
-use tower_quota_core::{MemoryStore, Micros, State};
+
+pub(crate) const PIECES: &str = "+";
 
 pub(crate) struct Batch {
     /// The rule's identity.
@@ -17,8 +22,7 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
-    pub(crate) fn push(&mut self, key: u64, state: &State) {
-        let state = if state.expires() == Micros::ZERO { Vec::new() } else { state.to_bytes() };
+    pub(crate) fn push(&mut self, key: u64, state: &[u8]) {
         self.keys.put_u64_le(key);
         self.keys.put_u32_le(state.len() as u32);
         self.keys.extend(state);
@@ -42,14 +46,42 @@ impl Batch {
         }
         Some(())
     }
+}
 
-    pub(crate) fn restore(&self, memory: &MemoryStore) -> Option<()> {
-        let rule = Saved::to_restore(memory, &self.rule);
-        self.each(|key, bytes| {
-            let mut state = State::from_bytes(bytes)?;
-            state.take_over(self.skew);
-            rule.restore(key, (!bytes.is_empty()).then_some(state));
+/// Puts batches into a memory store, the oldest first.
+pub(crate) struct Restoring<'a> {
+    memory: &'a MemoryStore,
+    /// By rule, the keys that had charges in flight when they were last saved.
+    unfinished: HashMap<String, HashSet<u64>>,
+}
+
+impl<'a> Restoring<'a> {
+    pub(crate) fn new(memory: &'a MemoryStore) -> Self {
+        Self { memory, unfinished: HashMap::new() }
+    }
+
+    /// Takes the keys that are `wanted`. `None` if the batch cannot be read.
+    pub(crate) fn add(&mut self, batch: &Batch, wanted: impl Fn(u64) -> bool) -> Option<()> {
+        let identity = batch.rule.trim_end_matches(PIECES);
+        let rule = Saved::to_restore(self.memory, identity);
+        let unfinished = self.unfinished.entry(identity.to_owned()).or_default();
+        batch.each(|key, bytes| {
+            if wanted(key) {
+                match rule.restore(key, bytes, identity != batch.rule, batch.skew)? {
+                    true => unfinished.insert(key),
+                    false => !unfinished.is_empty() && unfinished.remove(&key),
+                };
+            }
             Some(())
         })
+    }
+
+    pub(crate) fn finish(self) {
+        for (identity, keys) in self.unfinished {
+            let rule = Saved::to_restore(self.memory, &identity);
+            for key in keys {
+                rule.take_over(key);
+            }
+        }
     }
 }

@@ -1,13 +1,24 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rusqlite::ErrorCode;
 
-/// Why a store file cannot be opened. The file is left as it was.
+/// Why a store file cannot be opened or copied. The file is left as it was.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot open the store file {path:?}: {cause}")]
+#[error("cannot {action} {path:?}: {cause}")]
 pub struct FileError {
-    pub(crate) path: PathBuf,
-    pub(crate) cause: Cause,
+    action: &'static str,
+    path: PathBuf,
+    cause: Cause,
+}
+
+impl FileError {
+    pub(crate) fn opening(path: &Path, cause: Cause) -> Self {
+        Self { action: "open the store file", path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn copying_to(path: &Path, cause: Cause) -> Self {
+        Self { action: "write the backup", path: path.to_owned(), cause }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -26,6 +37,18 @@ pub(crate) enum Cause {
     Newer(i32),
     #[error("it does not exist; only a server creates it")]
     Absent,
+    #[error(
+        "it is empty, so its spending may have been lost; restore it from a backup, or delete it to start afresh"
+    )]
+    Empty,
+    #[error(
+        "a server has it open under another name, through a hard link or a mount of the file alone; use that name, or mount its folder"
+    )]
+    OtherName,
+    #[error("that is the store file itself")]
+    SameFile,
+    #[error("another kind of file is there; choose another path, or delete it")]
+    InTheWay,
     #[error("this user may not write to it")]
     ReadOnly,
     #[error("{0}")]

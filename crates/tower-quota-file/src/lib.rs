@@ -5,15 +5,20 @@
 //! under `[store]` in its policy file.
 #![forbid(unsafe_code)]
 
+mod backup;
 mod batch;
 mod clock;
 mod database;
+mod draft;
 mod error;
 mod ledger;
+mod locks;
 mod months;
+mod place;
 mod records;
 mod saver;
 mod store;
+mod visit;
 
 pub use error::FileError;
 pub use store::FileStore;

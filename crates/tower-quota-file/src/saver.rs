@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 use tower_quota_core::internal::{ORDERS, Saved};
 use tower_quota_core::{Clock, MemoryStore, Micros, Record, Records, StoreError};
 
-use crate::batch::Batch;
+use crate::batch::{Batch, PIECES};
 use crate::clock::EpochClock;
 use crate::database::Database;
+use crate::error::Cause;
 use crate::lock;
+use crate::place::last_batch;
 use crate::records::{Lists, RESETS};
 
 /// Leaves three quarters of a second for the disk.
@@ -33,7 +35,7 @@ pub(crate) struct Saver {
     /// It saves records alone, since the spending is the server's.
     is_tool: bool,
     /// SQLite's `data_version` when the orders were last read.
-    outside_version: Option<i64>,
+    outside_version: Option<(u64, i64)>,
     clock: Arc<EpochClock>,
     /// Bytes in the log, and how many of them the whole last took.
     logged: usize,
@@ -42,6 +44,8 @@ pub(crate) struct Saver {
     /// By rule, the keys of saves that have failed.
     unsaved: HashMap<String, Vec<u64>>,
     is_behind: bool,
+    /// The skew of all that this process has in the log. Pieces can be added to that only while it stays the same.
+    skew: Option<i64>,
 }
 
 impl Saver {
@@ -68,13 +72,17 @@ impl Saver {
             last_save,
             unsaved: HashMap::new(),
             is_behind: false,
+            skew: Some(0),
         }
     }
 
     /// Saves all changes. With `may_tidy`, it also rewrites the log if most of that is out of date.
     pub(crate) fn save(&mut self, may_tidy: bool) -> Result<(), StoreError> {
         let is_untidy = may_tidy && !self.is_tool && self.logged > 2 * self.whole + SLACK;
-        let result = self.take_in_orders().and_then(|()| self.save_changes());
+        let result = self
+            .keep_place()
+            .and_then(|()| self.take_in_orders())
+            .and_then(|()| self.save_changes());
         // A disk with no room for a second copy is tried again once the log has doubled.
         if is_untidy && result.is_ok() && self.rewrite().is_err() {
             self.whole = self.logged;
@@ -96,16 +104,34 @@ impl Saver {
         result.map_err(|error| StoreError::new(format!("cannot save {:?}: {error}", self.path)))
     }
 
+    /// A file that has had to be made from nothing gets all that is in memory.
+    fn keep_place(&mut self) -> Result<(), Cause> {
+        lock(&self.database).keep_place()?;
+        if lock(&self.database).lacks_state {
+            let orders = self
+                .lists
+                .memory
+                .orders()
+                .read(&[])
+                .into_iter()
+                .map(|order| (ORDERS.to_owned(), order));
+            self.append(Vec::new(), &orders.collect::<Vec<_>>())?;
+            self.rewrite()?;
+            lock(&self.database).lacks_state = false;
+        }
+        Ok(())
+    }
+
     /// Reads the file's orders and resets again, which new rules may be able to carry out.
-    pub(crate) fn look_again(&mut self) -> rusqlite::Result<()> {
+    pub(crate) fn look_again(&mut self) -> Result<(), Cause> {
         self.outside_version = None;
         self.take_in_orders()
     }
 
     /// Takes in what the command has written.
-    fn take_in_orders(&mut self) -> rusqlite::Result<()> {
+    fn take_in_orders(&mut self) -> Result<(), Cause> {
         let version = Some(lock(&self.database).outside_version()?);
-        if version == self.outside_version {
+        if version == self.outside_version || lock(&self.database).lacks_state {
             return Ok(());
         }
         let orders = lock(&self.database).records(ORDERS)?;
@@ -123,22 +149,24 @@ impl Saver {
         Ok(())
     }
 
-    fn save_changes(&mut self) -> rusqlite::Result<()> {
+    fn save_changes(&mut self) -> Result<(), Cause> {
         self.last_save = Instant::now();
         let (mut batches, records) = (Vec::new(), lock(&self.lists.unsaved).clone());
+        self.skew = self.skew.filter(|&skew| skew == self.clock.skew());
         for rule in Saved::all(&self.memory).into_iter().filter(|_| !self.is_tool) {
-            let mut batch = self.batch(&rule);
+            let (mut whole, mut pieces) = (self.batch(&rule), self.batch(&rule));
+            pieces.rule += PIECES;
             let unsaved = self.unsaved.entry(rule.identity.clone()).or_default();
             let (mut kept, mut gone) = (Vec::new(), 0);
-            rule.changes(unsaved, |key, state| {
-                gone += usize::from(state.expires() == Micros::ZERO);
-                if gone <= MAX_GONE || state.expires() > Micros::ZERO {
-                    batch.push(key, state);
+            rule.changes(unsaved, self.skew.is_some(), |key, state, is_piece| {
+                gone += usize::from(state.is_empty());
+                if gone <= MAX_GONE || !state.is_empty() {
+                    if is_piece { &mut pieces } else { &mut whole }.push(key, state);
                     kept.push(key);
                 }
             });
             *unsaved = kept;
-            batches.push(batch);
+            batches.extend([whole, pieces]);
         }
         self.append(batches, &records)?;
         self.unsaved.clear();
@@ -147,8 +175,9 @@ impl Saver {
     }
 
     /// Appends every key, and then deletes all that came before. Changes are saved on time meanwhile.
-    fn rewrite(&mut self) -> rusqlite::Result<()> {
-        let (last, before, mut whole) = (lock(&self.database).last()?, self.logged, 0);
+    fn rewrite(&mut self) -> Result<(), Cause> {
+        let (last, skew) = (last_batch(&lock(&self.database).connection)?, self.clock.skew());
+        let (before, mut whole) = (self.logged, 0);
         for rule in Saved::all(&self.memory) {
             let (mut part, mut has_more) = (0, true);
             while has_more {
@@ -166,11 +195,11 @@ impl Saver {
             std::thread::sleep(Duration::from_millis(1));
             self.keep_up()?;
         }
-        (self.logged, self.whole) = (self.logged - before, whole);
+        (self.logged, self.whole, self.skew) = (self.logged - before, whole, Some(skew));
         Ok(())
     }
 
-    fn keep_up(&mut self) -> rusqlite::Result<()> {
+    fn keep_up(&mut self) -> Result<(), Cause> {
         if self.last_save.elapsed() >= INTERVAL { self.save_changes() } else { Ok(()) }
     }
 
@@ -183,7 +212,7 @@ impl Saver {
         &mut self,
         mut batches: Vec<Batch>,
         records: &[(String, Record)],
-    ) -> rusqlite::Result<usize> {
+    ) -> Result<usize, Cause> {
         batches.retain(|batch| !batch.keys.is_empty());
         let bytes = batches.iter().map(|batch| batch.keys.len()).sum();
         if bytes > 0 || !records.is_empty() {

@@ -15,14 +15,17 @@ use tower_quota_core::{
     Orders, Outcome, Receipt, Record, Records, Reply, Rule, Store, StoreError,
 };
 
+use crate::batch::Restoring;
 use crate::clock::EpochClock;
-use crate::database::{Database, open_owner_only};
+use crate::database::Database;
 use crate::error::{Cause, FileError};
 use crate::ledger::{Writing, earlier};
 use crate::lock;
 use crate::months::Months;
+use crate::place::{Inode, real_path};
 use crate::records::{Lists, RESETS, reset};
 use crate::saver::{INTERVAL, Saver};
+use crate::visit::{Unread, Visiting};
 
 /// The files that this process has open, so that loading the policies again finds the same store.
 static OPEN: Mutex<Vec<Weak<OpenFile>>> = Mutex::new(Vec::new());
@@ -44,6 +47,10 @@ pub(crate) struct OpenFile {
     pub(crate) earlier: Mutex<HashMap<String, earlier::Counters>>,
     lists: Arc<Lists>,
     pub(crate) is_tool: bool,
+    /// A server reads all keys at once.
+    pub(crate) unread: Option<Arc<Unread>>,
+    /// Until the file has a ledger, no caller has a note, and asking for one need not wait for the disk.
+    pub(crate) has_ledger: AtomicBool,
     pub(crate) clock: Arc<EpochClock>,
     saver: Arc<Mutex<Saver>>,
     /// The thread saves at once for each message, and ends when the sender is dropped.
@@ -52,30 +59,32 @@ pub(crate) struct OpenFile {
 }
 
 impl FileStore {
-    /// Reads the file, or creates it. No other process can open it while this store lives.
+    /// Reads the file, or creates it if there is none. No other process can open it while this store lives.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, FileError> {
         let path = path.as_ref();
         let open = || {
             let (real, mut open) = (real_path(path)?, lock(&OPEN));
             open.retain(|file| file.strong_count() > 0);
-            if let Some(file) = open.iter().filter_map(Weak::upgrade).find(|file| file.path == real)
-            {
+            let inode = Inode::at(&real);
+            let is_same = |file: &Arc<OpenFile>| {
+                file.path == real || inode.is_some() && Inode::at(&file.path) == inode
+            };
+            if let Some(file) = open.iter().filter_map(Weak::upgrade).find(is_same) {
                 return Ok(Self(file));
             }
-            let file = Arc::new(OpenFile::load(real, false)?);
+            let file = Arc::new(OpenFile::load(Database::serve(&real)?, false)?);
             open.push(Arc::downgrade(&file));
             Ok(Self(file))
         };
-        open().map_err(|cause| FileError { path: path.to_owned(), cause })
+        open().map_err(|cause| FileError::opening(path, cause))
     }
 
-    /// Reads a file that a server may be using, for a tool. It shows the spending as of now, and saves
+    /// Reads a file that a server may be using, for a tool. It shows a caller's spending as of when it is first asked for, and saves
     /// only grants, overrides, bans and resets, which that server takes in within a second.
     pub fn visit(path: impl AsRef<Path>) -> Result<Self, FileError> {
-        let path = path.as_ref().to_owned();
         let file =
-            if path.exists() { OpenFile::load(path.clone(), true) } else { Err(Cause::Absent) };
-        file.map(Arc::new).map(Self).map_err(|cause| FileError { path, cause })
+            Database::visit(path.as_ref()).and_then(|database| OpenFile::load(database, true));
+        file.map(Arc::new).map(Self).map_err(|cause| FileError::opening(path.as_ref(), cause))
     }
 
     /// Has the store go by `clock` and not the system's, unless it is in use already.
@@ -86,33 +95,28 @@ impl FileStore {
     }
 }
 
-/// One name for the file, whatever links lead to it.
-fn real_path(path: &Path) -> std::io::Result<PathBuf> {
-    // A link can be followed to its end only once the file is there.
-    if !path.try_exists()? {
-        open_owner_only(path)?;
-    }
-    path.canonicalize()
-}
-
 impl OpenFile {
-    fn load(path: PathBuf, is_tool: bool) -> Result<Self, Cause> {
-        let (mut database, clock, mut logged) =
-            (Database::open(&path, is_tool)?, Arc::<EpochClock>::default(), 0);
+    fn load(mut database: Database, is_tool: bool) -> Result<Self, Cause> {
+        let (path, clock, mut logged) = (database.path.clone(), Arc::<EpochClock>::default(), 0);
         let memory = Saved::store(clock.clone(), database.secret);
-        database.load(|batch| {
-            logged += batch.keys.len();
-            batch.restore(&memory)
-        })?;
+        if !is_tool {
+            let mut restoring = Restoring::new(&memory);
+            database.each_batch(None, |batch| {
+                logged += batch.keys.len();
+                restoring.add(batch, |_| true)
+            })?;
+            restoring.finish();
+            database.start_logging_ahead();
+            earlier::copy_counters(&mut database)?;
+        }
         let lists = Arc::new(Lists {
             memory: MemoryRecords::new(clock.clone()),
             unsaved: <_>::default(),
             opened: <_>::default(),
         });
-        if !is_tool {
-            earlier::copy_counters(&mut database)?;
-        }
+        let has_ledger = database.connection.table_exists(None, "ledger")?.into();
         let database = Arc::new(Mutex::new(database));
+        let unread = is_tool.then(|| Unread::new(&database, &memory)).transpose()?.map(Arc::new);
         let saver = Arc::new(Mutex::new(Saver::new(
             path.clone(),
             Arc::clone(&database),
@@ -148,6 +152,8 @@ impl OpenFile {
             earlier: Mutex::default(),
             lists,
             is_tool,
+            unread,
+            has_ledger,
             clock,
             saver,
             thread: Some((flushes, thread)),
@@ -193,7 +199,10 @@ impl Drop for SaveOnDrop {
 
 impl Store for FileStore {
     fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
-        let memory = Months::open(&self.0.memory, rules);
+        let mut memory = Months::open(&self.0.memory, rules);
+        if let Some(unread) = &self.0.unread {
+            memory = Arc::new(Visiting::new(Arc::clone(unread), memory, rules));
+        }
         *lock(&self.0.lists.opened) = Some((rules.to_vec(), Arc::clone(&memory)));
         // If this fails, so does the next save, which is logged.
         drop(lock(&self.0.saver).look_again());

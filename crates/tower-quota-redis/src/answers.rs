@@ -171,11 +171,14 @@ fn read(
         Code::Admitted | Code::Committed | Code::NoRoom => {
             Verdict::Admitted { delay: Micros(field(Field::Time)) }
         }
-        Code::Refused | Code::StartsBlock => Verdict::Refused { wait: Micros(field(Field::Time)) },
+        Code::Refused | Code::StartsBlock | Code::AwaitsRefunds => {
+            Verdict::Refused { wait: Micros(field(Field::Time)) }
+        }
         Code::TooLarge => Verdict::TooLarge,
         Code::Again | Code::AgainWithNotes | Code::Done => return None,
     });
     (outcome.receipt, outcome.starts_block) = (receipt, code == Code::StartsBlock);
+    outcome.awaits_refunds = code == Code::AwaitsRefunds;
     let standing = outcome.standing.insert(Standing::default());
     standing.remaining = field(Field::Remaining);
     standing.used = field(Field::Used);

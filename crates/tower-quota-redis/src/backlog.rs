@@ -8,6 +8,7 @@ use tower_quota_core::{Algorithm, GrantEnd, Micros};
 
 use crate::job::{Job, Operation};
 use crate::keys::{StateId, Target};
+use crate::remembered::Remembered;
 
 /// The most records in all, unless `max_keys` is lower. Each takes about 200 bytes.
 pub(crate) const MAX_BACKLOG: usize = 250_000;
@@ -26,14 +27,14 @@ struct Owed {
     charge: Target,
     /// That of its oldest job.
     serial: u64,
-    /// Each is a `Spend` or a `Block`.
     records: SmallVec<[Change; 1]>,
 }
 
-#[derive(Clone, Copy)]
 enum Change {
     Spend { amount: u64, at: Micros, grant: GrantEnd },
     Block { until: Micros },
+    Excuse { until: Micros },
+    Restore(Box<Remembered>),
 }
 
 impl Backlog {
@@ -50,7 +51,7 @@ impl Backlog {
         earlier.map(|owed| owed.records.len()).sum()
     }
 
-    /// Takes a `Spend` or a `Block`. Returns false if that needs a new record and there is no room.
+    /// Takes a job that [is for it](Job::is_for_backlog). Returns false if that needs a new record and there is no room.
     pub(crate) fn add(&mut self, mut job: Job, has_room: bool) -> bool {
         let Some(charge) = job.charges.pop() else { return false };
         let record = match job.operation {
@@ -58,6 +59,8 @@ impl Backlog {
                 Change::Spend { amount, at, grant: charge.open_grant }
             }
             Operation::Block { until } => Change::Block { until },
+            Operation::Excuse { until } => Change::Excuse { until },
+            Operation::Restore(remembered) => Change::Restore(Box::new(remembered)),
             _ => return false,
         };
         if !has_room && !self.contains(&charge) {
@@ -68,7 +71,7 @@ impl Backlog {
             Owed { charge: charge.clone(), serial: job.serial, records: SmallVec::new() }
         });
         owed.serial = owed.serial.min(job.serial);
-        if owed.records.iter_mut().rev().any(|earlier| earlier.merge(record, &charge)) {
+        if owed.records.iter_mut().rev().any(|earlier| earlier.merge(&record, &charge)) {
             return true;
         }
         let (before, now) = (owed.records.len(), record.time());
@@ -76,7 +79,11 @@ impl Backlog {
             owed.records.retain(|earlier| earlier.counts_until(&charge) > now);
         }
         let fits = has_room || owed.records.len() < before;
-        owed.records.extend(fits.then_some(record));
+        if fits {
+            // What was spent in an outage comes on top of what Redis had before it.
+            let place = if let Change::Restore(_) = record { 0 } else { owed.records.len() };
+            owed.records.insert(place, record);
+        }
         self.records = self.records + owed.records.len() - before;
         fits
     }
@@ -123,6 +130,8 @@ impl Backlog {
                     Operation::Spend { amount, at }
                 }
                 Change::Block { until } => Operation::Block { until },
+                Change::Excuse { until } => Operation::Excuse { until },
+                Change::Restore(remembered) => Operation::Restore(*remembered),
             };
             Job::new(operation, vec![charge], serial)
         }));
@@ -143,22 +152,27 @@ impl Backlog {
 }
 
 impl Change {
-    fn time(self) -> Micros {
-        let (Self::Spend { at: time, .. } | Self::Block { until: time }) = self;
-        time
+    fn time(&self) -> Micros {
+        match self {
+            Self::Spend { at: time, .. }
+            | Self::Block { until: time }
+            | Self::Excuse { until: time } => *time,
+            Self::Restore(remembered) => remembered.counts_until(),
+        }
     }
 
     /// Takes in `other`, if the two can be sent as one.
-    fn merge(&mut self, other: Self, charge: &Target) -> bool {
+    fn merge(&mut self, other: &Self, charge: &Target) -> bool {
         let (amount, at, more, later) = match (self, other) {
-            (Self::Block { until }, Self::Block { until: other }) => {
+            (Self::Block { until }, &Self::Block { until: other })
+            | (Self::Excuse { until }, &Self::Excuse { until: other }) => {
                 *until = other.max(*until);
                 return true;
             }
             // What a grant has paid for is forgotten when it ends, so it has a record of its own.
             (
                 Self::Spend { amount, at, grant },
-                Self::Spend { amount: more, at: later, grant: other },
+                &Self::Spend { amount: more, at: later, grant: other },
             ) if *grant == other => (amount, at, more, later),
             _ => return false,
         };
@@ -176,8 +190,8 @@ impl Change {
     }
 
     /// A time after which Redis would make nothing of it.
-    fn counts_until(self, charge: &Target) -> Micros {
-        let Self::Spend { amount, at, .. } = self else { return self.time() };
+    fn counts_until(&self, charge: &Target) -> Micros {
+        let &Self::Spend { amount, at, .. } = self else { return self.time() };
         let length = charge.limit.period().longest();
         match charge.algorithm() {
             Algorithm::TokenBucket | Algorithm::LeakyBucket => {

@@ -189,6 +189,11 @@ impl RedisConfig {
             && self.seeds.iter().any(|one| other.seeds.iter().any(|other| is_same(one, other)))
     }
 
+    /// How long requests wait for a first connection, which takes several round trips.
+    pub(crate) fn time_to_connect(&self) -> Duration {
+        self.patience().max(10 * self.timeout)
+    }
+
     /// How long work that no request waits for may take.
     pub(crate) fn patience(&self) -> Duration {
         self.timeout.max(Duration::from_secs(1))

@@ -16,9 +16,11 @@ use tokio::time::{Instant, sleep};
 use crate::backlog::MAX_BACKLOG;
 use crate::health::Loss;
 use crate::job::{Job, JobReply};
+use crate::keys::hash_slot;
 use crate::lane::{Lane, Outgoing};
 use crate::link::{ANY_SLOT, Link};
 use crate::lock;
+use crate::probe::Lost;
 use crate::records;
 use crate::routes::{Routes, Unanswered};
 
@@ -26,8 +28,8 @@ const TICK: Duration = Duration::from_millis(50);
 /// Jobs are overdue once they have waited for this part of the timeout.
 const QUEUE_SHARE: u32 = 20;
 const SWEEP: Duration = Duration::from_secs(1);
-/// The journals of a lane are deleted once it has been idle for this long.
-const IDLE: Duration = Duration::from_secs(60);
+/// The journals of a lane are deleted once it has been idle for this long, which is before the connections rest.
+const IDLE: Duration = Duration::from_secs(50);
 
 #[derive(Default)]
 pub(crate) struct Lanes {
@@ -84,6 +86,8 @@ pub(crate) struct Driver<'a> {
     arrived: Vec<Job>,
     outgoing: Vec<(u16, Outgoing)>,
     jobs_wait: bool,
+    /// Since the routes were last told that they are in use.
+    has_had_jobs: bool,
     next_sweep: Option<Instant>,
 }
 
@@ -95,7 +99,7 @@ impl<'a> Driver<'a> {
         number: u64,
         is_exiting: bool,
     ) {
-        let (touched, arrived, outgoing, jobs_wait, next_sweep) = <_>::default();
+        let (touched, arrived, outgoing, jobs_wait, has_had_jobs, next_sweep) = <_>::default();
         let driver = Self {
             link,
             routes,
@@ -105,6 +109,7 @@ impl<'a> Driver<'a> {
             arrived,
             outgoing,
             jobs_wait,
+            has_had_jobs,
             next_sweep,
         };
         tokio::select! {
@@ -203,15 +208,25 @@ impl<'a> Driver<'a> {
             let strays = lanes.change(ANY_SLOT, Lane::drain);
             strays.into_iter().for_each(|job| self.dispatch(lanes, job));
         }
+        if self.routes.losses.is_pending() {
+            self.write_back_what_was_lost(lanes);
+        }
         let mut arrived = std::mem::take(&mut self.arrived);
         link.take_jobs(&mut arrived);
-        arrived.drain(..).for_each(|job| self.dispatch(lanes, job));
+        self.has_had_jobs |= !arrived.is_empty();
+        for job in arrived.drain(..) {
+            self.dispatch(lanes, job);
+        }
         self.arrived = arrived;
         if is_tick && Some(Instant::now()) >= self.next_sweep {
             self.sweep(lanes);
         }
         if event != Event::Jobs {
             let is_closing = self.is_closing();
+            if self.has_had_jobs || lanes.by_slot.values().any(|lane| !lane.is_idle()) {
+                self.has_had_jobs = false;
+                self.routes.note_use();
+            }
             let due = lanes.by_slot.iter().filter(|(_, lane)| is_closing || !lane.is_idle());
             self.touched.extend(due.map(|(&slot, _)| slot));
         }
@@ -220,6 +235,22 @@ impl<'a> Driver<'a> {
             self.plan(lanes, slot, overdue);
         }
         true
+    }
+
+    /// These jobs join the backlog, so each key has its own before anything is decided for it.
+    #[cold]
+    fn write_back_what_was_lost(&mut self, lanes: &mut Lanes) {
+        let (link, now) = (self.link, self.link.server_now());
+        for Lost { slots, last_intact } in self.routes.losses.take() {
+            let is_lost = |key| slots.iter().any(|slots| slots.contains(&hash_slot(key)));
+            let jobs =
+                lock(&link.seen_keys).restoring(now, now - last_intact.elapsed().into(), is_lost);
+            for job in jobs {
+                let slot = link.hash_slot(&job.charges[0]);
+                lanes.change(slot, |lane| lane.add(job, true));
+                self.touched.push(slot);
+            }
+        }
     }
 
     fn dispatch(&mut self, lanes: &mut Lanes, mut job: Job) {

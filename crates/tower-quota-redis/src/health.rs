@@ -45,7 +45,7 @@ impl Loss {
             ),
             Self::Dropped => (
                 "dropped-by-redis",
-                "Redis has dropped a key before it expired, so quotas may have started afresh; if it evicts keys, set \
+                "Redis has dropped a key before it expired, so quotas that no instance remembers may have started afresh; if it evicts keys, set \
                  `maxmemory-policy noeviction`, and if it has restarted, turn on persistence",
             ),
         }

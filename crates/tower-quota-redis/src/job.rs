@@ -8,6 +8,7 @@ use tower_quota_core::{Algorithm, End, Micros, Outcome, Receipt};
 use crate::answers::Queued;
 use crate::keys::Target;
 use crate::link::Link;
+use crate::remembered::Remembered;
 
 /// A request's name in slots and queues, and when it first asked.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,7 +39,14 @@ pub(crate) enum Operation {
     Block {
         until: Micros,
     },
-    Reset,
+    Excuse {
+        until: Micros,
+    },
+    Restore(Remembered),
+    Reset {
+        /// Until then an instance may hold the spending that it forgets.
+        remembered_until: Micros,
+    },
     Release(u64),
     Renew(u64),
 }
@@ -62,11 +70,14 @@ impl Job {
 
     /// Whether it has to reach Redis however long that takes.
     pub(crate) fn is_owed(&self) -> bool {
-        use Operation::{Block, End, Refund, Release, Spend};
-        matches!(
-            self.operation,
-            End { .. } | Spend { .. } | Refund { .. } | Block { .. } | Release(_)
-        )
+        use Operation::{End, Refund, Release};
+        self.is_for_backlog() || matches!(self.operation, End { .. } | Refund { .. } | Release(_))
+    }
+
+    /// Whether it waits in the [backlog](crate::backlog), where it can be merged with others.
+    pub(crate) fn is_for_backlog(&self) -> bool {
+        use Operation::{Block, Excuse, Restore, Spend};
+        matches!(self.operation, Spend { .. } | Block { .. } | Excuse { .. } | Restore(_))
     }
 
     /// Whether it is still worth sending.

@@ -19,6 +19,7 @@ use crate::health::Loss;
 use crate::job::{Job, JobReply, Operation};
 use crate::keys;
 use crate::link::Link;
+use crate::lock;
 use crate::routes::Unanswered;
 use crate::script::Invocation;
 
@@ -94,9 +95,7 @@ impl Lane {
     /// Returns false if the job is lost, because the backlog would need room that it lacks.
     pub(crate) fn add(&mut self, job: Job, has_room: bool) -> bool {
         match job.operation {
-            Operation::Spend { .. } | Operation::Block { .. } => {
-                return self.backlog.add(job, has_room);
-            }
+            _ if job.is_for_backlog() => return self.backlog.add(job, has_room),
             Operation::Refund { amount, at }
                 if self.backlog.cancel(&job.charges[0], amount, at) => {}
             Operation::Refund { .. } if !has_room => return false,
@@ -264,9 +263,7 @@ impl Lane {
         for job in jobs.into_iter().rev() {
             match job.operation {
                 Operation::Renew(_) => {}
-                Operation::Spend { .. } | Operation::Block { .. } => {
-                    _ = self.backlog.add(job, true)
-                }
+                _ if job.is_for_backlog() => _ = self.backlog.add(job, true),
                 _ if job.is_owed() || job.reply.is_some() => self.jobs.push_front(job),
                 _ => {}
             }
@@ -279,12 +276,15 @@ impl Lane {
         if let (Some(now), false) = (answers.server_now, recalled) {
             link.set_server_now(now);
         }
-        let mut is_full = Instant::now() < self.full_until;
+        let (mut is_full, mut seen_keys) =
+            (Instant::now() < self.full_until, lock(&link.seen_keys));
         for mut job in jobs {
             let report = |charge: &keys::Target, seen: &Seen| {
                 let is_partial = seen.is_partial || is_full || self.backlog.contains(charge);
                 if !recalled {
-                    charge.rule().report(charge, &Seen { is_partial, ..*seen });
+                    let seen = Seen { is_partial, ..*seen };
+                    charge.rule().report(charge, &seen);
+                    seen_keys.note(charge, &seen);
                 }
             };
             let is_change = job.is_owed();
@@ -314,6 +314,7 @@ impl Lane {
                 }
             }
         }
+        drop(seen_keys);
         // The last charge is taken back first, as a leaky bucket needs.
         again.reverse();
         self.put_back(again);

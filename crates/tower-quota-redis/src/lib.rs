@@ -34,6 +34,7 @@ mod packing;
 mod probe;
 mod protocol;
 mod records;
+mod remembered;
 mod routes;
 mod script;
 mod sets;

@@ -18,8 +18,10 @@ use crate::health::Health;
 use crate::holds::Holds;
 use crate::job::{Job, JobReply, Operation};
 use crate::keys::{self, Target};
+use crate::ledger::Written;
 use crate::lock;
 use crate::records::ListQueue;
+use crate::remembered::SeenKeys;
 use crate::routes::Routes;
 
 /// The one lane of a server that is no cluster, where any keys can share a call.
@@ -40,6 +42,8 @@ pub(crate) struct Link {
     pub(crate) lanes: Mutex<Lanes>,
     pub(crate) holds: Mutex<Holds>,
     pub(crate) lists: ListQueue,
+    pub(crate) seen_keys: Mutex<SeenKeys>,
+    pub(crate) written: Arc<Written>,
     inbox: Mutex<Inbox>,
     pub(crate) has_jobs: Notify,
     /// The driver has no call in flight.
@@ -74,6 +78,8 @@ impl Link {
             lanes: Mutex::default(),
             holds: Mutex::default(),
             lists: ListQueue::default(),
+            seen_keys: Mutex::default(),
+            written: Arc::default(),
             inbox: Mutex::default(),
             has_jobs: Notify::new(),
             idle: Notify::new(),

@@ -34,6 +34,9 @@ impl Node {
     ) -> Result<Self, Failure> {
         let address = info.addr().clone();
         let info = info.clone().set_tcp_settings(info.tcp_settings().clone().set_nodelay(true));
+        // A Redis proxy closes the connection at the `CLIENT` command that would name the library.
+        let info =
+            info.clone().set_redis_settings(info.redis_settings().clone().set_skip_set_lib_name());
         let options =
             AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
         let open = async {

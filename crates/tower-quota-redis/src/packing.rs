@@ -9,6 +9,7 @@ use crate::job::{Job, Operation};
 use crate::keys::{Name, StateId, Target};
 use crate::link::Link;
 use crate::protocol::{Detail, Kind, Op, Part, Term};
+use crate::remembered::Remembered;
 
 /// An end that has waited longer than this is dated, so that it counts in its own window.
 const LATE: Micros = Micros(100_000);
@@ -139,8 +140,12 @@ impl<'a> Call<'a> {
             Operation::End { receipt, end: End::NeverRan, .. } => (Op::Cancel, 0, receipt, 0, now),
             Operation::Spend { amount, at } => (Op::Spend, 0, none, amount, at),
             Operation::Block { until } => (Op::Block, 0, none, 0, until),
+            Operation::Excuse { until } => (Op::Excuse, 0, none, 0, until),
+            Operation::Restore(Remembered { spent, part, at, expires, blocked, intact_until }) => {
+                (Op::Restore, intact_until.0, Receipt::new(at, expires.0, part), spent, blocked)
+            }
             Operation::Refund { amount, at } => (Op::Refund, 0, none, amount, at),
-            Operation::Reset => (Op::Reset, 0, none, 0, now),
+            Operation::Reset { remembered_until } => (Op::Reset, 0, none, 0, remembered_until),
             Operation::Release(id) => (Op::Release, id, none, 0, now),
             Operation::Renew(id) => (Op::Renew, id, none, 0, now),
         };

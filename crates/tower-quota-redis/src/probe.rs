@@ -1,12 +1,13 @@
-//! Checking that a node takes writes, and that it keeps them.
+//! Checking that a node takes writes, and noticing when it may have lost them.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
-use std::sync::Mutex;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use redis::cmd;
+use tower_quota_core::internal::random;
 
 use crate::config::RedisConfig;
 use crate::health::{Failure, Health, Loss};
@@ -14,15 +15,6 @@ use crate::keys::hash_slot_of;
 use crate::lock;
 use crate::node::Node;
 
-/// Says whether the key existed, and whether it is written now. A replica and a user without the
-/// rights refuse the write. A full server still serves the keys that it has.
-const SCRIPT: &str = "
-    redis.call('TIME')
-    local existed = redis.call('EXISTS', KEYS[1])
-    if existed == 1 and ARGV[1] == '0' then return { 1, 0 } end
-    local refusal = redis.pcall('SETEX', KEYS[1], ARGV[2], '').err
-    if refusal and not string.find(refusal, 'OOM', 1, true) then return { err = refusal } end
-    return { existed, refusal and 0 or 1 }";
 /// Each node has two keys that are never read, and live for these seconds. One is seldom written and
 /// the other soon expires, so whatever a server evicts by, one of them is among the first to go.
 const LIVES: [u64; 2] = [3600, 20];
@@ -31,12 +23,59 @@ const LIVES: [u64; 2] = [3600, 20];
 pub(crate) struct Probes {
     /// Gives this process's keys their name.
     name: OnceLock<u64>,
-    written: Mutex<HashMap<String, Instant>>,
+    /// By the hash tag of the keys.
+    nodes: Mutex<HashMap<String, Probed>>,
+}
+
+/// What is known of whichever node serves some slots.
+#[derive(Clone, Default)]
+struct Probed {
+    written: [Option<Instant>; 2],
+    answered: Option<Instant>,
+    /// Changes when the server restarts or another takes its place. A user may not be allowed to ask for it.
+    run_id: Option<String>,
+    evicts: bool,
+}
+
+/// Some slots may have lost what was written to them.
+pub(crate) struct Lost {
+    pub(crate) slots: Vec<RangeInclusive<u16>>,
+    pub(crate) last_intact: Instant,
+}
+
+/// The losses that probes have found.
+#[derive(Default)]
+pub(crate) struct Losses {
+    count: AtomicU64,
+    is_pending: AtomicBool,
+    pending: Mutex<Vec<Lost>>,
+}
+
+impl Losses {
+    pub(crate) fn add(&self, lost: Lost) {
+        lock(&self.pending).push(lost);
+        self.is_pending.store(true, Relaxed);
+        self.count.fetch_add(1, Relaxed);
+    }
+
+    /// How many there have been.
+    pub(crate) fn count(&self) -> u64 {
+        self.count.load(Relaxed)
+    }
+
+    pub(crate) fn is_pending(&self) -> bool {
+        self.is_pending.load(Relaxed)
+    }
+
+    pub(crate) fn take(&self) -> Vec<Lost> {
+        self.is_pending.store(false, Relaxed);
+        std::mem::take(&mut lock(&self.pending))
+    }
 }
 
 impl Probes {
     /// A node that `is_new` has to take a write, and in time: one too slow for the timeout would
-    /// only fail again.
+    /// only fail again. If the node may have lost data, this returns when it last had not.
     pub(crate) async fn check(
         &self,
         node: &Node,
@@ -44,61 +83,63 @@ impl Probes {
         slots: &RangeInclusive<u16>,
         config: &RedisConfig,
         health: Option<&Health>,
-    ) -> Result<(), Failure> {
+    ) -> Result<Option<Instant>, Failure> {
         let tag = (0..1_000_000)
             .map(|n: u32| n.to_string())
             .find(|tag| slots.contains(&hash_slot_of(tag.as_bytes())))
             .unwrap_or_default();
+        let mut probed = lock(&self.nodes).get(&tag).cloned().unwrap_or_default();
+        let name = format!("{}:1:{{{tag}}}:{:x}", config.prefix, self.name.get_or_init(random));
+        let mut probe = cmd("EVAL");
+        probe
+            .arg(include_str!("lua/probe.lua"))
+            .arg(2)
+            .arg(&LIVES.map(|life| format!("{name}:{life}:probe")));
+        for (written, life) in probed.written.into_iter().zip(LIVES) {
+            let is_due = is_new
+                || written.is_some_and(|time| time.elapsed() > Duration::from_secs(life / 4));
+            probe.arg(u8::from(is_due)).arg(life);
+        }
         let patience = if is_new { config.timeout } else { config.patience() };
-        let name = format!(
-            "{}:1:{{{}}}:{:x}",
-            config.prefix,
-            tag,
-            self.name.get_or_init(tower_quota_core::internal::random)
-        );
-        let touch = |life| self.touch(node, format!("{name}:{life}:probe"), life, is_new, patience);
-        let policy = async { if is_new { eviction_policy(node, patience).await } else { None } };
-        let (long, short, policy) = tokio::join!(touch(LIVES[0]), touch(LIVES[1]), policy);
-        let was_dropped = long? | short?;
+        let (long, short, info): ((bool, bool), _, String) =
+            match node.ask(probe.arg(u8::from(is_new)), patience).await? {
+                // The slot has moved or is moving, which says nothing against the node.
+                Err(error) if matches!(error.code(), Some("MOVED" | "ASK" | "TRYAGAIN")) => {
+                    return Ok(None);
+                }
+                answer => answer?,
+            };
+
+        let mut was_dropped = false;
+        for ((written, life), (existed, is_written)) in
+            probed.written.iter_mut().zip(LIVES).zip([long, short])
+        {
+            let is_early = |time: Instant| time.elapsed() < Duration::from_secs(life * 3 / 4);
+            was_dropped |= !existed && written.take().is_some_and(is_early);
+            if is_written {
+                *written = Some(Instant::now());
+            }
+        }
+        // Writing back what a full server has evicted would only have it evict more.
+        let mut may_have_lost = was_dropped && !probed.evicts;
+        if is_new {
+            let value =
+                |name: &str| info.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+            let policy = value("maxmemory_policy:")
+                .filter(|&policy| policy != "noeviction" && value("maxmemory:") != Some("0"));
+            if let (Some(health), Some(policy)) = (health, policy) {
+                health.warn_of_eviction(policy);
+            }
+            may_have_lost |=
+                probed.run_id.is_none() || probed.run_id.as_deref() != value("run_id:");
+            (probed.run_id, probed.evicts) =
+                (value("run_id:").map(str::to_owned), policy.is_some());
+        }
         if let Some(health) = health {
-            policy.inspect(|policy| health.warn_of_eviction(policy));
             health.lost(Loss::Dropped, was_dropped.into());
         }
-        Ok(())
+        let last_answer = probed.answered.replace(Instant::now());
+        lock(&self.nodes).insert(tag, probed);
+        Ok(last_answer.filter(|_| may_have_lost))
     }
-
-    /// Writes the key if it is due, and returns whether it had gone before its time.
-    async fn touch(
-        &self,
-        node: &Node,
-        key: String,
-        life: u64,
-        must_write: bool,
-        patience: Duration,
-    ) -> Result<bool, Failure> {
-        let age = lock(&self.written).get(&key).map(Instant::elapsed);
-        let is_due = must_write || age > Some(Duration::from_secs(life / 4));
-        let mut probe = cmd("EVAL");
-        probe.arg(SCRIPT).arg(1).arg(&key).arg(u8::from(is_due)).arg(life);
-        let (existed, is_written) = match node.ask::<(bool, bool)>(&probe, patience).await? {
-            // The slot has moved or is moving, which says nothing against the node.
-            Err(error) if matches!(error.code(), Some("MOVED" | "ASK" | "TRYAGAIN")) => {
-                return Ok(false);
-            }
-            answer => answer?,
-        };
-        let mut written = lock(&self.written);
-        let is_early = |time: Instant| time.elapsed() < Duration::from_secs(life * 3 / 4);
-        let was_dropped = !existed && written.remove(&key).is_some_and(is_early);
-        written.extend(is_written.then(|| (key, Instant::now())));
-        Ok(was_dropped)
-    }
-}
-
-/// The server's policy, if it would evict and this user may ask.
-async fn eviction_policy(node: &Node, patience: Duration) -> Option<String> {
-    let info: String = node.ask(cmd("INFO").arg("memory"), patience).await.ok()?.ok()?;
-    let value = |name: &str| info.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
-    let policy = value("maxmemory_policy:").filter(|&policy| policy != "noeviction");
-    policy.filter(|_| value("maxmemory:") != Some("0")).map(str::to_owned)
 }

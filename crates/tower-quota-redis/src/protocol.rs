@@ -53,11 +53,13 @@ numbered! {
     }
 
     /// Those before `Reset` read the key's spending, and those after `Peek` need its notes.
-    Op from 0 { Plain, Admit, Peek, Settle, Cancel, Spend, Block, Refund, Reset, Release, Renew, }
+    Op from 0 { Plain, Admit, Peek, Settle, Cancel, Spend, Block, Excuse, Restore, Refund, Reset, Release, Renew, }
 
     /// Where a charge has its terms and its keys. `Notes` is 0 if it has none.
     Part from 0 { Terms, Value, Sets, Notes, }
 
+    /// `Op.Restore` has a tally in `Amount`, `Generation`, `Time` and `Mark`, and in `Id` the last time at which
+    /// Redis is known to have had all its data.
     Detail from 0 {
         /// Of a slot or a waiter.
         Id,
@@ -66,7 +68,7 @@ numbered! {
         Mark,
         Generation,
         Amount,
-        /// When a change was made, or a block ends; 0 for now.
+        /// When a change was made, or a block or an excuse ends; 0 for now.
         Happened,
     }
 
@@ -124,6 +126,8 @@ numbered! {
         /// The operation has nothing to tell.
         Done,
         AgainWithNotes,
+        /// Refused, but only because of charges in flight.
+        AwaitsRefunds,
     }
 
     /// The doubles of a verdict.

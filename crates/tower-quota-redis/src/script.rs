@@ -34,6 +34,7 @@ pub(crate) const BATCH_SOURCE: &str = concat!(
     include_str!("lua/notes.lua"),
     include_str!("lua/slots.lua"),
     include_str!("lua/state.lua"),
+    include_str!("lua/restore.lua"),
     include_str!("lua/operations.lua"),
     "end\n",
     include_str!("lua/batch.lua"),
@@ -44,6 +45,10 @@ pub(crate) static LEDGER: LazyLock<Script> =
     LazyLock::new(|| Script::new(include_str!("lua/ledger.lua")));
 pub(crate) static RECORDS: LazyLock<Script> =
     LazyLock::new(|| Script::new(include_str!("lua/records.lua")));
+pub(crate) static NEWS: LazyLock<Script> =
+    LazyLock::new(|| Script::new(include_str!("lua/news.lua")));
+pub(crate) static RESETS: LazyLock<Script> =
+    LazyLock::new(|| Script::new(include_str!("lua/resets.lua")));
 
 pub(crate) struct Invocation {
     /// The script that `command` calls, if it calls one.

@@ -16,11 +16,12 @@ use crate::keys::{NamedRule, Target, words};
 use crate::link::Link;
 use crate::lock;
 use crate::records::RedisRecords;
+use crate::remembered::name_of;
 
 /// Keeps spending in Redis or Valkey, so that many processes enforce one limit. Clones share
 /// their connections.
 ///
-/// It connects on first use, from a task on the caller's tokio runtime. When that runtime
+/// It connects on first use, from a task on the caller's tokio runtime, and a limiter uses it at once. When that runtime
 /// shuts down, it first delivers what Redis is still owed.
 #[derive(Clone)]
 pub struct RedisStore {
@@ -115,6 +116,25 @@ impl Opened {
         }))
     }
 
+    /// Other instances are told too, or they would write the spending back if Redis lost its data.
+    fn reset(&self, charge: &Charge) -> Reply<()> {
+        let (limit, rule) = (&charge.limit, &self.rules[charge.policy]);
+        let period = limit.period().longest();
+        let refill =
+            if charge.is_slot() { Micros::ZERO } else { limit.time_to_refill(limit.burst()) };
+        let life = (period + period).max(refill).max(rule.block_for);
+        let reset =
+            self.ask(Operation::Reset { remembered_until: self.link.server_now() + life }, charge);
+        if charge.is_slot() {
+            return reset.map(|reply| reply.map(drop));
+        }
+        let (records, name) = (RedisRecords(Arc::clone(&self.link)), name_of(&self.target(charge)));
+        Answer::Pending(Box::pin(async move {
+            reset.await?;
+            records.announce_reset(name, life).await
+        }))
+    }
+
     pub(crate) fn end(
         self: &Arc<Self>,
         charge: &Charge,
@@ -159,8 +179,9 @@ impl Counters for Handle {
     fn adjust(&self, charge: &Charge, change: Adjust) -> Reply<()> {
         let (link, mut target) = (&self.0.link, self.0.target(charge));
         match change {
-            Adjust::Reset => {
-                return self.0.ask(Operation::Reset, charge).map(|reply| reply.map(drop));
+            Adjust::Reset => return self.0.reset(charge),
+            Adjust::Excuse(span) => {
+                link.tell(Operation::Excuse { until: link.server_now() + span }, target)
             }
             Adjust::Block(span) => {
                 link.tell(Operation::Block { until: link.server_now() + span }, target)

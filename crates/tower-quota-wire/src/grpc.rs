@@ -1,12 +1,12 @@
 //! Refusals in gRPC's own terms, since a bare 429 reaches a gRPC client as `UNAVAILABLE`.
 
 use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 
 use crate::names::RETRY_SAFE;
 use crate::problem::Problem;
 
-const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+pub(crate) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 
@@ -18,14 +18,25 @@ pub(crate) const HEADERS: [HeaderName; 4] = [STATUS, MESSAGE, PUSHBACK, RETRY_SA
 pub struct Grpc(&'static str);
 
 impl Grpc {
-    /// The flavour named by a request's `Content-Type`, if it is gRPC or gRPC-Web.
-    pub fn of(request: &HeaderMap) -> Option<Self> {
-        let content_type = request.get(CONTENT_TYPE)?.as_bytes();
+    /// The flavour of a request, if it is a call in gRPC or gRPC-Web. Every call is a POST.
+    #[inline]
+    pub fn of_request(method: &Method, headers: &HeaderMap) -> Option<Self> {
+        if method == Method::POST { Self::of(headers) } else { None }
+    }
+
+    /// The flavour that `Content-Type` names.
+    pub fn of(headers: &HeaderMap) -> Option<Self> {
+        let content_type = headers.get(CONTENT_TYPE)?.as_bytes();
         let base = content_type.split(|byte| b"+; ".contains(byte)).next()?;
         ["application/grpc", "application/grpc-web", "application/grpc-web-text"]
             .into_iter()
             .find(|known| base.eq_ignore_ascii_case(known.as_bytes()))
             .map(Self)
+    }
+
+    /// Whether its bodies are in base64.
+    pub(crate) fn is_text(self) -> bool {
+        self.0.ends_with("-text")
     }
 
     /// Whether a response comes from a gRPC method that exists. An error proves nothing, since an
@@ -61,9 +72,13 @@ impl Grpc {
 /// A response's status, or for a trailers-only gRPC error, which is always sent as 200, the HTTP
 /// status that means the same.
 pub fn effective_status(status: StatusCode, headers: &HeaderMap) -> u16 {
-    let code = headers.get(STATUS).and_then(|code| code.to_str().ok()?.parse::<u8>().ok());
-    match code {
-        None | Some(0) => status.as_u16(),
+    headers.get(STATUS).map_or(status.as_u16(), |code| http_status(code.as_bytes(), status))
+}
+
+/// The HTTP status that means the same as a `grpc-status`.
+pub(crate) fn http_status(code: &[u8], success: StatusCode) -> u16 {
+    match str::from_utf8(code).ok().and_then(|code| code.trim().parse::<u8>().ok()) {
+        None | Some(0) => success.as_u16(),
         Some(1) => 499,
         Some(3 | 9 | 11) => 400,
         Some(4) => 504,

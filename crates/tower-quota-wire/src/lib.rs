@@ -17,6 +17,7 @@
 
 mod dialect;
 mod grpc;
+mod grpc_ending;
 pub mod names;
 mod problem;
 #[cfg(feature = "read")]
@@ -25,6 +26,7 @@ mod write;
 
 pub use dialect::{Dialect, DialectConflict, Dialects};
 pub use grpc::{Grpc, effective_status};
+pub use grpc_ending::GrpcEnding;
 pub use problem::{PROBLEM_JSON, Problem, ProblemHead, QUOTA_EXCEEDED, REDUCED_CAPACITY};
 #[cfg(feature = "read")]
 pub use read::{

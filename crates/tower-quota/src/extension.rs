@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tower_quota_core::{Charge, Cost, Limit, Outcome, Verdict};
 
+use crate::config::Allowance;
 use crate::lock;
 use crate::syntax::word;
 
@@ -25,7 +26,7 @@ use crate::syntax::word;
 #[derive(Clone, Default)]
 pub struct Identity {
     values: Vec<(Cow<'static, str>, String)>,
-    pub(crate) limits: Vec<(Cow<'static, str>, Limit)>,
+    pub(crate) limits: Vec<(Cow<'static, str>, Allowance)>,
     pub(crate) billing_day: Option<u8>,
 }
 
@@ -44,10 +45,15 @@ impl Identity {
         self
     }
 
-    /// Gives this caller its own limit under `policy`, which beats the file's overrides and plans.
+    /// Gives this caller its own [`Limit`] or [`Allowance`] under `policy`. It beats the file's overrides and
+    /// plans, except one that is `"blocked"`.
     #[must_use]
-    pub fn with_limit(mut self, policy: impl Into<Cow<'static, str>>, limit: Limit) -> Self {
-        self.limits.push((policy.into(), limit));
+    pub fn with_limit(
+        mut self,
+        policy: impl Into<Cow<'static, str>>,
+        limit: impl Into<Allowance>,
+    ) -> Self {
+        self.limits.push((policy.into(), limit.into()));
         self
     }
 
@@ -63,7 +69,7 @@ impl Identity {
         self.values.iter().find(|(known, _)| word::same(known, name)).map(|(_, value)| &**value)
     }
 
-    pub(crate) fn limit(&self, policy: &str) -> Option<Limit> {
+    pub(crate) fn limit(&self, policy: &str) -> Option<Allowance> {
         self.limits
             .iter()
             .rfind(|(name, _)| name.eq_ignore_ascii_case(policy))
@@ -80,6 +86,34 @@ impl fmt::Debug for Identity {
             .field("limits", &self.limits)
             .field("billing_day", &self.billing_day)
             .finish()
+    }
+}
+
+/// The path that policies go by, in place of the request's own and of the route that axum has matched.
+/// Insert it into the extensions of a request that stands for another, as in forward authentication.
+///
+/// ```
+/// let mut request = http::Request::new(());
+/// request.extensions_mut().insert(tower_quota::PublicPath::new("/orders/7").route("/orders/{id}"));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct PublicPath {
+    pub(crate) path: String,
+    pub(crate) route: Option<String>,
+}
+
+impl PublicPath {
+    /// `path` is as the client sent it. A query after it is left out, since queries are read from the request's URI.
+    pub fn new(path: impl Into<String>) -> Self {
+        let mut path = path.into();
+        path.truncate(path.find('?').unwrap_or(path.len()));
+        Self { path, route: None }
+    }
+
+    /// The value of the key `route`; by default the narrowest of a policy's own `paths` that matches.
+    pub fn route(self, pattern: impl Into<String>) -> Self {
+        Self { route: Some(pattern.into()), ..self }
     }
 }
 
@@ -157,9 +191,16 @@ pub(crate) struct Answered<'a> {
     pub(crate) cost: Option<&'a Cost>,
     /// The total so far of its [`RunningCost`].
     pub(crate) running: Option<&'a Cost>,
+    /// Whether it prices the policy with this index. Some wait for a gRPC response's trailers.
+    pub(crate) concerns: &'a dyn Fn(usize) -> bool,
 }
 
 impl Answered<'_> {
+    /// One with no `Cost`, for every policy.
+    pub(crate) fn with_status(status: u16) -> Self {
+        Self { status, cost: None, running: None, concerns: &|_| true }
+    }
+
     pub(crate) fn price(&self, unit: &str) -> Option<u64> {
         self.cost?.get(unit)
     }

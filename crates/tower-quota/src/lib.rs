@@ -77,7 +77,7 @@ pub use config::{
     Policy, Settings, Source, StoreFile,
 };
 pub use events::{Event, EventKind};
-pub use extension::{Decision, Identity, RunningCost, Standing};
+pub use extension::{Decision, Identity, PublicPath, RunningCost, Standing};
 #[cfg(feature = "watch")]
 pub use limiter::Watch;
 pub use limiter::{Limiter, LimiterBuilder, LimiterError, Permit};

@@ -15,8 +15,9 @@ async fn a_plain_service_is_limited_by_the_address_in_its_extensions() {
         .layer(RateLimitLayer::new(Policies::from_text(JSON, Format::Json).unwrap()))
         .service_fn(async |_| Ok::<_, Infallible>(Response::new(String::new())));
     for (peer, status) in [(1, 200), (1, 429), (2, 200)] {
-        let request =
-            Request::builder().extension(SocketAddr::from(([192, 0, 2, peer], 1))).body(());
+        let request = Request::builder()
+            .extension(SocketAddr::from(([192, 0, 2, peer], 1)))
+            .body(String::new());
         assert_eq!(service.clone().oneshot(request.unwrap()).await.unwrap().status(), status);
     }
 }

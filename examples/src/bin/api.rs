@@ -25,7 +25,9 @@ async fn main() -> Result<(), examples::Error> {
         .layer(middleware::map_request(identify));
 
     let service = app.into_make_service_with_connect_info::<SocketAddr>();
-    Ok(axum::serve(examples::listen().await?, service).await?)
+    Ok(axum::serve(examples::listen().await?, service)
+        .with_graceful_shutdown(examples::stop())
+        .await?)
 }
 
 async fn identify(mut request: Request) -> Request {

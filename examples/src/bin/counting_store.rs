@@ -71,7 +71,7 @@ async fn main() -> Result<(), examples::Error> {
         .layer(RateLimitLayer::from(Limiter::builder(policies).store(store).build()))
         .route("/decisions", get(async move || decisions.load(Relaxed).to_string()));
     let app = app.into_make_service_with_connect_info::<SocketAddr>();
-    Ok(axum::serve(examples::listen().await?, app).await?)
+    Ok(axum::serve(examples::listen().await?, app).with_graceful_shutdown(examples::stop()).await?)
 }
 
 #[cfg(test)]

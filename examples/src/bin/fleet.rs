@@ -22,5 +22,6 @@ async fn instance(listener: TcpListener) -> Result<(), examples::Error> {
     let policies = Policies::from_file(examples::policy_file("fleet.toml"))?;
     let app =
         Router::new().route("/", get(async || "hello\n")).layer(RateLimitLayer::new(policies));
-    Ok(axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?)
+    let service = app.into_make_service_with_connect_info::<SocketAddr>();
+    Ok(axum::serve(listener, service).with_graceful_shutdown(examples::stop()).await?)
 }

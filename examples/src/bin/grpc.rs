@@ -20,7 +20,10 @@ async fn main() -> Result<(), examples::Error> {
     Server::builder()
         .layer(RateLimitLayer::new(POLICIES.parse()?))
         .add_service(health)
-        .serve_with_incoming(TcpIncoming::from(examples::listen().await?))
+        .serve_with_incoming_shutdown(
+            TcpIncoming::from(examples::listen().await?),
+            examples::stop(),
+        )
         .await?;
     Ok(())
 }

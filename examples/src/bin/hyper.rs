@@ -21,9 +21,12 @@ async fn main() -> Result<(), examples::Error> {
     // Made once, outside the loop: all connections share its state.
     let limit = RateLimitLayer::new(policies);
 
-    let listener = examples::listen().await?;
+    let (listener, mut stop) = (examples::listen().await?, std::pin::pin!(examples::stop()));
     loop {
-        let (stream, peer) = listener.accept().await?;
+        let (stream, peer) = tokio::select! {
+            accepted = listener.accept() => accepted?,
+            () = &mut stop => return Ok(()),
+        };
         let service = ServiceBuilder::new()
             .map_request(move |mut request: Request<Incoming>| {
                 request.extensions_mut().insert(peer);

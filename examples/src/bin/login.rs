@@ -25,7 +25,9 @@ async fn main() -> Result<(), examples::Error> {
     let app = Router::new().route("/login", post(login)).with_state(limit.limiter()).layer(limit);
 
     let service = app.into_make_service_with_connect_info::<SocketAddr>();
-    Ok(axum::serve(examples::listen().await?, service).await?)
+    Ok(axum::serve(examples::listen().await?, service)
+        .with_graceful_shutdown(examples::stop())
+        .await?)
 }
 
 async fn login(

@@ -15,8 +15,6 @@ use axum::routing::get;
 use axum::{Extension, Json, Router, middleware};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use serde_json::{Value, json};
-#[cfg(unix)]
-use tokio::signal::unix;
 use tower::ServiceBuilder;
 use tower_http::cors::{Any, CorsLayer};
 use tower_quota::{Caller, Event, EventKind, Identity, Limiter, Policies, RateLimitLayer};
@@ -52,20 +50,9 @@ async fn main() -> Result<(), examples::Error> {
         .route("/metrics", get(async move || prometheus.render()));
 
     let service = app.into_make_service_with_connect_info::<SocketAddr>();
-    // Returning from `main` saves the last moment's usage, which being killed would lose.
-    Ok(axum::serve(examples::listen().await?, service).with_graceful_shutdown(stop()).await?)
-}
-
-/// Completes on Ctrl-C, or on the `SIGTERM` that stops a container.
-async fn stop() {
-    #[cfg(unix)]
-    if let Ok(mut terminate) = unix::signal(unix::SignalKind::terminate()) {
-        return tokio::select! {
-            _ = terminate.recv() => {}
-            _ = tokio::signal::ctrl_c() => {}
-        };
-    }
-    drop(tokio::signal::ctrl_c().await);
+    Ok(axum::serve(examples::listen().await?, service)
+        .with_graceful_shutdown(examples::stop())
+        .await?)
 }
 
 /// A real service would look these up in its database.

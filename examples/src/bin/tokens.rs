@@ -30,7 +30,9 @@ async fn main() -> Result<(), examples::Error> {
         .layer(RateLimitLayer::new(policies));
 
     let service = app.into_make_service_with_connect_info::<SocketAddr>();
-    Ok(axum::serve(examples::listen().await?, service).await?)
+    Ok(axum::serve(examples::listen().await?, service)
+        .with_graceful_shutdown(examples::stop())
+        .await?)
 }
 
 async fn complete(Query(prompt): Query<Prompt>) -> impl IntoResponse {

@@ -11,7 +11,9 @@ use tower_quota::store::{
     Adjust, Answer, BoxFuture, Charge, Counters, End, KeyHash, KeyPart, Micros, Outcome, Receipt,
     Reply, Rule,
 };
-use tower_quota::{Algorithm, Clock, Key, Limiter, MemoryStore, Permit, Policy, Settings, Store};
+use tower_quota::{
+    Algorithm, Clock, Key, Limiter, MemoryStore, Mode, Permit, Policy, Settings, Store,
+};
 use tower_quota_describe::words;
 
 use super::callers::{Callers, Counts};
@@ -51,6 +53,7 @@ impl Simulation {
         let (policies, clock) = (settings.policies.clone(), LogClock::default());
         let tally = Arc::new(Mutex::new(Tally {
             callers: Callers::new(policies.clone()),
+            shadows: policies.iter().map(|policy| policy.mode == Mode::Shadow).collect(),
             ..Tally::default()
         }));
         let store = Observed {
@@ -150,9 +153,15 @@ impl Simulation {
         lock(&self.tally).begin(logged);
         let Some(limiter) = &self.limiter else { return };
 
-        let answer = match limiter.admit(&self.request) {
+        let answer = limiter.admit(&self.request);
+        let held_up = {
+            let mut tally = lock(&self.tally);
+            tally.is_unasked = false;
+            std::mem::take(&mut tally.held_up)
+        };
+        let answer = match answer {
             Answer::Ready(Err(refusal)) => {
-                return lock(&self.tally).refuse(logged.time, refusal.reason());
+                return lock(&self.tally).refuse(logged.time, refusal.reason(), &held_up);
             }
             Answer::Ready(Ok(_)) if !self.settles => return,
             answer => answer,
@@ -166,7 +175,7 @@ impl Simulation {
                         clock.sleep_until(clock.now().monotonic + logged.duration).await;
                         finish(permit, logged);
                     }
-                    Err(refusal) => lock(&tally).refuse(logged.time, refusal.reason()),
+                    Err(refusal) => lock(&tally).refuse(logged.time, refusal.reason(), &held_up),
                 }
             })),
         }
@@ -259,10 +268,26 @@ impl Store for Observed<MemoryStore> {
 impl Counters for Observed<Arc<dyn Counters>> {
     fn admit(&self, charges: &[Charge]) -> Reply<Vec<Outcome>> {
         let (reply, mut tally) = (self.inner.admit(charges), lock(&self.tally));
+        if !tally.is_unasked {
+            return reply;
+        }
         let (place, logged) = (tally.requests - 1, tally.current);
         for (index, charge) in charges.iter().enumerate() {
-            let is_refused = matches!(&reply, Answer::Ready(Ok(outcomes)) if outcomes[index].verdict.is_refusal());
-            tally.callers.charge(charge, place, logged, is_refused);
+            let outcome = if let Answer::Ready(Ok(outcomes)) = &reply {
+                outcomes[index]
+            } else {
+                Outcome::default()
+            };
+            let is_held_up = outcome.awaits_refunds && !tally.shadows[charge.policy];
+            tally.callers.charge(
+                charge,
+                place,
+                logged,
+                outcome.verdict.is_refusal() && !is_held_up,
+            );
+            if is_held_up {
+                tally.held_up.push(*charge);
+            }
         }
         if let Answer::Ready(_) = reply {
             return reply;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use tower_quota::store::{KeyPart, Micros};
+use tower_quota::store::{Charge, KeyPart, Micros};
 
 use super::callers::Callers;
 use super::peak::Logged;
@@ -18,6 +18,12 @@ pub(super) struct Tally {
     pub(super) reasons: BTreeMap<String, u64>,
     pub(super) first: Micros,
     pub(super) current: Logged,
+    /// The store has yet to be asked about the current request. Any other that asks has waited, and is trying again.
+    pub(super) is_unasked: bool,
+    /// The current request's charges that may wait for refunds, so that their refusal is not final.
+    pub(super) held_up: Vec<Charge>,
+    /// For each policy, whether it is in shadow mode, where nothing waits.
+    pub(super) shadows: Vec<bool>,
     pub(super) timeline: Timeline,
     pub(super) callers: Callers,
     /// The first few different addresses that keys have held, with how often, and how many keys held any.
@@ -31,6 +37,7 @@ impl Tally {
             self.first = logged.time;
         }
         (self.requests, self.current) = (self.requests + 1, logged);
+        self.is_unasked = true;
         self.timeline.bin(logged.time).0 += 1;
     }
 
@@ -46,7 +53,10 @@ impl Tally {
         }
     }
 
-    pub(super) fn refuse(&mut self, time: Micros, reason: &str) {
+    pub(super) fn refuse(&mut self, time: Micros, reason: &str, held_up: &[Charge]) {
+        for charge in held_up {
+            self.callers.refuse_later(charge);
+        }
         self.refused += 1;
         self.timeline.bin(time).1 += 1;
         match self.reasons.get_mut(reason) {

@@ -14,13 +14,15 @@ pub(crate) struct Log {
     /// When, and how much. Charges of the same microsecond share an entry.
     pub(crate) entries: VecDeque<(Micros, u64)>,
     total: u64,
+    /// For a store that is saved: the entries before this time have not changed since the last save.
+    pub(crate) saved_until: Micros,
 }
 
 impl Log {
     /// `None` if the entries add up to more than a log can hold.
     pub(crate) fn of(entries: VecDeque<(Micros, u64)>) -> Option<Self> {
         let total = entries.iter().try_fold(0, |total: u64, entry| total.checked_add(entry.1))?;
-        (total <= MAX_SPENT).then_some(Self { entries, total })
+        (total <= MAX_SPENT).then_some(Self { entries, total, saved_until: Micros::ZERO })
     }
 
     /// Dropping what has aged out changes no decision, so a refusal may do it too.
@@ -53,7 +55,7 @@ impl Log {
     /// Adds `cost` at `age` before `at`.
     pub(super) fn spend(&mut self, terms: &Terms, at: Micros, age: Micros, cost: u64) -> Tally {
         let (time, cost) = (at - age, cost.min(MAX_SPENT - self.total));
-        self.total += cost;
+        (self.total, self.saved_until) = (self.total + cost, self.saved_until.min(time));
         let is_newest = self.entries.back().is_none_or(|newest| newest.0 < time);
         let place = if is_newest {
             Err(self.entries.len())
@@ -79,7 +81,8 @@ impl Log {
             let spent = &mut self.entries[index].1;
             let amount = amount.min(*spent);
             *spent -= amount;
-            self.total -= amount;
+            (self.total, self.saved_until) =
+                (self.total - amount, self.saved_until.min(receipt.at));
             if *spent == 0 {
                 self.entries.remove(index);
             }
@@ -111,8 +114,35 @@ impl Log {
     /// Replaces the entries by one that holds all of `tally` for as long as its newest would.
     pub(crate) fn summarize(&mut self, terms: &Terms, tally: &Tally) {
         self.entries.clear();
-        self.total = tally.units();
+        (self.total, self.saved_until) = (tally.units(), Micros::ZERO);
         self.entries.extend((self.total > 0).then_some((tally.expires - terms.period, self.total)));
+    }
+
+    /// What has changed since the last save. Two entries of no cost come first: the time of the oldest entry, and
+    /// the time from which the rest replace those that were saved.
+    pub(crate) fn changes(&self) -> Self {
+        let oldest = self.entries.front().map_or(Micros::ZERO, |entry| entry.0);
+        let from = if self.is_empty() { Micros::ZERO } else { self.saved_until };
+        let changed = self.entries.range(self.entries.partition_point(|entry| entry.0 < from)..);
+        let entries = [(oldest, 0), (from, 0)].into_iter().chain(changed.copied()).collect();
+        Self { entries, ..Self::default() }
+    }
+
+    /// This log after those [`changes`](Self::changes).
+    pub(crate) fn with_changes(mut self, mut changes: Self) -> Option<Self> {
+        let ((oldest, _), (from, _)) = (changes.entries.pop_front()?, changes.entries.pop_front()?);
+        let kept = self.entries.partition_point(|entry| entry.0 < from);
+        let mut dropped: u64 = self.entries.drain(kept..).map(|entry| entry.1).sum();
+        let aged = self.entries.partition_point(|entry| entry.0 < oldest);
+        dropped += self.entries.drain(..aged).map(|entry| entry.1).sum::<u64>();
+        self.entries.append(&mut changes.entries);
+        self.total = self.total - dropped + changes.total;
+        (self.total <= MAX_SPENT).then_some(self)
+    }
+
+    /// Notes that all of it has been saved.
+    pub(crate) fn mark_saved(&mut self) {
+        self.saved_until = self.entries.back().map_or(Micros::ZERO, |newest| newest.0 + Micros(1));
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -229,6 +229,38 @@ pub async fn only_settled_spending_starts_a_block(s: &Subject) {
     }
 }
 
+pub async fn an_excused_key_is_refused_but_not_blocked(s: &Subject) {
+    for algorithm in WITHOUT_QUEUES {
+        let policy = s.open("p", algorithm, |rule| {
+            (rule.block_for, rule.expects_refunds) = (Micros::DAY, true)
+        });
+        let mut charge = s.charge(policy, "k", "1/min", 1);
+        charge.refundable = true;
+        let unanswered = s.admit(charge).await;
+        drop(s.counters().adjust(&charge, crate::Adjust::Excuse(Micros::from_seconds(120))));
+        s.settle(&unanswered, 1).await;
+        let Decided { refuses, reset, .. } = s.admit(charge).await;
+        assert!(refuses && reset <= Micros::from_seconds(120), "{algorithm}");
+        s.advance(120);
+        s.settle(&s.admit(charge).await, 1).await;
+        assert_eq!(s.admit(charge).await.verdict, refused(86_400), "{algorithm}");
+    }
+}
+
+pub async fn a_refusal_says_if_only_charges_in_flight_have_caused_it(s: &Subject) {
+    for algorithm in WITHOUT_QUEUES {
+        let mut charge =
+            s.charge(s.open("p", algorithm, |rule| rule.expects_refunds = true), "k", "1/s", 1);
+        charge.refundable = true;
+        let awaits_refunds =
+            async || s.counters().admit(&[charge]).await.unwrap()[0].awaits_refunds;
+        let in_flight = s.admit(charge).await;
+        assert!(awaits_refunds().await, "{algorithm}");
+        s.settle(&in_flight, 1).await;
+        assert!(!awaits_refunds().await, "{algorithm}");
+    }
+}
+
 pub async fn a_block_that_a_reload_adds_holds_for_known_keys(s: &Subject) {
     let before = s.simple(TokenBucket, "2/10s", 1);
     s.admit(before).await;

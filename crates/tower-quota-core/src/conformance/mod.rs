@@ -72,6 +72,8 @@ macro_rules! conformance_tests {
             spending_that_is_set_aside_lasts_as_long_as_the_slowest_limit_needs
             only_the_last_place_in_a_leaky_queue_returns
             only_settled_spending_starts_a_block
+            an_excused_key_is_refused_but_not_blocked
+            a_refusal_says_if_only_charges_in_flight_have_caused_it
             a_block_that_a_reload_adds_holds_for_known_keys
             a_block_on_request_only_ever_lengthens
             slots_are_held_until_released

@@ -41,8 +41,14 @@ impl Saved {
     }
 
     /// Calls `save` for each key that has changed since the last call, and for each in `unsaved`, whose
-    /// earlier save failed. A removed key has an empty state. All these keys stay in `unsaved`.
-    pub fn changes(&self, unsaved: &mut Vec<u64>, mut save: impl FnMut(u64, &State)) {
+    /// earlier save failed. It gets the state's bytes, which are empty for a removed key, and whether they
+    /// are only a piece, to be added to what was saved before. All these keys stay in `unsaved`.
+    pub fn changes(
+        &self,
+        unsaved: &mut Vec<u64>,
+        allows_pieces: bool,
+        mut save: impl FnMut(u64, &[u8], bool),
+    ) {
         let has_repeats = !unsaved.is_empty();
         if let Some(changes) = &self.table.changes {
             unsaved.extend(std::mem::take(&mut *lock(changes)));
@@ -54,7 +60,8 @@ impl Saved {
         for &key in &*unsaved {
             self.table.lock(key).visit(true, |state, is_new| {
                 state.rank().replace(Rank::CHANGED, false);
-                save(key, state);
+                let (bytes, is_piece) = state.bytes_to_save(allows_pieces && !has_repeats);
+                save(key, if state.expires().0 == 0 { &[] } else { &bytes }, is_piece);
                 Visited::unchanged(!is_new)
             });
         }
@@ -62,10 +69,10 @@ impl Saved {
 
     /// Shows `save` every key of one part of the whole, which is some thousands of keys at most.
     /// Returns false past the last part.
-    pub fn part(&self, index: usize, mut save: impl FnMut(u64, &State)) -> bool {
+    pub fn part(&self, index: usize, mut save: impl FnMut(u64, &[u8])) -> bool {
         if let Some(map) = self.table.map_at(index) {
-            for (&key, state) in &*map.lock() {
-                save(key, state);
+            for (&key, state) in map.lock().iter().filter(|(_, state)| state.expires().0 > 0) {
+                save(key, &state.to_bytes());
             }
         }
         index < self.table.map_count()
@@ -96,14 +103,31 @@ impl Saved {
         result
     }
 
-    /// Sets the state of `key`, or drops the key if there is none.
-    pub fn restore(&self, key: u64, state: Option<State>) {
+    /// Takes in saved bytes, whose times have to move by `shift`. Returns whether the state then has charges in
+    /// flight, and so has to be [taken over](Self::take_over). `None` if the bytes cannot be read.
+    pub fn restore(&self, key: u64, bytes: &[u8], is_piece: bool, shift: i64) -> Option<bool> {
+        let (mut state, mut is_pinned) = (State::from_bytes(bytes)?, None);
+        state.shift(shift);
+        let mut state = Some(state);
         self.table.lock(key).visit(true, |place, _| {
+            if is_piece {
+                let earlier = std::mem::replace(place, State::new(0));
+                state = state.take().and_then(|piece| earlier.with_changes(piece));
+            }
             let Some(mut state) = state else { return Visited::unchanged(false) };
             // Later keys have to be younger, and to have generations of their own.
             self.table.insertions.fetch_max(state.rank().generation.wrapping_add(1), Relaxed);
-            *place = state;
-            Visited::unchanged(true)
+            (is_pinned, *place) = (Some(state.is_pinned()), state);
+            Visited::unchanged(!bytes.is_empty())
+        });
+        is_pinned
+    }
+
+    /// See [`State::take_over`].
+    pub fn take_over(&self, key: u64) {
+        self.table.lock(key).visit(true, |state, is_new| {
+            state.take_over(0);
+            Visited::unchanged(!is_new)
         });
     }
 }

@@ -2,15 +2,51 @@
 //!
 //! Stores keep these, so a word may be added at the end but none may change its meaning.
 
+use std::mem::take;
+
 use super::{Full, Rank, Rare, State};
 use crate::algorithm::Log;
 use crate::tally::Tally;
 use crate::time::Micros;
 
+/// A log with more entries is saved a piece at a time.
+const LONG_LOG: usize = 16;
+
 impl State {
     /// Everything but the queue of waiting requests. The times in it are the store's monotonic
     /// ones, so a store that outlives its process needs a clock that does too.
     pub fn to_bytes(&self) -> Vec<u8> {
+        self.to_bytes_with(self.rare().map(|rare| [&rare.log, &rare.settled_log]))
+    }
+
+    /// The bytes to save now, and whether they have only what has changed of a long sliding log. That is so only
+    /// if the earlier saves `are_kept`.
+    pub(crate) fn bytes_to_save(&mut self, are_kept: bool) -> (Vec<u8>, bool) {
+        let is_long =
+            |rare: &&Rare| rare.log.entries.len() > LONG_LOG && rare.log.saved_until > Micros::ZERO;
+        let saved = match self.rare().filter(|_| are_kept).filter(is_long) {
+            Some(rare) => {
+                (self.to_bytes_with(Some([&rare.log.changes(), &rare.settled_log.changes()])), true)
+            }
+            None => (self.to_bytes(), false),
+        };
+        if self.rare().is_some() {
+            let rare = self.rare_mut();
+            rare.log.mark_saved();
+            rare.settled_log.mark_saved();
+        }
+        saved
+    }
+
+    /// The state after a save that had only the `changes` of its logs.
+    pub(crate) fn with_changes(mut self, mut changes: Self) -> Option<Self> {
+        let (old, new) = (self.rare_mut(), changes.rare_mut());
+        new.log = take(&mut old.log).with_changes(take(&mut new.log))?;
+        new.settled_log = take(&mut old.settled_log).with_changes(take(&mut new.settled_log))?;
+        Some(changes)
+    }
+
+    fn to_bytes_with(&self, logs: Option<[&Log; 2]>) -> Vec<u8> {
         let words_of = |&Tally { spent, previous, at, expires }: &Tally| {
             [at.0, expires.0, spent as u64, previous, (spent >> 64) as u64]
         };
@@ -24,13 +60,14 @@ impl State {
             words.extend([record.blocked_until.0, record.in_flight, record.pending]);
             words.extend(words_of(&record.settled));
         }
-        if let Some(rare) = self.rare() {
-            for log in [&rare.log, &rare.settled_log] {
+        if let Some((rare, logs)) = self.rare().zip(logs) {
+            for log in logs {
                 words.push(log.entries.len() as u64);
                 words.extend(log.entries.iter().flat_map(|&(time, cost)| [time.0, cost]));
             }
             words.push(rare.slower.len() as u64);
             words.extend(rare.slower.iter().flat_map(words_of));
+            words.push(rare.excused_until.min(self.tally().expires).0);
         }
         words.truncate(words.iter().rposition(|&word| word != 0).map_or(0, |last| last + 1));
         words.into_iter().flat_map(u64::to_le_bytes).collect()
@@ -62,10 +99,13 @@ impl State {
                 slower: (0..words.count()?).map(|_| words.tally()).collect::<Option<_>>()?,
                 ..Rare::default()
             };
-            // It also wrote until when a metered window was kept, and five words that only the import reads.
-            let [kept_until, ..] = [(); 6].map(|()| words.next());
-            if kept_until > 0 {
-                state.rank().set_linger(Micros(kept_until) - tally.expires);
+            // Release 0.2 wrote a later time than the expiry here: until when a metered window was kept.
+            // After that it wrote five words that only the import reads.
+            match [(); 6].map(|()| Micros(words.next())) {
+                [kept_until, ..] if kept_until > tally.expires => {
+                    state.rank().set_linger(kept_until - tally.expires)
+                }
+                [excused_until, ..] => state.rare_mut().excused_until = excused_until,
             }
         }
         state.set_tally(tally);

@@ -93,6 +93,8 @@ struct Rare {
     /// A bucket as slower limits left it, before a faster one spent from the same key.
     slower: Vec<Tally>,
     queue: Queue,
+    /// No block starts before this.
+    excused_until: Micros,
 }
 
 impl State {
@@ -126,24 +128,36 @@ impl State {
     }
 
     /// Readies a state that another process has left: its times move by `shift` microseconds, its
-    /// slots are freed, and its charges in flight stay charged but count as settled.
+    /// slots are freed, and its charges in flight stay charged, as those of a caller who hangs up do.
     pub fn take_over(&mut self, shift: i64) {
+        if let Form::Full(record) = &mut self.0 {
+            record.in_flight = 0;
+            if std::mem::take(&mut record.pending) > 0 {
+                let rare = record.rare.get_or_insert_default();
+                rare.settled_log = rare.log.clone();
+                (record.settled, rare.excused_until) = (record.tally, record.tally.expires);
+            }
+        }
+        self.shift(shift);
+    }
+
+    pub(crate) fn shift(&mut self, shift: i64) {
         let moved = |time: Micros| {
             if time == Micros::ZERO { time } else { Micros(time.0.saturating_add_signed(shift)) }
         };
         let moved_tally =
             |tally: Tally| Tally { at: moved(tally.at), expires: moved(tally.expires), ..tally };
         if let Form::Full(record) = &mut self.0 {
-            let had_pending = std::mem::take(&mut record.pending) > 0;
-            record.settled = moved_tally(if had_pending { record.tally } else { record.settled });
-            (record.in_flight, record.blocked_until) = (0, moved(record.blocked_until));
+            (record.settled, record.blocked_until) =
+                (moved_tally(record.settled), moved(record.blocked_until));
             if let Some(rare) = &mut record.rare {
-                if had_pending {
-                    rare.settled_log = rare.log.clone();
+                rare.excused_until = moved(rare.excused_until);
+                for tally in &mut rare.slower {
+                    *tally = moved_tally(*tally);
                 }
-                rare.slower.iter_mut().for_each(|tally| *tally = moved_tally(*tally));
-                let entries = rare.log.entries.iter_mut().chain(&mut rare.settled_log.entries);
-                entries.for_each(|(time, _)| *time = moved(*time));
+                for (time, _) in rare.log.entries.iter_mut().chain(&mut rare.settled_log.entries) {
+                    *time = moved(*time);
+                }
             }
         }
         self.set_tally(moved_tally(self.tally()));
@@ -274,7 +288,9 @@ impl Full {
 
     fn is_only_a_tally(&self) -> bool {
         !self.is_pinned()
-            && self.rare.as_ref().is_none_or(|rare| rare.log.is_empty() && rare.slower.is_empty())
+            && self.rare.as_ref().is_none_or(|rare| {
+                rare.log.is_empty() && rare.slower.is_empty() && rare.excused_until <= self.tally.at
+            })
             && self.settled == Tally::default()
             && self.blocked_until == Micros::ZERO
     }

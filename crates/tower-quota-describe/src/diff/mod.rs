@@ -90,12 +90,14 @@ pub fn changes(old: &Settings, new: &Settings) -> Vec<Change> {
     changes.0
 }
 
-/// Without shadow policies, and without a prefix that only repeats the file's.
+/// Without shadow policies, without a prefix that only repeats the file's, and with plans in lower case.
 fn as_clients_see_it(settings: &Settings) -> Settings {
     let mut settings = settings.clone();
     settings.policies.retain(|policy| policy.mode == Mode::Enforce);
     for policy in &mut settings.policies {
         policy.ipv6_prefix.take_if(|bits| *bits == settings.client_ip.ipv6_prefix);
+        policy.plans =
+            policy.plans.iter().map(|(plan, &given)| (plan.to_lowercase(), given)).collect();
     }
     settings
 }
@@ -104,6 +106,7 @@ fn address(client_ip: &ClientIp) -> String {
     let (header, mut proxies) = (client_ip.effective_header(), client_ip.trusted_proxies.clone());
     proxies.sort();
     match client_ip.hops {
+        Some(0) => "the peer's, whatever its headers say".to_owned(),
         _ if !client_ip.has_proxy() => "the peer's".to_owned(),
         Some(hops) => format!("entry {hops} from the right of {header}"),
         None => format!("{header} from {}", list(proxies.iter().map(ToString::to_string), "or")),
@@ -147,6 +150,16 @@ fn compare_policies(changes: &mut Changes, old: &Settings, new: &Settings) {
     }
     for policy in gone {
         changes.add(false, &format!("{} no longer applies", policy.name));
+        // A policy that is renamed and changed at once looks like one that goes and one that comes.
+        if new.policies.iter().any(|other| old.find(&other.name).is_none()) {
+            changes.add(
+                false,
+                &format!(
+                    "{}: its grants, overrides and bans do not pass to a new policy",
+                    policy.name
+                ),
+            );
+        }
     }
 }
 

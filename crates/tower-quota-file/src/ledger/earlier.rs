@@ -27,8 +27,7 @@ pub(crate) type Counters = HashMap<u64, (Box<[u8]>, i64)>;
 /// Copies the counters that have dates, since this release saves a counter without them.
 pub(crate) fn copy_counters(database: &mut Database) -> Result<(), Cause> {
     let secret = database.secret;
-    let transaction = database.connection.transaction()?;
-    let chunks = Chunks { connection: &transaction, secret };
+    let chunks = Chunks { connection: &database.connection, secret };
     if !has_lists(&chunks)? || chunks.has("ledger")? || chunks.has("batches_to_import")? {
         return Ok(());
     }
@@ -38,17 +37,19 @@ pub(crate) fn copy_counters(database: &mut Database) -> Result<(), Cause> {
             rules.push(batch.rule.clone());
         }
     })?;
-    for rule in rules {
-        transaction.execute(
-            "CREATE TABLE IF NOT EXISTS batches_to_import AS SELECT * FROM batches WHERE 0",
-            [],
-        )?;
-        transaction.execute(
-            "INSERT INTO batches_to_import SELECT * FROM batches WHERE rule = ?",
-            [rule],
-        )?;
-    }
-    Ok(transaction.commit()?)
+    database.write(|transaction| {
+        for rule in rules {
+            transaction.execute(
+                "CREATE TABLE IF NOT EXISTS batches_to_import AS SELECT * FROM batches WHERE 0",
+                [],
+            )?;
+            transaction.execute(
+                "INSERT INTO batches_to_import SELECT * FROM batches WHERE rule = ?",
+                [rule],
+            )?;
+        }
+        Ok(())
+    })
 }
 
 /// Only listed callers are imported, so a file with no list has nothing to import.
@@ -117,6 +118,9 @@ impl Earlier for FileStore {
             } else if rule.keeps_previous && !copies.contains_key(&identity) {
                 let counters = transaction(file, false, |chunks| read_counters(chunks, &identity))?;
                 copies.insert(identity.clone(), counters);
+            }
+            if let Some(unread) = file.unread.as_ref().filter(|_| !keys.is_empty()) {
+                unread.read(&identity, None)?;
             }
             let table =
                 Saved::all(&file.memory).into_iter().find(|table| table.identity == identity);

@@ -8,8 +8,8 @@ mod writing;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use rusqlite::TransactionBehavior::{Deferred, Immediate};
 use tokio::runtime::Handle;
 use tower_quota_core::ledger::{Batch, Book, Earlier, Ledger, Only, Row};
 use tower_quota_core::{Answer, Day, KeyHash, Reply, StoreError};
@@ -26,9 +26,12 @@ fn transaction<T>(
     work: impl FnOnce(&Chunks<'_>) -> Result<T, Cause>,
 ) -> Result<T, Cause> {
     let database = &mut *lock(&file.database);
-    let transaction =
-        database.connection.transaction_with_behavior(if writes { Immediate } else { Deferred })?;
-    let result = work(&Chunks { connection: &transaction, secret: database.secret })?;
+    let secret = database.secret;
+    if writes {
+        return database.write(|connection| work(&Chunks { connection, secret }));
+    }
+    let transaction = database.connection.transaction()?;
+    let result = work(&Chunks { connection: &transaction, secret })?;
     transaction.commit()?;
     Ok(result)
 }
@@ -56,6 +59,7 @@ impl FileStore {
 impl Ledger for FileStore {
     fn append(&self, batches: Vec<Arc<Batch>>) -> Answer<Vec<Result<usize, StoreError>>> {
         let count = batches.len();
+        self.0.has_ledger.store(true, Relaxed);
         self.run(move |file| lock(&file.writing).append(file, &batches)).map(move |result| {
             match result {
                 Ok(overflowed) => overflowed.into_iter().map(Ok).collect(),
@@ -65,6 +69,9 @@ impl Ledger for FileStore {
     }
 
     fn notes(&self, book: Book, shard: u8, key: Option<KeyHash>) -> Reply<Vec<(KeyHash, Vec<u8>)>> {
+        if !self.0.has_ledger.load(Relaxed) {
+            return Answer::Ready(Ok(Vec::new()));
+        }
         self.run(move |file| {
             let callers = transaction(file, false, |chunks| {
                 chunks.callers(&book, (book.id as i64, shard), key)

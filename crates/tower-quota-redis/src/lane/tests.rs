@@ -65,7 +65,11 @@ async fn after_a_call_that_did_not_run_nobody_waits_and_what_is_owed_is_sent_aft
     for owed in [SPEND, RELEASE] {
         let mut bench = Bench::with(owed);
         let call = bench.next().unwrap();
-        let mut waiting = [Operation::Peek, Operation::Reset].map(|job| bench.ask(job));
+        let mut waiting = [
+            Operation::Peek,
+            Operation::Reset { remembered_until: tower_quota_core::Micros::ZERO },
+        ]
+        .map(|job| bench.ask(job));
         bench.lane.finish(&bench.link, &call.journal, Err(Unanswered::NotRun));
         assert!(waiting.iter_mut().all(has_failed) && bench.next().is_none());
         advance(REST).await;

@@ -3,6 +3,7 @@
 //! It has a thread and connections of its own, so that an export holds up no decision, and so that it
 //! still works while the app's runtime shuts down.
 
+mod gaps;
 mod shard;
 
 use std::ops::Range;
@@ -13,9 +14,12 @@ use std::time::Duration;
 use futures_util::future::{TryFutureExt, join_all, try_join_all};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
-use tower_quota_core::ledger::{Batch, Book, Earlier, Ledger, Only, Row, Stored};
-use tower_quota_core::{Answer, Charge, Day, KeyHash, Limit, Record, Reply, Rule, StoreError};
+use tower_quota_core::ledger::{Batch, Book, Earlier, Ledger, Only, Row, SHARDS, Stored};
+use tower_quota_core::{
+    Answer, Charge, Day, KeyHash, Limit, Micros, Record, Reply, Rule, StoreError,
+};
 
+pub(crate) use self::gaps::{Written, report_gaps};
 use self::shard::Shard;
 use crate::keys::{self, NamedRule, Target};
 use crate::link::Link;
@@ -27,6 +31,7 @@ use crate::store::unavailable;
 
 pub(crate) struct RedisLedger {
     routes: Arc<Routes>,
+    written: Arc<Written>,
     /// Started on first use. The thread ends when the sender is dropped.
     thread: OnceLock<Option<(Handle, oneshot::Sender<()>)>>,
 }
@@ -37,7 +42,11 @@ impl RedisLedger {
         // No request waits for these calls, and an exit must not wait for long.
         config.timeout = config.patience().min(Duration::from_secs(2));
         let routes = Routes::new(config, None, Arc::clone(&link.is_cluster));
-        Self { routes: Arc::new(routes), thread: OnceLock::new() }
+        Self {
+            routes: Arc::new(routes),
+            written: Arc::clone(&link.written),
+            thread: OnceLock::new(),
+        }
     }
 
     fn start(&self) -> Option<(Handle, oneshot::Sender<()>)> {
@@ -57,7 +66,11 @@ impl RedisLedger {
         let Some((runtime, _)) = self.thread.get_or_init(|| self.start()) else {
             return Answer::Ready(Err(StoreError::new("the ledger's thread cannot start")));
         };
-        let task = runtime.spawn(work(Arc::clone(&self.routes)));
+        let (routes, work) = (Arc::clone(&self.routes), work(Arc::clone(&self.routes)));
+        let task = runtime.spawn(async move {
+            routes.note_use();
+            work.await
+        });
         Answer::Pending(Box::pin(async { task.await.unwrap_or_else(|_| Err(unavailable())) }))
     }
 }
@@ -65,7 +78,10 @@ impl RedisLedger {
 impl Ledger for RedisLedger {
     fn append(&self, batches: Vec<Arc<Batch>>) -> Answer<Vec<Result<usize, StoreError>>> {
         let append = |batch: Arc<Batch>| {
-            self.run(async move |to| Shard::new(&to, batch.book, batch.shard).append(&batch).await)
+            let written = Arc::clone(&self.written);
+            self.run(async move |to| {
+                Shard::new(&to, batch.book, batch.shard).append(&batch, &written).await
+            })
         };
         let replies = batches.into_iter().map(append).map(Answer::into_future);
         Answer::Pending(Box::pin(join_all(replies)))
@@ -81,6 +97,13 @@ impl Ledger for RedisLedger {
 
     fn expire(&self, book: Book, shard: u8, day: Day) -> Reply<()> {
         self.run(async move |routes| Shard::new(&routes, book, shard).expire(day).await)
+    }
+
+    fn gaps(&self, book: Book) -> Reply<Vec<Range<Micros>>> {
+        self.run(async move |routes| {
+            let gaps = (0..SHARDS).map(|shard| Shard::new(&routes, book, shard).gaps());
+            Ok(try_join_all(gaps).await?.concat())
+        })
     }
 
     fn earlier(&self) -> Option<&dyn Earlier> {

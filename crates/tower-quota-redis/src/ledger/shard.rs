@@ -5,8 +5,9 @@ use std::ops::Range;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use redis::cmd;
 use tower_quota_core::ledger::{Batch, Book, NEW_CALLERS, OVERFLOW, Only, Row};
-use tower_quota_core::{Day, KeyHash, StoreError};
+use tower_quota_core::{Day, KeyHash, Micros, StoreError};
 
+use super::gaps::Written;
 use crate::routes::Routes;
 use crate::script::LEDGER;
 use crate::sets::{PAGE, Sets};
@@ -26,12 +27,40 @@ impl<'a> Shard<'a> {
     }
 
     fn script(&self, days: &[Day]) -> redis::Cmd {
-        let keys = ["callers", "days", "writers"].map(|name| self.0.key(name)).into_iter();
+        let keys = ["callers", "days", "writers", "gaps"].map(|name| self.0.key(name)).into_iter();
         LEDGER.call(&keys.chain(days.iter().map(|day| self.0.key(day))).collect::<Vec<_>>())
     }
 
+    /// A write that has yet to be given its rows. `numbers` are its own, and the last that Redis has confirmed.
+    fn call(&self, book: Book, writer: u64, numbers: [u64; 2], days: &[Day]) -> redis::Cmd {
+        let life = u64::from(book.life.unwrap_or(0)) * 86_400;
+        self.script(days)
+            .arg((format!("{writer:x}"), &numbers, NEW_CALLERS, &OVERFLOW.to_bytes(), life))
+            .take()
+    }
+
+    /// Has the script note a gap, if it lacks the writer's call with this number.
+    pub(super) async fn expect(
+        &self,
+        book: Book,
+        writer: u64,
+        number: u64,
+    ) -> Result<(), StoreError> {
+        self.0.run(Some(&LEDGER), &mut self.call(book, writer, [number; 2], &[])).await
+    }
+
+    pub(super) async fn gaps(self) -> Result<Vec<Range<Micros>>, StoreError> {
+        let gaps: Vec<(u64, f64)> =
+            self.0.run(None, cmd("ZRANGE").arg((self.0.key("gaps"), 0, -1, "WITHSCORES"))).await?;
+        Ok(gaps.into_iter().map(|(end, start)| Micros(start as u64)..Micros(end)).collect())
+    }
+
     /// The script returns each note that is not as expected, and is asked again to replace it.
-    pub(super) async fn append(&self, batch: &Batch) -> Result<usize, StoreError> {
+    pub(super) async fn append(
+        &self,
+        batch: &Batch,
+        written: &Written,
+    ) -> Result<usize, StoreError> {
         let mut overflowed = 0;
         for (rows, mut number) in batch.rows.chunks(WRITTEN_AT_ONCE).zip(batch.number..) {
             let mut days: Vec<_> = rows.iter().map(|(row, _)| row.day).collect();
@@ -40,19 +69,15 @@ impl<'a> Shard<'a> {
             let mut writes: Vec<Write<'_>> =
                 rows.iter().map(|row| (row, Vec::new(), row.1.clone())).collect();
             while !writes.is_empty() {
-                let mut call = self.script(&days);
-                call.arg((
-                    format!("{:x}", batch.writer),
-                    number,
-                    NEW_CALLERS,
-                    &OVERFLOW.to_bytes(),
-                ));
+                let mut call =
+                    self.call(batch.book, batch.writer, [number, written.confirmed(batch)], &days);
                 for ((row, _), expected, note) in &writes {
-                    let place = 3 + days.partition_point(|day| *day <= row.day);
+                    let place = 4 + days.partition_point(|day| *day <= row.day);
                     call.arg((place, &row.day.0.to_be_bytes(), member(row.key, row.column)));
                     call.arg((row.amount, expected, note));
                 }
                 let answers: Vec<Vec<u8>> = self.0.run(Some(&LEDGER), &mut call).await?;
+                written.confirm(batch, number);
                 overflowed += answers.iter().filter(|answer| answer[..] == *b"!").count();
                 let merged = writes.into_iter().zip(answers).filter_map(|((row, ..), answer)| {
                     let kept = answer.strip_prefix(b"=")?;

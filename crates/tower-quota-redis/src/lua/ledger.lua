@@ -1,7 +1,8 @@
 -- One shard of a ledger. KEYS[1] has a member for each caller: its key (16 bytes), its last day (4) and its
--- note. KEYS[2] lists the days, and KEYS[3] has the number of each writer's last call. Then come the
--- days' own sets, where a member is a key and a column (4 bytes) and its score the amount.
--- Nothing here has a TTL, so a server that evicts by expiry leaves it all alone.
+-- note. KEYS[2] lists the days, and KEYS[3] has the number of each writer's last call. KEYS[4] has
+-- the end of each span from which usage was lost, with its start as the score. Then come the days' own sets, where a
+-- member is a key and a column (4 bytes) and its score the amount.
+-- Usage has no TTL, so a server that evicts by expiry leaves it alone. A book that only lists callers has one.
 
 local call = redis.call
 
@@ -13,7 +14,7 @@ end
 
 -- Drops some of the day ARGV[2], with the callers whose last day it is.
 if ARGV[1] == 'drop' then
-  local members = call('ZPOPMIN', KEYS[4], ARGV[3])
+  local members = call('ZPOPMIN', KEYS[5], ARGV[3])
   for index = 1, #members, 2 do
     local held = caller(string.sub(members[index], 1, 16))
     if held and #members[index] == 20 and string.sub(held, 17, 20) == ARGV[2] then call('ZREM', KEYS[1], held) end
@@ -22,15 +23,21 @@ if ARGV[1] == 'drop' then
   return #members
 end
 
--- A call whose number is not above its writer's last only replaces notes. This is the first write, so a
--- server that is out of memory refuses the call whole.
-local writer, number, most, overflow = unpack(ARGV, 1, 4)
+-- A call whose number is not above its writer's last only replaces notes. `confirmed` is the last number that the
+-- writer knows to have arrived, or 0. Numbers are close to the microseconds of UTC.
+local writer, number, confirmed, most, overflow, life = unpack(ARGV, 1, 6)
+local last = tonumber(call('ZSCORE', KEYS[3], writer))
+if (last or 0) < tonumber(confirmed) then
+  last = last or tonumber(call('ZREVRANGEBYSCORE', KEYS[3], '(' .. confirmed, '-inf', 'WITHSCORES', 'LIMIT', '0', '1')[2])
+  call('ZADD', KEYS[4], string.format('%d', last or 0), confirmed)
+end
+-- A server that is out of memory refuses a call whole, at its first write.
 local is_new = call('ZADD', KEYS[3], 'GT', 'CH', number, writer) == 1 and number ~= '0'
 call('ZREMRANGEBYSCORE', KEYS[3], '-inf', string.format('(%d', (call('TIME')[1] - 7 * 86400) * 1000000))
 
 -- Each row's answer is empty, or `!` if it went to the overflow, or `=` and the note to merge it with.
 local answers, is_listed = {}, {}
-for first = 5, #ARGV, 6 do
+for first = 7, #ARGV, 6 do
   local place, day, member, amount, expected, note = unpack(ARGV, first, first + 5)
   local set, key, column, answer = KEYS[tonumber(place)], string.sub(member, 1, 16), string.sub(member, 17), ''
   is_listed[day] = is_listed[day] or call('ZADD', KEYS[2], '0', day)
@@ -58,4 +65,5 @@ for first = 5, #ARGV, 6 do
   end
   answers[#answers + 1] = answer
 end
+for _, key in ipairs(life ~= '0' and KEYS or {}) do call('EXPIRE', key, life) end
 return answers

@@ -1,13 +1,15 @@
 -- What is kept of a key beyond its tallies. Few keys need it, so it has a Redis key of its own, `:notes`.
 --
 -- The value is the time of the last reset, an expiry, and the number of owners; then each owner;
--- then each tally that a slower limit has left. An owner is a process with refundable charges in
+-- then each tally that a slower limit has left; then, if it is to come, the time before which no block
+-- starts. An owner is a process with refundable charges in
 -- flight: its name, their sum, the times of the first and the last, and the end of its hold.
 
 ---@class Notes
 ---@field key integer 0 where the charge has no use for notes
 ---@field reset number
 ---@field expires number
+---@field excused number
 ---@field owners number[][]
 ---@field slower number[][]
 
@@ -28,7 +30,7 @@ end
 ---@return Notes
 function notes.of(key)
   if all_notes[key] then return all_notes[key] end
-  local n, value = { key = key, reset = 0, expires = 0, owners = {}, slower = {} }, stored[key]
+  local n, value = { key = key, reset = 0, expires = 0, excused = 0, owners = {}, slower = {} }, stored[key]
   if value and #value >= 24 then
     local reset, expires, owners, start = unpack_from('<ddd', value)
     n.reset, n.expires = reset, expires
@@ -39,6 +41,7 @@ function notes.of(key)
       local tally = { unpack_from('<dddd', value, place) }
       if tally[State.Expires] > now then n.slower[#n.slower + 1] = tally end
     end
+    if (#value - start + 1) % 32 == 8 then n.excused = unpack_from('<d', value, #value - 7) end
   end
   all_notes[key] = n
   return n
@@ -75,6 +78,14 @@ function notes.save_slower_plans_bucket(c, p)
   notes.change(c.notes)
 end
 
+-- Lets no refusal start a block before `time`.
+---@param n Notes
+---@param time number
+function notes.excuse(n, time)
+  n.excused = max(n.excused, time)
+  notes.change(n)
+end
+
 function notes.save()
   for key, n in pairs(changed_notes) do
     local pieces = { '' }
@@ -86,6 +97,7 @@ function notes.save()
     for _, tally in ipairs(n.slower) do
       pieces[#pieces + 1], expires = pack('<dddd', unpack(tally)), max(expires, tally[State.Expires])
     end
+    if n.excused > now then pieces[#pieces + 1], expires = pack('<d', n.excused), max(expires, n.excused) end
     if stored[key] or expires > now then stored[key], expiries[key] = table.concat(pieces), expires end
   end
 end

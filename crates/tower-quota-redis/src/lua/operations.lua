@@ -14,6 +14,7 @@ local ALGORITHMS = {
 ---@param arrival number
 local function judge(c, id, arrival)
   local algorithm, wait = c.algorithm, nil
+  c.awaits_refunds = false
   if algorithm == slots then
     c.held, c.ahead = slots.taken(c, id, arrival)
     wait = c.held + c.ahead >= c.capacity and SECOND or 0
@@ -25,7 +26,8 @@ local function judge(c, id, arrival)
       return
     end
     wait = algorithm.wait(c, c.cost)
-    if wait > SECOND and c.expects_refunds and pending(c) > 0 and fits_without_pending(c) then wait = SECOND end
+    c.awaits_refunds = wait > 0 and c.expects_refunds and pending(c) > 0 and fits_without_pending(c)
+    if c.awaits_refunds then wait = min(wait, SECOND) end
   end
   local blocked = states[c.key][State.Blocked] - now
   if wait > 0 or blocked > 0 then
@@ -65,7 +67,8 @@ end
 ---@param c Charge
 local function decline(c)
   local p = states[c.key]
-  if c.verdict == Code.Refused and c.block_for > 0 and p[State.Blocked] <= now and not fits_without_pending(c) then
+  local may_block = c.block_for > 0 and p[State.Blocked] <= now and c.notes.excused <= now
+  if c.verdict == Code.Refused and may_block and not fits_without_pending(c) then
     c.time = max(c.block_for, c.time)
     p[State.Blocked], changed[c.key], c.verdict = now + c.time, true, Code.StartsBlock
   end
@@ -150,16 +153,18 @@ local function lacks_room(c)
   return full and c.algorithm ~= slots and (c.is_new or c.algorithm == log)
 end
 
--- Forgets the key's spending and block, and notes the time for the charges still in flight.
+-- Forgets the key's spending and block, and notes the time: for the charges still in flight, and for the
+-- instances that remember the spending, although this server may have lost it.
 ---@param c Charge
-local function reset(c)
+---@param remembered_until number
+local function reset(c, remembered_until)
   local p, n = states[c.key], c.notes
   -- A window that has dates closes, so that the next goes by the dates as they are then.
   local keeps_previous = c.terms[Term.KeepsPrevious] == 1 and c.terms[Term.WindowEnd] == 0
   if keeps_previous then open_key(c) end
   local refundable_until = max(p[State.Expires] + kept[c.key], pending(c) > 0 and now + PENDING_GRACE or 0)
-  if refundable_until > now then n.reset, n.expires = max(now, n.reset + 1), max(n.expires, refundable_until) end
-  n.owners, n.slower = {}, {}
+  if c.algorithm ~= slots then n.reset, n.expires = max(now, n.reset + 1), max(n.expires, refundable_until, remembered_until) end
+  n.owners, n.slower, n.excused = {}, {}, 0
   notes.change(n)
   states[c.key], changed[c.key] = { 0, 0, 0, 0, 0 }, true
   if keeps_previous then
@@ -204,7 +209,8 @@ local function answer(c, arrival)
   f[Field.Spent], f[Field.Part], f[Field.InFlight], f[Field.BlockedFor] = c.spent, c.part, pending(c), blocked_for
   f[Field.Used], f[Field.Owned] = max(used - held, 0), owned(c)
   f[Field.Previous] = has_previous and max(c.part - held_before, 0) or 0
-  return pack(ANSWER, c.verdict, unpack(f))
+  local is_held_up = c.verdict == Code.Refused and c.awaits_refunds and blocked_for == 0
+  return pack(ANSWER, is_held_up and Code.AwaitsRefunds or c.verdict, unpack(f))
 end
 
 ---@param charges Charge[]
@@ -246,7 +252,7 @@ local charges = {}
 ---@param mark number
 ---@param generation number
 ---@param amount number
----@param happened number When a change was made, or a block ends; 0 for now
+---@param happened number As `Detail.Happened`
 local function run(operation, first, count, id, time, mark, generation, amount, happened)
   local result = Code.Done
   for index = 1, count do
@@ -293,8 +299,13 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
   elseif operation == Op.Block then
     no_room = full and c.is_new
     if not no_room then states[c.key][State.Blocked], changed[c.key] = max(states[c.key][State.Blocked], happened), true end
+  elseif operation == Op.Excuse then
+    notes.excuse(c.notes, happened)
+  elseif operation == Op.Restore then
+    no_room = lacks_room(c)
+    if not no_room then restore(c, { amount, generation, time, mark }, happened, (unpack_from('>I8', id))) end
   elseif operation == Op.Reset then
-    reset(c)
+    reset(c, happened)
   end
   if operation ~= Op.Admit then judge(c, id, now) end
   if no_room then c.verdict = Code.NoRoom end

@@ -12,6 +12,7 @@
 ---@field queues boolean
 ---@field max_queue number
 ---@field verdict number
+---@field awaits_refunds boolean Only charges in flight keep its cost from fitting
 ---@field time number
 ---@field held number
 ---@field ahead number

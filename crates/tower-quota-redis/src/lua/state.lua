@@ -196,7 +196,7 @@ local function shorten(c)
   if p[PENDING] == 0 and c.block_for == 0 then states[c.key] = { unpack(p, 1, State.Blocked) } end
 end
 
--- The charges of a process that has died stay charged, and stop counting as in flight.
+-- The charges of a process that has died stay charged, as those of a caller who hangs up do.
 ---@param c Charge
 local function settle_for_the_dead(c)
   for _, owner in ipairs(c.notes.owners) do
@@ -204,6 +204,7 @@ local function settle_for_the_dead(c)
       if tracks_settled(c) then
         with_settled(c, function(m) m.algorithm.spend_earlier(m, owner[SUM], owner[LAST]) end)
       end
+      if c.block_for > 0 then notes.excuse(c.notes, states[c.key][State.Expires]) end
       add_pending(c, owner, -owner[SUM])
       shorten(c)
     end

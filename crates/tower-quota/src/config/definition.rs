@@ -97,21 +97,20 @@ settings! {
             diff: (Limits, IfTighter),
             builder: [burst(burst: u64) = Some(burst)];
 
-        /// The longest time in a queue: by default 1 s for a leaky bucket and an adaptive policy, and none for concurrency.
+        /// The longest time in a queue: by default 1 s for a leaky bucket, an adaptive policy and `count_statuses`, and none for concurrency.
         /// A queued request keeps its connection open.
         max_wait: Option<Duration> = None,
             kind: Optional(Span),
-            about: "The longest time in the queue of leaky-bucket, concurrency or adaptive, such as 2s.",
-            only: |algorithm| !is_rate(algorithm) || algorithm == Algorithm::LeakyBucket,
+            about: "The longest time in the queue of leaky-bucket, concurrency, adaptive or count_statuses, such as 2s.",
             diff: (Terms, When(|old, new| new.effective_max_wait() < old.effective_max_wait())),
             builder: [max_wait(max_wait: Duration) = Some(max_wait)];
 
-        /// The most requests that wait for one key's slots; by default 1,000, or ten times the limit
+        /// The most requests that wait for one key's slots or refunds; by default 1,000, or ten times the limit
         /// if that is more, and 10,000 under an adaptive policy. Any further request is refused at once.
         max_queue: Option<u64> = None,
             kind: Optional(Count(1, MAX_COUNT, "write at least 1, and at most 1,000,000,000,000; for concurrency with no queue, drop `max_wait`")),
-            about: "The most requests that wait for one key's slots. The default is 1,000, ten times the limit, or 10,000 under adaptive.",
-            only: Algorithm::counts_in_flight,
+            about: "The most requests that wait for one key's slots or refunds. The default is 1,000, ten times the limit, or 10,000 under adaptive.",
+            only: |algorithm| algorithm != Algorithm::LeakyBucket,
             diff: (Terms, When(has_shorter_queue)),
             builder: [max_queue(max_queue: u64) = Some(max_queue)];
 
@@ -177,7 +176,7 @@ settings! {
             diff: (Terms, When(|old, new| old.priorities != new.priorities)),
             builder: [priorities(priorities: impl IntoIterator<Item = Case<Priority>>) = priorities.into_iter().collect()];
 
-        /// The allowance of callers whose `plan` identity has this value.
+        /// The allowance of callers whose `plan` identity has this value, in any letter case.
         plans: BTreeMap<String, Allowance> = BTreeMap::new(),
             kind: PLANS,
             about: "A limit, \"unlimited\" or \"blocked\" for each value of the plan identity.",

@@ -6,10 +6,12 @@ use ipnet::IpNet;
 use tower_quota_core::{Algorithm, Limit, MAX_COUNT, Micros, Period, Rule};
 use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
 
+use super::allowance::Allowance;
 use super::definition::{Mode, Policy};
 use super::key::{Condition, Key, ranges_in};
 use super::requests::ClientIp;
 use super::settings::Settings;
+use crate::syntax::spelling::any_case;
 use crate::syntax::word;
 
 impl Policy {
@@ -49,11 +51,23 @@ impl Policy {
     /// The longest time in its queue, or zero if it has none.
     pub fn effective_max_wait(&self) -> Duration {
         let queues =
-            matches!(self.effective_algorithm(), Algorithm::LeakyBucket | Algorithm::Adaptive);
+            matches!(self.effective_algorithm(), Algorithm::LeakyBucket | Algorithm::Adaptive)
+                || self.waits_for_refunds();
         self.max_wait.unwrap_or(Duration::from_secs(queues.into()))
     }
 
-    /// The most requests that wait for one key's slots.
+    /// Whether its queue is for requests that only charges in flight stand in the way of.
+    pub(crate) fn waits_for_refunds(&self) -> bool {
+        !self.count_statuses.is_empty() && self.effective_algorithm() != Algorithm::LeakyBucket
+    }
+
+    /// What its `plans` give the callers on `plan`, in any letter case.
+    pub fn allowance_of_plan(&self, plan: &str) -> Option<Allowance> {
+        let is_same = |name: &String| any_case(name.as_bytes()) == any_case(plan.as_bytes());
+        self.plans.iter().find(|(name, _)| is_same(name)).map(|(_, &allowance)| allowance)
+    }
+
+    /// The most requests that wait for one key's slots or refunds.
     pub fn effective_max_queue(&self) -> u64 {
         if self.is_adaptive() {
             return self.max_queue.unwrap_or(10_000);
@@ -149,7 +163,9 @@ impl Policy {
     pub fn rule(&self, settings: &Settings) -> Rule {
         let mut rule = Rule::new(&self.name, self.effective_algorithm());
         rule.key = word::canonical(&self.key.iter().map(Key::name).collect::<Vec<_>>().join(","));
-        rule.max_wait = self.effective_max_wait().into();
+        if !self.waits_for_refunds() {
+            rule.max_wait = self.effective_max_wait().into();
+        }
         rule.max_queue = self.effective_max_queue();
         rule.expects_refunds = !self.count_statuses.is_empty() || self.lease;
         rule.timezone = self.timezone.clone();

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use super::aspect::Breaks::{IfTighter, When};
 use super::aspect::FileAspect;
 use super::kind::{Count, Custom, Filter, List, Optional, TEXT};
-use super::table::{Section, settings};
+use super::table::{self, Section, settings};
 use super::values::{ABOUT_METHODS, ABOUT_PATHS, HEADER, METHODS, PATHS, RANGE};
 use crate::syntax::address;
 
@@ -20,14 +20,14 @@ settings! {
         /// address that is not. Whoever is in them can claim any address.
         trusted_proxies: Vec<IpNet> = Vec::new(),
             kind: List(PROXY),
-            about: "The addresses or ranges whose header is believed.",
+            about: "The addresses or ranges whose header is believed. An empty list says that there is no proxy.",
             diff: (Proxies, When(trusts_fewer)),
             builder: [none];
 
         /// Instead: the client is this many entries from the right. Safe only if the server cannot be
-        /// reached except through the proxies.
+        /// reached except through the proxies. 0 says that there is no proxy, as `trusted_proxies = []` does in a file.
         hops: Option<usize> = None,
-            kind: Optional(Count(1, 64, "write a number from 1 to 64, or leave it out to use the peer's address")),
+            kind: Optional(Count(0, 64, "write a number from 1 to 64, or 0 if there is no proxy")),
             about: "Instead: the client is this many entries from the right.",
             diff: (Proxies, When(|old, new| new.hops < old.hops)),
             builder: [none];
@@ -83,6 +83,19 @@ settings! {
     }
 }
 
+/// A file that has an empty `trusted_proxies` says more than one that has none.
+pub(super) const CLIENT_IP: Custom<ClientIp> = Custom {
+    read: |field| {
+        let mut read: ClientIp = table::read(field, &[])?;
+        if field.get("trusted_proxies")?.is_some() && read.trusted_proxies.is_empty() {
+            read.hops.get_or_insert(0);
+        }
+        Ok(read)
+    },
+    check: table::check,
+    schema: || table::schema::<ClientIp>(&[]),
+};
+
 const PROXY: Custom<IpNet> = Custom {
     check: |range, place| {
         place.require(
@@ -123,7 +136,7 @@ impl ClientIp {
 
     /// Whether the client's address is ever taken from a header.
     pub fn has_proxy(&self) -> bool {
-        self.hops.is_some() || !self.trusted_proxies.is_empty()
+        self.hops > Some(0) || !self.trusted_proxies.is_empty()
     }
 
     /// The header that is read, with the default filled in.

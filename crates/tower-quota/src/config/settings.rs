@@ -15,7 +15,7 @@ use super::file::node::Node;
 use super::key::Source;
 use super::kind::{Count, Custom, Keyword, Kind, List, Nested, Optional, TEXT};
 use super::redis::{self, RedisConfig};
-use super::requests::{ClientIp, Exemption};
+use super::requests::{CLIENT_IP, ClientIp, Exemption};
 use super::table::{self, Section, settings};
 use super::values::{ABOUT_FAILURE, DAYS_KEPT, IDENTITIES, ON_FAILURE};
 use crate::syntax::word;
@@ -63,7 +63,7 @@ settings! {
 
         /// How the client's address is found; it is the peer's by default.
         client_ip: ClientIp = ClientIp::default(),
-            kind: Nested,
+            kind: CLIENT_IP,
             about: "",
             diff: (Proxies, Never),
             builder: [client_ip(client_ip: ClientIp) = client_ip];

@@ -17,6 +17,7 @@ use super::validate_matching::{check_case, check_key, check_priorities};
 use super::values::KNOWN_METHODS;
 use crate::syntax::address::{self, Prefixes};
 use crate::syntax::pattern::Pattern;
+use crate::syntax::spelling::any_case;
 use crate::syntax::word;
 
 pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
@@ -33,10 +34,12 @@ pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) 
         let mut by_value = HashMap::new();
         for (name, allowance) in allowances {
             let place = place.setting(setting).entry(name);
-            let earlier = by_value.insert(as_read(name, settings.source(chosen_by)), allowance);
+            let value = as_read(name, settings.source(chosen_by));
+            let value = if setting == "plans" { any_case(&value).into_owned() } else { value };
+            let earlier = by_value.insert(value, allowance);
             place.require(
                 earlier.is_none_or(|earlier| earlier == allowance),
-                "another entry spells the same value differently, as 7 does 007; drop one",
+                "another entry spells the same value differently, as 7 does 007, or Pro the plan pro; drop one",
             )?;
             place.require(
                 !name.is_empty(),
@@ -95,6 +98,19 @@ fn check_algorithm(policy: &Policy, place: &Place) -> Checked {
         &format!("{algorithm} ignores this setting; drop it or change the algorithm"),
     )?;
 
+    let has_no_queue = !(algorithm.counts_in_flight()
+        || algorithm == Algorithm::LeakyBucket
+        || policy.waits_for_refunds());
+    forbid(
+        &[
+            ("max_wait", has_no_queue && policy.max_wait.is_some()),
+            ("max_queue", has_no_queue && policy.max_queue.is_some()),
+        ],
+        place,
+        &format!(
+            "{algorithm} ignores this setting without `count_statuses`; drop it or change the algorithm"
+        ),
+    )?;
     place.setting("max_wait").require(
         !(policy.is_adaptive() && policy.effective_max_wait().is_zero()),
         "an adaptive policy needs its queue to tell a burst from overload; write more than 0",

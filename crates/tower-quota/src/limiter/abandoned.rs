@@ -34,7 +34,7 @@ impl Abandoned {
         if self.pays(compiled, &charge) {
             self.charges.push((Arc::clone(compiled), charge, receipt));
         } else {
-            drop(compiled.counters.end(&charge, receipt, End::NeverRan));
+            drop(compiled.end(&charge, receipt, End::NeverRan));
         }
     }
 
@@ -43,9 +43,7 @@ impl Abandoned {
         let (selectors, policy) = (&compiled.matcher.selectors, &compiled.policies[charge.policy]);
         let is_narrower =
             |&queue: &usize| selectors[charge.policy].tells_apart_callers_of(&selectors[queue]);
-        !charge.is_slot()
-            && policy.definition.count_statuses.is_empty()
-            && self.queues.iter().any(is_narrower)
+        !charge.is_slot() && !policy.goes_by_status() && self.queues.iter().any(is_narrower)
     }
 }
 
@@ -70,7 +68,7 @@ impl Drop for Abandoned {
         for (compiled, charge, receipt) in &self.charges {
             let end =
                 if self.pays(compiled, charge) { End::Price(charge.cost) } else { End::NeverRan };
-            drop(compiled.counters.end(charge, *receipt, end));
+            drop(compiled.end(charge, *receipt, end));
         }
     }
 }

@@ -5,6 +5,7 @@ use tower_quota_core::{Answer, Charge, Micros, Outcome, StoreError};
 
 use super::Limiter;
 use super::permit::Permit;
+use super::refund_queue::Place;
 use super::seams::ask_through_seams;
 use super::state::{Asker, RequestState, Unannounced};
 use crate::matching::{Head, Refunds, Scope, Unmatched};
@@ -16,9 +17,10 @@ pub(crate) type Decided = Result<Permit, Refusal>;
 impl Limiter {
     /// Decides a request as the layer does, for a server or a tool that is not built on Tower.
     /// [`Permit::finish`] does the rest. In a handler, pass the request that the handler received,
-    /// with its extensions. Otherwise a refusal wrongly has `retry_safe: true`.
+    /// with its extensions. Otherwise a refusal wrongly has `retry_safe: true`. If you have changed its URI, the
+    /// new path counts; or state one with [`PublicPath`](crate::PublicPath).
     pub fn admit<B>(&self, request: &Request<B>) -> Answer<Result<Permit, Refusal>> {
-        let answer = self.decide(&Head::of(request), Asker::Handler);
+        let answer = self.decide(&Head::from_app(request), Asker::Handler);
         let is_redirected =
             !matches!(answer, Answer::Ready(Ok(_))) && Refusal::is_redirected(Head::of(request));
         answer.map(move |decided| {
@@ -88,17 +90,39 @@ pub(super) fn ask(state: Unannounced, head: Option<&Head<'_>>) -> Answer<Decided
     if state.selection.is_plain && !state.may_be_adjusted() {
         return ask_store(state);
     }
+    if state.selection.further.is_some() {
+        return ask_for_each_key(state, head);
+    }
     ask_through_seams(state, head)
+}
+
+/// A store takes one key of a policy at a time. If a further one is refused, dropping the permit takes back the rest.
+#[cold]
+fn ask_for_each_key(mut state: Unannounced, head: Option<&Head<'_>>) -> Answer<Decided> {
+    let further = state.selection.further.take().map(|further| state.beside(*further));
+    let ask_further = move |first: Decided| match (first, further) {
+        (Ok(mut permit), Some(further)) => ask(further, None).map(move |decided| {
+            permit.extras().further = Some(decided?);
+            Ok(permit)
+        }),
+        (first, _) => Answer::Ready(first),
+    };
+    match ask_through_seams(state, head) {
+        Answer::Ready(first) => ask_further(first),
+        Answer::Pending(first) => {
+            Answer::Pending(Box::pin(async { resolved(ask_further(first.await)).await }))
+        }
+    }
 }
 
 #[inline(always)]
 pub(super) fn ask_store(state: Unannounced) -> Answer<Decided> {
     match state.compiled.counters.admit(&state.selection.charges) {
-        Answer::Ready(reply) => conclude(state, reply, None),
+        Answer::Ready(reply) => conclude(state, reply, None, true),
         Answer::Pending(reply) => {
             let arrival = state.compiled.has_queues.then(|| state.compiled.now());
             Answer::Pending(Box::pin(async move {
-                resolved(conclude(state, reply.await, arrival)).await
+                resolved(conclude(state, reply.await, arrival, true)).await
             }))
         }
     }
@@ -110,6 +134,7 @@ fn conclude(
     state: Unannounced,
     reply: Result<Vec<Outcome>, StoreError>,
     arrival: Option<Micros>,
+    may_wait: bool,
 ) -> Answer<Decided> {
     let has_room = |(charge, outcome): (&Charge, &Outcome)| {
         !outcome.verdict.is_refusal()
@@ -118,6 +143,13 @@ fn conclude(
     let all_have_room = reply
         .as_ref()
         .is_ok_and(|outcomes| state.selection.charges.iter().zip(outcomes).all(has_room));
+    if !all_have_room
+        && !state.selection.is_plain
+        && may_wait
+        && let Some(place) = Place::take(&state, &reply)
+    {
+        return wait_for_refunds(state, place);
+    }
     if !all_have_room
         && let Some(refusal) = state.compiled.responder.refusal(&state.selection.charges, &reply)
     {
@@ -130,6 +162,15 @@ fn conclude(
     }
     permit.state.decided(&permit.outcomes, true);
     permit.pass_queues(arrival)
+}
+
+#[cold]
+fn wait_for_refunds(state: Unannounced, place: Place) -> Answer<Decided> {
+    Answer::Pending(Box::pin(async move {
+        let arrival = place.arrival;
+        let reply = place.wait(&state).await;
+        resolved(conclude(state, reply, Some(arrival), false)).await
+    }))
 }
 
 /// Awaits an answer without boxing one that is ready.

@@ -4,7 +4,9 @@
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
-use tower_quota_core::{Clock, Counters, MemoryRecords, Micros, Records, Store};
+use tower_quota_core::{
+    Charge, Clock, Counters, End, MemoryRecords, Micros, Outcome, Receipt, Records, Reply, Store,
+};
 
 use crate::events::{Delivery, EventHook, Events};
 use crate::matching::{GrpcMethods, Matcher, Needs};
@@ -14,7 +16,8 @@ use crate::response::{BodyHook, Responder};
 use crate::shedding::{Shedders, Shedding};
 use crate::usage::{Bookkeeper, Books};
 
-use super::key_locks::KeyLocks;
+use super::per_key::{KeyLock, PerKey};
+use super::refund_queue::RefundQueues;
 
 /// What stays the same through a limiter's reloads.
 pub(crate) struct Shared {
@@ -25,7 +28,8 @@ pub(crate) struct Shared {
     pub(super) records: Arc<dyn Records>,
     pub(crate) clock: Arc<dyn Clock>,
     pub(super) delivery: Arc<Delivery>,
-    pub(super) acquire_locks: KeyLocks,
+    pub(super) acquire_locks: PerKey<KeyLock>,
+    pub(super) refund_queues: Arc<RefundQueues>,
     grpc_methods: Arc<GrpcMethods>,
     shedders: Shedders,
     pub(super) body_hook: Arc<ArcSwapOption<BodyHook>>,
@@ -47,7 +51,8 @@ impl Shared {
             records,
             clock,
             delivery: Arc::new(Delivery::new(hook)),
-            acquire_locks: KeyLocks::default(),
+            acquire_locks: PerKey::default(),
+            refund_queues: Arc::default(),
             grpc_methods: Arc::default(),
             shedders: Shedders::default(),
             body_hook: Arc::default(),
@@ -60,6 +65,8 @@ pub(crate) struct Compiled {
     pub(crate) policies: Vec<Arc<ActivePolicy>>,
     /// Some policy can make a request wait.
     pub(super) has_queues: bool,
+    /// A reload has dropped a manual policy, which a handler may yet name.
+    pub(super) has_dropped_policies: bool,
     pub(crate) matcher: Matcher,
     pub(crate) counters: Arc<dyn Counters>,
     pub(super) responder: Arc<Responder>,
@@ -91,6 +98,7 @@ impl Compiled {
         let (keeper, delivery) = (&shared.bookkeeper, Arc::clone(&shared.delivery));
         Self {
             has_queues,
+            has_dropped_policies: false,
             matcher: Matcher::new(
                 settings,
                 &policies,
@@ -120,6 +128,19 @@ impl Compiled {
             source,
             shared,
         }
+    }
+
+    /// Ends a charge in the store, and tells whoever waits for that.
+    #[inline]
+    pub(super) fn end(&self, charge: &Charge, receipt: Receipt, end: End) -> Reply<Outcome> {
+        let reply = self.counters.end(charge, receipt, end);
+        self.shared.refund_queues.wake(&self.policies[charge.policy], charge.key);
+        reply
+    }
+
+    /// Whether other processes may share the policy's counters.
+    pub(super) fn may_be_remote(&self, policy: &ActivePolicy) -> bool {
+        self.shared.may_be_remote && !policy.rule.local
     }
 
     pub(super) fn now(&self) -> Micros {

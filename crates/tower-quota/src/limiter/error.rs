@@ -10,8 +10,12 @@ pub enum LimiterError {
     /// No policy has this name.
     #[error(transparent)]
     UnknownPolicy(#[from] NoSuchPolicy),
-    /// A reload would drop a policy that a layer mounts with `only`.
-    #[error("the new policies lack {0:?}, which a layer made with `only` uses; keep that name")]
+    /// A reload would drop a policy that a layer mounts with `only` or that a handler checks, or give it a
+    /// key that the handler's callers do not fit.
+    #[error(
+        "the app names the policy {0:?} in `only` or in a check, so keep that name, and a key that its callers fit; \
+         to turn the policy off, set mode = \"shadow\""
+    )]
     PolicyInUse(String),
     /// A reload would change where spending is kept.
     #[error(

@@ -2,23 +2,27 @@
 //! settles them.
 
 mod abandoned;
+mod acquire;
 mod admit;
 mod checks;
 mod compiled;
 mod error;
 mod explain;
-mod key_locks;
+mod per_key;
 mod permit;
+mod refund_queue;
+mod reload;
 mod running;
 mod seams;
 mod settle;
 mod state;
+mod trailers;
 #[cfg(feature = "watch")]
 mod watch;
 
 use std::any::Any;
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
@@ -30,14 +34,14 @@ pub(crate) use self::compiled::Compiled;
 use self::compiled::Shared;
 pub use self::error::LimiterError;
 pub use self::permit::Permit;
+use self::reload::Named;
+pub(crate) use self::reload::Subset;
 pub(crate) use self::running::PendingOutcomes;
 pub(crate) use self::state::Asker;
 #[cfg(feature = "watch")]
 pub use self::watch::Watch;
-use crate::config::Key;
 use crate::events::{Event, EventHook};
-use crate::lock;
-use crate::policies::{NameHash, Policies};
+use crate::policies::Policies;
 use crate::response::{BodyHook, Refusal};
 
 /// A handle to the policies and their spending. Clones are cheap and share both.
@@ -51,15 +55,8 @@ pub struct Limiter(Arc<Reloadable>);
 struct Reloadable {
     compiled: ArcSwap<Compiled>,
     shared: Arc<Shared>,
-    /// The names that `only` layers use. The lock also puts reloads in order.
-    subsets: Mutex<Vec<Weak<Subset>>>,
-}
-
-/// The policies of an `only` layer.
-#[derive(Debug)]
-pub(crate) struct Subset {
-    names: Vec<String>,
-    hashes: Vec<NameHash>,
+    /// The lock also puts reloads in order.
+    named: Mutex<Named>,
 }
 
 /// Makes a [`Limiter`] with a clock, a store or a hook of your own.
@@ -99,14 +96,13 @@ impl LimiterBuilder {
         let settings = self.policies.settings();
         let store = self.store.unwrap_or_else(|| self.policies.storage.store(settings, &clock));
         let store = Tiered::around(store, Arc::clone(&clock));
-        let has_local = settings.policies.iter().any(|policy| policy.local);
         let shared = Arc::new(Shared::new(store, self.may_be_remote, clock, self.event_hook));
         let compiled = ArcSwap::from_pointee(Compiled::new(self.policies, Arc::clone(&shared)));
-        // A request under `local` policies does not wait for the orders, so they are fetched ahead.
-        if has_local && tokio::runtime::Handle::try_current().is_ok() {
+        // This also connects to a remote store, so that the first request need not wait for that.
+        if tokio::runtime::Handle::try_current().is_ok() {
             drop(shared.records.load_orders());
         }
-        Limiter(Arc::new(Reloadable { compiled, shared, subsets: Mutex::default() }))
+        Limiter(Arc::new(Reloadable { compiled, shared, named: Mutex::default() }))
     }
 }
 
@@ -127,30 +123,6 @@ impl Limiter {
         self.compiled().source.clone()
     }
 
-    /// Replaces the policies. Each request sees the old ones or the new ones, never a mix, and a
-    /// policy that keeps its name, algorithm, key and period keeps its spending.
-    ///
-    /// It fails, changing nothing, if a name that a layer mounts with `only` would be lost, or if
-    /// the store file or the connection to Redis would change.
-    pub fn reload(&self, policies: Policies) -> Result<(), LimiterError> {
-        let mut subsets = lock(&self.0.subsets);
-        subsets.retain(|subset| subset.strong_count() > 0);
-        for subset in subsets.iter().filter_map(Weak::upgrade) {
-            if let Some(lost) =
-                subset.names.iter().find(|name| policies.settings().find(name).is_none())
-            {
-                return Err(LimiterError::PolicyInUse(lost.clone()));
-            }
-        }
-        let old = self.compiled();
-        let (before, after) = (old.source.settings(), policies.settings());
-        if before.file.path() != after.file.path() || before.redis != after.redis {
-            return Err(LimiterError::StoreChanged);
-        }
-        self.0.compiled.store(Arc::new(Compiled::new(policies, Arc::clone(&self.0.shared))));
-        Ok(())
-    }
-
     /// Completes once all that has been spent, refunded, blocked or metered so far is in Redis or in the file,
     /// and the hook has had the events that were queued.
     ///
@@ -169,27 +141,6 @@ impl Limiter {
     /// `CorsLayer::expose_headers`. They follow the `headers` setting as it is now.
     pub fn exposed_headers(&self) -> Vec<HeaderName> {
         self.compiled().source.dialects().exposed_fields()
-    }
-
-    /// Checks the names of a subset, and keeps reloads from dropping them while it lives.
-    pub(crate) fn subset(&self, names: Vec<String>) -> Result<Arc<Subset>, LimiterError> {
-        let mut subsets = lock(&self.0.subsets);
-        let compiled = self.compiled();
-        if names.is_empty() {
-            return Err(LimiterError::EmptySubset);
-        }
-        for name in &names {
-            if compiled.matcher.find(name)?.definition.key == [Key::Manual] {
-                return Err(LimiterError::ManualInSubset(name.clone()));
-            }
-        }
-        subsets.retain(|subset| subset.strong_count() > 0);
-        let subset = Arc::new(Subset {
-            hashes: names.iter().map(|name| NameHash::of(name)).collect(),
-            names,
-        });
-        subsets.push(Arc::downgrade(&subset));
-        Ok(subset)
     }
 
     pub(crate) fn set_body_hook(

@@ -9,6 +9,7 @@ use super::admit::Decided;
 use super::running::{Running, gather};
 use super::seams::Seats;
 use super::state::{Announced, RequestState};
+use super::trailers::AwaitedStatus;
 use crate::extension::{Decision, Standing};
 use crate::policies::ActivePolicy;
 use crate::response::{Outgoing, Shown};
@@ -43,6 +44,11 @@ pub(super) struct Extras {
     /// Held until the response begins.
     pub(super) seats: Seats,
     pub(super) running: Option<Box<Running>>,
+    pub(super) awaited: Option<Box<AwaitedStatus>>,
+    /// The gRPC method that was not known to exist has answered.
+    pub(super) has_confirmed_method: bool,
+    /// For the charges that the request has under other keys of the same policies.
+    pub(super) further: Option<Permit>,
     /// When the standings were read. It is noted only if the headers will give an exact wait.
     read_at: Option<Micros>,
     /// It is waiting in a leaky bucket's queue.
@@ -78,6 +84,14 @@ impl Permit {
 
     pub(super) fn extras(&mut self) -> &mut Extras {
         self.extras.get_or_insert_default()
+    }
+
+    /// The permit that shares this one's fate. Call it only once the request is known to have run.
+    #[inline]
+    pub(super) fn further(&mut self) -> Option<&mut Self> {
+        let further = self.extras.as_mut()?.further.as_mut()?;
+        further.start();
+        Some(further)
     }
 
     /// Waits out the delay in leaky buckets' queues, if there is one, and reads the standings as of then.

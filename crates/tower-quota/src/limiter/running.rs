@@ -8,6 +8,7 @@ use tower_quota_core::{Adjust, BoxFuture, Clock, Cost, Micros, Outcome, Reply};
 use super::seams::Streams;
 use super::state::RequestState;
 use crate::extension::RunningCost;
+use crate::policies::ActivePolicy;
 
 const INTERVAL: Micros = Micros::SECOND;
 
@@ -18,6 +19,8 @@ pub(crate) type PendingOutcomes = BoxFuture<Vec<(usize, Outcome)>>;
 pub(super) struct Running {
     cost: RunningCost,
     pub(super) streams: Streams,
+    /// That of the response's head.
+    status: u16,
     /// For each charge, what has been spent beyond its cost so far.
     pub(super) paid: Vec<u64>,
     due: Micros,
@@ -30,6 +33,7 @@ impl Running {
     pub(super) fn new(
         cost: RunningCost,
         streams: Streams,
+        status: u16,
         state: &RequestState,
         outcomes: &[Outcome],
     ) -> Box<Self> {
@@ -37,6 +41,7 @@ impl Running {
         let running = Self {
             cost,
             streams,
+            status,
             paid: vec![0; outcomes.len()],
             due,
             timer: None,
@@ -63,6 +68,15 @@ impl Running {
         }
     }
 
+    pub(super) fn total(&self) -> Cost {
+        self.cost.total()
+    }
+
+    /// Whether it is the price under `policy`. One that counts only failures has none while the stream goes well.
+    pub(super) fn pays_for(&self, policy: &ActivePolicy) -> bool {
+        policy.counts(self.status) && self.total().get(&policy.unit).is_some()
+    }
+
     /// The body has ended. Returns the total.
     pub(super) fn finish(&mut self, state: &RequestState, outcomes: &[Outcome]) -> Cost {
         let total = self.cost.total();
@@ -76,7 +90,9 @@ impl Running {
             (state, self.cost.total(), Vec::new());
         for (index, (charge, outcome)) in selection.charges.iter().zip(outcomes).enumerate() {
             let price = total.get(&compiled.policies[charge.policy].unit);
-            let Some(price) = price.filter(|_| outcome.receipt.is_some()) else { continue };
+            let is_open =
+                outcome.receipt.is_some() && compiled.policies[charge.policy].counts(self.status);
+            let Some(price) = price.filter(|_| is_open) else { continue };
             let owed = price.saturating_sub(charge.cost).saturating_sub(self.paid[index]);
             if owed > 0 {
                 drop(compiled.counters.adjust(charge, Adjust::spend(owed)));

@@ -8,7 +8,7 @@ use tower_quota_wire::{Grpc, effective_status};
 
 use super::permit::{Permit, Stage, delay};
 use super::running::{PendingOutcomes, Running, gather};
-use super::seams::is_billed_at_end;
+use super::seams::{Streams, is_billed_at_end};
 use super::state::RequestState;
 use crate::extension::{Answered, RunningCost};
 use crate::response::Refusal;
@@ -18,12 +18,19 @@ impl Permit {
     /// Gives each charge whose unit `cost` names that final price, and keeps the others as they are.
     pub fn settle_with(mut self, cost: &Cost) {
         self.state.compiled.matcher.warn_of_unknown_units(cost);
-        self.end_all(|unit| cost.get(unit));
+        self.settle_all(&|unit| cost.get(unit));
     }
 
     /// Replaces each charge by its final price. 0 refunds it.
     pub fn settle(mut self, price: u64) {
-        self.end_all(|_| Some(price));
+        self.settle_all(&|_| Some(price));
+    }
+
+    fn settle_all(&mut self, price: &dyn Fn(&str) -> Option<u64>) {
+        if let Some(further) = self.further() {
+            further.settle_all(price);
+        }
+        self.end_all(price);
     }
 
     /// Ends the charges whose price the response's status and `Cost` decide.
@@ -57,35 +64,60 @@ impl Permit {
             }
             self.state.start();
         }
+        if let Some(further) = self.further() {
+            drop(further.settle_each_charge(status, headers, extensions));
+        }
         self.count_admission();
         self.stage = Stage::Priced;
         let (cost, running) = (extensions.get::<Cost>(), extensions.get::<RunningCost>());
-        let so_far = running.map(RunningCost::total);
-        let answer =
-            Answered { status: effective_status(status, headers), cost, running: so_far.as_ref() };
-        self.free_seats(answer.status);
+        let (so_far, meant) = (running.map(RunningCost::total), effective_status(status, headers));
+        let answer = Answered { cost, running: so_far.as_ref(), ..Answered::with_status(meant) };
+        self.free_seats(meant);
         if let Some(cost) = cost {
             self.state.compiled.matcher.warn_of_unknown_units(cost);
         }
         let method = self.state.selection.unconfirmed.as_ref();
-        let method = method.filter(|method| Grpc::is_success(status, headers) && method.confirm());
-        let is_confirmed = method.is_some();
-        let streams = self.state.answered(
-            &self.outcomes,
-            method.map_or(&[], |method| &method.accounts),
-            answer,
-        );
+        if method.is_some_and(|method| Grpc::is_success(status, headers) && method.confirm()) {
+            self.extras().has_confirmed_method = true;
+        }
+        let awaited = self.awaited_status(status, headers, answer);
+        let concerns =
+            |policy| awaited.as_ref().is_none_or(|awaited| !awaited.policies.contains(&policy));
+        let answer = Answered { concerns: &concerns, ..answer };
+        let streams = self.bill(answer);
         if let Some(cost) = running {
             self.extras().running =
-                Some(Running::new(cost.clone(), streams, &self.state, &self.outcomes));
+                Some(Running::new(cost.clone(), streams, meant, &self.state, &self.outcomes));
         }
+        let pending = self.end_answered(answer);
+        if awaited.is_some() {
+            self.extras().awaited = awaited;
+        }
+        if running.is_none() && !self.needed_until_body_ends() {
+            self.stage = Stage::Over;
+        }
+        pending
+    }
 
-        let mut pending = Vec::new();
+    /// Tells the ledger of an answer, and returns what is billed later.
+    pub(super) fn bill(&self, answer: Answered<'_>) -> Streams {
+        let method =
+            self.state.selection.unconfirmed.as_ref().filter(|_| self.has_confirmed_method());
+        self.state.answered(&self.outcomes, method.map_or(&[], |method| &method.accounts), answer)
+    }
+
+    fn has_confirmed_method(&self) -> bool {
+        self.extras.as_ref().is_some_and(|extras| extras.has_confirmed_method)
+    }
+
+    /// Ends the charges that an answer prices. Returns the standings that a remote store has yet to send.
+    pub(super) fn end_answered(&mut self, answer: Answered<'_>) -> Option<PendingOutcomes> {
+        let (is_confirmed, mut pending) = (self.has_confirmed_method(), Vec::new());
         for index in 0..self.outcomes.len() {
             let charge = &self.state.selection.charges[index];
             let policy = &self.state.compiled.policies[charge.policy];
             let price = match policy.counts(answer.status) {
-                _ if charge.is_slot() => continue,
+                _ if charge.is_slot() || !(answer.concerns)(charge.policy) => continue,
                 true if answer.streams(&policy.unit) => continue,
                 true => answer.price(&policy.unit).unwrap_or(charge.cost),
                 false => 0,
@@ -102,9 +134,6 @@ impl Permit {
                 Some(reply) if is_shown => pending.push((index, reply)),
                 _ => {}
             }
-        }
-        if running.is_none() && !self.needed_until_body_ends() {
-            self.stage = Stage::Over;
         }
         (!pending.is_empty()).then(|| gather(pending))
     }
@@ -125,28 +154,49 @@ impl Permit {
     #[cold]
     pub(crate) fn fail(&mut self) {
         if self.state.handler_ran() {
+            if let Some(further) = self.further() {
+                further.fail();
+            }
             self.count_admission();
             self.stage = Stage::Priced;
-            self.state.answered(
-                &self.outcomes,
-                &[],
-                Answered { status: 500, cost: None, running: None },
-            );
+            self.bill(Answered::with_status(500));
+            // Those that count a 500 have had their answer.
+            for index in 0..self.outcomes.len() {
+                let charge = &self.state.selection.charges[index];
+                let policy = &self.state.compiled.policies[charge.policy];
+                if policy.goes_by_status() && policy.counts(500) {
+                    self.end(index, charge.cost);
+                }
+            }
         }
     }
 
-    /// Whether a slot or a running cost is still open.
+    /// Whether a slot, a running cost or a status is still open.
     #[inline]
     pub(crate) fn needed_until_body_ends(&self) -> bool {
-        self.stage != Stage::Over
-            && (self.outcomes.iter().any(|outcome| outcome.receipt.is_some())
-                || self.running().is_some_and(|running| is_billed_at_end(&running.streams)))
+        self.stage != Stage::Over && self.has_open_parts()
+    }
+
+    fn has_open_parts(&self) -> bool {
+        self.outcomes.iter().any(|outcome| outcome.receipt.is_some())
+            || self.extras.as_ref().is_some_and(|extras| {
+                extras.running.as_ref().is_some_and(|running| is_billed_at_end(&running.streams))
+                    || extras.awaited.is_some()
+                    || extras.further.as_ref().is_some_and(Self::needed_until_body_ends)
+            })
     }
 
     pub(crate) fn poll_running(&mut self, cx: &mut Context<'_>) {
         if let Some(running) = self.extras.as_mut().and_then(|extras| extras.running.as_mut()) {
             running.poll(&self.state, &self.outcomes, cx);
         }
+        if let Some(further) = self.further() {
+            further.poll_running(cx);
+        }
+    }
+
+    pub(super) fn running_total(&self) -> Option<Cost> {
+        self.running().map(Running::total)
     }
 
     fn running(&self) -> Option<&Running> {
@@ -167,12 +217,11 @@ impl Permit {
     /// Ends a charge unless it has ended. The store is asked only if that can change something. `price`
     /// leaves out what a running cost has paid.
     #[inline]
-    fn end(&mut self, index: usize, price: u64) -> Option<Reply<Outcome>> {
+    pub(super) fn end(&mut self, index: usize, price: u64) -> Option<Reply<Outcome>> {
         let (charge, receipt) =
             (&self.state.selection.charges[index], self.outcomes[index].receipt.take()?);
         let matters = charge.must_end() || price != charge.cost;
-        let reply =
-            matters.then(|| self.state.compiled.counters.end(charge, receipt, End::Price(price)));
+        let reply = matters.then(|| self.state.compiled.end(charge, receipt, End::Price(price)));
         let paid = self.running().map_or(0, |running| running.paid[index]);
         self.state.ended((charge, &self.outcomes[index]), price.saturating_add(paid), reply)
     }
@@ -213,9 +262,7 @@ impl Permit {
         for (charge, outcome) in selection.charges.iter().zip(outcomes) {
             match (outcome.receipt, &mut *abandoned) {
                 (Some(receipt), Some(abandoned)) => abandoned.end(compiled, *charge, receipt),
-                (Some(receipt), None) => {
-                    drop(compiled.counters.end(charge, receipt, End::NeverRan))
-                }
+                (Some(receipt), None) => drop(compiled.end(charge, receipt, End::NeverRan)),
                 (None, _) => {}
             }
         }
@@ -226,10 +273,28 @@ impl Permit {
         if !self.state.handler_ran() {
             return self.take_back();
         }
+        self.further();
+        self.give_up_on_status();
+        self.excuse_unanswered();
         let running = self.extras.as_mut().and_then(|extras| extras.running.as_mut());
         match running.map(|running| running.finish(&self.state, &self.outcomes)) {
             Some(total) => self.end_all(|unit| total.get(unit)),
             None => self.end_all(|_| None),
+        }
+    }
+
+    /// A charge that is kept only because no status has come counts toward the limit, but must start no block.
+    fn excuse_unanswered(&self) {
+        for (policy, charge, outcome) in self.decided() {
+            let is_streamed = || self.running().is_some_and(|running| running.pays_for(policy));
+            if let Some(receipt) = outcome.receipt
+                && policy.goes_by_status()
+                && policy.rule.block_for > Micros::ZERO
+                && !is_streamed()
+            {
+                let counts_for = Micros(receipt.mark) - receipt.at;
+                drop(self.state.compiled.counters.adjust(charge, Adjust::Excuse(counts_for)));
+            }
         }
     }
 }

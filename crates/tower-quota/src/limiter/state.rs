@@ -87,6 +87,20 @@ impl RequestState {
         })
     }
 
+    /// The state for further charges of the same request, which no other layer knows of.
+    pub(super) fn beside(&self, selection: Selection) -> Unannounced {
+        UniqueArc::new(Self {
+            compiled: Arc::clone(&self.compiled),
+            selection,
+            arrivals: Arrivals::default(),
+            outer: None,
+            has_inner: false.into(),
+            runs: 0.into(),
+            reports: Mutex::default(),
+            ..*self
+        })
+    }
+
     /// Notes an inner request. Returns its version of the policies, whether it is the first, and whether it
     /// comes before any handler.
     fn enter(&self, limiter: &Limiter, asker: Asker<'_>) -> (Arc<Compiled>, bool, bool) {

@@ -4,14 +4,14 @@ use std::fmt;
 use std::net::IpAddr;
 
 use smallvec::{SmallVec, smallvec};
-use tower_quota_core::{KeyPart, Limit};
+use tower_quota_core::KeyPart;
 
 use super::request::Value;
 use super::select::Facts;
 use super::selection::KeyParts;
 use super::selector::Selector;
 use super::skip::{Fault, Skip};
-use crate::config::{Key, Source, as_read};
+use crate::config::{Allowance, Key, Source, as_read};
 
 /// Whose quota is meant: a value for each part of the policy's key but `global`, in order.
 ///
@@ -21,7 +21,7 @@ use crate::config::{Key, Source, as_read};
 pub struct Caller {
     parts: SmallVec<[Part; 2]>,
     plan: Option<String>,
-    limit: Option<Limit>,
+    limit: Option<Allowance>,
     cost: Option<u64>,
     billing_day: Option<u8>,
 }
@@ -45,9 +45,9 @@ impl Caller {
         Self { plan: Some(plan.into()), ..self }
     }
 
-    /// The caller's own limit, which beats the file's overrides and plans.
-    pub fn limit(self, limit: Limit) -> Self {
-        Self { limit: Some(limit), ..self }
+    /// The caller's own limit, as in [`Identity::with_limit`](crate::Identity::with_limit).
+    pub fn limit(self, limit: impl Into<Allowance>) -> Self {
+        Self { limit: Some(limit.into()), ..self }
     }
 
     /// What to spend; the policy's `cost` by default.
@@ -62,6 +62,10 @@ impl Caller {
 
     pub(crate) fn has_allowance(&self) -> bool {
         self.plan.is_some() || self.limit.is_some()
+    }
+
+    pub(crate) fn has_own_limit(&self) -> bool {
+        self.limit.is_some()
     }
 
     fn of(part: Part) -> Self {
@@ -100,7 +104,11 @@ impl Facts for Caller {
         self.limit.is_some() || self.cost.is_some() || self.billing_day.is_some()
     }
 
-    fn own_limit(&self, _: &Selector) -> Option<Limit> {
+    fn is_identified(&self) -> bool {
+        true
+    }
+
+    fn own_limit(&self, _: &Selector) -> Option<Allowance> {
         self.limit
     }
 

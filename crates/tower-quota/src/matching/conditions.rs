@@ -3,14 +3,16 @@
 use http::Method;
 use ipnet::IpNet;
 
-use crate::config::{Case, Condition, Settings, Source, as_read, ranges_in};
+use crate::config::{Case, Condition, PLAN, Settings, Source, as_read, ranges_in};
 use crate::syntax::pattern::Patterns;
+use crate::syntax::spelling::any_case;
+use crate::syntax::word;
 
 /// One condition of `when`.
 pub(super) enum Test {
     Address(Vec<IpNet>),
     Presence { name: String, source: Source, wanted: bool },
-    OneOf { name: String, source: Source, values: Vec<Vec<u8>> },
+    OneOf { name: String, source: Source, values: Vec<Vec<u8>>, ignores_case: bool },
 }
 
 pub(super) struct ActiveCase<T> {
@@ -26,8 +28,13 @@ pub(super) fn tests(when: &[(String, Condition)], settings: &Settings) -> Vec<Te
         {
             (None, _) => Test::Address(ranges_in(when)),
             (Some(source), Condition::OneOf(values)) => {
-                let values = values.iter().map(|value| as_read(value, Some(&source))).collect();
-                Test::OneOf { name: name.clone(), source, values }
+                let ignores_case = word::same(name, PLAN);
+                let read = |value: &String| match as_read(value, Some(&source)) {
+                    value if ignores_case => any_case(&value).into_owned(),
+                    value => value,
+                };
+                let values = values.iter().map(read).collect();
+                Test::OneOf { name: name.clone(), source, values, ignores_case }
             }
             (Some(source), _) => Test::Presence {
                 name: name.clone(),

@@ -2,20 +2,22 @@
 
 use std::cell::Cell;
 
-use tower_quota_core::{Cost, KeyPart, Limit, Priority};
+use tower_quota_core::{Cost, KeyPart, Priority};
 use tower_quota_wire::Grpc;
 
 use super::conditions::{ActiveCase, Test};
-use super::request::{Ambiguous, Routing, Value, View};
+use super::readings::{Choices, Readings};
+use super::request::{Client, Routing, Value, View};
 use super::select::Facts;
 use super::selection::KeyParts;
 use super::selector::Selector;
 use super::skip::{Fault, Skip};
 use super::{Matcher, warn_of_no_identity};
-use crate::config::{Key, Missing, PLAN, Source};
+use crate::config::{Allowance, Key, Missing, PLAN, Source};
 use crate::extension::Identity;
 use crate::syntax::address::is_within;
 use crate::syntax::pattern::{breadth, has_rest};
+use crate::syntax::spelling::any_case;
 
 /// The route of every path that no pattern matches.
 const UNMATCHED: &str = "unmatched";
@@ -27,6 +29,7 @@ pub(super) struct RequestFacts<'a> {
     has_own_terms: bool,
     /// Which of the first 64 exemptions have been tried, and which of those the request meets.
     exemptions: Cell<(u64, u64)>,
+    pub(super) readings: Readings,
     /// A key has taken a gRPC service's shared route, since the method is not yet known to exist.
     pub(super) has_unconfirmed_method: Cell<bool>,
     /// Makes keys as they would be if the method were known to exist.
@@ -52,6 +55,7 @@ impl<'a> RequestFacts<'a> {
             cost,
             has_own_terms: with_terms.is_some() || cost.is_some(),
             exemptions: Cell::default(),
+            readings: Readings::default(),
             has_unconfirmed_method: false.into(),
             assumes_method_exists: false.into(),
         }
@@ -78,19 +82,25 @@ impl<'a> RequestFacts<'a> {
     }
 
     fn holds(&self, selector: &Selector, test: &Test) -> Result<bool, Fault> {
+        let is_met = |name, source, meets: &dyn Fn(&[u8]) -> bool| {
+            let mut results = Choices::new();
+            self.request
+                .each_value(name, source, &selector.patterns, |value| results.add(meets(&value)));
+            self.readings.pick(results).unwrap_or(false)
+        };
         Ok(match test {
-            Test::Address(ranges) => {
-                is_within(self.request.client().ok_or(Fault::NoAddress)?.address(), ranges)
-            }
+            Test::Address(ranges) => is_within(self.client()?.address(), ranges),
             Test::Presence { name, source, wanted } => {
-                self.identity(selector, name, source)?.is_some() == *wanted
+                is_met(name, source, &|value| !value.is_empty()) == *wanted
             }
-            Test::OneOf { name, source, values } => {
+            Test::OneOf { name, source, values, ignores_case } => {
                 if *source == Source::Extension && self.request.identity.is_none() {
                     warn_of_no_identity(selector);
                 }
-                self.identity(selector, name, source)?
-                    .is_some_and(|value| values.iter().any(|one| **one == *value))
+                is_met(name, source, &|value| {
+                    let value = if *ignores_case { any_case(value) } else { value.into() };
+                    values.iter().any(|one| **one == *value)
+                })
             }
         })
     }
@@ -124,16 +134,21 @@ impl<'a> RequestFacts<'a> {
     }
 
     #[inline(always)]
+    fn client(&self) -> Result<Client, Fault> {
+        self.request.client().ok_or_else(|| self.request.no_client())
+    }
+
+    #[inline(always)]
     fn address(&self, selector: &Selector) -> Result<KeyPart<'a>, Fault> {
-        let Some(client) = self.request.client() else { return Err(Fault::NoAddress) };
-        Ok(selector.address_key(client))
+        Ok(selector.address_key(self.client()?))
     }
 
     fn route<'p>(&'p self, selector: &'p Selector) -> Result<&'p str, Fault> {
         let own = || {
             selector.patterns.narrowest(self.request.path()).map(|pattern| pattern.text.as_str())
         };
-        let is_grpc = || Grpc::of(self.request.head.headers).is_some();
+        let is_grpc =
+            || Grpc::of_request(self.request.head.method, self.request.head.headers).is_some();
         let route = match self.request.routing() {
             // Whatever is behind a `{*rest}` does its own routing, which only `paths` can describe.
             Routing::Matched(route) if has_rest(route) => {
@@ -157,6 +172,8 @@ impl<'a> RequestFacts<'a> {
         Ok(route)
     }
 
+    /// The value of an identity, or `None` if it is absent or empty. Whoever sends two different values
+    /// is refused, except in cookies, which a browser's user cannot choose.
     #[inline]
     fn identity(
         &self,
@@ -164,8 +181,32 @@ impl<'a> RequestFacts<'a> {
         name: &str,
         source: &Source,
     ) -> Result<Option<Value<'a>>, Fault> {
-        let value = self.request.value(name, source, &selector.patterns);
-        value.map_err(|Ambiguous| Fault::IdentityAmbiguous(name.to_owned()))
+        let ambiguous = || Err(Fault::IdentityAmbiguous(name.to_owned()));
+        if let Source::Cookie(_) = source {
+            let values = self.cookies(selector, name, source);
+            return if values.are_too_many() {
+                ambiguous()
+            } else {
+                Ok(self.readings.pick(values))
+            };
+        }
+        let (mut first, mut differ) = (None, false);
+        self.request.each_value(name, source, &selector.patterns, |value| match &first {
+            None => first = Some(value),
+            Some(first) => differ |= *first != value,
+        });
+        if differ { ambiguous() } else { Ok(first.filter(|value| !value.is_empty())) }
+    }
+
+    #[inline(never)]
+    fn cookies(&self, selector: &Selector, name: &str, source: &Source) -> Choices<Value<'a>> {
+        let mut values = Choices::new();
+        self.request.each_value(name, source, &selector.patterns, |value| {
+            if !value.is_empty() {
+                values.add(value);
+            }
+        });
+        values
     }
 }
 
@@ -226,7 +267,12 @@ impl Facts for RequestFacts<'_> {
     }
 
     #[inline]
-    fn own_limit(&self, selector: &Selector) -> Option<Limit> {
+    fn is_identified(&self) -> bool {
+        self.request.identity.is_some()
+    }
+
+    #[inline]
+    fn own_limit(&self, selector: &Selector) -> Option<Allowance> {
         self.request.identity?.limit(selector.policy.name())
     }
 

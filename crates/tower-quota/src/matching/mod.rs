@@ -5,6 +5,7 @@ mod conditions;
 mod facts;
 mod grpc_methods;
 mod label;
+mod readings;
 mod request;
 mod select;
 mod selection;

@@ -1,6 +1,8 @@
 //! From the facts of a request to its charges: each policy that applies gives a key, a limit and
 //! a cost.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use tower_quota_core::{Charge, KeyHash, KeyPart, Limit, Period, Priority};
 
 use super::Matcher;
@@ -24,8 +26,11 @@ pub(super) trait Facts {
     /// Whether the app has given a limit, a billing day or a cost.
     fn has_own_terms(&self) -> bool;
 
+    /// Whether the app has said who the caller is.
+    fn is_identified(&self) -> bool;
+
     /// The limit that the app has given this caller.
-    fn own_limit(&self, selector: &Selector) -> Option<Limit>;
+    fn own_limit(&self, selector: &Selector) -> Option<Allowance>;
 
     fn billing_day(&self) -> Option<u8>;
 
@@ -102,6 +107,7 @@ impl Matcher {
             }
             if selector.is_by_address
                 && !facts.has_own_terms()
+                && !selector.notes_limit(facts.is_identified())
                 && let Some(client) = view.client()
             {
                 let hash = || self.counters.hash(&[selector.address_key(client)]);
@@ -114,8 +120,37 @@ impl Matcher {
         if facts.has_unconfirmed_method.get() {
             self.note_unconfirmed_method(&facts, selection);
         }
+        if facts.readings.are_several() {
+            return self.add_other_readings(&facts, scope, selection);
+        }
         if scope.refunds != Refunds::Nobody || !selection.is_plain {
             self.mark_refundable(scope.refunds, selection);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn add_other_readings(
+        &self,
+        facts: &RequestFacts<'_>,
+        scope: &Scope<'_>,
+        selection: &mut Selection,
+    ) -> Result<(), Unmatched> {
+        while facts.readings.advance() {
+            for selector in self.selectors.iter().filter(|selector| scope.wants(&selector.policy)) {
+                let mut own = Selection::new();
+                self.consider(facts, selector, scope, &mut own)?;
+                // A request takes one seat, whoever it is from.
+                selection.merge(own, !selector.policy.definition.is_adaptive());
+            }
+        }
+        // A refusal under a further key takes the earlier charges back, as one by an inner layer does.
+        let mut next = Some(selection);
+        while let Some(selection) = next {
+            let refunds =
+                if selection.further.is_some() { Refunds::InnerLayer } else { scope.refunds };
+            self.mark_refundable(refunds, selection);
+            next = selection.further.as_deref_mut();
         }
         Ok(())
     }
@@ -152,7 +187,8 @@ impl Matcher {
         let facts = RequestFacts::new(self, &view);
         let explain = |selector| {
             facts.applies(selector)?;
-            let Account { charge, allowance, is_charged, key } = self.account(&facts, selector)?;
+            let Account { charge, allowance, is_charged, key, .. } =
+                self.account(&facts, selector)?;
             let Charge { limit, cost, priority, .. } = charge;
             match allowance {
                 _ if is_charged => Ok(Explanation { key: key.into_vec(), limit, cost, priority }),
@@ -160,7 +196,15 @@ impl Matcher {
                 _ => Err(Skip::Unlimited),
             }
         };
-        self.selectors.iter().map(explain).collect()
+        // A policy applies if it does in any reading.
+        let in_any_reading = |selector| {
+            let mut result = explain(selector);
+            while facts.readings.advance() {
+                result = result.or_else(|skip| explain(selector).map_err(|_| skip));
+            }
+            result
+        };
+        self.selectors.iter().map(in_any_reading).collect()
     }
 
     /// A fault stops the request, but that of a shadow policy is only reported.
@@ -193,7 +237,7 @@ impl Matcher {
         if !selector.is_unconditional {
             facts.applies(selector)?;
         }
-        if selector.varies || facts.has_own_terms() {
+        if selector.varies || facts.has_own_terms() || selector.notes_limit(facts.is_identified()) {
             return self.add_varying(facts, selector, scope, selection);
         }
         let key = match self.known_hash(selector, &selection.charges) {
@@ -220,7 +264,12 @@ impl Matcher {
         facts.key(selector, &mut key)?;
         let allowance = allowance(facts, selector, &key)?;
         let limit = selector.policy.charged_limit(allowance);
+        if !selector.notes_limit(true) && facts.own_limit(selector).is_some() {
+            selector.has_own_limits.store(true, Relaxed);
+        }
+        let is_noted = selector.notes_limit(facts.is_identified());
         let has_account = selector.needs.accounts
+            || is_noted
             || allowance == Allowance::Blocked
             || limit.is_none() && scope.keeps_unlimited;
         if limit.is_none() && !has_account {
@@ -238,6 +287,7 @@ impl Matcher {
                 charge,
                 allowance,
                 is_charged: limit.is_some(),
+                is_noted,
                 key: owned(key),
             });
         }
@@ -252,7 +302,13 @@ impl Matcher {
         let allowance = allowance(facts, selector, &key)?;
         let limit = selector.policy.charged_limit(allowance);
         let charge = priced(facts, selector, self.counters.hash(&key), limit)?;
-        Ok(Account { charge, allowance, is_charged: limit.is_some(), key: owned(key) })
+        Ok(Account {
+            charge,
+            allowance,
+            is_charged: limit.is_some(),
+            is_noted: false,
+            key: owned(key),
+        })
     }
 
     /// A key is hashed once: `earlier` has the request's charges so far.
@@ -264,20 +320,19 @@ impl Matcher {
     }
 
     fn mark_refundable(&self, refunds: Refunds, selection: &mut Selection) {
-        let Selection { charges, accounts, is_plain, .. } = selection;
         // A caller who leaves a leaky bucket's queue is refunded under every policy.
         let marks_all = refunds == Refunds::Anybody
-            || charges.iter().any(|charge| self.selectors[charge.policy].policy.delays());
-        for charge in
-            charges.iter_mut().chain(accounts.iter_mut().map(|account| &mut account.charge))
-        {
+            || selection.charges.iter().any(|charge| self.selectors[charge.policy].policy.delays());
+        let mut is_plain = selection.is_plain;
+        for charge in selection.all_charges() {
             if marks_all
                 || refunds == Refunds::InnerLayer
                     && self.selectors[charge.policy].marks_outer_charges()
             {
-                (charge.refundable, *is_plain) = (true, false);
+                (charge.refundable, is_plain) = (true, false);
             }
         }
+        selection.is_plain = is_plain;
     }
 
     #[cold]
@@ -317,20 +372,25 @@ fn owned(key: KeyParts<'_>) -> KeyParts<'static> {
     owned
 }
 
-/// What the app, the file's overrides or the plan give this caller, in that order.
+/// What the app, the file's overrides or the plan give this caller, in that order. But the app cannot let
+/// in a caller whom the file blocks.
 #[inline(always)]
 fn allowance(
     facts: &impl Facts,
     selector: &Selector,
     key: &[KeyPart<'_>],
 ) -> Result<Allowance, Fault> {
-    Ok(match (facts.own_limit(selector), selector.overridden(key), &selector.plan_source) {
-        (Some(own), ..) if selector.policy.accepts(own) => own.into(),
-        (Some(_), ..) => return Err(Fault::WrongLimit),
-        (None, Some(overridden), _) => overridden,
-        (None, None, Some(source)) => selector.planned(facts.plan(selector, source)?.as_deref()),
-        (None, None, None) => selector.policy.limit.into(),
-    })
+    let in_file = match (selector.overridden(key), &selector.plan_source) {
+        (Some(overridden), _) => overridden,
+        (None, Some(source)) => selector.planned(facts.plan(selector, source)?.as_deref()),
+        (None, None) => selector.policy.limit.into(),
+    };
+    match facts.own_limit(selector) {
+        Some(own) if in_file != Allowance::Blocked => {
+            selector.policy.accepted(own).ok_or(Fault::WrongLimit)
+        }
+        _ => Ok(in_file),
+    }
 }
 
 /// The policy's usual charge with all that varies. With no `limit`, it keeps the policy's own.

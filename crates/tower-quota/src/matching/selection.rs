@@ -18,6 +18,8 @@ pub(crate) struct Selection {
     /// For the policies that are watched, and for those under which the caller has no limit to be charged.
     pub(crate) accounts: Vec<Account>,
     pub(crate) unconfirmed: Option<Box<UnconfirmedGrpcMethod>>,
+    /// What other [readings](super::readings) of the request ask of the same policies under other keys.
+    pub(crate) further: Option<Box<Selection>>,
 }
 
 /// One caller under one policy, before any order is applied.
@@ -27,13 +29,50 @@ pub(crate) struct Account {
     pub(crate) charge: Charge,
     pub(crate) allowance: Allowance,
     pub(crate) is_charged: bool,
+    /// Support has no other way to know its allowance.
+    pub(crate) is_noted: bool,
     pub(crate) key: KeyParts<'static>,
 }
 
 impl Selection {
     #[inline]
     pub(crate) fn new() -> Self {
-        Self { charges: Charges::new(), is_plain: true, accounts: Vec::new(), unconfirmed: None }
+        Self {
+            charges: Charges::new(),
+            is_plain: true,
+            accounts: Vec::new(),
+            unconfirmed: None,
+            further: None,
+        }
+    }
+
+    /// Adds what another reading asks of one policy. Under the same key, the higher cost counts.
+    pub(super) fn merge(&mut self, mut other: Self, may_have_two_keys: bool) {
+        let Some(&mut new) = other.all_charges().next() else { return };
+        self.is_plain = false;
+        let known = self.all_charges().find(|charge| charge.policy == new.policy);
+        match known.map(|charge| charge.key == new.key) {
+            None => {
+                self.charges.append(&mut other.charges);
+                self.charges.sort_by_key(|charge| charge.policy);
+                self.accounts.append(&mut other.accounts);
+            }
+            Some(true) => {
+                for charge in self.all_charges().filter(|charge| charge.policy == new.policy) {
+                    charge.cost = charge.cost.max(new.cost);
+                    charge.priority = charge.priority.min(new.priority);
+                }
+            }
+            Some(false) if may_have_two_keys => {
+                self.further.get_or_insert_with(|| Box::new(Self::new())).merge(other, true)
+            }
+            Some(false) => {}
+        }
+    }
+
+    /// Its charges, and the copies in its accounts.
+    pub(super) fn all_charges(&mut self) -> impl Iterator<Item = &mut Charge> {
+        self.charges.iter_mut().chain(self.accounts.iter_mut().map(|account| &mut account.charge))
     }
 
     pub(crate) fn account(&self, charge: &Charge) -> Option<&Account> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use http::Method;
 use tower_quota_core::{Charge, KeyHash, KeyPart, Micros, Priority};
@@ -14,6 +14,7 @@ use crate::config::{Allowance, Key, PLAN, Settings, Source, as_read};
 use crate::policies::ActivePolicy;
 use crate::syntax::address::{self, Prefixes};
 use crate::syntax::pattern::Patterns;
+use crate::syntax::spelling::any_case;
 
 /// What the rest of the limiter needs of a policy's requests.
 #[derive(Clone, Copy)]
@@ -51,6 +52,7 @@ pub(crate) struct Selector {
     pub(super) conditions: Vec<Test>,
     /// The indices of the exemptions that skip it.
     pub(super) exemptions: Vec<usize>,
+    /// By their names in lower case.
     plans: HashMap<Vec<u8>, Allowance>,
     /// Present if there are plans to choose from.
     pub(super) plan_source: Option<Source>,
@@ -61,6 +63,8 @@ pub(crate) struct Selector {
     pub(super) takes_billing_day: bool,
     /// Whether the warning about its `when` has been given.
     pub(super) warned: AtomicBool,
+    /// The app has given some caller a limit of its own.
+    pub(super) has_own_limits: AtomicBool,
 }
 
 impl Selector {
@@ -130,7 +134,9 @@ impl Selector {
             plans: policy
                 .plans
                 .iter()
-                .map(|(plan, &allowance)| (as_read(plan, settings.source(PLAN)), allowance))
+                .map(|(plan, &allowance)| {
+                    (any_case(&as_read(plan, settings.source(PLAN))).into_owned(), allowance)
+                })
                 .collect(),
             overrides: HashMap::new(),
             key_class: earlier.iter().position(same_key).unwrap_or(earlier.len()),
@@ -139,6 +145,7 @@ impl Selector {
                 .iter()
                 .any(|part| matches!(part, Key::Identity(_) | Key::Manual)),
             warned: AtomicBool::new(false),
+            has_own_limits: AtomicBool::new(false),
             sources,
             prefixes,
             methods,
@@ -161,6 +168,13 @@ impl Selector {
         self.policy.rule.block_for > Micros::ZERO
             || self.needs.final_prices
             || self.needs.late_refunds
+    }
+
+    /// Whether the limit that a caller has must be noted for support, which cannot find it in the file. That
+    /// begins with the first limit of a caller's own. Those who have none are noted too, since they may have had one.
+    #[inline(always)]
+    pub(super) fn notes_limit(&self, is_identified: bool) -> bool {
+        is_identified && self.has_own_limits.load(Relaxed)
     }
 
     /// Whether some callers who share a key under `other` have keys of their own under this.
@@ -211,7 +225,7 @@ impl Selector {
 
     #[inline]
     pub(super) fn planned(&self, plan: Option<&[u8]>) -> Allowance {
-        let listed = plan.and_then(|plan| self.plans.get(plan));
+        let listed = plan.and_then(|plan| self.plans.get(&*any_case(plan)));
         listed.copied().unwrap_or(Allowance::Limited(self.policy.limit))
     }
 }

@@ -38,6 +38,8 @@ pub enum Fault {
     IdentityAmbiguous(String),
     /// The server supplies no peer address.
     NoAddress,
+    /// A private peer has named another client in a header, and `client_ip` says nothing of proxies.
+    UnknownProxy,
     /// The key has `route`, but there is neither an axum router nor `paths`.
     NoRoute,
     /// The app has not set this `extension` identity.
@@ -78,6 +80,11 @@ impl fmt::Display for Fault {
                  feature; otherwise insert the peer's `SocketAddr` into the request's extensions, or set \
                  `client_ip.hops` behind a proxy that names the client",
             ),
+            Self::UnknownProxy => f.write_str(
+                "the policy needs the client's address, and a peer on a private network has sent a proxy's header, such \
+                 as X-Forwarded-For, so all its clients would share one quota; under [client_ip], list the proxy in \
+                 `trusted_proxies` or set `hops`, or write `trusted_proxies = []` (in code, `hops: Some(0)`) if there is no proxy",
+            ),
             Self::NoRoute => f.write_str(
                 "the key has `route`, but the layer is outside an axum router; add it with \
                  `Router::layer`, or give the policy `paths`",
@@ -89,7 +96,7 @@ impl fmt::Display for Fault {
             ),
             Self::WrongLimit => f.write_str(
                 "the caller's own limit is of the wrong kind; a concurrency policy takes `Limit::at_once`, \
-                 an adaptive one none, and any other a rate, which can be unlimited only with `meter`",
+                 an adaptive one none, and any other a rate",
             ),
             Self::UnknownPolicy(error) => error.fmt(f),
             Self::WrongBillingDay(day) => write!(f, "the billing day is {day}; give one from 1 to 31"),

@@ -62,17 +62,21 @@ impl<B: Body> Body for ResponseBody<B> {
                 if let Some(permit) = held {
                     permit.poll_running(cx);
                 }
-                let frame = ready!(polled);
-                // Let go before the last frame leaves, so a client that has it all finds its slot free.
-                if held.is_some()
-                    && (!matches!(&frame, Some(Ok(frame)) if frame.is_data())
-                        || body.is_end_stream())
-                {
-                    *held = None;
-                }
                 // For `Bytes` this is a move, not a copy.
                 let into_bytes = |mut data: B::Data| data.copy_to_bytes(data.remaining());
-                Poll::Ready(frame.map(|frame| frame.map(|frame| frame.map_data(into_bytes))))
+                let frame =
+                    ready!(polled).map(|frame| frame.map(|frame| frame.map_data(into_bytes)));
+                if let Some(permit) = held {
+                    if let Some(Ok(frame)) = &frame {
+                        permit.watch_for_status(frame);
+                    }
+                    // Let go before the last frame leaves, so a client that has it all finds its slot free.
+                    if !matches!(&frame, Some(Ok(frame)) if frame.is_data()) || body.is_end_stream()
+                    {
+                        *held = None;
+                    }
+                }
+                Poll::Ready(frame)
             }
         }
     }

@@ -3,12 +3,14 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use http::{Request, Response};
+use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_quota_core::BoxFuture;
 use tower_quota_wire::Grpc;
 use tower_service::Service;
 
 use super::body::ResponseBody;
+use super::upload;
 use crate::limiter::{Decided, PendingOutcomes, Permit};
 use crate::matching::Head;
 use crate::response::Refusal;
@@ -59,15 +61,21 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     }
 
     #[inline]
-    pub(super) fn refused(refusal: Refusal, request: &Request<B>) -> Self {
-        let refusal = refusal.redirected(Refusal::is_redirected(Head::of(request)));
-        Self { state: State::Refused { refusal, grpc: Grpc::of(request.headers()) } }
+    pub(super) fn refused(refusal: Refusal, request: Request<B>) -> Self
+    where
+        B: Body + Send + 'static,
+    {
+        let refusal = refusal.redirected(Refusal::is_redirected(Head::of(&request)));
+        let grpc = Grpc::of_request(request.method(), request.headers());
+        upload::discard(request);
+        Self { state: State::Refused { refusal, grpc } }
     }
 }
 
 impl<S, RequestBody, B> Future for ResponseFuture<S, RequestBody>
 where
     S: Service<Request<RequestBody>, Response = Response<B>>,
+    RequestBody: Body + Send + 'static,
 {
     type Output = Result<Response<ResponseBody<B>>, S::Error>;
 
@@ -87,7 +95,7 @@ where
                                 permit.announce(request.extensions_mut(), with_decision);
                                 Self::running(inner.call(request), permit)
                             }
-                            Err(refusal) => Self::refused(refusal, &request),
+                            Err(refusal) => Self::refused(refusal, request),
                         };
                         state.set(next.state);
                     }

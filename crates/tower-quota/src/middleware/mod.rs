@@ -2,6 +2,7 @@ mod body;
 mod future;
 mod layer;
 mod service;
+mod upload;
 
 pub use body::ResponseBody;
 pub use future::ResponseFuture;

@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use http::{Request, Response};
+use http_body::Body;
 use tower_quota_core::Answer;
 use tower_service::Service;
 
@@ -13,7 +14,8 @@ use crate::matching::Head;
 
 /// The service that [`RateLimitLayer`](crate::RateLimitLayer) makes.
 ///
-/// The inner service has to be `Clone`, because a request that waits takes one with it.
+/// The inner service has to be `Clone`, because a request that waits takes one with it. The request's body has to be
+/// `Send + 'static`, because that of a refused upload is read in a task, so that the client sees the refusal.
 #[derive(Clone, Debug)]
 pub struct RateLimit<S> {
     pub(super) inner: S,
@@ -23,6 +25,7 @@ pub struct RateLimit<S> {
 impl<S, RequestBody, B> Service<Request<RequestBody>> for RateLimit<S>
 where
     S: Service<Request<RequestBody>, Response = Response<B>> + Clone,
+    RequestBody: Body + Send + 'static,
 {
     type Response = Response<ResponseBody<B>>;
     type Error = S::Error;
@@ -42,7 +45,7 @@ where
                 permit.announce(request.extensions_mut(), *with_decision);
                 ResponseFuture::running(self.inner.call(request), permit)
             }
-            Answer::Ready(Err(refusal)) => ResponseFuture::refused(refusal, &request),
+            Answer::Ready(Err(refusal)) => ResponseFuture::refused(refusal, request),
             Answer::Pending(decision) => {
                 // The clone has not been polled ready, so it is the one that stays behind.
                 let clone = self.inner.clone();

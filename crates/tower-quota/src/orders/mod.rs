@@ -56,14 +56,18 @@ impl Orders {
 
     /// Whether the charge has an order, or may have one that is yet to be loaded.
     pub(crate) fn may_concern(&self, charge: &Charge) -> bool {
+        self.copy.note_use();
         !self.is_empty() && (self.copy.is_unknown() || self.copy.has(&self.prefix(charge)))
     }
 
     /// Whether a request with these charges has to wait for the orders to load. One that is only under local or
-    /// adaptive policies starts the load and does not wait.
+    /// adaptive policies starts the very first load and does not wait for it.
     pub(crate) fn are_awaited_by<'a>(&self, mut charges: impl Iterator<Item = &'a Charge>) -> bool {
         if !self.copy.is_unknown() {
             return false;
+        }
+        if self.copy.version() > 0 {
+            return true;
         }
         let is_remote = charges.any(|charge| {
             let policy = &self.policies[charge.policy].definition;
@@ -76,13 +80,14 @@ impl Orders {
     }
 
     pub(crate) async fn load(&self) -> Result<(), StoreError> {
+        self.copy.note_use();
         if self.copy.is_unknown() { self.records.load_orders().await } else { Ok(()) }
     }
 
-    /// If the store fails, requests go on with no orders until it is back.
+    /// If the store fails, requests go on with the orders that they had until it is back.
     pub(crate) async fn load_or_go_without(&self) {
-        if self.load().await.is_err() && self.copy.is_unknown() {
-            self.copy.replace(Vec::new());
+        if self.load().await.is_err() {
+            self.copy.mark_known();
         }
     }
 
@@ -123,6 +128,11 @@ impl Orders {
                 self.records.put(Record { expires: Micros::ZERO, ..record }).await?;
                 had_one = true;
             }
+        }
+        // A store that has just lost the order may be given it again. This tells it that the order was lifted since.
+        if !had_one || matches!(like, OrderKind::Grant(_)) {
+            let id = [&prefix[..], &[0; 8]].concat();
+            self.records.put(Record { id, value: Vec::new(), expires: Micros::ZERO }).await?;
         }
         Ok(had_one)
     }

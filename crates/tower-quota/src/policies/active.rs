@@ -1,8 +1,9 @@
 //! A policy in force, as every part of the limiter knows it. Each part keeps what else it needs itself.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::atomic::AtomicBool;
 
-use tower_quota_core::{Algorithm, Counters, Limit, Period, Rule};
+use tower_quota_core::{Algorithm, Counters, Limit, Micros, Period, Rule};
 
 use crate::config::{Allowance, Policy};
 use crate::telemetry::Instruments;
@@ -30,6 +31,10 @@ pub(crate) struct ActivePolicy {
     pub(crate) unit: String,
     /// Admitted responses show it.
     pub(crate) is_advertised: bool,
+    /// How long a request may wait for charges in flight to be refunded.
+    pub(crate) refund_wait: Micros,
+    /// A handler has named it in a check.
+    pub(crate) is_checked: AtomicBool,
     pub(crate) instruments: Instruments,
 }
 
@@ -44,6 +49,11 @@ impl ActivePolicy {
             limit: policy.effective_limit(),
             unit: policy.effective_unit().to_owned(),
             is_advertised: policy.advertise && !rule.shadow && !policy.is_adaptive(),
+            refund_wait: match policy.waits_for_refunds() && !rule.shadow {
+                true => policy.effective_max_wait().into(),
+                false => Micros::ZERO,
+            },
+            is_checked: false.into(),
             instruments: Instruments::new(&policy.name),
             rule,
         }
@@ -72,6 +82,16 @@ impl ActivePolicy {
             && (!limit.is_unlimited() || self.definition.is_metered())
     }
 
+    /// An allowance from the app or from support as this policy takes it, unless it is of the wrong kind.
+    /// With nothing to count for, `unlimited/min` is just unlimited.
+    pub(crate) fn accepted(&self, allowance: Allowance) -> Option<Allowance> {
+        match allowance.limit() {
+            Some(limit) if self.accepts(limit) => Some(allowance),
+            Some(limit) => limit.is_unlimited().then_some(Allowance::Unlimited),
+            None => Some(allowance),
+        }
+    }
+
     /// The limit that a caller with `allowance` is charged under, if it is charged.
     #[inline]
     pub(crate) fn charged_limit(&self, allowance: Allowance) -> Option<Limit> {
@@ -84,6 +104,12 @@ impl ActivePolicy {
         // Under `meter`, a fixed window counts an unlimited caller too, so that its periods are those of any other.
         let is_fixed = self.rule.algorithm.for_limit(&unlimited) == Algorithm::FixedWindow;
         (is_fixed && self.definition.is_metered()).then_some(unlimited)
+    }
+
+    /// Whether it has `count_statuses`.
+    #[inline]
+    pub(crate) fn goes_by_status(&self) -> bool {
+        !self.definition.count_statuses.is_empty()
     }
 
     /// Whether a response with `status` keeps its charge.

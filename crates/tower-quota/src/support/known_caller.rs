@@ -18,7 +18,7 @@ pub(super) struct KnownCaller {
     pub(super) charge: Charge,
     pub(super) allowance: Allowance,
     pub(super) is_plan_known: bool,
-    /// Its note in the policy's book.
+    /// Its note in the policy's book, if it has one.
     pub(super) note: Option<Note>,
 }
 
@@ -49,10 +49,10 @@ impl KnownCaller {
     fn recall(&mut self, policy: &ActivePolicy, note: &Note, given: &Caller) -> Vec<String> {
         let profile = note.profile();
         if !given.has_allowance() {
-            let fits =
-                |allowance: &Allowance| allowance.limit().is_none_or(|limit| policy.accepts(limit));
-            (self.allowance, self.is_plan_known) =
-                (profile.allowance.filter(fits).unwrap_or(self.allowance), true);
+            let noted = profile.allowance.and_then(|allowance| policy.accepted(allowance));
+            // What the file blocks now stays blocked, whatever the caller had.
+            let noted = noted.filter(|_| self.allowance != Allowance::Blocked);
+            (self.allowance, self.is_plan_known) = (noted.unwrap_or(self.allowance), true);
             self.charge.limit = policy.charged_limit(self.allowance).unwrap_or(policy.limit);
         }
         if self.charge.billing_day == 0 {
@@ -63,7 +63,8 @@ impl KnownCaller {
 }
 
 impl Snapshot {
-    pub(super) async fn look_up(
+    /// The caller as the app gives it, which is all that it takes to ban it or to lift an order.
+    pub(super) fn as_given(
         &self,
         policy: &str,
         caller: &Caller,
@@ -73,20 +74,35 @@ impl Snapshot {
         let is_plan_known = caller.has_allowance()
             || policy.definition.plans.is_empty()
             || self.matcher.selectors[policy.index].overridden(&account.key).is_some();
-        let mut found = KnownCaller {
+        Ok(KnownCaller {
             label: self.label(policy, &account.key),
             charge: account.charge,
             allowance: account.allowance,
             is_plan_known,
             note: None,
-        };
+        })
+    }
+
+    pub(super) async fn look_up(
+        &self,
+        policy: &str,
+        caller: &Caller,
+    ) -> Result<KnownCaller, LimiterError> {
+        let mut found = self.as_given(policy, caller)?;
+        let policy = &self.policies[found.charge.policy];
         self.orders.load().await?;
-        let Some(book) = self.books.of(policy.index) else { return Ok(found) };
-        let (keeper, key) = (&self.books.keeper, found.charge.key);
+        let is_listed = policy.definition.lists_callers();
+        if !is_listed && caller.has_own_limit() {
+            return Ok(found);
+        }
+        let (keeper, book, key) =
+            (&self.books.keeper, self.books.with_notes(policy.index), found.charge.key);
         found.note = keeper.note(book, key).await?;
         // A caller may not have been seen since `meter` was turned on or off.
         let note = match found.note.clone() {
-            None => keeper.note(&self.former_book(policy, !book.is_metered), key).await?,
+            None if is_listed => {
+                keeper.note(&self.former_book(policy, !book.is_metered), key).await?
+            }
             note => note,
         };
         if let Some(note) = note {

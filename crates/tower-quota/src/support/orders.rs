@@ -96,6 +96,9 @@ impl Limiter {
             !policy.definition.is_adaptive(),
             "an adaptive policy has no limit for each caller to override",
         )?;
+        let only_counts =
+            allowance.limit().is_some_and(|limit| limit.is_unlimited() && !policy.accepts(limit));
+        let allowance = if only_counts { Allowance::Unlimited } else { allowance };
         if let Some(limit) = allowance.limit() {
             let used = snapshot.one_limit_per_period(policy, Some(found.charge.limit));
             let examples: Vec<_> = used
@@ -135,7 +138,7 @@ impl Limiter {
         span: Option<Duration>,
     ) -> Result<(), LimiterError> {
         let snapshot = Snapshot::of(self);
-        let found = snapshot.look_up(policy, &caller.into()).await?;
+        let found = snapshot.as_given(policy, &caller.into())?;
         require(
             !snapshot.policies[found.charge.policy].rule.shadow,
             "a shadow policy refuses nobody; ban the caller under another",
@@ -166,7 +169,7 @@ impl Limiter {
         like: OrderKind,
     ) -> Result<bool, LimiterError> {
         let snapshot = Snapshot::of(self);
-        let KnownCaller { charge, .. } = snapshot.look_up(policy, &caller).await?;
+        let KnownCaller { charge, .. } = snapshot.as_given(policy, &caller)?;
         Ok(snapshot.orders.lift(&charge, like).await?)
     }
 }

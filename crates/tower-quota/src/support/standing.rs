@@ -44,6 +44,8 @@ pub struct Usage {
     pub refusals: Option<u64>,
     /// Its grants, override and ban.
     pub orders: Vec<Order>,
+    /// Whether the store has anything on it. If not, it has never been seen, or not since its quota refilled.
+    pub is_seen: bool,
 }
 
 /// A caller whose counter has been asked for.
@@ -65,8 +67,8 @@ impl Limiter {
         Ok(self.usage(policy, caller).await?.standing)
     }
 
-    /// A caller's standing, refusals and orders. Under a policy with `label` or `meter`, the plan
-    /// and the billing day that `caller` leaves out are those that it last had.
+    /// A caller's standing, refusals and orders. If `caller` has no limit of its own, the one that the app last gave it
+    /// counts. Under a policy with `label` or `meter`, the same holds for its plan and its billing day.
     pub async fn usage(
         &self,
         policy: &str,
@@ -223,7 +225,11 @@ impl Snapshot {
         }
         let is_overridden =
             effect.in_force.iter().any(|order| matches!(order.kind, OrderKind::Override(_)));
+        let has_spent = |standing: &Standing| {
+            standing.used > 0 || standing.previous > 0 || standing.retry_after.is_some()
+        };
         let mut usage = Usage {
+            is_seen: found.note.is_some() || standing.as_ref().is_some_and(has_spent),
             caller: found.label,
             allowance: (found.is_plan_known || is_overridden).then_some(effect.allowance),
             standing,

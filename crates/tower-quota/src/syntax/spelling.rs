@@ -1,13 +1,10 @@
 //! One spelling for all the texts that an app reads as the same value, as axum's `Path` and `Query` do.
 //!
-//! The limiter cannot know which type a handler extracts, so it assumes the one that lets a
-//! caller respell the most. The usual spelling stays as it is.
+//! Integers, UUIDs and addresses are folded, since a handler may extract one and a caller could then respell it.
+//! Fractions are not: `1.10` and `1.1`, or `0e12` and `0e98`, are different ids far more often than one number.
 
 use std::borrow::Cow;
 use std::net::Ipv6Addr;
-
-/// Above this, a float no longer holds every whole number, and the text is more likely a hex id.
-const LARGEST_FLOAT: f64 = 1e15;
 
 /// A value from the path or the query, which a handler may read as a number or a UUID.
 pub(crate) fn extracted(text: Cow<'_, str>) -> Cow<'_, [u8]> {
@@ -15,6 +12,14 @@ pub(crate) fn extracted(text: Cow<'_, str>) -> Cow<'_, [u8]> {
         Cow::Borrowed(text) => text.as_bytes().into(),
         Cow::Owned(text) => text.into_bytes().into(),
     }
+}
+
+/// A name in which letter case makes no difference, such as a plan's.
+pub(crate) fn any_case(name: &[u8]) -> Cow<'_, [u8]> {
+    if name.iter().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
+        return name.into();
+    }
+    String::from_utf8_lossy(name).to_lowercase().into_bytes().into()
 }
 
 /// In lower case, without user, port or trailing dot.
@@ -38,7 +43,6 @@ pub(crate) fn host(authority: &[u8]) -> Cow<'_, [u8]> {
 fn usual(text: Cow<'_, str>) -> Cow<'_, str> {
     let respelt = uuid(&text)
         .or_else(|| integer(&text))
-        .or_else(|| float(&text))
         .or_else(|| Some(text.parse::<Ipv6Addr>().ok()?.to_string().into()));
     match respelt {
         Some(respelt) if respelt != text => respelt.into_owned().into(),
@@ -59,12 +63,6 @@ fn integer(text: &str) -> Option<Cow<'_, str>> {
     })
 }
 
-fn float(text: &str) -> Option<Cow<'_, str>> {
-    let number = text.parse::<f64>().ok().filter(|number| number.abs() < LARGEST_FLOAT)?;
-    // Adding zero turns -0 into 0.
-    Some((number + 0.0).to_string().into())
-}
-
 /// In lower case with hyphens, from any of the four forms that the `uuid` crate reads.
 fn uuid(text: &str) -> Option<Cow<'_, str>> {
     let bare = match text.len() {
@@ -83,7 +81,9 @@ fn uuid(text: &str) -> Option<Cow<'_, str>> {
     }
     let mut usual = bare.to_ascii_lowercase();
     if usual.len() == 32 {
-        [8, 13, 18, 23].into_iter().for_each(|index| usual.insert(index, '-'));
+        for index in [8, 13, 18, 23] {
+            usual.insert(index, '-');
+        }
     }
     Some(usual.into())
 }

@@ -54,7 +54,11 @@ impl Book {
         let keep =
             |usage| policy.days_kept(if usage { settings.keep_usage } else { Duration::ZERO });
         Self {
-            stored: ledger::Book { id: id ^ u64::from(!is_metered), merge: Note::merge },
+            stored: ledger::Book {
+                id: id ^ u64::from(!is_metered),
+                merge: Note::merge,
+                life: (!is_metered).then(|| keep(false) + 1),
+            },
             name: policy.name.clone(),
             is_metered,
             zone: zone.clone(),
@@ -70,6 +74,13 @@ impl Book {
     /// For a book that the policy does not write to, and so has nothing to import into.
     pub(crate) fn without_import(self) -> Self {
         self.import.set_done();
+        self
+    }
+
+    /// For a book that only lists callers: keeps them for at least this many days.
+    pub(super) fn kept_for(mut self, days: u32) -> Self {
+        self.keep = self.keep.max(days);
+        self.stored.life = Some(self.keep + 1);
         self
     }
 

@@ -6,6 +6,7 @@ use tower_quota_core::internal::QUARTER_HOUR;
 use tower_quota_core::{Charge, Cost, Counters, Micros, Outcome, Standing};
 use tower_quota_wire::REQUESTS;
 
+use super::own_limits::OwnLimits;
 use super::{Book, Bookkeeper, Profile, REFUSED, Sighting, USED};
 use crate::config::Settings;
 use crate::extension::Answered;
@@ -15,10 +16,16 @@ use crate::policies::ActivePolicy;
 /// The books of one version of the policies.
 pub(crate) struct Books {
     pub(crate) keeper: Arc<Bookkeeper>,
-    /// A policy has a book if it has `meter` or `label`.
-    books: Vec<(Arc<ActivePolicy>, Option<Arc<Book>>)>,
+    books: Vec<(Arc<ActivePolicy>, Kept)>,
     /// Only for fingerprints.
     counters: Arc<dyn Counters>,
+}
+
+/// What the ledger has of one policy.
+enum Kept {
+    /// It has `meter` or `label`.
+    Callers(Arc<Book>),
+    OwnLimits(OwnLimits),
 }
 
 /// A request's accounts whose price is a running cost, each with what has been billed of it.
@@ -39,23 +46,41 @@ impl Books {
         counters: Arc<dyn Counters>,
     ) -> Self {
         let with_book = |policy: &Arc<ActivePolicy>| {
-            let book =
-                || Arc::new(Book::new(&keeper, settings, policy, policy.definition.is_metered()));
-            (Arc::clone(policy), policy.definition.lists_callers().then(book))
+            let kept = match &policy.definition {
+                listed if listed.lists_callers() => Kept::Callers(Arc::new(Book::new(
+                    &keeper,
+                    settings,
+                    policy,
+                    listed.is_metered(),
+                ))),
+                _ => Kept::OwnLimits(OwnLimits::new(&keeper, settings, policy)),
+            };
+            (Arc::clone(policy), kept)
         };
-        let books: Vec<_> = policies.iter().map(with_book).collect();
-        keeper.open(books.iter().filter_map(|(_, book)| book.clone()).collect());
-        Self { keeper, books, counters }
+        let books = Self { books: policies.iter().map(with_book).collect(), keeper, counters };
+        books
+            .keeper
+            .open((0..policies.len()).filter_map(|policy| books.of(policy).cloned()).collect());
+        books
     }
 
+    /// The book of a policy that lists its callers.
     pub(crate) fn of(&self, policy: usize) -> Option<&Arc<Book>> {
-        self.books[policy].1.as_ref()
+        match &self.books[policy].1 {
+            Kept::Callers(book) => Some(book),
+            Kept::OwnLimits(_) => None,
+        }
+    }
+
+    /// The book in which a caller of the policy may have a note.
+    pub(crate) fn with_notes(&self, policy: usize) -> &Book {
+        let (Kept::Callers(book) | Kept::OwnLimits(OwnLimits { book, .. })) = &self.books[policy].1;
+        book
     }
 
     /// Counts the refusals of a decided request, and lists the callers of an admitted one.
     pub(crate) fn decided(&self, selection: &Selection, outcomes: &[Outcome], is_admitted: bool) {
         for account in &selection.accounts {
-            let Some(book) = self.of(account.charge.policy) else { continue };
             if selection
                 .decided(account, outcomes)
                 .1
@@ -63,7 +88,7 @@ impl Books {
             {
                 self.add(selection, outcomes, account, REFUSED, 1);
             // A flood that another policy refuses must not fill the list. A metered caller is listed with its price.
-            } else if is_admitted && !book.is_metered {
+            } else if is_admitted && !self.with_notes(account.charge.policy).is_metered {
                 self.add(selection, outcomes, account, USED, 0);
             }
         }
@@ -84,7 +109,9 @@ impl Books {
         answer: Answered<'_>,
     ) -> Streams {
         let mut streams = Vec::new();
-        for (account, policy) in self.metered(selection).filter(|_| answer.status != 401) {
+        let is_billed =
+            |policy: &ActivePolicy| answer.status != 401 && (answer.concerns)(policy.index);
+        for (account, policy) in self.metered(selection).filter(|(_, policy)| is_billed(policy)) {
             let account =
                 moved.iter().find(|other| other.charge.policy == policy.index).unwrap_or(account);
             let price = match answer.price(&policy.unit) {
@@ -141,7 +168,7 @@ impl Books {
         selection: &'a Selection,
     ) -> impl Iterator<Item = (&'a Account, &'a ActivePolicy)> {
         selection.accounts.iter().filter_map(|account| match &self.books[account.charge.policy] {
-            (policy, Some(book)) if book.is_metered => Some((account, &**policy)),
+            (policy, Kept::Callers(book)) if book.is_metered => Some((account, &**policy)),
             _ => None,
         })
     }
@@ -155,7 +182,10 @@ impl Books {
         column: u32,
         amount: u64,
     ) {
-        let (policy, Some(book)) = &self.books[account.charge.policy] else { return };
+        let (policy, kept) = &self.books[account.charge.policy];
+        if matches!(kept, Kept::OwnLimits(_)) && !account.is_noted {
+            return;
+        }
         let (charge, outcome) = selection.decided(account, outcomes);
         let sighting = Sighting {
             key: account.charge.key,
@@ -170,7 +200,10 @@ impl Books {
             allowance: Some(account.allowance)
                 .filter(|allowance| *allowance != policy.limit.into()),
         };
-        self.keeper.add(book, &sighting, column, amount, profile);
+        match kept {
+            Kept::Callers(book) => self.keeper.add(book, &sighting, column, amount, profile),
+            Kept::OwnLimits(limits) => limits.note(&self.keeper, &sighting, profile),
+        }
     }
 }
 

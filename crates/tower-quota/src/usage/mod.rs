@@ -6,6 +6,7 @@ mod books;
 mod import;
 mod memory;
 mod note;
+mod own_limits;
 mod pending;
 mod reading;
 mod writer;

@@ -6,7 +6,7 @@ use std::ops::{Range, RangeInclusive};
 
 use tokio::runtime::{Builder, Handle};
 use tower_quota_core::ledger::{OVERFLOW, Only, Row, SHARDS};
-use tower_quota_core::{Day, KeyHash, StoreError};
+use tower_quota_core::{Day, KeyHash, Micros, StoreError};
 
 use super::book::{ABOUT, Book, IMPORTED_UNTIL, IS_OPEN, REFUSED, USED, shard_of};
 use super::note::Note;
@@ -22,6 +22,9 @@ pub enum UsageWarning {
     CutsImport(RangeInclusive<Day>),
     /// So many units are in no caller's row, because too much usage was waiting for the store.
     Lost(Day, u64),
+    /// The store has lost usage that it had been given, from the first day to the second. With no first
+    /// day, that goes back to the ledger's beginning.
+    Gap(Option<Day>, Day),
     /// The policy has usage from when it had `meter`, but has none now.
     NoLongerMetered,
 }
@@ -46,6 +49,11 @@ impl fmt::Display for UsageWarning {
             ),
             Self::NoLongerMetered => f.write_str(
                 "the policy no longer has `meter`, so its usage since then is not in the ledger",
+            ),
+            Self::Gap(first, last) => write!(
+                f,
+                "the ledger has a gap from {} to {last}: the store lost usage that it had been given, as Redis does when it restarts without its latest data",
+                first.map_or("its beginning".to_owned(), |day| day.to_string())
             ),
             Self::Lost(day, units) => write!(
                 f,
@@ -194,7 +202,8 @@ impl Bookkeeper {
         day: Day,
     ) -> Result<Vec<UsageWarning>, StoreError> {
         let mut warnings = self.warnings(book, &(day..Day(u32::MAX))).await?;
-        warnings.retain(|warning| matches!(warning, UsageWarning::Lost(..)));
+        warnings
+            .retain(|warning| matches!(warning, UsageWarning::Lost(..) | UsageWarning::Gap(..)));
         Ok(warnings)
     }
 
@@ -221,6 +230,27 @@ impl Bookkeeper {
                 _ => {}
             }
         }
+        warnings.extend(self.gaps(book, days).await?);
         Ok(warnings)
+    }
+
+    /// The gaps that reach into `days`. Each instance reports its own, so those that overlap are joined.
+    async fn gaps(&self, book: &Book, days: &Range<Day>) -> Result<Vec<UsageWarning>, StoreError> {
+        let Some(writer) = self.writer() else { return Ok(Vec::new()) };
+        let dates = |gap: Range<Micros>| {
+            ((gap.start > Micros::ZERO).then(|| book.zone.day(gap.start)), book.zone.day(gap.end))
+        };
+        let mut gaps: Vec<_> =
+            writer.ledger().gaps(book.stored).await?.into_iter().map(dates).collect();
+        gaps.sort_unstable();
+        gaps.dedup_by(|later, kept| {
+            let overlaps = later.0 <= Some(kept.1);
+            if overlaps {
+                kept.1 = kept.1.max(later.1);
+            }
+            overlaps
+        });
+        gaps.retain(|&(first, last)| first < Some(days.end) && days.start <= last);
+        Ok(gaps.into_iter().map(|(first, last)| UsageWarning::Gap(first, last)).collect())
     }
 }

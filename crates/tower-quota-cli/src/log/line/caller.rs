@@ -62,7 +62,7 @@ pub(super) fn find<'a>(
             .map(|(field, _, list)| (field, list)),
     };
     // The server's own idea of the client counts only where the policy file has none.
-    let has_proxies = settings.hops.is_some() || !settings.trusted_proxies.is_empty();
+    let has_proxies = settings.has_proxy();
     let (first, second) =
         if has_proxies && header.is_some() { (peer, client) } else { (client, peer) };
     let logged = address(first).or_else(|| address(second));
@@ -76,7 +76,7 @@ pub(super) fn find<'a>(
     if field.role == Some(Role::Viewer) && !reads_other_header {
         header = header.map(|(field, list)| (field, format!("{list}, {peer}").into()));
     }
-    let is_trusted = settings.hops.is_some()
+    let is_trusted = settings.hops > Some(0)
         || settings.trusted_proxies.iter().any(|range| range.contains(&peer));
     let header = header.filter(|_| is_trusted);
     let names_another =

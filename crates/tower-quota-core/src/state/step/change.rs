@@ -59,6 +59,10 @@ impl Stepper<'_> {
             Adjust::Block(span) => {
                 record.blocked_until = record.blocked_until.max(self.now.monotonic + span)
             }
+            Adjust::Excuse(span) => {
+                let rare = record.rare.get_or_insert_default();
+                rare.excused_until = rare.excused_until.max(self.now.monotonic + span);
+            }
             Adjust::Reset => self.reset(),
             Adjust::Hold(_) => record.in_flight += 1,
             Adjust::Release(_) => {

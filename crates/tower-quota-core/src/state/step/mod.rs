@@ -67,12 +67,7 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
         }
         let counter = self.counter();
         let (mut wait, delay) = (counter.wait(cost), counter.delay(cost));
-        if !Self::IS_PLAIN
-            && wait > Micros::SECOND
-            && self.rule.expects_refunds
-            && self.pending() > 0
-            && self.fits_without_pending()
-        {
+        if wait > Micros::SECOND && self.awaits_refunds() {
             wait = Micros::SECOND;
         }
         match wait.max(self.blocked_for()) {
@@ -102,7 +97,7 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
         }
         let receipt = Receipt { generation, ..self.counter().spend(cost) };
         let standing = self.keep();
-        Outcome { verdict, standing: Some(standing), receipt: Some(receipt), starts_block: false }
+        Outcome { verdict, standing: Some(standing), receipt: Some(receipt), ..Outcome::default() }
     }
 
     #[inline(always)]
@@ -115,6 +110,7 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
             && self.rule.block_for > Micros::ZERO
             && !self.is_slot()
             && self.blocked_for() == Micros::ZERO
+            && self.state.rare().is_none_or(|rare| rare.excused_until <= self.now.monotonic)
             && !self.fits_without_pending()
         {
             // The block outlasts the wait, or a try between the two would start another.
@@ -153,12 +149,13 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
             self.read(None);
         }
         let blocked = self.blocked_for() > Micros::ZERO;
-        let mut standing = self.standing();
+        let (mut standing, mut awaits_refunds) = (self.standing(), false);
         if let Verdict::Refused { wait } = verdict {
+            awaits_refunds = !blocked && self.awaits_refunds();
             standing.remaining = if blocked { 0 } else { standing.remaining };
             standing.reset = if self.is_slot() { Micros::ZERO } else { wait };
         }
-        Outcome { verdict, standing: Some(standing), ..Outcome::default() }
+        Outcome { verdict, standing: Some(standing), awaits_refunds, ..Outcome::default() }
     }
 
     /// The counter's standing, with what only the state knows.
@@ -302,6 +299,15 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
             &mut Counter::<{ shape::ANY }> { terms: &self.terms, tally: settled, log }
                 .advanced(self.now),
         )
+    }
+
+    /// Whether a cost that does not fit is expected to, once the charges in flight have ended.
+    #[inline(always)]
+    fn awaits_refunds(&mut self) -> bool {
+        !Self::IS_PLAIN
+            && self.rule.expects_refunds
+            && self.pending() > 0
+            && self.fits_without_pending()
     }
 
     /// Whether the cost would fit if every charge in flight were refunded.

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use http::{Extensions, HeaderMap};
 
-use super::forwarding::ForwardedHeader;
+use super::forwarding::{ForwardedHeader, is_forwarded};
 use super::proxy_check::{ProxyCheck, Symptom};
 use crate::config::ClientIp;
 use crate::syntax::address::{Bits, Ranges, is_private};
@@ -26,6 +26,8 @@ impl Client {
 #[derive(Debug)]
 pub(crate) struct ClientFinder {
     hops: Option<usize>,
+    /// The settings say that there is no proxy.
+    is_direct: bool,
     trusted_proxies: Ranges,
     header: ForwardedHeader,
     check: ProxyCheck,
@@ -34,14 +36,16 @@ pub(crate) struct ClientFinder {
 impl ClientFinder {
     pub(crate) fn new(settings: &ClientIp) -> Self {
         Self {
-            hops: settings.hops,
+            hops: settings.hops.filter(|&hops| hops > 0),
+            is_direct: settings.hops == Some(0),
             trusted_proxies: Ranges::new(&settings.trusted_proxies),
             header: ForwardedHeader::new(settings.effective_header()),
             check: ProxyCheck::default(),
         }
     }
 
-    /// `None` if the server supplies no address and no proxy names one.
+    /// `None` if the server supplies no address and no proxy names one, or if the peer seems to be a proxy
+    /// that the settings say nothing of.
     #[inline(always)]
     pub(super) fn find(&self, extensions: &Extensions, headers: &HeaderMap) -> Option<Client> {
         let peer = peer(extensions).map(|peer| match peer {
@@ -52,11 +56,14 @@ impl ClientFinder {
             return self.behind_proxy(peer, headers);
         }
         let address = peer?;
-        let symptom = || match self.trusted_proxies.is_empty() && is_private(address.into()) {
-            true => Symptom::NoProxyConfigured,
-            false => Symptom::PeerNotTrusted,
-        };
-        self.check.note(headers.contains_key(&self.header.name).then(symptom), &self.header.name);
+        if self.trusted_proxies.is_empty() && is_private(address.into()) {
+            if !headers.is_empty() && !self.is_direct && is_forwarded(headers) {
+                return None;
+            }
+        } else {
+            let is_ignored = headers.contains_key(&self.header.name) && !self.is_direct;
+            self.check.note(is_ignored.then_some(Symptom::PeerNotTrusted), &self.header.name);
+        }
         Some(Client { address, is_proxy: false })
     }
 
@@ -89,7 +96,7 @@ impl ClientFinder {
 }
 
 #[inline(always)]
-fn peer(extensions: &Extensions) -> Option<&SocketAddr> {
+pub(super) fn peer(extensions: &Extensions) -> Option<&SocketAddr> {
     #[cfg(feature = "axum")]
     {
         use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};

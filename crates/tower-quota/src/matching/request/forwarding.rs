@@ -41,6 +41,30 @@ impl ForwardedHeader {
     }
 }
 
+/// Whether the request has a header in which proxies name the client.
+pub(super) fn is_forwarded(headers: &HeaderMap) -> bool {
+    headers.keys().any(|name| {
+        matches!(
+            name.as_str(),
+            "x-forwarded-for"
+                | "forwarded"
+                | "x-real-ip"
+                | "x-client-ip"
+                | "x-cluster-client-ip"
+                | "x-original-forwarded-for"
+                | "x-envoy-external-address"
+                | "x-azure-clientip"
+                | "x-appengine-user-ip"
+                | "cf-connecting-ip"
+                | "true-client-ip"
+                | "fastly-client-ip"
+                | "fly-client-ip"
+                | "do-connecting-ip"
+                | "cloudfront-viewer-address"
+        )
+    })
+}
+
 /// The pieces between separators, trimmed, without the empty ones.
 fn split_from_the_right(text: &[u8], separator: u8, quoting: bool) -> impl Iterator<Item = &[u8]> {
     let mut rest = Some(text);

@@ -10,8 +10,9 @@ use std::cell::{Cell, OnceCell};
 use http::{Extensions, HeaderMap, Method, Request, Uri};
 
 pub(crate) use self::client::{Client, ClientFinder};
-pub(crate) use self::source::{Ambiguous, Value};
-use crate::extension::Identity;
+pub(crate) use self::source::Value;
+use super::skip::Fault;
+use crate::extension::{Identity, PublicPath};
 use crate::syntax::path::Forms;
 
 /// A request without its body, so that the code which reads it is compiled once.
@@ -21,6 +22,8 @@ pub(crate) struct Head<'a> {
     pub(crate) uri: &'a Uri,
     pub(crate) headers: &'a HeaderMap,
     pub(crate) extensions: &'a Extensions,
+    /// The app has changed the URI, so what an axum router has noted of it no longer holds.
+    is_rewritten: bool,
 }
 
 impl<'a> Head<'a> {
@@ -31,7 +34,26 @@ impl<'a> Head<'a> {
             uri: request.uri(),
             headers: request.headers(),
             extensions: request.extensions(),
+            is_rewritten: false,
         }
+    }
+
+    /// For a request that the app passes in itself, and may have given another URI.
+    pub(crate) fn from_app<B>(request: &'a Request<B>) -> Self {
+        let head = Self::of(request);
+        Self { is_rewritten: head.differs_from_original(), ..head }
+    }
+
+    /// Whether the path differs from the original by more than the prefix that a nested router takes off.
+    fn differs_from_original(&self) -> bool {
+        #[cfg(feature = "axum")]
+        if let Some(original) = self.extensions.get::<axum::extract::OriginalUri>() {
+            let segments = |path: &'a str| path.split('/').filter(|segment| !segment.is_empty());
+            let nested = self.extensions.get::<axum::extract::NestedPath>();
+            let prefix = nested.map_or(0, |prefix| segments(prefix.as_str()).count());
+            return !segments(original.path()).skip(prefix).eq(segments(self.uri.path()));
+        }
+        false
     }
 }
 
@@ -44,7 +66,6 @@ pub(crate) struct View<'a> {
 }
 
 /// What an axum router has made of the request.
-#[cfg_attr(not(feature = "axum"), expect(dead_code))]
 pub(crate) enum Routing<'a> {
     Matched(&'a str),
     Fallback,
@@ -63,7 +84,7 @@ impl<'a> View<'a> {
         }
     }
 
-    /// `None` if the server supplies no address.
+    /// `None` if its address is not known, which [`no_client`](Self::no_client) explains.
     #[inline(always)]
     pub(crate) fn client(&self) -> Option<Client> {
         if let Some(known) = self.client.get() {
@@ -74,12 +95,25 @@ impl<'a> View<'a> {
         client
     }
 
+    #[cold]
+    pub(crate) fn no_client(&self) -> Fault {
+        match client::peer(self.head.extensions) {
+            Some(_) => Fault::UnknownProxy,
+            None => Fault::NoAddress,
+        }
+    }
+
     /// The full public path, also inside a nested router.
     #[inline]
     pub(crate) fn path(&self) -> &Forms<'a> {
         self.forms.get_or_init(|| {
+            if let Some(stated) = self.head.extensions.get::<PublicPath>() {
+                return Forms::new(&stated.path);
+            }
             #[cfg(feature = "axum")]
-            if let Some(original) = self.head.extensions.get::<axum::extract::OriginalUri>() {
+            if let Some(original) = self.head.extensions.get::<axum::extract::OriginalUri>()
+                && !self.head.is_rewritten
+            {
                 return Forms::new(original.path());
             }
             Forms::new(self.head.uri.path())
@@ -87,6 +121,12 @@ impl<'a> View<'a> {
     }
 
     pub(crate) fn routing(&self) -> Routing<'a> {
+        match self.head.extensions.get::<PublicPath>() {
+            Some(PublicPath { route: Some(route), .. }) => return Routing::Matched(route),
+            Some(_) => return Routing::Fallback,
+            None if self.head.is_rewritten => return Routing::Fallback,
+            None => {}
+        }
         #[cfg(feature = "axum")]
         if let Some(matched) = self.head.extensions.get::<axum::extract::MatchedPath>() {
             return Routing::Matched(matched.as_str());

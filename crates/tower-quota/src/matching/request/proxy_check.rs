@@ -10,8 +10,6 @@ const STEADY: u32 = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Symptom {
-    /// A private peer forwards for others, and no proxy is configured.
-    NoProxyConfigured,
     /// The header comes from a peer that is not trusted.
     PeerNotTrusted,
     /// The header is absent, or has no address where the client's should be.
@@ -24,7 +22,7 @@ pub(super) enum Symptom {
 pub(super) struct ProxyCheck {
     /// Requests with a symptom, less the healthy ones since.
     lead: AtomicU32,
-    warned: [AtomicBool; 4],
+    warned: [AtomicBool; 3],
 }
 
 impl ProxyCheck {
@@ -41,17 +39,12 @@ impl ProxyCheck {
 
     #[cold]
     fn count(&self, symptom: Symptom, header: &HeaderName) {
-        let steady =
-            symptom == Symptom::NoProxyConfigured || self.lead.fetch_add(1, Relaxed) + 1 >= STEADY;
+        let steady = self.lead.fetch_add(1, Relaxed) + 1 >= STEADY;
         if !steady || self.warned[symptom as usize].swap(true, Relaxed) {
             return;
         }
         self.lead.store(0, Relaxed);
         let message = match symptom {
-            Symptom::NoProxyConfigured => {
-                "a peer on a private network sent X-Forwarded-For, but no proxy is configured, so all \
-                 its clients share one quota; set `client_ip.trusted_proxies` or `client_ip.hops`"
-            }
             Symptom::PeerNotTrusted => {
                 "most requests have the forwarded header, but it is ignored because their peer is not \
                  trusted; if that peer is your proxy or tunnel, all its clients share one quota until \

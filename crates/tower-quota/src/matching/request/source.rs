@@ -13,42 +13,45 @@ use crate::syntax::spelling::{extracted, host};
 
 pub(crate) type Value<'a> = Cow<'a, [u8]>;
 
-/// The request has two different values, and the app might go by either.
-pub(crate) struct Ambiguous;
-
 impl View<'_> {
-    /// The value of an identity, or `None` if it is absent or empty.
-    #[inline]
-    pub(crate) fn value(
-        &self,
+    /// Shows `visit` each value that the request has for an identity, in order. A value can be empty.
+    #[inline(always)]
+    pub(crate) fn each_value<'s>(
+        &'s self,
         name: &str,
         source: &Source,
         patterns: &Patterns,
-    ) -> Result<Option<Value<'_>>, Ambiguous> {
+        visit: impl FnMut(Value<'s>),
+    ) {
         match source {
-            Source::Extension => the_one(
-                self.identity
-                    .and_then(|identity| identity.get(name))
-                    .map(|value| value.as_bytes().into()),
-            ),
-            Source::Header(header) => the_one(self.lines(header).map(Cow::from)),
-            Source::Bearer => the_one(self.lines(&AUTHORIZATION).map(|line| bearer(line).into())),
+            Source::Extension => {
+                let value = self.identity.and_then(|identity| identity.get(name));
+                each(value.map(|value| value.as_bytes().into()), visit)
+            }
+            Source::Header(header) => each(self.lines(header).map(Cow::from), visit),
+            Source::Bearer => {
+                each(self.lines(&AUTHORIZATION).map(|line| bearer(line).into()), visit)
+            }
             Source::Cookie(wanted) => {
                 let pairs = self.lines(&COOKIE).flat_map(|line| line.split(|&byte| byte == b';'));
-                the_one(pairs.filter_map(|pair| cookie(pair, wanted)))
+                each(pairs.filter_map(|pair| cookie(pair, wanted)), visit)
             }
             Source::Query(wanted) => {
                 let pairs =
                     form_urlencoded::parse(self.head.uri.query().unwrap_or_default().as_bytes());
-                the_one(pairs.filter(|(name, _)| name == wanted).map(|(_, value)| extracted(value)))
+                each(
+                    pairs.filter(|(name, _)| name == wanted).map(|(_, value)| extracted(value)),
+                    visit,
+                )
             }
-            Source::Path(parameter) => the_one(
-                patterns.parameter(self.path(), parameter).into_iter().flatten().map(extracted),
-            ),
+            Source::Path(parameter) => {
+                let values = patterns.parameter(self.path(), parameter).into_iter().flatten();
+                each(values.map(extracted), visit)
+            }
             Source::Host => {
                 let authority =
                     self.head.uri.authority().map(|authority| authority.as_str().as_bytes());
-                the_one(authority.into_iter().chain(self.lines(&HOST)).map(host))
+                each(authority.into_iter().chain(self.lines(&HOST)).map(host), visit)
             }
         }
     }
@@ -64,16 +67,11 @@ impl View<'_> {
     }
 }
 
-#[inline]
-fn the_one<'a>(
-    values: impl IntoIterator<Item = Value<'a>>,
-) -> Result<Option<Value<'a>>, Ambiguous> {
-    let mut values = values.into_iter();
-    let Some(first) = values.next() else { return Ok(None) };
-    if values.any(|other| other != first) {
-        return Err(Ambiguous);
+#[inline(always)]
+fn each<'a>(values: impl IntoIterator<Item = Value<'a>>, mut visit: impl FnMut(Value<'a>)) {
+    for value in values {
+        visit(value);
     }
-    Ok(Some(first).filter(|value| !value.is_empty()))
 }
 
 /// The token, or nothing for another scheme.

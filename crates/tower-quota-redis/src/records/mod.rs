@@ -1,22 +1,24 @@
 //! The list of orders, and the task that carries its operations and watches it.
 
+mod following;
+
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::BufMut;
-use redis::cmd;
 use tokio::sync::{Notify, oneshot};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tower_quota_core::internal::{MAX_ORDERS, ORDERS, random};
 use tower_quota_core::ledger::Ledger;
 use tower_quota_core::{Answer, Micros, Orders, Record, Records, Reply, StoreError};
 
+use self::following::Following;
 use crate::ledger::RedisLedger;
 use crate::link::Link;
 use crate::lock;
 use crate::routes::Routes;
-use crate::script::RECORDS;
+use crate::script::{RECORDS, RESETS};
 use crate::sets::Sets;
 use crate::store::unavailable;
 
@@ -33,17 +35,25 @@ pub(crate) struct ListQueue {
     /// Those that somebody waits for.
     asked: Mutex<Vec<(ListRequest, Asker)>>,
     has_news: Notify,
+    /// It is kept here, so that a driver on another runtime can go on from it.
+    following: Mutex<Following>,
 }
 
 enum ListRequest {
     PutOrder(Record),
     Read(Vec<u8>),
     LoadOrders,
+    /// A key's name, and for how long its spending could be remembered.
+    AnnounceReset(Vec<u8>, Micros),
 }
 
 pub(crate) struct RedisRecords(pub(crate) Arc<Link>);
 
 impl RedisRecords {
+    pub(crate) fn announce_reset(&self, name: Vec<u8>, life: Micros) -> Reply<()> {
+        self.ask(ListRequest::AnnounceReset(name, life)).map(|reply| reply.map(drop))
+    }
+
     fn ask(&self, request: ListRequest) -> Reply<Vec<Record>> {
         let ((reply, mut receiver), link) = (oneshot::channel(), Arc::clone(&self.0));
         lock(&link.lists.asked).push((request, reply));
@@ -82,22 +92,31 @@ impl Records for RedisRecords {
 /// Runs for as long as it is polled.
 pub(crate) async fn serve(link: &Link, routes: &Routes) {
     let (server, lists) = (Server { link, sets: Sets { routes, tag: ORDERS.into() } }, &link.lists);
-    let (mut version, mut next_poll) = (None, tokio::time::Instant::now());
+    let mut next_poll = Instant::now();
     loop {
         let asked = std::mem::take(&mut *lock(&lists.asked));
+        if lists.orders.was_used() || !asked.is_empty() {
+            routes.note_use();
+        }
+        let is_resting = routes.is_unused() && lists.orders.let_go_stale();
         let mut is_loaded = Ok(());
         if lists.is_watched.load(Relaxed)
-            && (lists.orders.is_unknown() || tokio::time::Instant::now() >= next_poll)
+            && !is_resting
+            && (lists.orders.is_unknown() || Instant::now() >= next_poll)
         {
-            is_loaded = server.refresh(&mut version).await;
-            next_poll = tokio::time::Instant::now() + POLL;
+            // If Redis cannot be reached, the orders stay as they were last seen.
+            is_loaded = server.follow().await;
+            lists.orders.mark_known();
+            next_poll = Instant::now() + POLL;
         }
         for (request, reply) in asked.into_iter().filter(|(_, reply)| !reply.is_closed()) {
+            let nothing = |()| Vec::new();
             drop(reply.send(match request {
-                ListRequest::LoadOrders => is_loaded.clone().map(|()| Vec::new()),
+                ListRequest::LoadOrders => is_loaded.clone().map(nothing),
                 ListRequest::Read(prefix) => read(&server.sets, &prefix).await,
-                ListRequest::PutOrder(record) => {
-                    server.put_order(record).await.map(|()| Vec::new())
+                ListRequest::PutOrder(record) => server.put_order(record).await.map(nothing),
+                ListRequest::AnnounceReset(name, life) => {
+                    server.announce_reset(&name, life).await.map(nothing)
                 }
             }));
         }
@@ -111,39 +130,45 @@ struct Server<'a> {
 }
 
 impl Server<'_> {
-    /// If Redis cannot be reached, the orders stay as they were last seen.
-    async fn refresh(&self, known: &mut Option<Option<f64>>) -> Result<(), StoreError> {
-        let (sets, orders) = (&self.sets, &self.link.lists.orders);
-        let refresh = async {
-            let version =
-                sets.run(None, cmd("ZSCORE").arg((sets.key("version"), "version"))).await?;
-            if *known != Some(version) {
-                orders.replace(if version.is_none() {
-                    Vec::new()
-                } else {
-                    read(sets, &[]).await?
-                });
-                *known = Some(version);
-            }
-            Ok(())
-        };
-        let result = refresh.await;
-        if orders.is_unknown() {
-            orders.replace(Vec::new());
-        }
-        result
-    }
-
     /// The orders never expire as a whole, so no eviction by expiry can take them.
     async fn put_order(&self, record: Record) -> Result<(), StoreError> {
-        let now = self.link.server_now();
-        let member = if record.expires > now { encode(&record) } else { Vec::new() };
-        let mut call = RECORDS.call(&["list", "version"].map(|name| self.sets.key(name)));
-        call.arg((&record.id, member, now.0, MAX_ORDERS, random() >> 16));
-        match self.sets.run(Some(&RECORDS), &mut call).await? {
-            true => self.link.lists.orders.put(record, self.link.server_now()),
-            false => Err(Orders::full()),
+        if !self.write(std::slice::from_ref(&record), None, false).await? {
+            return Err(Orders::full());
         }
+        self.link.lists.orders.put(record, self.link.server_now())?;
+        // The copy is now newer than its last poll says, which matters if it has to be written back.
+        if self.link.lists.is_watched.load(Relaxed) {
+            drop(self.follow().await);
+        }
+        Ok(())
+    }
+
+    /// See `records.lua`. A record that has expired deletes its id.
+    async fn write(
+        &self,
+        records: &[Record],
+        copied: Option<u64>,
+        has_more: bool,
+    ) -> Result<bool, StoreError> {
+        let now = self.link.server_now();
+        let mut call =
+            RECORDS.call(&["list", "version", "changes", "none"].map(|name| self.sets.key(name)));
+        call.arg((
+            now.0,
+            MAX_ORDERS,
+            (random() >> 16).max(1),
+            copied.unwrap_or(0),
+            u8::from(has_more),
+        ));
+        for record in records {
+            call.arg((&record.id, if record.expires > now { encode(record) } else { Vec::new() }));
+        }
+        self.sets.run(Some(&RECORDS), &mut call).await
+    }
+
+    async fn announce_reset(&self, name: &[u8], life: Micros) -> Result<(), StoreError> {
+        let mut call = RESETS.call(&["resets", "none"].map(|name| self.sets.key(name)));
+        self.sets.run(Some(&RESETS), call.arg((name, life.ceil_seconds()))).await
     }
 }
 

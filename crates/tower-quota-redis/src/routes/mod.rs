@@ -1,27 +1,25 @@
-//! Getting a call to the node that serves its slot, and keeping that knowledge fresh.
+//! Getting a call to the node that serves its slot.
+
+mod supervise;
 
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use redis::{ConnectionInfo, FromRedisValue};
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tower_quota_core::StoreError;
 
 use crate::config::RedisConfig;
-use crate::discover::{Discovery, Layout, Primary};
 use crate::health::{Failure, Health};
 use crate::lock;
 use crate::node::{Node, host_or, sibling, unless_stalled};
-use crate::probe::Probes;
+use crate::probe::{Losses, Probes};
 use crate::script::Invocation;
 use crate::store::{out_of_memory, unavailable};
 
-const CHECK_WHILE_UP: Duration = Duration::from_secs(1);
-const CHECK_WHILE_DOWN: Duration = Duration::from_millis(250);
 /// The pause before trying a slot again that is being moved.
 const MIGRATION_PAUSE: Duration = Duration::from_millis(3);
 /// Redirects that are followed however long they take.
@@ -53,12 +51,18 @@ pub(crate) struct Routes {
     health: Option<Arc<Health>>,
     pub(crate) is_cluster: Arc<AtomicBool>,
     table: watch::Sender<Table>,
-    /// The first attempt to connect has ended, one way or the other.
+    /// The first attempt to connect has ended, one way or the other. A rest begins that anew.
     has_started: AtomicBool,
-    /// Nodes that redirects have named, which the table may not have yet.
-    redirected: Mutex<Vec<Arc<Node>>>,
+    /// That attempt has to open connections, and does not only try those that it has.
+    is_connecting: AtomicBool,
+    /// Nodes that the table does not have: those that redirects have named, and all during a rest.
+    spare: Mutex<Vec<Arc<Node>>>,
     probes: Probes,
+    pub(crate) losses: Losses,
     stale: Notify,
+    /// `None` during a rest.
+    last_use: Mutex<Option<Instant>>,
+    is_needed: Notify,
 }
 
 impl Routes {
@@ -67,8 +71,22 @@ impl Routes {
         health: Option<Arc<Health>>,
         is_cluster: Arc<AtomicBool>,
     ) -> Self {
-        let (table, has_started, redirected, probes, stale) = <_>::default();
-        Self { config, health, is_cluster, table, has_started, redirected, probes, stale }
+        let (table, has_started, spare, probes, losses, stale, is_needed) = <_>::default();
+        let (is_connecting, last_use) = (true.into(), Some(Instant::now()).into());
+        Self {
+            config,
+            health,
+            is_cluster,
+            table,
+            has_started,
+            is_connecting,
+            spare,
+            probes,
+            losses,
+            stale,
+            last_use,
+            is_needed,
+        }
     }
 
     pub(crate) fn subscribe(&self) -> watch::Receiver<Table> {
@@ -102,12 +120,15 @@ impl Routes {
                 Err(silence) => return Err(self.fail(&current, &silence)),
             };
             let target = error.redirect_node().and_then(|(address, _)| address.rsplit_once(':'));
-            if target.is_none() && !matches!(error.code(), Some("TRYAGAIN" | "CROSSSLOT")) {
+            // Some servers and proxies give this one the plain code `ERR`.
+            let spans_slots =
+                error.to_string().contains("CROSSSLOT") || error.code() == Some("CROSSSLOT");
+            if target.is_none() && !spans_slots && error.code() != Some("TRYAGAIN") {
                 return Err(self.fail(&current, &error.into()));
             }
             self.is_cluster.store(true, Relaxed);
             self.stale.notify_one();
-            if error.code() == Some("CROSSSLOT") {
+            if spans_slots {
                 return Err(Unanswered::SeveralSlots);
             }
             (asking, redirects) = (error.code() == Some("ASK"), redirects + 1);
@@ -132,14 +153,20 @@ impl Routes {
         found.map(|(_, node)| Arc::clone(node))
     }
 
-    /// Only the first connection is waited for. Later ones are made in the background, and calls fail meanwhile.
+    /// Only the first connection is waited for, and the first after a rest. Later ones are made in the background, and
+    /// calls fail meanwhile.
     async fn first_connection(&self, slot: u16) -> Option<Arc<Node>> {
         let mut table = self.table.subscribe();
-        if !self.has_started.load(Relaxed)
-            && unless_stalled(self.config.timeout, || 0, table.changed()).await.is_none()
-            && !self.has_started.swap(true, Relaxed)
-        {
-            self.report(Some(&Failure::timeout()));
+        if !self.has_started.load(Relaxed) {
+            self.note_use();
+            let (timeout, rest) =
+                (self.config.timeout, self.config.time_to_connect() - self.config.timeout);
+            let has_answer = unless_stalled(timeout, || 0, table.changed()).await.is_some()
+                || self.is_connecting.load(Relaxed)
+                    && unless_stalled(rest, || 0, table.changed()).await.is_some();
+            if !has_answer && !self.has_started.swap(true, Relaxed) {
+                self.report(Some(&Failure::timeout()));
+            }
         }
         self.node(slot)
     }
@@ -153,13 +180,13 @@ impl Routes {
             unless_stalled(self.config.timeout, || 0, Node::connect(&info, None, &self.config))
                 .await?;
         let node = Arc::new(node.ok()?);
-        lock(&self.redirected).push(Arc::clone(&node));
+        lock(&self.spare).push(Arc::clone(&node));
         Some(node)
     }
 
     fn known(&self, info: &ConnectionInfo) -> Option<Arc<Node>> {
-        let (table, redirected) = (self.table.borrow(), lock(&self.redirected));
-        let mut nodes = table.iter().map(|(_, node)| node).chain(&*redirected);
+        let (table, spare) = (self.table.borrow(), lock(&self.spare));
+        let mut nodes = table.iter().map(|(_, node)| node).chain(&*spare);
         nodes.find(|node| node.address == *info.addr()).cloned()
     }
 
@@ -175,64 +202,5 @@ impl Routes {
             self.stale.notify_one();
         }
         Unanswered::MayHaveRun
-    }
-
-    /// Connects, follows failovers and closes breakers, for as long as it is polled.
-    pub(crate) async fn supervise(&self) {
-        let (mut discovery, mut layout) = (Discovery::new(&self.config), Layout::new());
-        loop {
-            // While no sentinel answers, the primary that they last named is still the best guess.
-            let found = discovery.layout(&self.config, self.is_cluster.load(Relaxed)).await;
-            let found = found.map(|found| layout = found);
-            let (table, mut failure) = self.connect(&layout).await;
-            if layout.is_empty() {
-                failure = found.err();
-            }
-            // A call that has failed on a node since it was checked has said so already.
-            if table.iter().all(|(_, node)| node.is_usable()) {
-                self.report(failure.as_ref());
-            }
-            self.table.send_replace(table);
-            self.has_started.store(true, Relaxed);
-            lock(&self.redirected).clear();
-            if failure.is_some() {
-                discovery.try_next_node();
-            }
-            sleep(CHECK_WHILE_DOWN).await;
-            if failure.is_none() {
-                let _ = timeout(CHECK_WHILE_UP - CHECK_WHILE_DOWN, self.stale.notified()).await;
-            }
-        }
-    }
-
-    async fn connect(&self, layout: &Layout) -> (Table, Option<Failure>) {
-        let mut primaries: Vec<&Primary> = Vec::new();
-        for primary in layout {
-            if primaries.iter().all(|known| known.info.addr() != primary.info.addr()) {
-                primaries.push(primary);
-            }
-        }
-        let checked = join_all(primaries.into_iter().map(|primary| self.check(primary))).await;
-        let route = |Primary { slots, info, .. }: &Primary| {
-            let node = checked.iter().flatten().find(|node| node.address == *info.addr())?;
-            Some((slots.clone(), Arc::clone(node)))
-        };
-        (layout.iter().filter_map(route).collect(), checked.into_iter().find_map(Result::err))
-    }
-
-    async fn check(
-        &self,
-        Primary { slots, info, hostname }: &Primary,
-    ) -> Result<Arc<Node>, Failure> {
-        let (Self { probes, config, .. }, health) = (self, self.health.as_deref());
-        if let Some(node) = self.known(info).filter(|node| node.is_usable()) {
-            // An idle connection that the server has closed is no outage, if a new one works.
-            if probes.check(&node, false, slots, config, health).await.is_ok() {
-                return Ok(node);
-            }
-        }
-        let node = Node::connect(info, hostname.as_deref(), config).await?;
-        probes.check(&node, true, slots, config, health).await?;
-        Ok(Arc::new(node))
     }
 }
