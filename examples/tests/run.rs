@@ -256,3 +256,20 @@ async fn the_counting_store_sees_every_decision() {
     }
     assert_eq!(example.get("/decisions").send().await.unwrap().text().await.unwrap(), "4");
 }
+
+#[tokio::test]
+#[cfg(unix)]
+async fn sigterm_ends_an_example_as_a_normal_exit() {
+    for program in [
+        env!("CARGO_BIN_EXE_api"),
+        env!("CARGO_BIN_EXE_login"),
+        env!("CARGO_BIN_EXE_hyper"),
+        env!("CARGO_BIN_EXE_tokens"),
+    ] {
+        let mut example = Example::start(program, None);
+        example.get("/").send().await.unwrap();
+        let kill = format!("kill -TERM {}", example.process.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        assert!(example.process.wait().unwrap().success(), "{program}");
+    }
+}

@@ -26,7 +26,7 @@ async fn the_files_are_private_and_hold_no_raw_key() {
     let api = machine.start(&file());
     api.send(&caller());
     api.layer.limiter().flush().await.unwrap();
-    for name in ["quota.db", "quota.db.lock"] {
+    for name in ["quota.db", "quota.db.lock", "quota.db-wal", "quota.db-shm"] {
         #[cfg(unix)]
         assert_eq!(
             std::os::unix::fs::MetadataExt::mode(&machine.path(name).metadata().unwrap()) & 0o777,
@@ -64,6 +64,7 @@ fn a_damaged_newer_or_foreign_file_is_an_error_and_stays_as_it_is() {
         ([&whole[..18], &[3], &whole[19..]].concat(), "may not write to it"),
         (b"name,calls\nacme,5\n".to_vec(), "not a tower-quota store"),
         (b"\n".to_vec(), "not a tower-quota store"),
+        (Vec::new(), "it is empty"),
     ] {
         let machine = Machine::new();
         fs::write(machine.path("quota.db"), &bytes).unwrap();
@@ -99,15 +100,6 @@ fn every_kind() -> String {
     ]
     .map(|(name, settings)| tower_quota_tests::api::policy(name, settings))
     .concat()
-}
-
-#[tokio::test]
-async fn a_file_that_is_deleted_under_a_server_is_a_failure_to_save() {
-    let mut machine = Machine::new();
-    let api = machine.start(&file());
-    fs::remove_file(machine.path("quota.db")).unwrap();
-    api.send(&caller());
-    assert!(api.layer.limiter().flush().await.is_err());
 }
 
 #[test]

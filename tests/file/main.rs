@@ -1,6 +1,9 @@
 //! The store file.
 
+mod backups;
 mod damage;
+#[cfg(unix)]
+mod displaced;
 mod processes;
 mod restarts;
 mod visits;

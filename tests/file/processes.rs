@@ -125,3 +125,29 @@ fn usage_waits_through_a_full_disk_and_a_kill_among_new_callers_loses_only_the_l
     assert_eq!((used(0), used(certain)), (Some(3000), Some(1)));
     assert_eq!(all[certain].caller.get("tenant"), Some(&*format!("new{:06}", certain - 1)));
 }
+
+#[test]
+fn an_open_reader_makes_an_exit_lose_nothing() {
+    let deployment = deploy("quota.db", 5);
+    let server = deployment.start();
+    let reader = rusqlite::Connection::open(deployment.path("quota.db")).unwrap();
+    reader.execute_batch("BEGIN").unwrap();
+    reader.query_one("SELECT count(*) FROM batches", [], |_| Ok(())).unwrap();
+    assert_eq!(server.admitted("/", 3), 3);
+    assert!(!server.stop().contains("ERROR"));
+    assert_eq!(deployment.start().admitted("/", 9), 2);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn neither_a_server_nor_a_tool_opens_a_file_that_is_in_use_under_another_name() {
+    let (first, second) = (deploy("quota.db", 5), deploy("link.db", 5));
+    let server = first.start();
+    assert_eq!(server.admitted("/", 3), 3);
+    std::fs::hard_link(first.path("quota.db"), second.path("link.db")).unwrap();
+    assert!(second.try_start(&[]).unwrap_err().contains("another server is using it"));
+    let error = FileStore::visit(second.path("link.db")).unwrap_err().to_string();
+    assert!(error.contains("under another name"), "{error}");
+    server.stop();
+    assert_eq!(second.start().admitted("/", 9), 2);
+}

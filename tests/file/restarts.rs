@@ -58,8 +58,8 @@ fn a_reset_lasts_and_a_policy_that_is_left_out_for_a_while_keeps_its_spending() 
 }
 
 #[tokio::test]
-async fn what_was_in_flight_at_a_crash_stays_charged_and_holds_no_slot() {
-    let file = one("limit = '2/hour'; count_statuses = 401; block_for = '1day'")
+async fn what_was_in_flight_at_a_crash_stays_charged_but_holds_no_slot_and_starts_no_block() {
+    let file = one("limit = '2/hour'; count_statuses = 401; block_for = '1day'; max_wait = '0s'")
         + &policy("slots", "limit = 2; algorithm = 'concurrency'");
     let (mut crashed, mut next) = (Machine::new(), Machine::new());
     let api = crashed.start(&file);
@@ -70,7 +70,7 @@ async fn what_was_in_flight_at_a_crash_stays_charged_and_holds_no_slot() {
     let api = next.start(&file);
     assert_eq!(
         (remaining(&api, "slots", "192.0.2.1"), api.send(&get("/")).retry_after()),
-        (2, 86_400)
+        (2, 1800)
     );
 }
 
@@ -239,4 +239,70 @@ fn a_limiter_that_starts_on_a_clock_that_has_been_running_loses_no_time() {
     now(limiter.check("p", Caller::from("192.0.2.1").cost(24))).unwrap();
     drop(limiter);
     assert_eq!(remaining(&machine.start(&file), "p", "192.0.2.1"), 0);
+}
+
+#[tokio::test]
+async fn a_long_sliding_log_is_saved_a_piece_at_a_time_and_read_whole() {
+    let file = one("limit = '30k/hour'; algorithm = 'sliding-log'; key = 'global'");
+    let (mut machine, memory) = (Machine::new(), Api::new(&file));
+    let api = machine.start(&file);
+    let send_and_save = async |times| {
+        for _ in 0..times {
+            for api in [&api, &memory] {
+                api.send(&get("/"));
+                api.advance(0.2);
+            }
+        }
+        api.layer.limiter().flush().await.unwrap();
+        machine.path("quota.db").metadata().unwrap().len()
+    };
+    let whole = send_and_save(20_000).await;
+    for _ in 0..30 {
+        assert!(send_and_save(10).await < whole + 50_000);
+    }
+    drop(api);
+    let api = machine.start(&file);
+    for _ in 0..5 {
+        assert_eq!(api.send(&get("/")), memory.send(&get("/")));
+        for api in [&api, &memory] {
+            api.advance(900.0);
+        }
+    }
+}
+
+#[tokio::test]
+async fn long_sliding_logs_come_back_the_same_after_any_saves_refunds_and_resets() {
+    for (seed, settings) in (0..).zip([
+        "",
+        "count_statuses = 401; max_wait = '0s'",
+        "count_statuses = 401; max_wait = '0s'; block_for = '20s'",
+    ]) {
+        let file = one(&format!("limit = '60/min'; algorithm = 'sliding-log'; {settings}"));
+        let (mut machine, memory, mut random) =
+            (Machine::new(), Api::new(&file), fastrand::Rng::with_seed(seed));
+        for _ in 0..12 {
+            let api = machine.start(&file);
+            let mut in_flight = Vec::new();
+            for _ in 0..150 {
+                let (both, call) = (
+                    [&api, &memory],
+                    get("/").answered(if random.u8(..4) == 0 { 200 } else { 401 }),
+                );
+                match random.u8(..100) {
+                    0 => {
+                        _ = both
+                            .map(|api| now(api.layer.limiter().reset("p", "192.0.2.1")).unwrap())
+                    }
+                    1..12 => api.layer.limiter().flush().await.unwrap(),
+                    12..30 => in_flight.push(both.map(|api| api.start(&call))),
+                    _ => assert_eq!(api.send(&call), memory.send(&call), "{settings}"),
+                }
+                if in_flight.len() > 3 {
+                    _ = in_flight.swap_remove(random.usize(..4)).map(|mut request| request.reply());
+                }
+                let pause = f64::from(random.u16(..1500)) / 1000.0;
+                _ = both.map(|api| api.advance(pause));
+            }
+        }
+    }
 }

@@ -70,10 +70,10 @@ async fn the_server_does_not_bring_back_an_order_that_a_tool_has_lifted() {
 fn a_tool_creates_no_file_and_fills_no_empty_one() {
     let machine = Machine::new();
     let error = || FileStore::visit(machine.path("quota.db")).unwrap_err().to_string();
-    let absent = error();
-    assert!(!machine.path("quota.db").exists());
+    assert!(error().contains("does not exist") && !machine.path("quota.db").exists());
     std::fs::write(machine.path("quota.db"), "").unwrap();
-    assert_eq!((error(), machine.path("quota.db").metadata().unwrap().len()), (absent, 0));
+    assert!(error().contains("it is empty"));
+    assert_eq!(machine.path("quota.db").metadata().unwrap().len(), 0);
 }
 
 #[tokio::test]
@@ -113,4 +113,20 @@ async fn what_a_tool_spends_changes_nothing_for_the_server() {
         assert_eq!(used(&tool, "acme".into()).await, (2, 0));
         assert_eq!(used(&server, "acme".into()).await, (1, 0));
     }
+}
+
+#[tokio::test]
+async fn a_tool_finds_each_caller_however_many_it_asks_about() {
+    let (mut machine, file) = (Machine::new(), one("limit = '99/month'; key = 'manual'"));
+    let server = machine.start(&file).layer.limiter();
+    for cost in 1..20 {
+        server.check("p", Caller::from(cost.to_string()).cost(cost)).await.unwrap();
+        server.flush().await.unwrap();
+    }
+    let tool = visit(&machine, &file);
+    tool.reset("p", "1").await.unwrap();
+    for cost in 2..20 {
+        assert_eq!(used(&tool, cost.to_string().into()).await, (cost, 0));
+    }
+    assert_eq!(used(&tool, "1".into()).await, (0, 0));
 }

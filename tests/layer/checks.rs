@@ -145,3 +145,26 @@ fn a_wrong_name_is_told_the_right_ones_and_the_client_is_not() {
     assert!(!String::from_utf8_lossy(refusal.into_http().body()).contains("login"));
     assert_eq!(now(limiter.status("nope", "a")).unwrap_err().to_string(), words);
 }
+
+#[tokio::test(start_paused = true)]
+async fn acquire_keeps_to_its_patience_under_a_policy_with_a_longer_queue() {
+    use tower_quota_tests::api::policies;
+    for settings in [
+        "limit = '1/10s'; algorithm = 'leaky-bucket'",
+        "limit = 1; algorithm = 'concurrency'",
+        "limit = '1/min'; count_statuses = 401",
+    ] {
+        let file = one(&format!("key = 'manual'; max_wait = '30s'; {settings}"));
+        let limiter = tower_quota::Limiter::builder(policies(&file)).build();
+        let first = limiter.check("p", "a").await.unwrap();
+        let (start, patience) = (tokio::time::Instant::now(), std::time::Duration::from_secs(2));
+        assert_eq!(
+            limiter.acquire("p", "a", patience).await.unwrap_err().status(),
+            429,
+            "{settings}"
+        );
+        assert!(start.elapsed() <= patience, "{settings}: {:?}", start.elapsed());
+        first.settle(0);
+        assert!(limiter.acquire("p", "a", 6 * patience).await.is_ok(), "{settings}");
+    }
+}

@@ -122,16 +122,33 @@ fn no_address_is_a_500_and_a_log_line_with_the_fix() {
 }
 
 #[test]
-fn an_unconfigured_proxy_draws_one_warning() {
+fn a_proxy_that_the_file_says_nothing_of_is_a_500_and_a_log_line_with_the_fix() {
     let logs = Logs::capture();
     let private = ["10.0.0.1", "127.0.0.1", "169.254.0.1", "fd00::1", "::1", "fe80::1"];
     for (earlier, proxy) in private.into_iter().enumerate() {
         let api = api("");
-        api.send(&get("/").header(XFF, "192.0.2.7"));
-        assert_eq!(logs.with("trusted_proxies").len(), earlier);
-        api.admitted(&proxied(XFF, "192.0.2.7").from(proxy), 3);
-        assert_eq!(logs.with("client_ip.trusted_proxies").len(), earlier + 1, "{proxy}");
+        assert_eq!(api.status(&get("/").header(XFF, "192.0.2.7")), 200, "from a public peer");
+        assert_eq!(api.status(&get("/").from(proxy)), 200, "with no header");
+        for header in [XFF, "forwarded", "x-real-ip", "cf-connecting-ip"] {
+            let reply = api.send(&proxied(header, "192.0.2.7").from(proxy));
+            assert_eq!(reply.why(), "500 limiter-misconfigured p", "{proxy} {header}");
+        }
+        assert!(logs.with("trusted_proxies = []").len() > earlier, "{proxy}");
     }
+}
+
+#[test]
+fn a_proxys_header_is_no_fault_if_the_file_denies_a_proxy_or_no_policy_needs_the_address() {
+    let direct = api("trusted_proxies = []");
+    assert_eq!(
+        ["192.0.2.7", "192.0.2.8"].map(|client| direct.status(&proxied(XFF, client))),
+        [200, 429]
+    );
+
+    let by_key =
+        Api::new(&format!("identity.k = 'header:k'\n{}", one("limit = '1/min'; key = 'k'")));
+    assert_eq!(by_key.status(&proxied(XFF, "192.0.2.7").header("k", "a")), 200);
+    assert_eq!(by_key.status(&proxied(XFF, "192.0.2.7")), 500, "it falls back to the address");
 }
 
 #[test]

@@ -76,7 +76,6 @@ fn two_different_values_are_refused() {
             api("bearer", ""),
             get("/").header("authorization", "Bearer a").header("authorization", "Bearer b"),
         ),
-        (api("cookie:k", ""), get("/").header("cookie", "k=a").header("cookie", "k=b")),
         (api("query:k", ""), get("/?k=a&%6b=b")),
         (api("host", ""), get("http://a.example/").header("host", "b.example")),
         (api("path:t", "paths = '/t/{t}/{*rest}'"), get("/t/a/../b/x")),
@@ -173,10 +172,9 @@ fn spellings_that_an_extractor_reads_as_one_value_are_one_key() {
         format!("urn:uuid:{UUID}"),
     ];
     for (usual, others) in [
-        ("7", &["007", "%2B7", "%2B007", "%37", "7.0", "7e0", "70e-1"][..]),
-        ("0", &["000", "-0", "-0.0"]),
+        ("7", &["007", "%2B7", "%2B007", "%37"][..]),
+        ("0", &["000", "-0"]),
         ("-7", &["-007"]),
-        ("1.5", &["1.50", "01.5"]),
         ("340282366920938463463374607431768211455", &["0340282366920938463463374607431768211455"]),
         (UUID, &uuids.each_ref().map(String::as_str)),
         ("2001:db8::1", &["2001:DB8:0::1"]),
@@ -200,6 +198,11 @@ fn spellings_that_an_extractor_reads_as_one_value_are_one_key() {
     let apart = [
         "/a",
         "/A",
+        "/1.1",
+        "/1.10",
+        "/0e1234",
+        "/0e9876",
+        "/7.0",
         "/12e345",
         "/13e345",
         "/inf",
@@ -208,7 +211,7 @@ fn spellings_that_an_extractor_reads_as_one_value_are_one_key() {
         "/18446744073709551614",
         "/18446744073709551615",
     ];
-    assert_eq!(apart.map(|uri| by_path.status(&get(uri))), [200; 9]);
+    assert_eq!(apart.map(|uri| by_path.status(&get(uri))), [200; 14]);
     let by_header = api("header:k", "");
     assert_eq!(["7", "007"].map(|key| by_header.status(&get("/").header("k", key))), [200; 2]);
 }

@@ -39,14 +39,14 @@ async fn fifty_at_once(api: &Api, status: u16) -> usize {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn of_fifty_parallel_bad_logins_five_reach_the_handler() {
-    let api = Api::new(&one(LOGIN));
+    let api = Api::new(&one(&format!("{LOGIN}; max_wait = '0s'")));
     assert_eq!(fifty_at_once(&api, 401).await, 5);
     assert_eq!(api.send(&get("/").from("127.0.0.1")).retry_after(), 3600);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn fifty_parallel_good_logins_start_no_block() {
-    let api = Api::new(&one(LOGIN));
+    let api = Api::new(&one(&format!("{LOGIN}; max_wait = '0s'")));
     assert_eq!(fifty_at_once(&api, 200).await, 5);
     assert_eq!(api.send(&get("/").from("127.0.0.1")).field("ratelimit"), r#""p";r=5;t=900"#);
 }
@@ -83,4 +83,33 @@ fn a_block_shorter_than_the_wait_never_moves_the_admission() {
     assert_eq!(api.admitted(&get("/"), 2), 1);
     api.advance(59.0);
     assert_eq!(api.send(&get("/")).retry_after(), 1);
+}
+
+#[test]
+fn hang_ups_count_toward_the_limit_but_start_no_block() {
+    for algorithm in ["token-bucket", "fixed-window", "sliding-window", "sliding-log"] {
+        for failures in [0, 4] {
+            let api = Api::new(&one(&format!(
+                "limit = '5/min'; count_statuses = 404; block_for = '1h'; algorithm = '{algorithm}'"
+            )));
+            api.admitted(&get("/").answered(404), failures);
+            for _ in failures..5 {
+                drop(api.start(&get("/")));
+            }
+            assert!((2..=120).contains(&api.send(&get("/")).retry_after()), "{algorithm}");
+            api.advance(120.0);
+            assert_eq!(api.admitted(&get("/").answered(404), 6), 5, "{algorithm}");
+            assert_eq!(api.send(&get("/")).retry_after(), 3600, "{algorithm}");
+        }
+    }
+}
+
+#[test]
+fn the_login_recipe_admits_its_limit_in_any_span() {
+    let api = Api::new(include_str!("../../examples/policies/login.toml"));
+    let guess = |_: &u32| {
+        api.advance(10.0);
+        tower_quota_tests::api::now(api.layer.limiter().check("login-account", "ann")).is_ok()
+    };
+    assert_eq!((0..89).filter(guess).count(), 5);
 }

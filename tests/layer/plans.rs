@@ -86,3 +86,32 @@ fn an_own_limit_that_cannot_apply_is_never_ignored_in_silence() {
     api.admitted(&own("pp", "5/s"), 2);
     assert_eq!(logs.with("with_limit").len(), 1);
 }
+
+#[test]
+fn a_blocked_plan_in_any_letter_case_beats_the_callers_own_limit_but_not_supports_override() {
+    let policy = one("limit = '1/min'; plans = { unpaid = 'blocked', Pro = '3/min' }");
+    let api = Api::new(&format!("identity.plan = 'extension'\n{policy}"));
+    let on = |plan| Identity::new().with("plan", plan);
+    let own = |plan| {
+        get("/").with(on(plan).with_limit("p", "9/min".parse::<tower_quota::Limit>().unwrap()))
+    };
+    for plan in ["unpaid", "Unpaid", "UNPAID"] {
+        assert_eq!([api.status(&get("/").with(on(plan))), api.status(&own(plan))], [403, 403]);
+    }
+    assert_eq!(api.admitted(&get("/").from("192.0.2.2").with(on("pRO")), 9), 3);
+
+    let limiter = api.layer.limiter();
+    let lifted = limiter.set_override("p", "192.0.2.1", tower_quota::Allowance::Unlimited, None);
+    tower_quota_tests::api::now(lifted).unwrap();
+    assert_eq!(api.status(&own("unpaid")), 200);
+}
+
+#[test]
+fn a_callers_own_limit_can_be_unlimited_or_blocked() {
+    for (own, status) in [("unlimited", 200), ("unlimited/min", 200), ("blocked", 403)] {
+        let api = Api::new(&one("limit = '1/min'"));
+        let allowance: tower_quota::Allowance = own.parse().unwrap();
+        let call = get("/").with(Identity::new().with_limit("p", allowance));
+        assert_eq!([(); 3].map(|()| api.status(&call)), [status; 3], "{own}");
+    }
+}

@@ -173,7 +173,7 @@ fn a_setting_that_could_do_nothing_or_the_wrong_thing_fails_the_load() {
         ("client_ip.ipv6_prefix = 300", "too large"),
         ("store.redis.sentinel = { master = 'm', urls = [] }", "urls`: the list is empty"),
         ("store.redis.cluster = []", "cluster`: the list is empty"),
-        ("client_ip.hops = 0", "from 1 to 64"),
+        ("client_ip.hops = 65", "from 1 to 64"),
         ("identity.ip = 'bearer'", "built-in key"),
         ("identity.a = 'x-api-key'", "header:NAME"),
         ("identity = { a_b = 'host', A-B = 'bearer' }", "declared twice"),

@@ -180,3 +180,31 @@ async fn a_half_written_file_waits_for_its_writer_even_if_it_is_valid() {
     watched.reaches(2).await;
     assert_eq!(watched.api.layer.limiter().policies().settings().policies.len(), 2);
 }
+
+#[test]
+fn no_reload_takes_a_manual_policy_from_the_handler_that_checks_it() {
+    use tower_quota_tests::api::{now, policies, policy};
+    let (other, login) =
+        (one("limit = '9/min'"), |key| policy("login", &format!("limit = '2/min'; key = {key}")));
+    let check = |api: &Api| {
+        now(api.layer.limiter().check("login", "ann"))
+            .map(drop)
+            .map_err(|refusal| refusal.reason().to_owned())
+    };
+
+    let api = Api::new(&(other.clone() + &login("'manual'")));
+    assert_eq!(check(&api), Ok(()));
+    for file in [other.clone(), other.clone() + &login("'ip'")] {
+        let error = api.layer.limiter().reload(policies(&file)).unwrap_err().to_string();
+        assert!(error.contains("\"login\"") && error.contains("keep that name"), "{error}");
+    }
+    assert_eq!([check(&api), check(&api)], [Ok(()), Err("manual-rate".into())]);
+
+    let api = Api::new(&(other.clone() + &login("'manual'")));
+    api.reload(&other);
+    assert_eq!(
+        [(); 3].map(|()| check(&api)),
+        [Ok(()), Ok(()), Err("manual-rate".into())],
+        "dropped before its first check"
+    );
+}

@@ -353,10 +353,7 @@ async fn a_distant_server_is_not_taken_for_a_failed_one() {
     // This loads the script, which would otherwise take a round trip of its own.
     Instance::on(&server, &file).send(&get("/").from("192.0.2.9")).await;
     let instance = Instance::new(&format!("url = 'redis://{address}'; timeout = '2s'"), &file);
-    eventually("it is connected", async || {
-        instance.0.limiter().status("p", "192.0.2.1").await.is_ok()
-    })
-    .await;
+    eventually("it is connected", async || instance.0.limiter().orders().await.is_ok()).await;
     let send = async |n: u64| {
         tokio::time::sleep(Duration::from_millis(20 * n)).await;
         instance.send(&get("/")).await.status

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tower_quota::{Allowance, Caller, Identity, Limit, Limiter, ManualClock, OrderKind};
-use tower_quota_tests::api::{Call, get, one, policies, policy};
+use tower_quota_tests::api::{Call, call, get, one, policies, policy};
 use tower_quota_tests::redis::Redis;
 use tower_quota_tests::server::eventually;
 
@@ -151,7 +151,9 @@ async fn a_ban_stops_one_caller_on_any_plan_and_spends_nothing(place: &Place) {
         );
     }
     assert_eq!(
-        app.send(&get("/").header("content-type", "application/grpc")).await.field("grpc-status"),
+        app.send(&call("POST", "/").header("content-type", "application/grpc"))
+            .await
+            .field("grpc-status"),
         "7"
     );
     assert_eq!(app.limiter.check("p", ME).await.unwrap_err().reason(), "banned");
@@ -237,7 +239,7 @@ async fn a_long_list_of_callers_is_read_whole() {
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
-async fn ended_orders_are_dropped_by_later_ones_and_a_full_server_says_that_it_takes_none() {
+async fn ended_orders_are_dropped_by_later_ones_and_a_full_server_takes_a_ban() {
     let place = Place::redis();
     let (app, server) = (place.app(&one("limit = '9/day'")), place.redis.as_ref().unwrap());
     for n in 0..40 {
@@ -247,21 +249,47 @@ async fn ended_orders_are_dropped_by_later_ones_and_a_full_server_says_that_it_t
     let list = &server.run::<Vec<String>>("KEYS *:list")[0];
     assert!(server.run::<u64>(&format!("ZCARD {list}")) < 20);
     server.run::<()>("CONFIG SET maxmemory 1");
-    let error = app.limiter.ban("p", ME, HOUR).await.unwrap_err();
-    assert!(format!("{error:?}").contains("out of memory"), "{error:?}");
+    app.limiter.ban("p", ME, HOUR).await.unwrap();
+    assert_eq!(app.send(&get("/")).await.status, 403);
+    assert!(app.limiter.unban("p", ME).await.unwrap());
 }
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
 async fn of_two_instances_that_know_of_an_ended_grant_only_one_writes_it_off() {
     let (server, clock) = (Redis::start(), ManualClock::new());
-    let [first, second] = [(); 2].map(|()| {
+    let start = || {
         let builder = Limiter::builder(policies(&one("limit = '10/day'"))).clock(clock.clone());
         Instance(builder.store(simulated(&server, clock.clone())).build().into())
-    });
+    };
+    let first = start();
     first.0.limiter().grant("p", ME, 90).await.unwrap();
+    let second = start();
     clock.advance(Duration::from_secs(43_200));
     assert_eq!(second.admitted(&get("/"), 120).await, 100);
     clock.advance(Duration::from_secs(86_400));
     assert_eq!([first.admitted(&get("/"), 9).await, second.admitted(&get("/"), 9).await], [5, 0]);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_change_to_one_order_does_not_have_an_instance_read_the_others() {
+    let (server, file) = (Redis::start(), one("limit = '999/s'; key = 'tenant'"));
+    let support = Instance::on(&server, &file);
+    for tenant in 0..1000 {
+        support.0.limiter().ban("p", format!("tenant-{tenant}"), None).await.unwrap();
+    }
+    let running = Instance::on(&server, &file);
+    let status = async |tenant| running.send(&get("/").tenant(tenant)).await.status;
+    assert_eq!(status("tenant-999").await, 403);
+
+    support.0.limiter().unban("p", "tenant-999").await.unwrap();
+    eventually("the ban is lifted", async || status("tenant-999").await == 200).await;
+    let sent = server.info("total_net_output_bytes");
+    support.0.limiter().ban("p", "acme", None).await.unwrap();
+    let has_ban = async || running.0.limiter().usage("p", "acme").await.unwrap().orders.len() == 1;
+    eventually("the ban arrives", has_ban).await;
+    assert_eq!((status("acme").await, status("tenant-0").await), (403, 403));
+    let sent = server.info("total_net_output_bytes") - sent;
+    assert!(sent < 30_000, "{sent} bytes");
 }

@@ -221,9 +221,15 @@ fn the_charges_of_a_dead_owner_stay_and_stop_counting_as_in_flight() {
                 sleep(Duration::from_secs(6));
                 assert!(other.get("/login").contains("retry-after: 1\r"), "{algorithm}");
                 drop(owner);
-                until("the caller is locked out", || {
-                    other.get("/login").contains("retry-after: 86400\r")
+                until("the charges are final", || {
+                    !other.get("/login").contains("retry-after: 1\r")
                 });
+                // They were never answered, so they start no block.
+                let answer = other.get("/login");
+                assert!(
+                    answer.contains(" 429 ") && !answer.contains("retry-after: 864"),
+                    "{answer}"
+                );
             });
         }
     });

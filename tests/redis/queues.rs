@@ -171,3 +171,18 @@ async fn a_hold_that_has_run_out_is_dropped_beside_one_that_lives() {
     server.run::<()>(&format!("ZADD {holds} 1 dead"));
     assert_eq!(s.peek(slot).await.standing.used, 1);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Redis; run scripts/test"]
+async fn requests_wait_for_refunds_on_other_instances_and_guesses_get_only_the_limit() {
+    use tower_quota_tests::api::{get, one};
+    let server = tower_quota_tests::redis::Redis::start();
+    let file = one("limit = '5/15min'; count_statuses = 404; block_for = '1h'; max_wait = '30s'");
+    let fleet = [(); 2].map(|()| crate::Instance::on(&server, &file));
+    for (status, served) in [(200, 20), (404, 5)] {
+        let call = get("/").answered(status);
+        let replies =
+            futures_util::future::join_all((0..20).map(|n| fleet[n % 2].send(&call))).await;
+        assert_eq!(replies.iter().filter(|reply| reply.status == status).count(), served);
+    }
+}

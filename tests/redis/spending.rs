@@ -125,7 +125,7 @@ async fn a_refusal_that_only_charges_in_flight_cause_is_short(place: &Place) {
     for algorithm in RATES {
         for block in ["", "block_for = '1h'"] {
             let app = place.app(&one(&format!(
-                "limit = '5/15min'; count_statuses = 401; algorithm = '{algorithm}'; {block}"
+                "limit = '5/15min'; count_statuses = 401; max_wait = '0s'; algorithm = '{algorithm}'; {block}"
             )));
             let login = async || app.limiter.admit(&get("/").request()).await.unwrap();
             login().await.finish(answer(401)).await;

@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Fault {
@@ -28,6 +29,7 @@ struct Shared {
     clients: Vec<TcpStream>,
     delayed: Vec<(TcpStream, Vec<u8>)>,
     replacement: Option<[String; 2]>,
+    latency: Duration,
 }
 
 impl Proxy {
@@ -71,6 +73,11 @@ impl Proxy {
         }
     }
 
+    /// Holds up everything by this long, in each direction.
+    pub fn delay_by(&self, latency: Duration) {
+        self.shared.lock().unwrap().latency = latency;
+    }
+
     /// Replaces the next `old` that passes by `new`, which is as long.
     pub fn replace_once(&self, old: String, new: String) {
         self.shared.lock().unwrap().replacement = Some([old, new]);
@@ -93,6 +100,8 @@ fn forward(mut from: TcpStream, mut to: TcpStream, fault: Fault, shared: &Mutex<
                 .map(|place| buffer[place..][..new.len()].copy_from_slice(new.as_bytes()))
                 .is_some()
         });
+        let latency = shared.lock().unwrap().latency;
+        thread::sleep(latency);
         is_struck |= shared.lock().unwrap().fault == fault;
         if is_struck && fault == Fault::DelayCommands {
             shared

@@ -145,9 +145,9 @@ impl Redis {
         keys
     }
 
-    /// How often a script has been run by its digest.
+    /// How often the script that decides has run. It begins with an `MGET`, which polling never sends.
     pub fn script_calls(&self) -> u64 {
-        self.calls_of("evalsha")
+        self.calls_of("mget")
     }
 
     /// How often the server has run `command`, in scripts too.

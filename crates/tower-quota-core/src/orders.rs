@@ -28,7 +28,7 @@ pub struct Record {
 #[derive(Debug, Default)]
 pub struct Orders {
     /// The list is empty and in use, so a request has nothing to do here.
-    is_empty: AtomicBool,
+    can_be_skipped: AtomicBool,
     /// `IN_USE`, `WATCHED` or `STALE`.
     state: AtomicU8,
     /// Zero until the store has been asked.
@@ -59,8 +59,8 @@ impl Orders {
 
     /// Whether a request can pass the orders by. One that cannot has to [say so](Self::note_use).
     #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.is_empty.load(Relaxed)
+    pub fn can_be_skipped(&self) -> bool {
+        self.can_be_skipped.load(Relaxed)
     }
 
     /// Rises with each change.
@@ -102,13 +102,13 @@ impl Orders {
         }
         let list = self.list.write().unwrap_or_else(PoisonError::into_inner);
         let has_moved = self.state.compare_exchange(from, to, Relaxed, Relaxed).is_ok();
-        self.update_is_empty(&list);
+        self.update_skipping(&list);
         has_moved
     }
 
-    fn update_is_empty(&self, list: &List) {
+    fn update_skipping(&self, list: &List) {
         let is_in_use = self.version() > 0 && self.state.load(Relaxed) == IN_USE;
-        self.is_empty.store(list.is_empty() && is_in_use, Relaxed);
+        self.can_be_skipped.store(list.is_empty() && is_in_use, Relaxed);
     }
 
     /// Whether the id of some record starts with `prefix`.
@@ -157,7 +157,7 @@ impl Orders {
         let mut list = self.list.write().unwrap_or_else(PoisonError::into_inner);
         let result = change(&mut list);
         self.version.fetch_add(1, Relaxed);
-        self.update_is_empty(&list);
+        self.update_skipping(&list);
         result
     }
 }

@@ -304,7 +304,8 @@ async fn status_takes_a_plan_and_an_anonymous_caller() {
     assert!(folder.run("reset p.toml p abc").out.contains("depends on the caller's plan"));
     assert_eq!(
         folder.run("status p.toml p abc --no-plan").out,
-        "2 left of 2 requests per day. A request would be admitted.\n"
+        "2 left of 2 requests per day. A request would be admitted.\n\
+         The store has never seen this caller, or not lately. Check how it is spelt.\n"
     );
 }
 
@@ -330,4 +331,39 @@ fn without_a_store_in_reach_they_say_why_and_create_no_file() {
         assert!(ran.code == 1 && ran.err.contains(cause), "{line}: {}", ran.err);
     }
     assert_eq!(std::fs::read_dir(folder.0.path()).unwrap().count(), 3);
+}
+
+#[tokio::test]
+async fn support_goes_by_a_limit_that_only_the_app_knows_and_says_whom_it_has_never_seen() {
+    let server = Server::start("store.file = 'quota.db'", "limit = '5/min'; key = 'tenant'").await;
+    let acme = || Caller::from("acme").limit("10/hour".parse::<tower_quota::Limit>().unwrap());
+    server.limiter.check("p", acme().cost(10)).await.unwrap();
+    let out = server.run("status p.toml p acme").await;
+    assert!(out.starts_with("0 left of 10 requests per hour. A request would be refused"), "{out}");
+    assert!(!out.contains("never seen"));
+    assert!(server.run("status p.toml p amce").await.contains("never seen this caller"));
+    assert_eq!(server.json("status p.toml p amce --json").await["seen"], false);
+
+    server.run("reset p.toml p acme").await;
+    server.has(0, 10).await;
+    assert!(
+        server
+            .run("override p.toml p acme --limit 100/hour")
+            .await
+            .contains("of 100 requests per hour")
+    );
+}
+
+#[tokio::test]
+async fn a_backup_of_a_running_server_is_a_store_file() {
+    let server =
+        Server::start("store.file = 'quota.db'", "limit = '10/month'; key = 'tenant'").await;
+    assert_eq!(server.passes("tenant=acme").await, 10);
+    assert_eq!(server.run("backup p.toml copy.db").await, "The store file is copied to copy.db.\n");
+    let file = std::fs::read_to_string(server.folder.0.path().join("p.toml")).unwrap();
+    let folder = server.folder.with("restored.toml", file.replace("quota.db", "copy.db"));
+    assert!(folder.run("status restored.toml p acme").out.starts_with("0 left of 10"));
+
+    let ran = Folder::new(&one("limit = '1/s'")).run("backup p.toml copy.db");
+    assert!(ran.code == 1 && ran.err.contains("no `store.file`"), "{}", ran.err);
 }

@@ -286,3 +286,40 @@ fn a_copy_in_another_folder_changes_nothing() {
     let ran = folder.with("next/p.toml", file).run("diff p.toml next/p.toml");
     assert_eq!(ran.out, "Nothing changes for clients.\n", "{}", ran.err);
 }
+
+#[test]
+fn diff_passes_no_change_of_proxies_or_of_what_an_outage_does() {
+    let (redis, policy) = ("[store.redis]\nurl = 'redis://127.0.0.1:1'\n", one("limit = '5/min'"));
+    let file = |before: &str, after: &str| format!("{before}\n{policy}{after}");
+    for (old, new) in [
+        (file("", ""), file("client_ip.trusted_proxies = '10.0.0.0/8'", "")),
+        (file("", ""), file("client_ip.trusted_proxies = []", "")),
+        (file("client_ip.hops = 1", ""), file("client_ip.hops = 2", "")),
+        (
+            file("client_ip.hops = 1", ""),
+            file("client_ip = { hops = 1, header = 'x-real-ip' }", ""),
+        ),
+        (file(redis, ""), file(&format!("{redis}on_failure = 'closed'"), "")),
+        (file(redis, ""), file(redis, "on_failure = 'open'")),
+    ] {
+        for (old, new) in [(&old, &new), (&new, &old)] {
+            let ran = Folder::new(old).with("new.toml", new).run("diff p.toml new.toml");
+            assert!(
+                ran.code < 2 && !ran.out.contains("Nothing changes"),
+                "{old}{new}{}{}",
+                ran.out,
+                ran.err
+            );
+        }
+    }
+}
+
+#[test]
+fn diff_says_that_a_rename_drops_orders() {
+    for new in ["limit = '5/min'", "limit = '6/min'"] {
+        let ran = Folder::new(&one("limit = '5/min'"))
+            .with("new.toml", policy("q", new))
+            .run("diff p.toml new.toml");
+        assert!(ran.out.contains("grants, overrides and bans"), "{}", ran.out);
+    }
+}

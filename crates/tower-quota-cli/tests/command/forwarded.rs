@@ -29,7 +29,9 @@ fn the_client_is_the_one_that_the_layer_finds() {
         r#"PEER:4000 [02/Mar/2026:10:00:00.000] fe be/s 0/0/0/0/1 200 1 - - ---- 1/1/0/0/0 0/0 {a.example|LIST} "GET / HTTP/1.1""#,
         "#Fields: date time c-ip cs-method cs-uri-stem cs(X-Forwarded-For)\n2026-03-02\t10:00:00\tPEER\tGET\t/\tLIST",
     ];
-    for client_ip in ["", "trusted_proxies = '10.0.0.0/8'", "hops = 1", "hops = 2"] {
+    for client_ip in
+        ["trusted_proxies = []", "trusted_proxies = '10.0.0.0/8'", "hops = 1", "hops = 2"]
+    {
         for (peer, list) in [
             ("10.0.0.9", "192.0.2.1"),
             ("10.0.0.9", "203.0.113.66, 192.0.2.1, 10.0.0.8"),

@@ -119,10 +119,10 @@ impl Log {
     }
 
     /// What has changed since the last save. Two entries of no cost come first: the time of the oldest entry, and
-    /// the time from which the rest replace those that were saved.
+    /// the time from which the rest replace those that were saved. An empty log has no entries here either.
     pub(crate) fn changes(&self) -> Self {
-        let oldest = self.entries.front().map_or(Micros::ZERO, |entry| entry.0);
-        let from = if self.is_empty() { Micros::ZERO } else { self.saved_until };
+        let Some(&(oldest, _)) = self.entries.front() else { return Self::default() };
+        let from = self.saved_until;
         let changed = self.entries.range(self.entries.partition_point(|entry| entry.0 < from)..);
         let entries = [(oldest, 0), (from, 0)].into_iter().chain(changed.copied()).collect();
         Self { entries, ..Self::default() }
@@ -130,7 +130,8 @@ impl Log {
 
     /// This log after those [`changes`](Self::changes).
     pub(crate) fn with_changes(mut self, mut changes: Self) -> Option<Self> {
-        let ((oldest, _), (from, _)) = (changes.entries.pop_front()?, changes.entries.pop_front()?);
+        let Some((oldest, _)) = changes.entries.pop_front() else { return Some(changes) };
+        let (from, _) = changes.entries.pop_front()?;
         let kept = self.entries.partition_point(|entry| entry.0 < from);
         let mut dropped: u64 = self.entries.drain(kept..).map(|entry| entry.1).sum();
         let aged = self.entries.partition_point(|entry| entry.0 < oldest);

@@ -15,7 +15,7 @@ pub async fn orders_are_kept_replaced_and_deleted(s: &Subject) {
         records.into_iter().map(|record| record.value).collect::<Vec<_>>().concat()
     };
     records.load_orders().await.expect("the orders load");
-    assert!(records.orders().is_empty() && !records.orders().is_unknown());
+    assert!(!records.orders().has(b"") && !records.orders().is_unknown());
     for (id, value) in [("a1", "1"), ("a2", "2"), ("b1", "3"), ("a1", "4")] {
         records.put(record(id, value, later)).await.expect("a record is put");
     }

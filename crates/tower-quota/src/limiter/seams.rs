@@ -66,7 +66,7 @@ fn adjust_and_ask(mut state: Unannounced, route: u64) -> Answer<Decided> {
 impl RequestState {
     #[inline(always)]
     pub(super) fn may_be_adjusted(&self) -> bool {
-        !self.compiled.orders.is_empty()
+        !self.compiled.orders.can_be_skipped()
     }
 
     /// Applies grants and overrides to the charges, and refuses a caller who is banned or blocked.

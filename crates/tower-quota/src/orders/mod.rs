@@ -48,16 +48,16 @@ impl Orders {
         }
     }
 
-    /// Whether it is known that there are none.
+    /// Whether it is known that there are none, and nothing has to be noted.
     #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.copy.is_empty()
+    pub(crate) fn can_be_skipped(&self) -> bool {
+        self.copy.can_be_skipped()
     }
 
     /// Whether the charge has an order, or may have one that is yet to be loaded.
     pub(crate) fn may_concern(&self, charge: &Charge) -> bool {
         self.copy.note_use();
-        !self.is_empty() && (self.copy.is_unknown() || self.copy.has(&self.prefix(charge)))
+        !self.can_be_skipped() && (self.copy.is_unknown() || self.copy.has(&self.prefix(charge)))
     }
 
     /// Whether a request with these charges has to wait for the orders to load. One that is only under local or
@@ -166,7 +166,7 @@ impl Orders {
 
     /// The caller's orders in this process's copy, those that are over too.
     fn orders_of(&self, charge: &Charge) -> Vec<Order> {
-        if self.is_empty() {
+        if self.can_be_skipped() {
             return Vec::new();
         }
         self.copy
