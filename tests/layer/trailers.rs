@@ -40,7 +40,7 @@ fn start(
 
 fn admitted(flavour: &'static str, frames: fn() -> Vec<Frame<Bytes>>) -> usize {
     let api = Api::new(&one("limit = '2/min'; count_statuses = 401"));
-    (0..5).filter_map(|_| start(&api, flavour, frames)).map(|body| now(body.collect())).count()
+    (0..5).filter_map(|_| start(&api, flavour, frames)).flat_map(|body| now(body.collect())).count()
 }
 
 #[test]

@@ -15,7 +15,7 @@
 -- room, or if a newer copy has been written back.
 
 local call = redis.call
-local now, most, version, copied, has_more = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3], tonumber(ARGV[4]), ARGV[5] == '1'
+local now, most, version, copied, has_more = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3], tonumber(ARGV[4]) or 0, ARGV[5] == '1'
 local MOST_CHANGES, SECOND = 10000, 1000000
 
 -- Servers differ in whether a score comes as text or as a number.

@@ -109,11 +109,8 @@ fn held_up<'a>(state: &'a RequestState, decision: &Decision) -> Option<(&'a Char
             Verdict::Refused { wait }
                 if outcome.awaits_refunds && policy.refund_wait > Micros::ZERO =>
             {
-                if found.is_none_or(|(other, _)| {
-                    policy.refund_wait < policies[other.policy].refund_wait
-                }) {
-                    found = Some((charge, wait));
-                }
+                let wait_of = |(charge, _): &(&Charge, Micros)| policies[charge.policy].refund_wait;
+                found = found.into_iter().chain([(charge, wait)]).min_by_key(wait_of);
             }
             // The store has a queue for slots.
             Verdict::Refused { .. } if charge.is_slot() && policy.rule.max_wait > Micros::ZERO => {}
