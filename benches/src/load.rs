@@ -8,9 +8,6 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
-/// A caller gives up after this long, and closes its connection.
-const DEADLINE: Duration = Duration::from_millis(500);
-
 /// A path and a tenant. The first two are each a tenth of the capacity.
 const KINDS: [(&str, &str); 3] = [("/checkout", "big"), ("/", "quiet"), ("/", "big")];
 
@@ -26,11 +23,21 @@ pub(crate) struct Sent {
 
 type Idle = Arc<Mutex<Vec<TcpStream>>>;
 
+/// Who sends the load.
+#[derive(Clone, Copy)]
+pub(crate) struct Callers {
+    /// Each gives up after this long, and closes its connection.
+    pub(crate) patience: Duration,
+    /// So many tenants share the load of the big one.
+    pub(crate) tenants: u32,
+}
+
 /// Sends each of `stretches`: its seconds, and its load as a multiple of `capacity`.
 pub(crate) async fn offer(
     server: SocketAddr,
     capacity: f64,
     stretches: &[(f64, f64)],
+    callers: Callers,
 ) -> Vec<Sent> {
     let (mut random, mut tasks, idle) =
         (fastrand::Rng::with_seed(1), JoinSet::new(), Idle::default());
@@ -40,10 +47,16 @@ pub(crate) async fn offer(
         while at < end {
             tokio::time::sleep_until((start + Duration::from_secs_f64(at)).into()).await;
             let (kind, idle) = (((random.f64() * load * 10.0) as usize).min(2), Arc::clone(&idle));
+            let (path, name) = KINDS[kind];
+            let tenant = format!(
+                "{name}{}",
+                if name == "big" { tasks.len() as u32 % callers.tenants } else { 0 }
+            );
             tasks.spawn(async move {
                 let left = Instant::now();
                 let answer =
-                    tokio::time::timeout(DEADLINE, request(server, KINDS[kind], idle)).await;
+                    tokio::time::timeout(callers.patience, request(server, (path, &tenant), idle))
+                        .await;
                 Sent {
                     at,
                     kind,

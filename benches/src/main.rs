@@ -50,6 +50,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("redis", redis::decisions),
     ("leases", leases::beside_exact),
     ("overload", overload::surge),
+    ("cold", overload::cold_start),
     ("surge", overload::plot),
     ("client", client::beside_retry),
     ("quota", client::whole_quota),

@@ -18,7 +18,7 @@ use tower_quota::RateLimitLayer;
 use tower_resilience_adaptive::{AdaptiveLimiterLayer, Aimd};
 
 use crate::Error;
-use crate::load::{Sent, offer, p99};
+use crate::load::{Callers, Sent, offer, p99};
 use crate::report::Report;
 
 const ADAPTIVE: &str = "
@@ -32,6 +32,7 @@ const ADAPTIVE: &str = "
 const WARM: f64 = 2.0;
 const SETTLE: f64 = 3.0;
 const MEASURE: f64 = 5.0;
+const CALLERS: Callers = Callers { patience: Duration::from_millis(500), tenants: 1 };
 
 #[derive(Clone, Copy)]
 enum Backend {
@@ -39,6 +40,8 @@ enum Backend {
     Database,
     /// One thread, and 5 ms of work for a request.
     Processor,
+    /// Eight connections, and 200 ms for a query, which ends when its caller goes.
+    SlowDatabase,
 }
 
 #[derive(Clone, Copy)]
@@ -54,16 +57,16 @@ enum Shedder {
 
 impl Backend {
     fn name(self) -> &'static str {
-        ["database", "processor"][self as usize]
+        ["database", "processor", "slow database"][self as usize]
     }
 
     fn time(self) -> Duration {
-        Duration::from_millis([20, 5][self as usize])
+        Duration::from_millis([20, 5, 200][self as usize])
     }
 
     /// Requests a second. tokio's timer makes a query a millisecond longer.
     fn capacity(self) -> f64 {
-        [8.0 / 0.021, 1.0 / 0.005][self as usize]
+        [8.0 / 0.021, 1.0 / 0.005, 8.0 / 0.201][self as usize]
     }
 
     fn router(self) -> Router {
@@ -77,6 +80,10 @@ impl Backend {
                     drop(connection);
                 });
                 drop(query.await);
+            }
+            Self::SlowDatabase => {
+                let _connection = connections.acquire().await;
+                tokio::time::sleep(self.time()).await;
             }
             Self::Processor => {
                 let start = Instant::now();
@@ -120,15 +127,24 @@ impl Backend {
         })
     }
 
-    /// The server has one thread and the callers another.
     fn run(self, shedder: Shedder, stretches: &[(f64, f64)]) -> Result<Vec<Sent>, Error> {
+        self.run_with(CALLERS, shedder, stretches)
+    }
+
+    /// The server has one thread and the callers another.
+    fn run_with(
+        self,
+        who: Callers,
+        shedder: Shedder,
+        stretches: &[(f64, f64)],
+    ) -> Result<Vec<Sent>, Error> {
         let server = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let listener = server.block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))?;
         let address = listener.local_addr()?;
         server
             .spawn(axum::serve(listener, self.behind(shedder)?.into_make_service()).into_future());
         let callers = Builder::new_current_thread().enable_all().build()?;
-        Ok(callers.block_on(offer(address, self.capacity(), stretches)))
+        Ok(callers.block_on(offer(address, self.capacity(), stretches, who)))
     }
 
     /// The share of the capacity that was served in time, from `start` on for `seconds`.
@@ -231,6 +247,37 @@ pub(crate) fn surge(report: &mut Report) -> Result<(), Error> {
         "Service, load, limiter | goodput | p99 | critical served | quiet tenant served",
         &rows,
     )
+}
+
+/// A process that starts under three times its capacity.
+pub(crate) fn cold_start(report: &mut Report) -> Result<(), Error> {
+    let mut rows = Vec::new();
+    for service in [Backend::SlowDatabase, Backend::Database] {
+        let time = service.time().as_secs_f64();
+        for (name, patience) in [("patient", 1000), ("give up after 5 handler times", 5)] {
+            let callers = Callers { patience: patience * service.time(), tenants: 20 };
+            let mut row = format!("{}, {name}", service.name());
+            for shedder in [Shedder::Ours, Shedder::None] {
+                let mut sent = service.run_with(callers, shedder, &[(75.0 * time, 3.0)])?;
+                sent.retain(|sent| sent.served.is_some_and(|seconds| seconds <= 5.0 * time));
+                let goodput = |start: u32, span: f64| {
+                    service.goodput(&sent, f64::from(start) * time, span * time)
+                };
+                if let Shedder::Ours = shedder {
+                    let reached =
+                        (0..60).rev().take_while(|&start| goodput(start, 10.0) >= 0.8).last();
+                    write!(
+                        row,
+                        " | {}",
+                        reached.map_or("-".to_owned(), |start| start.to_string())
+                    )?;
+                }
+                write!(row, " | {:.0}%", 100.0 * goodput(25, 50.0))?;
+            }
+            rows.push(row);
+        }
+    }
+    report.table("Service, callers | handler times until 80% | goodput from 25 to 75 | the same with no limiter", &rows)
 }
 
 /// Plots what is served in time through a surge, with and without the policy.

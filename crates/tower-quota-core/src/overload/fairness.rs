@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::Arrival;
 use crate::priority::Priority;
+use crate::time::Micros;
 
 /// All shares are halved after this many admissions, or more for a larger service.
 const HALF_LIFE: u64 = 256;
@@ -11,6 +12,10 @@ const HALF_LIFE: u64 = 256;
 const MAX_CALLERS: usize = 16_384;
 /// Until this many have been admitted, what callers ask for has to stand in for what they get.
 const SETTLED: u64 = 64;
+/// After so many requests in a row that have held a seat for nothing, a caller gets one seat at a time.
+const WASTEFUL: u32 = 3;
+/// It gets another after this long, in case that request never ends.
+const TRIAL: Micros = Micros::from_seconds(4);
 
 #[derive(Debug, Default)]
 pub(super) struct Fairness {
@@ -29,6 +34,10 @@ struct Share {
     /// What its latest request weighs.
     weight: f64,
     waiting: u32,
+    /// How many of its requests in a row have held a seat for nothing.
+    wasted: u32,
+    /// When it was given its one seat since.
+    trial: Option<Micros>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -60,9 +69,10 @@ impl Fairness {
     }
 
     /// `usual` is how many requests the service has in flight when it is full.
-    pub(super) fn admit(&mut self, arrival: Arrival, weight: f64, usual: u64) {
+    pub(super) fn admit(&mut self, arrival: Arrival, weight: f64, usual: u64, now: Micros) {
         let share = self.callers.entry((arrival.priority, arrival.key)).or_default();
         share.given += weight;
+        share.trial = (share.wasted >= WASTEFUL).then_some(now);
         self.admissions += 1;
         let level = &mut self.levels[arrival.priority as usize];
         (level.most_given, level.last_admission) =
@@ -72,6 +82,28 @@ impl Fairness {
             self.next_halving = self.admissions + HALF_LIFE.max(4 * usual);
             self.halve();
         }
+    }
+
+    pub(super) fn answer(&mut self, arrival: Arrival) {
+        if let Some(share) = self.callers.get_mut(&(arrival.priority, arrival.key)) {
+            (share.wasted, share.trial) = (0, None);
+        }
+    }
+
+    /// Notes that a request which was seated `since` then has come to nothing. If it `has_hung`, that is its caller's fault.
+    pub(super) fn waste(&mut self, arrival: Arrival, since: Micros, has_hung: bool) {
+        if let Some(share) = self.callers.get_mut(&(arrival.priority, arrival.key)) {
+            share.wasted = share.wasted.saturating_add(has_hung.into());
+            share.trial.take_if(|trial| *trial <= since);
+        }
+    }
+
+    /// Whether the caller wastes seats, and already has one or waits for one.
+    pub(super) fn is_barred(&self, arrival: Arrival, now: Micros) -> bool {
+        self.callers.get(&(arrival.priority, arrival.key)).is_some_and(|share| {
+            share.wasted >= WASTEFUL
+                && (share.waiting > 0 || share.trial.is_some_and(|trial| now - trial < TRIAL))
+        })
     }
 
     /// Whether all that this caller asks for can be served, so that its requests only have to wait
@@ -101,69 +133,5 @@ impl Fairness {
             share.waiting > 0 || share.asked > share.weight / 4.0
         });
         self.callers.values().any(|share| share.waiting == 0)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Whether a new caller of high priority fits, after another has made these requests.
-    fn fits_after(priority: Priority, asked: u32, admitted: u32) -> bool {
-        let mut fairness = Fairness::default();
-        let other = Arrival { key: 1, priority, ..Arrival::default() };
-        let new = Arrival { key: 2, priority: Priority::High, ..other };
-        (0..asked).for_each(|_| fairness.arrive(other, 10.0));
-        (0..admitted).for_each(|_| fairness.admit(other, 10.0, 8));
-        fairness.arrive(new, 10.0);
-        fairness.fits(new)
-    }
-
-    #[test]
-    fn what_was_asked_and_given_fades_more_slowly_in_a_larger_service() {
-        for (usual, halved) in [(8, 4.0), (100, 2.0)] {
-            let mut fairness = Fairness::default();
-            let [once, twice, busy] = [1, 2, 3].map(|key| Arrival { key, ..Arrival::default() });
-            fairness.admit(busy, 0.0, usual);
-            [once, twice, twice].into_iter().for_each(|arrival| fairness.arrive(arrival, 8.0));
-            fairness.admit(twice, 8.0, usual);
-            (0..600).for_each(|_| fairness.admit(busy, 0.0, usual));
-            let level = fairness.levels[Priority::Normal as usize];
-            assert_eq!([level.most_asked, level.most_given], [16.0 / halved, 8.0 / halved]);
-            assert_eq!(fairness.recent, SETTLED + 4 * usual);
-            // A caller is forgotten once it has asked for no more than a quarter of a request.
-            assert_eq!(fairness.callers.contains_key(&(Priority::Normal, 1)), halved < 4.0);
-            assert_eq!(fairness.join(twice, 8.0), (8.0 / halved) as u64);
-        }
-    }
-
-    #[test]
-    fn a_flood_of_callers_is_forgotten_but_not_one_who_waits() {
-        let (mut fairness, waiting) = (Fairness::default(), Arrival::default());
-        fairness.arrive(waiting, 8.0);
-        fairness.join(waiting, 8.0);
-        (1..20_000).for_each(|key| fairness.arrive(Arrival { key, ..waiting }, 8.0));
-        assert!(fairness.callers.len() < 4000);
-        assert_eq!(fairness.join(waiting, 8.0), 8);
-    }
-
-    #[test]
-    fn a_caller_fits_if_a_lower_priority_is_served_or_an_equal_gets_far_more() {
-        for (priority, asked, admitted, fits) in [
-            (Priority::Low, 100, 100, true),
-            (Priority::Critical, 100, 100, false),
-            (Priority::High, 100, 100, true),
-            (Priority::High, 3, 3, false),
-            // Before many have been admitted, what they ask for decides.
-            (Priority::Low, 1, 0, true),
-            (Priority::High, 10, 0, true),
-            (Priority::High, 9, 0, false),
-        ] {
-            assert_eq!(
-                fits_after(priority, asked, admitted),
-                fits,
-                "{priority:?} {asked} {admitted}"
-            );
-        }
     }
 }

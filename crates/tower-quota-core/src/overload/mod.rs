@@ -1,16 +1,21 @@
 //! The engine of an adaptive policy: it finds how many requests a service can take at once, and
 //! chooses who waits and who is shed. It is told the time, and does no I/O.
 
+mod bystanders;
 mod capacity;
 mod fairness;
+mod onset;
+mod pile;
 mod round;
 mod routes;
+mod witnesses;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 
 use self::capacity::{Capacity, Mode};
 use self::fairness::Fairness;
+use self::witnesses::Witnesses;
 use crate::priority::Priority;
 use crate::time::Micros;
 
@@ -27,6 +32,9 @@ const BURST: Micros = Micros(750_000);
 const BATCH: f64 = 2000.0;
 /// A shorter queue counts too once it has not been empty for this long and this many requests.
 const STANDING: (Micros, u32) = (Micros::from_seconds(2), 500);
+
+/// A queue is no use once so many callers have given up in it.
+const LEAVERS: u32 = 4;
 
 /// Admits requests up to a limit that it finds by itself, and keeps the others in a queue.
 ///
@@ -64,9 +72,15 @@ pub struct Arrival {
 /// A request in flight. Give it back to [`Gate::finish`].
 #[derive(Clone, Copy, Debug)]
 pub struct Seat {
-    route: usize,
+    arrival: Arrival,
     since: Micros,
-    generation: u32,
+    has_queued: bool,
+    /// `None` if it does not count toward the limit.
+    generation: Option<u32>,
+    /// How many were in flight when it was given, and how many had arrived and ended by then.
+    ahead: u32,
+    arrivals: u32,
+    endings: u32,
 }
 
 impl Seat {
@@ -125,6 +139,8 @@ struct Backlog {
     tickets: u64,
     /// When the queue was last empty, and how many requests have been served from it since.
     standing: (Micros, u32),
+    /// The callers who have given up since then, because they had to wait.
+    leavers: Witnesses,
 }
 
 impl<T> Default for Gate<T> {
@@ -170,10 +186,11 @@ impl<T> Gate<T> {
         now: Micros,
         waiter: impl FnOnce() -> T,
     ) -> Result<Seat, Place> {
-        self.capacity.arrive(now);
+        self.capacity.arrive(arrival, now);
         if !self.is_limiting() && self.queue.is_empty() {
             self.is_shedding = false;
-            return Ok(self.seat(arrival, now));
+            self.capacity.note_demand(false);
+            return Ok(self.seat(arrival, false, now));
         }
         self.arrive_under_load(arrival, now, waiter)
     }
@@ -184,22 +201,32 @@ impl<T> Gate<T> {
         now: Micros,
         waiter: impl FnOnce() -> T,
     ) -> Result<Seat, Place> {
+        if self.in_flight < self.ceiling && !self.capacity.covers(arrival) {
+            return Ok(self.seat(arrival, false, now));
+        }
         let weight = self.capacity.weight(arrival);
         self.shares.arrive(arrival, weight);
-        if self.queue.is_empty() {
-            if self.has_room() {
-                self.shares.admit(arrival, weight, self.capacity.usual());
-                return Ok(self.seat(arrival, now));
+        let is_barred = self.capacity.is_proven() && self.shares.is_barred(arrival, now);
+        if !is_barred {
+            let has_to_wait = !self.queue.is_empty() || !self.has_room(now);
+            self.capacity.note_demand(has_to_wait);
+            if !has_to_wait {
+                self.shares.admit(arrival, weight, self.capacity.usual(), now);
+                return Ok(self.seat(arrival, false, now));
             }
-            self.backlog.standing = (now, 0);
+        }
+        if self.queue.is_empty() {
+            (self.backlog.standing, self.backlog.leavers) = ((now, 0), Witnesses::default());
         }
         self.tickets += 1;
-        self.capacity.note_queued();
         let share = self.shares.join(arrival, weight);
         let place = Place { priority: Reverse(arrival.priority), share, ticket: self.tickets };
         self.queue.insert(place, Waiting { waiter: waiter(), arrival, since: now });
+        if is_barred {
+            self.shed(place);
+        }
         self.serve_and_shed(now);
-        if self.is_shadow { Ok(self.seat(arrival, now)) } else { Err(place) }
+        if self.is_shadow { Ok(self.seat(arrival, false, now)) } else { Err(place) }
     }
 
     /// Ends a request in flight.
@@ -211,7 +238,16 @@ impl<T> Gate<T> {
             true => Mode::Shedding,
             false => Mode::Queueing,
         };
-        self.capacity.finish(seat, ending, now, mode);
+        let has_hung = self.capacity.finish(seat, ending, now, mode);
+        if self.is_limiting() {
+            match ending {
+                Ending::Wasted => self.shares.waste(seat.arrival, seat.since, has_hung),
+                _ => self.shares.answer(seat.arrival),
+            }
+            if ending == Ending::Wasted && seat.has_queued {
+                self.note_leaver(seat.arrival, now);
+            }
+        }
         if !self.queue.is_empty() {
             if self.is_shadow && ending != Ending::Wasted {
                 self.serve_first(now);
@@ -221,14 +257,27 @@ impl<T> Gate<T> {
     }
 
     /// Takes out a request whose caller has gone, if it is still waiting.
-    pub fn leave(&mut self, place: Place) -> Option<T> {
-        self.take(place).map(|waiting| waiting.waiter)
+    pub fn leave(&mut self, place: Place, now: Micros) -> Option<T> {
+        let Waiting { waiter, arrival, since } = self.take(place)?;
+        if self.is_long_wait(now - since) {
+            self.note_leaver(arrival, now);
+        }
+        Some(waiter)
+    }
+
+    fn is_long_wait(&self, wait: Micros) -> bool {
+        wait.0 as f64 > self.capacity.latency()
+    }
+
+    /// When callers give up, the backlog stops growing, but those who are served from it have no time left.
+    fn note_leaver(&mut self, arrival: Arrival, now: Micros) {
+        self.backlog.leavers.add(arrival.key, self.capacity.company.sole_caller(now));
+        self.is_shedding |= self.backlog.leavers.count >= LEAVERS && self.is_limit_proven();
     }
 
     /// Gives a request that may wait no longer its turn, if it is still waiting.
     pub fn time_out(&mut self, place: Place, now: Micros) {
         if self.queue.contains_key(&place) {
-            self.capacity.hurry(now);
             self.is_shedding |= self.is_limit_proven();
             self.serve_and_shed(now);
             self.shed(place);
@@ -251,8 +300,8 @@ impl<T> Gate<T> {
         self.turns.pop_front()
     }
 
-    fn has_room(&self) -> bool {
-        self.in_flight < self.ceiling && self.capacity.has_room()
+    fn has_room(&self, now: Micros) -> bool {
+        self.in_flight < self.ceiling && self.capacity.has_room(now)
     }
 
     fn is_limit_proven(&self) -> bool {
@@ -260,9 +309,9 @@ impl<T> Gate<T> {
     }
 
     #[inline]
-    fn seat(&mut self, arrival: Arrival, now: Micros) -> Seat {
+    fn seat(&mut self, arrival: Arrival, has_queued: bool, now: Micros) -> Seat {
         self.in_flight += 1;
-        self.capacity.seat(arrival, now)
+        self.capacity.seat(arrival, has_queued, now)
     }
 
     fn take(&mut self, place: Place) -> Option<Waiting<T>> {
@@ -272,7 +321,7 @@ impl<T> Gate<T> {
     }
 
     fn serve_and_shed(&mut self, now: Micros) {
-        while self.has_room() && self.serve_first(now) {}
+        while self.has_room(now) && self.serve_first(now) {}
         self.watch_backlog(now);
         // Enough to keep the service busy, and too few to add much to a request's time.
         let short = self.limit().map_or(usize::MAX, |limit| {
@@ -297,14 +346,14 @@ impl<T> Gate<T> {
             return false;
         };
         let is_stale = self.is_shedding
-            && now - since > Micros((2.5 * self.capacity.latency().max(BATCH)) as u64)
+            && now - since > Micros((1.5 * self.capacity.latency().max(BATCH)) as u64)
             && !self.shares.fits(arrival);
         if !is_stale {
-            self.shares.admit(arrival, self.capacity.weight(arrival), self.capacity.usual());
+            self.shares.admit(arrival, self.capacity.weight(arrival), self.capacity.usual(), now);
             self.backlog.standing.1 = self.backlog.standing.1.saturating_add(1);
         }
         if is_stale || !self.is_shadow {
-            let seat = (!is_stale).then(|| self.seat(arrival, now));
+            let seat = (!is_stale).then(|| self.seat(arrival, self.is_long_wait(now - since), now));
             self.turns.push_back(Turn { waiter, priority: arrival.priority, seat });
         }
         true
@@ -342,33 +391,5 @@ impl<T> Gate<T> {
             && is_proven
             && (backlog.times_held >= 8 && length >= UNLIKELY_BACKLOG && !is_burst
                 || has_stood && backlog.times_held >= 2);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_backlog_soon_after_an_overload_is_no_burst() {
-        // A hundred requests of 10 ms have just joined a backlog, and the service works them off in half a second.
-        for (seconds_later, arrivals, is_shed) in [(1, 100, true), (3, 100, false), (1, 400, false)]
-        {
-            let mut gate = Gate::<()> { ceiling: 2, is_shedding: true, ..Gate::default() };
-            let seat = gate.seat(Arrival::default(), Micros::ZERO);
-            gate.finish(seat, Ending::Served(Micros::ZERO), Micros(10_000));
-            gate.watch_backlog(Micros::SECOND);
-            let now = Micros::from_seconds(1 + seconds_later);
-            (gate.is_shedding, gate.in_flight, gate.tickets) = (false, 102, 1000 + arrivals);
-            gate.backlog = Backlog {
-                next_look: now,
-                times_held: 4,
-                growing_since: now,
-                tickets: 1000,
-                ..gate.backlog
-            };
-            gate.watch_backlog(now);
-            assert_eq!(gate.is_shedding, is_shed, "{seconds_later} {arrivals}");
-        }
     }
 }

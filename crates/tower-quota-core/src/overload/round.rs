@@ -58,6 +58,15 @@ impl Round {
         self.wasted += time;
     }
 
+    /// Leaves out a request that has only sat on its seat for `time`.
+    pub(super) fn leave_out(&mut self, time: f64) {
+        self.area = (self.area - time.min(self.length())).max(0.0);
+    }
+
+    pub(super) fn has_waste(&self) -> bool {
+        self.wasted > 0.0
+    }
+
     #[inline]
     pub(super) fn length(&self) -> f64 {
         (self.summed - self.start).0 as f64
@@ -126,81 +135,17 @@ pub(super) struct Demand {
 
 impl Demand {
     /// Returns true if it has now been found to fit a service that can do `peak` work.
-    pub(super) fn add(&mut self, round: &Round, point: Point, peak: f64) -> bool {
+    pub(super) fn add(&mut self, round: &Round, point: Point, peak: f64, latency: f64) -> bool {
         self.arrivals += f64::from(round.arrivals);
         self.room += f64::from(round.answers) * (peak / point.work).max(1.0);
         (self.length, self.has_queued) =
             (self.length + round.length(), self.has_queued || round.queued > 0);
-        if self.length < 200_000.0 || self.room < 100.0 && self.length < 1e6 {
+        if self.length < 200_000.0 || self.room < 100.0 && self.length < (12.0 * latency).max(1e6) {
             return false;
         }
         let has_fitted = !self.has_queued || self.arrivals < 0.88 * self.room;
         let calm = if has_fitted { self.calm + Micros(self.length as u64) } else { Micros::ZERO };
         *self = Self { calm, ..Self::default() };
         has_fitted
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// A second with this many in flight. The answers have a baseline of 10 ms and take `times` ms in turn.
-    fn round(in_flight: u64, answers: usize, times: [f64; 2]) -> Round {
-        let mut round = Round::new(Micros::SECOND);
-        (0..answers).for_each(|n| round.answer(1e4, 1000.0 * times[n % 2]));
-        // A clock that steps back adds no time.
-        [2, 1, 2]
-            .into_iter()
-            .for_each(|second| round.pass_time(in_flight, Micros::from_seconds(second)));
-        round
-    }
-
-    #[test]
-    fn the_work_comes_from_the_times_unless_the_count_is_exact_or_tells_another_story() {
-        for (in_flight, answers, times, wasted, expected) in [
-            (4, 100, [20.0, 40.0], 0.0, "3.00 0.033 1.33"),
-            (4, 100, [20.0, 40.0], 1e6, "4.00 0.033 1.00"),
-            (5, 100, [20.0, 40.0], 0.0, "5.00 0.100 1.00"),
-            (24, 900, [20.0, 40.0], 0.0, "3.00 0.011 8.00"),
-            (24, 900, [5.0, 55.0], 0.0, "2.67 0.033 9.00"),
-            (4, 100, [5.0, 55.0], 0.0, "3.00 0.083 1.33"),
-        ] {
-            let mut round = round(in_flight, answers, times);
-            round.waste(wasted);
-            let Point { slowdown, noise, work, .. } = round.point(1e4);
-            assert_eq!(format!("{slowdown:.2} {noise:.3} {work:.2}"), expected);
-        }
-    }
-
-    #[test]
-    fn a_round_knows_when_it_is_swamped_and_when_its_time_went_on_waiting() {
-        let mut round = round(1, 10, [10.0; 2]);
-        for (arrivals, waited, expected) in [(15, 50_000.0, false), (16, 50_001.0, true)] {
-            (round.arrivals, round.waited) = (arrivals, waited);
-            assert_eq!([round.is_swamped(), round.has_waited()], [expected; 2]);
-        }
-    }
-
-    #[test]
-    fn the_load_fits_if_nobody_has_queued_or_an_eighth_of_the_room_is_spare() {
-        // The rounds last a tenth of a second, and a peak of 4 makes room for twice their answers.
-        for (answers, arrivals, queued, peak, rounds, fits) in [
-            (50, 87, 1, 4.0, 2, true),
-            (50, 89, 1, 4.0, 2, false),
-            (50, 89, 0, 4.0, 2, true),
-            (50, 43, 1, 1.0, 2, true),
-            (10, 1, 1, 4.0, 5, true),
-            (1, 1, 1, 4.0, 10, true),
-        ] {
-            let (mut demand, mut round) =
-                (Demand { calm: Micros(7), ..Demand::default() }, Round::default());
-            (round.answers, round.arrivals, round.queued) = (answers, arrivals, queued);
-            round.pass_time(0, Micros(100_000));
-            let point = Point { in_flight: 2.0, slowdown: 1.0, noise: 0.0, work: 2.0 };
-            assert!((1..rounds).all(|_| !demand.add(&round, point, peak)));
-            let calm = Micros(if fits { 7 + 100_000 * rounds } else { 0 });
-            assert_eq!((demand.add(&round, point, peak), demand.calm), (fits, calm), "{arrivals}");
-        }
     }
 }

@@ -1,8 +1,10 @@
 //! The adaptive gate on simulated time: seeded services of many shapes, and the failures that users
 //! of other load shedders have reported. `SEEDS=100` tries more.
 
+mod hang_ups;
 mod model;
 mod queue;
+mod slowdowns;
 
 use tower_quota_core::Priority;
 
@@ -70,15 +72,26 @@ fn sheds_nothing(tallies: &[Tally]) -> Result<(), String> {
 }
 
 fn for_each(shapes: &[Shape], scenario: impl Fn(Shape, &mut Model) -> Result<(), String>) {
+    for_cases(shapes, &[()], |shape, (), model| scenario(shape, model));
+}
+
+fn for_cases<C: Copy + std::fmt::Debug>(
+    shapes: &[Shape],
+    cases: &[C],
+    scenario: impl Fn(Shape, C, &mut Model) -> Result<(), String>,
+) {
     let seeds = std::env::var("SEEDS").map_or(2, |seeds| seeds.parse().unwrap());
     let mut failures = Vec::new();
     for &shape in shapes {
-        let run =
-            |seed| Some((seed, scenario(shape, &mut Model::new(seed, shape.0, shape.2)).err()?));
-        let failed: Vec<_> = (0..seeds).filter_map(run).collect();
-        failures.extend(failed.first().map(|first| {
-            format!("{shape:?}: {} of {seeds} seeds, such as {first:?}", failed.len())
-        }));
+        for &case in cases {
+            let run = |seed| {
+                Some((seed, scenario(shape, case, &mut Model::new(seed, shape.0, shape.2)).err()?))
+            };
+            let failed: Vec<_> = (0..seeds).filter_map(run).collect();
+            failures.extend(failed.first().map(|first| {
+                format!("{shape:?}, {case:?}: {} of {seeds} seeds, such as {first:?}", failed.len())
+            }));
+        }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
@@ -132,7 +145,7 @@ fn nothing_is_shed_at_seven_tenths_of_the_capacity() {
 #[test]
 fn a_start_under_overload_finds_the_capacity() {
     for_all(|shape, model| {
-        model.run(shape.settling().max(90.0 * shape.1), &shape.load(3.0));
+        model.run(shape.settling(), &shape.load(3.0));
         shape.copes(model, &shape.load(3.0)).map(drop)
     });
 }
@@ -341,10 +354,37 @@ fn a_service_that_thrashes_is_kept_near_its_peak() {
 }
 
 #[test]
+fn a_service_that_shares_its_time_among_all_requests_is_overloaded_without_a_queue() {
+    // The load before, and how many times as many requests come, each how many times as slow.
+    let cases = [(0.0, 3.0, 1.0), (0.5, 3.0, 1.0), (0.5, 0.5, 5.0)];
+    for_cases(
+        &[SHAPES[0], SHAPES[1], SHAPES[6]],
+        &cases,
+        |shape, (before, load, slower), model| {
+            model.time_slice = shape.1 / 4.0;
+            model.run(if before > 0.0 { 5.0 } else { 0.0 }, &shape.load(before));
+            let (now, flows) = (
+                Shape(shape.0, shape.1 * slower, shape.2),
+                [flow(load * shape.capacity(), shape.1 * slower)],
+            );
+            model.run(4.0 * now.settling(), &flows);
+            // Small requests get through first after each change, so the limit is found less exactly than with a queue.
+            let all = Tally::all(&model.run(20.0, &flows));
+            let (goodput, p99) =
+                (all.times.len() as f64 / 20.0 / now.capacity(), all.p99() / now.unloaded_p99());
+            require(
+                all.served() < 0.5 && goodput > 0.7 && p99 < 16.0,
+                format!("goodput {goodput:.2}, p99 {p99:.1} times the unloaded"),
+            )
+        },
+    );
+}
+
+#[test]
 fn requests_that_hang_do_not_close_the_gate_for_good() {
     for_each(&SHAPES[..2], |shape, model| {
         model.run(5.0, &shape.load(0.5));
-        let hanging = Flow { is_direct: true, ..flow(0.5 * shape.capacity(), 1e6) };
+        let hanging = Flow { is_direct: true, ..flow(0.5 * shape.capacity(), 1e9) };
         model.run(5.0, &[hanging]);
         let limit = model.gate.limit();
         require(limit.is_some_and(|limit| (6..=10).contains(&limit)), format!("{limit:?}"))?;

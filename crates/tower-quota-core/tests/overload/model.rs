@@ -16,7 +16,7 @@ pub(crate) enum Spread {
     LogNormal(f64),
 }
 
-/// Requests of one kind, from one caller.
+/// Requests of one kind.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Flow {
     pub(crate) per_second: f64,
@@ -24,6 +24,10 @@ pub(crate) struct Flow {
     pub(crate) route: u64,
     /// `None` for a new caller each time.
     pub(crate) key: Option<u64>,
+    /// So many callers share the flow, with the keys from `key` on.
+    pub(crate) callers: u64,
+    /// A caller hangs up after this many seconds.
+    pub(crate) patience: Option<f64>,
     pub(crate) priority: Priority,
     /// It needs none of the service's connections.
     pub(crate) is_direct: bool,
@@ -35,6 +39,8 @@ pub(crate) fn flow(per_second: f64, seconds: f64) -> Flow {
         seconds,
         route: 0,
         key: Some(0),
+        callers: 1,
+        patience: None,
         priority: Priority::Normal,
         is_direct: false,
     }
@@ -67,6 +73,10 @@ impl Tally {
     pub(crate) fn served(&self) -> f64 {
         1.0 - self.shed as f64 / self.sent as f64
     }
+
+    pub(crate) fn answered_within(&self, seconds: f64) -> f64 {
+        self.times.iter().filter(|&&time| time <= seconds).count() as f64
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -75,8 +85,16 @@ struct Request {
     /// Its stretch and its flow.
     tally: (usize, usize),
     arrival: Micros,
+    /// What is left of it.
     service: Micros,
     is_direct: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Event {
+    Ends,
+    HasWaitedTooLong,
+    CallerLeaves,
 }
 
 pub(crate) struct Model {
@@ -87,35 +105,53 @@ pub(crate) struct Model {
     pub(crate) thrashing: f64,
     /// The connections are processors, so the gate is told how long each request waited for one.
     pub(crate) is_processor: bool,
+    /// A request whose caller has gone keeps its connection until it is done.
+    pub(crate) finishes_abandoned: bool,
+    /// A request has its connection for this many seconds at a time, and then goes to the back of the line.
+    pub(crate) time_slice: f64,
     random: Rng,
     now: Micros,
+    hangs_until: Micros,
     ids: u64,
     busy: usize,
-    for_connection: VecDeque<(Request, Seat, Micros)>,
     queued: BTreeMap<u64, (Request, Place)>,
-    ends: BinaryHeap<Reverse<(Micros, u64)>>,
-    running: BTreeMap<u64, (Request, Seat, Micros)>,
+    /// Each with the time at which it joined.
+    for_connection: VecDeque<(Micros, Request)>,
+    seats: BTreeMap<u64, Seat>,
+    /// Each with the time for which it has waited for its connection.
+    running: BTreeMap<u64, (Request, Micros)>,
+    events: BinaryHeap<Reverse<(Micros, u64, Event)>>,
     stretches: Vec<Vec<Tally>>,
 }
 
 impl Model {
     pub(crate) fn new(seed: u64, connections: usize, spread: Spread) -> Self {
+        let (queued, for_connection, seats, running, events, stretches) = <_>::default();
         Self {
             gate: Gate::default(),
             connections,
             spread,
             thrashing: 0.0,
             is_processor: false,
+            finishes_abandoned: seed % 2 == 1,
+            time_slice: f64::INFINITY,
             random: Rng::with_seed(seed),
             now: Micros::ZERO,
+            hangs_until: Micros::ZERO,
             ids: 0,
             busy: 0,
-            for_connection: VecDeque::new(),
-            queued: BTreeMap::new(),
-            ends: BinaryHeap::new(),
-            running: BTreeMap::new(),
-            stretches: Vec::new(),
+            queued,
+            for_connection,
+            seats,
+            running,
+            events,
+            stretches,
         }
+    }
+
+    /// A request that gets a connection in the next `seconds` makes no progress until they are over.
+    pub(crate) fn hang(&mut self, seconds: f64) {
+        self.hangs_until = self.now + micros(seconds);
     }
 
     fn exponential(&mut self) -> f64 {
@@ -155,6 +191,13 @@ impl Model {
         }
     }
 
+    /// The same, but the flows go on for `more` seconds, so that the tallies have what became of every request.
+    pub(crate) fn follow(&mut self, seconds: f64, more: f64, flows: &[Flow]) -> Vec<Tally> {
+        self.run(seconds, flows);
+        self.run(more, flows);
+        self.stretches[self.stretches.len() - 2].clone()
+    }
+
     fn arrive(&mut self, index: usize, flows: &[Flow]) {
         let (flow, tally) = (flows[index], (self.stretches.len() - 1, index));
         self.ids += 1;
@@ -162,50 +205,73 @@ impl Model {
         let request =
             Request { id: self.ids, tally, arrival: self.now, service, is_direct: flow.is_direct };
         self.tally(request).sent += 1;
-        let arrival = Arrival {
-            key: flow.key.unwrap_or(1000 + request.id),
-            route: flow.route,
-            priority: flow.priority,
-        };
+        let caller = if flow.callers > 1 { self.random.u64(..flow.callers) } else { 0 };
+        let key = flow.key.map_or(1_000_000 + request.id, |first| first + caller);
+        let arrival = Arrival { key, route: flow.route, priority: flow.priority };
+        if let Some(patience) = flow.patience {
+            self.plan(Event::CallerLeaves, request, self.now + micros(patience));
+        }
         match self.gate.arrive(arrival, self.now, || request.id) {
             Ok(seat) => self.start(request, seat),
-            Err(place) => drop(self.queued.insert(request.id, (request, place))),
+            Err(place) => {
+                self.queued.insert(request.id, (request, place));
+                self.plan(Event::HasWaitedTooLong, request, self.now + Micros::SECOND);
+            }
         }
         self.hand_out();
     }
 
+    fn plan(&mut self, event: Event, request: Request, time: Micros) {
+        self.events.push(Reverse((time, request.id, event)));
+    }
+
     fn advance(&mut self, until: Micros) {
-        loop {
-            let timeout = self
-                .queued
-                .values()
-                .next()
-                .map(|(request, _)| (request.arrival + Micros::SECOND, request.id));
-            let end = self.ends.peek().map(|end| end.0);
-            let Some((time, id)) =
-                timeout.into_iter().chain(end).min().filter(|&(time, _)| time <= until)
-            else {
-                break;
-            };
+        while let Some(&Reverse((time, id, event))) = self.events.peek()
+            && time <= until
+        {
+            self.events.pop();
             self.now = time;
-            if let Some(&(_, place)) = self.queued.get(&id) {
-                self.gate.time_out(place, time);
-                self.hand_out();
-                continue;
+            match (event, self.queued.get(&id)) {
+                (Event::Ends, _) => self.end(id),
+                (Event::HasWaitedTooLong, Some(&(_, place))) => self.gate.time_out(place, time),
+                (Event::HasWaitedTooLong, None) => {}
+                (Event::CallerLeaves, Some(&(_, place))) => {
+                    self.queued.remove(&id);
+                    self.gate.leave(place, time);
+                }
+                (Event::CallerLeaves, None) => self.abandon(id),
             }
-            self.ends.pop();
-            let (request, seat, waited) = self.running.remove(&id).unwrap();
-            self.busy -= usize::from(!request.is_direct);
-            self.tally(request).times.push((time - request.arrival).0 as f64 / 1e6);
-            self.connect();
-            self.gate.finish(
-                seat,
-                Ending::Served(if self.is_processor { waited } else { Micros::ZERO }),
-                time,
-            );
             self.hand_out();
         }
         self.now = until;
+    }
+
+    fn end(&mut self, id: u64) {
+        let Some((request, waited)) = self.disconnect(id) else { return };
+        if request.service > Micros::ZERO {
+            self.for_connection.push_back((self.now, request));
+            self.connect();
+        } else if let Some(seat) = self.seats.remove(&id) {
+            let time = (self.now - request.arrival).0 as f64 / 1e6;
+            self.tally(request).times.push(time);
+            let waited = if self.is_processor { waited } else { Micros::ZERO };
+            self.gate.finish(seat, Ending::Served(waited), self.now);
+        }
+    }
+
+    fn abandon(&mut self, id: u64) {
+        let Some(seat) = self.seats.remove(&id) else { return };
+        if !self.finishes_abandoned {
+            self.disconnect(id);
+        }
+        self.gate.finish(seat, Ending::Wasted, self.now);
+    }
+
+    fn disconnect(&mut self, id: u64) -> Option<(Request, Micros)> {
+        let (request, waited) = self.running.remove(&id)?;
+        self.busy -= usize::from(!request.is_direct);
+        self.connect();
+        Some((request, waited))
     }
 
     fn hand_out(&mut self) {
@@ -220,29 +286,34 @@ impl Model {
     }
 
     fn start(&mut self, request: Request, seat: Seat) {
+        self.seats.insert(request.id, seat);
         if request.is_direct {
-            return self.serve(request, seat, self.now);
+            return self.serve(request, self.now);
         }
-        self.for_connection.push_back((request, seat, self.now));
+        self.for_connection.push_back((self.now, request));
         self.connect();
     }
 
     fn connect(&mut self) {
         while self.busy < self.connections
-            && let Some((request, seat, since)) = self.for_connection.pop_front()
+            && let Some((since, request)) = self.for_connection.pop_front()
         {
-            self.busy += 1;
-            self.serve(request, seat, since);
+            if self.seats.contains_key(&request.id) {
+                self.busy += 1;
+                self.serve(request, since);
+            }
         }
     }
 
-    fn serve(&mut self, request: Request, seat: Seat, since: Micros) {
+    fn serve(&mut self, request: Request, since: Micros) {
         let factor = 1.0 + self.thrashing * self.for_connection.len() as f64;
-        self.ends.push(Reverse((
-            self.now + Micros((request.service.0 as f64 * factor) as u64),
+        let start = if request.is_direct { self.now } else { self.now.max(self.hangs_until) };
+        let slice = request.service.min(micros(self.time_slice));
+        self.plan(Event::Ends, request, start + Micros((slice.0 as f64 * factor) as u64));
+        self.running.insert(
             request.id,
-        )));
-        self.running.insert(request.id, (request, seat, self.now - since));
+            (Request { service: request.service - slice, ..request }, self.now - since),
+        );
     }
 
     fn tally(&mut self, request: Request) -> &mut Tally {

@@ -224,7 +224,8 @@ impl Waiting {
 
 impl Drop for Waiting {
     fn drop(&mut self) {
-        let waiter = lock(&self.shedder.state).gate.leave(self.place);
+        let now = self.shedder.clock.now().monotonic;
+        let waiter = lock(&self.shedder.state).gate.leave(self.place, now);
         drop(waiter);
     }
 }
@@ -237,7 +238,7 @@ impl Seated {
         self
     }
 
-    /// Frees the seat. A `status` below 500 counts as work done, and as a measure of speed.
+    /// Frees the seat. A `status` below 500, other than 408, counts as work done, and as a measure of speed.
     pub(crate) fn finish(mut self, status: u16) {
         self.status = Some(status);
         self.shedder.instruments.count(Counted::Admitted);
@@ -248,6 +249,8 @@ impl Drop for Seated {
     fn drop(&mut self) {
         let ending = match self.status {
             Some(..400) => Ending::Served(self.waited),
+            // A timeout layer inside has given up on it.
+            Some(408) => Ending::Wasted,
             Some(400..500) => Ending::Rejected(self.waited),
             _ => Ending::Wasted,
         };

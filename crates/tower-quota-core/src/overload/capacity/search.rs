@@ -12,8 +12,7 @@ const CALM: Micros = Micros::SECOND;
 
 impl Capacity {
     pub(super) fn end_round(&mut self, point: Point, is_shedding: bool, now: Micros) {
-        self.has_hurried = false;
-        let has_fitted = self.demand.add(&self.round, point, self.peak);
+        let has_fitted = self.demand.add(&self.round, point, self.peak, self.latency());
         (self.has_relief, self.slowdown) = (self.has_relief || has_fitted, point.slowdown);
         match self.phase {
             Phase::Testing(before) => self.test(before, point, now),
@@ -21,29 +20,36 @@ impl Capacity {
                 .open(if self.is_floor_sure { point.slowdown.min(self.floor) } else { 1.0 }, now),
             Phase::Cruising(left) => self.cruise(left, point, is_shedding, now),
             Phase::Probing(streak) => self.probe(streak, point, now),
-            Phase::Open => {}
+            Phase::Open | Phase::Stalled(_) => {}
         }
     }
 
-    fn test(&mut self, before: Point, point: Point, now: Micros) {
-        let gain = (before.slowdown / point.slowdown).ln() - 1.5 * before.noise.hypot(point.noise);
-        let has_lost_work = point.work < (0.9 - before.noise) * before.work;
-        (self.floor, self.floor_noise, self.is_floor_sure) =
-            (point.slowdown, point.noise, has_lost_work);
-        self.peak = if has_lost_work { before.work } else { point.work };
-        self.is_proven |= gain > 0.5 && self.round.queued > 0;
-        match (self.is_proven, has_lost_work) {
-            (true, false) if self.round.is_swamped() => self.descend(1, true, point, now),
-            (true, _) => self.enter(Phase::Cruising(1), HEADROOM * self.knee(), now),
-            (false, _) => {
-                self.enter(Phase::Cruising(0), 2.0 * point.in_flight.max(self.knee()), now)
-            }
+    fn test(&mut self, before: f64, point: Point, now: Micros) {
+        let is_quicker = self.round.slowdown() * (1.2 + 2.0 * point.noise) < before
+            && self.round.counted_work() > 0.8 * self.peak;
+        if !self.is_proven && !is_quicker {
+            return self.open(point.slowdown, now);
+        }
+        if !std::mem::replace(&mut self.is_proven, true) {
+            return self.enter(
+                Phase::Testing(before),
+                (HEADROOM * self.knee()).min(point.in_flight),
+                now,
+            );
+        }
+        let has_lost_work = point.work < (0.85 - point.noise) * self.peak;
+        (self.floor, self.is_floor_sure) = (point.slowdown, has_lost_work);
+        self.peak = if has_lost_work { self.peak } else { point.work };
+        if !has_lost_work && self.round.is_swamped() {
+            self.descend(1, true, point, now);
+        } else {
+            self.enter(Phase::Cruising(1), HEADROOM * self.knee(), now);
         }
     }
 
     /// Probes further down, toward where the baselines put the knee.
     fn descend(&mut self, streak: u32, is_clear: bool, point: Point, now: Micros) {
-        let guess = self.peak.max(self.healthy_work).max(point.in_flight / 4.0);
+        let guess = self.peak.max(point.in_flight / 4.0);
         let cut = point.in_flight / PROBE_CUT;
         self.enter(
             Phase::Probing(streak),
@@ -57,10 +63,9 @@ impl Capacity {
         let is_faster = point.slowdown * margin < self.floor;
         let is_full = point.in_flight > 0.85 * limit;
         let rises = std::mem::take(&mut self.rises);
-        let has_queue = point.slowdown
-            > (1.3 + 2.0 * point.noise.hypot(self.floor_noise)) * self.floor
+        let has_queue = point.slowdown > (1.3 + 3.0 * point.noise) * self.floor
             && point.in_flight > 1.3 * self.knee()
-            && point.work < (1.3 + 2.0 * self.floor_noise) * self.peak;
+            && point.work < (1.3 + 2.0 * point.noise) * self.peak;
         if !self.is_proven && !has_queue {
             // More in flight can do a healthy service no harm.
             self.is_floor_sure |= point.work > (1.3 + point.noise) * self.peak;
@@ -129,7 +134,7 @@ impl Capacity {
         self.floor =
             if is_like_before { (self.floor + point.slowdown) / 2.0 } else { point.slowdown };
         self.shallow_probes = if is_above_knee { self.shallow_probes + 1 } else { 0 };
-        let is_too_high = self.floor > 2.0 && point.work > 0.98 * self.peak
+        let is_too_high = self.floor > 2.0 * self.trusted_floor && point.work > 0.95 * self.peak
             || self.shallow_probes >= 3 && self.limit == 2;
         if is_above_knee && (!self.is_floor_sure || !is_like_before || is_too_high) {
             self.peak = (self.peak + point.work) / 2.0;
@@ -137,6 +142,9 @@ impl Capacity {
         } else {
             self.is_floor_sure |= !is_above_knee;
             self.peak = self.peak.min(self.above_probe / self.floor);
+            if !is_above_knee && is_like_before && streak > 0 {
+                self.trusted_floor = self.floor;
+            }
             self.enter(
                 Phase::Cruising(if is_like_before { CRUISE } else { 2 }),
                 HEADROOM * self.knee(),

@@ -1,0 +1,112 @@
+//! Finding the routes that an overload does not touch. They stay on time while another's requests wait, so they
+//! do not need what is overloaded, and holding them back would help nobody.
+
+use super::routes::PLACES;
+use crate::time::Micros;
+
+/// A route is apart from this score on, and until it is back at 0.
+const APART: f64 = 8.0;
+/// So many requests of a route in a row have to be late before its wait is believed.
+const LATE_RUN: u32 = 4;
+
+#[derive(Debug)]
+pub(super) struct Bystanders {
+    routes: Box<[Route; PLACES]>,
+    wait: Option<Wait>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Route {
+    /// The mean time of its last few requests, and how far one usually is from that.
+    recent: f64,
+    scatter: f64,
+    /// How many those have found in flight.
+    ahead: f64,
+    late: u32,
+    score: f64,
+    is_apart: bool,
+}
+
+/// The longest that one route's requests have waited of late.
+#[derive(Clone, Copy, Debug)]
+struct Wait {
+    route: usize,
+    time: f64,
+    /// How many others they found in flight. A request that finds far fewer would not have to wait as long.
+    ahead: f64,
+    until: Micros,
+}
+
+impl Default for Bystanders {
+    fn default() -> Self {
+        Self { routes: Box::new([Route::default(); PLACES]), wait: None }
+    }
+}
+
+impl Bystanders {
+    #[inline]
+    pub(super) fn has(&self, place: usize) -> bool {
+        self.routes[place].is_apart
+    }
+
+    /// Takes in a request that has ended after `time`.
+    #[inline]
+    pub(super) fn observe(
+        &mut self,
+        place: usize,
+        time: f64,
+        baseline: f64,
+        ahead: f64,
+        now: Micros,
+    ) {
+        let route = &mut self.routes[place];
+        let recent = if route.recent > 0.0 { route.recent } else { time };
+        route.scatter += ((time - recent).abs() - route.scatter) / 32.0;
+        route.recent = recent + (time - recent) / 8.0;
+        route.ahead += (ahead - route.ahead) / 8.0;
+        route.late = if time > 1.3 * baseline { route.late.saturating_add(1) } else { 0 };
+        if route.late >= LATE_RUN || route.score > 0.0 || self.wait.is_some() {
+            self.compare(place, time, baseline, ahead, now);
+        }
+    }
+
+    fn compare(&mut self, place: usize, time: f64, baseline: f64, ahead: f64, now: Micros) {
+        let route = &mut self.routes[place];
+        let own_wait = route.recent - baseline - route.scatter;
+        self.wait.take_if(|wait| wait.until < now || wait.route == place);
+        if route.late >= LATE_RUN && own_wait > self.wait.map_or(0.0, |wait| wait.time) {
+            let until = now + Micros((2.0 * route.recent) as u64).max(Micros::SECOND);
+            self.wait =
+                Some(Wait { route: place, time: own_wait, ahead: route.ahead.max(ahead), until });
+        }
+        if own_wait > 0.5 * baseline + route.scatter {
+            route.score = 0.0;
+        } else if let Some(wait) = self.wait
+            && wait.route != place
+            && ahead >= 0.8 * wait.ahead
+            && wait.time > 3.0 * route.scatter + 0.1 * baseline
+        {
+            // A request that was over before a wait could have been is nearly proof.
+            let gain = if 4.0 * time < wait.time { APART / 2.0 } else { 1.0 };
+            let change = if 2.0 * (time - baseline) < wait.time { gain } else { -3.0 };
+            route.score = (route.score + change).clamp(0.0, 3.0 * APART);
+        }
+        route.is_apart = route.score >= APART || route.is_apart && route.score > 0.0;
+    }
+
+    /// A limit ends the wait, and with it the chance to tell. So routes that look untouched so far count as such.
+    pub(super) fn decide_now(&mut self) {
+        for route in self.routes.iter_mut() {
+            route.is_apart |= route.score >= 2.0;
+        }
+    }
+
+    /// For a time with no limit: once no route waits, the next overload may be of another kind.
+    pub(super) fn forget_unless_one_waits(&mut self, now: Micros) {
+        if self.wait.is_none_or(|wait| wait.until < now) {
+            for route in self.routes.iter_mut() {
+                (route.score, route.is_apart) = (0.0, false);
+            }
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! What is learnt from a request that has ended.
+
+use super::{Capacity, Mode, Phase};
+use crate::overload::onset::{Run, Stay};
+use crate::overload::routes::Routes;
+use crate::overload::{Ending, Seat};
+use crate::time::Micros;
+
+impl Capacity {
+    /// Returns whether the request has hung: it has come to nothing after long, while much later ones were answered.
+    #[inline]
+    pub(in crate::overload) fn finish(
+        &mut self,
+        seat: Seat,
+        ending: Ending,
+        now: Micros,
+        mode: Mode,
+    ) -> bool {
+        self.round.pass_time(self.in_flight(), now);
+        let stay = Stay {
+            time: (now - seat.since).0 as f64,
+            ahead: seat.ahead.into(),
+            arrived: self.arrivals.wrapping_sub(seat.arrivals).into(),
+            ended: self.endings.wrapping_sub(seat.endings).into(),
+        };
+        if let Some(generation) = seat.generation {
+            self.flights.remove(generation, now - seat.since);
+            self.endings = self.endings.wrapping_add((!self.is_quick(stay.time)).into());
+        }
+        let place = Routes::place(seat.arrival);
+        match ending {
+            Ending::Served(waited) => self.answer(seat, place, stay, waited, now, mode),
+            Ending::Rejected(waited) => {
+                self.answer(seat, Routes::beside(place), stay, waited, now, mode)
+            }
+            Ending::Wasted => return self.waste(seat, place, stay, now),
+        }
+        false
+    }
+
+    #[inline]
+    fn answer(
+        &mut self,
+        seat: Seat,
+        place: usize,
+        stay: Stay,
+        waited: Micros,
+        now: Micros,
+        mode: Mode,
+    ) {
+        if let (Phase::Stalled(stall), Some(_)) = (self.phase, seat.generation) {
+            self.end_stall(stall, now);
+        }
+        self.flights.has_answer |= seat.generation.is_some();
+        if seat.since < self.stale_before {
+            return;
+        }
+        if let Some(baseline) = self.routes.baseline(place) {
+            self.bystanders.observe(place, stay.time, baseline, stay.ahead, now);
+        }
+        if seat.generation.is_none() {
+            return;
+        }
+        self.newest_answered = self.newest_answered.max(seat.since);
+        let is_open = matches!(self.phase, Phase::Open);
+        let weight = if is_open {
+            self.watch_answer(place, stay, waited.0 as f64, now)
+        } else {
+            self.run = Run::new(now);
+            let slowdown =
+                if self.samples() >= 8.0 { self.round.slowdown() } else { self.slowdown };
+            self.routes.estimate(place, stay.time / slowdown)
+        };
+        self.round.answer(weight, stay.time);
+        self.round.waited += waited.0 as f64;
+        match self.phase {
+            Phase::Open if self.round.length() < 10_000.0 || self.samples() < 6.0 => {}
+            Phase::Open => self.watch_round(now),
+            Phase::Stalled(_) => {}
+            _ if mode == Mode::Shadow => self.observe_in_shadow(now),
+            _ => self.advance(seat.since, mode == Mode::Shedding, now),
+        }
+    }
+
+    fn waste(&mut self, seat: Seat, place: usize, stay: Stay, now: Micros) -> bool {
+        let baseline = self.routes.baseline(place).filter(|baseline| stay.time > 2.0 * baseline);
+        if let Some(baseline) = baseline.filter(|_| seat.since >= self.stale_before) {
+            self.bystanders.observe(place, stay.time, baseline, stay.ahead, now);
+        }
+        if seat.generation.is_none() || seat.since < self.stale_before {
+            return false;
+        }
+        let has_hung =
+            baseline.is_some() && self.newest_answered - seat.since > now - self.newest_answered;
+        if has_hung {
+            self.round.leave_out(stay.time);
+        } else {
+            self.round.waste(stay.time);
+        }
+        let is_news = match self.phase {
+            Phase::Open => true,
+            Phase::Stalled(_) => false,
+            // Those from before the limit say nothing against it.
+            _ => u64::from(seat.ahead) < self.limit,
+        };
+        if baseline.is_some() && is_news {
+            let (usual, sole_caller) = (self.usual_rate * stay.time, self.company.sole_caller(now));
+            self.run.hang_up(stay, usual, seat.arrival.key, sole_caller, now);
+            self.act_on_run(now);
+        }
+        has_hung
+    }
+}

@@ -1,0 +1,162 @@
+//! When a limit begins: at an overload, or when the service has stopped answering.
+
+use super::flights::STALL;
+use super::{Capacity, HEADROOM, Phase, Round};
+use crate::overload::onset::{Finding, Run, Stay};
+use crate::time::Micros;
+
+/// Overload takes this many more in flight than twice the usual work. Callers who give up need a quarter of that.
+pub(super) const CROWD: f64 = 16.0;
+/// While the service is stalled, a request is let in this often to see if it is back.
+const TRICKLE: Micros = Micros(50_000);
+
+/// The service answers nothing.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stall {
+    pub(super) next_try: Micros,
+    /// If only this caller's requests have shown that, the others' are not held back.
+    pub(super) suspect: Option<u64>,
+    /// The stall began under a limit, which may have been too high for its callers' patience.
+    was_limited: bool,
+}
+
+impl Capacity {
+    /// Takes in an answer from a time with no limit, and returns its weight.
+    #[inline]
+    pub(super) fn watch_answer(
+        &mut self,
+        place: usize,
+        stay: Stay,
+        waited: f64,
+        now: Micros,
+    ) -> f64 {
+        let usual = self.routes.baseline(place).unwrap_or(self.routes.heavy());
+        let is_late = stay.time > 1.3 * usual;
+        let may_have_queued = is_late && (stay.is_in_turn() || self.run.is_believed());
+        let weight = self.routes.observe(place, stay.time - waited, may_have_queued, now);
+        let piled = self.pile.answer(stay.time, self.in_flight() as f64, now);
+        if let Some(bottom) = piled.filter(|_| !self.run.is_in_order()) {
+            let work = bottom.rate * self.routes.usual();
+            self.limit_to(
+                work,
+                [bottom.in_flight, self.in_flight() as f64].map(|count| count / work),
+                true,
+                now,
+            );
+        } else if self.is_quick(stay.time) {
+            return weight;
+        } else if is_late {
+            self.run.answer_late(stay, weight, self.usual_rate * stay.time, now);
+            self.act_on_run(now);
+        } else {
+            self.run.answer_on_time(weight, now);
+        }
+        weight
+    }
+
+    /// Far quicker requests than most say nothing about a queue, since they never met it, as with a cache.
+    #[inline]
+    pub(super) fn is_quick(&self, time: f64) -> bool {
+        8.0 * time < self.routes.heavy()
+    }
+
+    pub(super) fn act_on_run(&mut self, now: Micros) {
+        let Some(finding) = self.run.finding(self.routes.are_known(), now) else { return };
+        let (work, is_open) = (self.run.work(), matches!(self.phase, Phase::Open));
+        let [first, latest] =
+            [self.run.first, self.run.time].map(|time| time / self.routes.heavy());
+        let (as_ever, slower) = ([1.0, latest], [first.max(1.0), latest]);
+        match finding {
+            Finding::HangUps if !self.is_crowded(0.0, CROWD / 4.0) && is_open => {}
+            Finding::HangUps if self.run.answers < 8 || work < self.healthy_work / 8.0 => {
+                self.stall(now)
+            }
+            _ if !is_open => {}
+            Finding::Slower => {
+                self.routes.accept_as_usual();
+                (self.healthy_work, self.run) = (self.in_flight() as f64, Run::new(now));
+            }
+            Finding::Surge | Finding::Swamped | Finding::Growth
+                if !self.is_crowded(work, CROWD) => {}
+            Finding::Surge => self.limit_to(work, as_ever, true, now),
+            // A service that does less than it did has slowed down, and the run's first requests say by how much.
+            Finding::HangUps if work < self.healthy_work => self.limit_to(work, slower, true, now),
+            Finding::HangUps => self.limit_to(work, as_ever, true, now),
+            Finding::Swamped => self.limit_to(work, slower, true, now),
+            Finding::Growth => self.limit_to(work, slower, false, now),
+        }
+    }
+
+    /// Begins a limit for a service that does `work`. It would have a slowdown of about `floor` with no queue.
+    fn limit_to(&mut self, work: f64, [floor, slowdown]: [f64; 2], is_proven: bool, now: Micros) {
+        (self.peak, self.floor, self.slowdown) = (work, floor, slowdown);
+        (self.trusted_floor, self.is_floor_sure, self.is_proven) =
+            (floor.min(1.0), false, is_proven);
+        self.bystanders.decide_now();
+        let limit = if is_proven { HEADROOM * self.knee() } else { 0.6 * work * self.slowdown };
+        self.enter(Phase::Testing(self.slowdown), limit, now);
+    }
+
+    /// Ends a round with no limit. These are short, so that a busy processor is seen before much has piled up.
+    pub(super) fn watch_round(&mut self, now: Micros) {
+        let (work, length) = (self.round.counted_work(), self.round.length());
+        if self.round.has_waited() && self.is_crowded(work, CROWD) {
+            return self.limit_to(work, [1.0, self.round.slowdown()], true, now);
+        }
+        if !self.run.is_believed() && (work > self.healthy_work || !self.is_crowded(work, CROWD)) {
+            let memory = (4.0 * self.routes.heavy()).max(1e6);
+            self.healthy_work += (work - self.healthy_work) * (length / memory).min(1.0);
+            let rate = f64::from(self.arrivals.wrapping_sub(self.arrivals_before_round)) / length;
+            self.usual_rate += (rate - self.usual_rate) * (length / memory / 4.0).min(1.0);
+        }
+        (self.round, self.arrivals_before_round) = (Round::new(now), self.arrivals);
+    }
+
+    pub(super) fn is_crowded(&self, work: f64, excess: f64) -> bool {
+        self.in_flight() as f64 >= 2.0 * work.max(self.healthy_work) + excess
+    }
+
+    #[cold]
+    pub(super) fn next_generation(&mut self, now: Micros) {
+        let span = STALL.max(Micros((4.0 * self.latency()) as u64));
+        let is_silent = !self.flights.has_answer && self.flights.due as f64 >= CROWD / 2.0;
+        match self.phase {
+            Phase::Stalled(_) => {}
+            Phase::Open if is_silent && self.is_crowded(0.0, CROWD) => self.stall(now),
+            Phase::Open => self.bystanders.forget_unless_one_waits(now),
+            _ if now > self.round.start + span && self.round.queued == 0 => self.open(1.0, now),
+            _ if is_silent => self.stall(now),
+            _ => {}
+        }
+        self.flights.begin_generation(now + span);
+    }
+
+    fn stall(&mut self, now: Micros) {
+        let was_limited = !matches!(self.phase, Phase::Open | Phase::Testing(_));
+        if !was_limited {
+            self.limit = (2.0 * self.healthy_work).round().max(1.0) as u64;
+        }
+        self.floor = if was_limited { self.floor } else { 1.0 };
+        let stall = Stall { next_try: now, suspect: self.company.sole_caller(now), was_limited };
+        (self.phase, self.is_proven, self.run) = (Phase::Stalled(stall), true, Run::new(now));
+    }
+
+    pub(super) fn note_try(&mut self, now: Micros) {
+        if let Phase::Stalled(stall) = &mut self.phase {
+            stall.next_try = now + TRICKLE.max(Micros(self.routes.heavy() as u64));
+        }
+    }
+
+    /// The service has answered. What it took on before now says nothing about its speed, and may never end.
+    pub(super) fn end_stall(&mut self, stall: Stall, now: Micros) {
+        (self.stale_before, self.has_relief) = (now, true);
+        self.flights.forget_all();
+        if stall.was_limited {
+            (self.floor, self.is_floor_sure) = (self.floor / 2.0, false);
+            return self.enter(Phase::Cruising(1), self.limit as f64 / 2.0, now);
+        }
+        let healthy_work = self.healthy_work;
+        self.open(1.0, now);
+        self.healthy_work = healthy_work;
+    }
+}
