@@ -72,6 +72,9 @@ fn a_backup_that_fails_leaves_what_was_there() {
     };
     back_up("copy.db").unwrap();
     back_up("copy.db").unwrap();
+    let mut other = Machine::new();
+    drop(other.start(&file()));
+    fs::copy(other.path("quota.db"), machine.path("other.db")).unwrap();
     let contents = || {
         let mut names: Vec<_> =
             fs::read_dir(machine.path("")).unwrap().map(|entry| entry.unwrap().path()).collect();
@@ -81,7 +84,9 @@ fn a_backup_that_fails_leaves_what_was_there() {
     let before = contents();
     for (to, cause) in [
         ("quota.db", "the store file itself"),
-        ("policies.toml", "another kind of file"),
+        ("quota.db-wal", "the store file itself"),
+        ("policies.toml", "no backup of this store"),
+        ("other.db", "no backup of this store"),
         ("absent/copy.db", "cannot write the backup"),
     ] {
         assert!(back_up(to).unwrap_err().contains(cause), "{to}");

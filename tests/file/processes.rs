@@ -151,3 +151,33 @@ fn neither_a_server_nor_a_tool_opens_a_file_that_is_in_use_under_another_name() 
     server.stop();
     assert_eq!(second.start().admitted("/", 9), 2);
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_ban_reaches_the_server_or_fails_whatever_has_happened_to_the_files() {
+    let ban = |deployment: &Deployment| {
+        let store =
+            FileStore::visit(deployment.path("quota.db")).map_err(|error| error.to_string())?;
+        let tool = Limiter::builder(policies(&one("limit = '5/366d'"))).store(store).build();
+        now(tool.ban("p", "127.0.0.1", None)).map_err(|error| error.to_string())
+    };
+    for case in ["log deleted", "copied over", "replaced"] {
+        let deployment = deploy("quota.db", 5);
+        let (server, [file, copy]) =
+            (deployment.start(), ["quota.db", "copy.db"].map(|name| deployment.path(name)));
+        FileStore::back_up(&file, &copy).unwrap();
+        match case {
+            "log deleted" => std::fs::remove_file(deployment.path("quota.db-wal")).unwrap(),
+            "copied over" => std::fs::write(&file, std::fs::read(&copy).unwrap()).unwrap(),
+            _ => std::fs::rename(&copy, &file).unwrap(),
+        }
+        until(case, || server.log().contains("the store file"));
+        match ban(&deployment) {
+            Ok(()) => until(case, || server.get("/?tokens=0").contains(" 403 ")),
+            Err(error) => assert!(
+                case != "log deleted" && error.contains("restart the server"),
+                "{case}: {error}"
+            ),
+        }
+    }
+}

@@ -306,3 +306,16 @@ async fn long_sliding_logs_come_back_the_same_after_any_saves_refunds_and_resets
         }
     }
 }
+
+#[tokio::test]
+async fn support_does_not_go_by_an_own_limit_that_no_server_has_given_since_an_earlier_day() {
+    let (mut machine, file) = (Machine::new(), one("limit = '5/min'; key = 'manual'"));
+    let own = Caller::from("acme").limit("10/hour".parse::<tower_quota::Limit>().unwrap());
+    machine.start(&file).layer.limiter().check("p", own).await.unwrap();
+    machine.clock.advance(Duration::from_secs(2 * 86_400));
+    let limiter = machine.start(&file).layer.limiter();
+    let left = async || limiter.status("p", "acme").await.unwrap().unwrap().remaining;
+    assert_eq!(left().await, 10);
+    limiter.check("p", "acme").await.unwrap();
+    assert_eq!(left().await, 4);
+}

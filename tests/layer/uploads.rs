@@ -35,6 +35,7 @@ async fn a_client_that_sends_its_whole_body_before_it_reads_gets_the_refusal() {
     for size in [MB, 16 * MB] {
         for (head, tail) in [
             (format!("content-length: {size}\r\n\r\n"), ""),
+            (format!("expect: 100-continue\r\ncontent-length: {size}\r\n\r\n"), ""),
             (format!("transfer-encoding: chunked\r\n\r\n{size:x}\r\n"), "\r\n0\r\n\r\n"),
         ] {
             let mut stream = TcpStream::connect(address).await.unwrap();
@@ -57,6 +58,10 @@ async fn a_client_that_offers_to_hold_its_body_back_is_not_asked_for_it() {
         "POST / HTTP/1.1\r\nhost: a\r\nexpect: 100-continue\r\ncontent-length: 999999\r\n\r\n";
     stream.write_all(head.as_bytes()).await.unwrap();
     assert_eq!(status_line(&mut stream).await, "HTTP/1.1 429");
+    let mut rest = String::new();
+    stream.shutdown().await.unwrap();
+    stream.read_to_string(&mut rest).await.unwrap();
+    assert!(rest.contains("connection: close") && !rest.contains("Continue"), "{rest}");
 }
 
 async fn refused_upload() -> Sender<Bytes, Infallible> {

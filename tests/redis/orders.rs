@@ -293,3 +293,14 @@ async fn a_change_to_one_order_does_not_have_an_instance_read_the_others() {
     let sent = server.info("total_net_output_bytes") - sent;
     assert!(sent < 30_000, "{sent} bytes");
 }
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_reset_reaches_the_instances_that_decide_alone_because_redis_is_full() {
+    let (server, file) = (Redis::start(), one("limit = '5/day'"));
+    let running = Instance::on(&server, &file);
+    assert_eq!(running.admitted(&get("/"), 6).await, 5);
+    server.run::<()>("CONFIG SET maxmemory 1");
+    Instance::on(&server, &file).0.limiter().reset("p", ME).await.unwrap();
+    eventually("the caller is back", async || running.send(&get("/")).await.status == 200).await;
+}

@@ -1,11 +1,12 @@
 //! Support for a caller whose limit only the app knows.
 
-use tower_quota::{Identity, Limit};
+use tower_quota::{Caller, Identity, Limit};
 use tower_quota_tests::api::{Call, get, one};
 
 use crate::place::{App, Place, in_every_store};
 
 in_every_store! {
+    a_callers_own_limit_beats_the_plan_that_support_names
     support_goes_by_the_limit_that_the_caller_had
     a_caller_who_has_lost_its_own_limit_is_back_under_the_files
 }
@@ -35,6 +36,21 @@ async fn support_goes_by_the_limit_that_the_caller_had(place: &Place) {
     assert_eq!(app.admitted(&acme(), 12).await, 10);
     app.limiter.set_override("p", "acme", limit("15/hour"), None).await.unwrap();
     assert_eq!(app.admitted(&acme(), 12).await, 5);
+}
+
+async fn a_callers_own_limit_beats_the_plan_that_support_names(place: &Place) {
+    for label in ["", "label = 'tenant'"] {
+        let policy =
+            one(&format!("limit = '5/min'; key = 'tenant'; plans.pro = '50/min'; {label}"));
+        let (app, pro) = (place.app(&format!("identity.tenant = 'extension'\n{policy}")), || {
+            Caller::from("acme").plan("pro")
+        });
+        app.admitted(&acme(), 12).await;
+        app.limiter.flush().await.unwrap();
+        assert_eq!(app.remaining("p", pro()).await, 0);
+        app.limiter.reset("p", pro()).await.unwrap();
+        assert_eq!(app.admitted(&acme(), 12).await, 10);
+    }
 }
 
 async fn a_caller_who_has_lost_its_own_limit_is_back_under_the_files(place: &Place) {

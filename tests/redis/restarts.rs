@@ -200,3 +200,93 @@ async fn a_new_instance_far_from_redis_admits_neither_a_spent_caller_nor_a_banne
         assert_eq!(far.send(&get("/").from(caller)).await.status, status);
     }
 }
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_caller_who_keeps_calling_through_a_flush_gets_its_spending_and_its_block_back() {
+    let file = every_algorithm() + &policy("blocking", "limit = '19/min'; block_for = '1day'");
+    let server = Redis::start();
+    let running = Instance::on(&server, &file);
+    running.admitted(&get("/"), 20).await;
+    server.run::<()>("FLUSHALL");
+    for policy in RATES.into_iter().chain(["blocking"]) {
+        // This answer comes from the empty server, long before a probe does.
+        running.remaining(policy, ME).await;
+    }
+    for policy in RATES.into_iter().chain(["blocking"]) {
+        eventually(policy, async || running.remaining(policy, ME).await <= 1).await;
+    }
+    assert!(Instance::on(&server, &file).send(&get("/")).await.retry_after() > 86_000);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_reset_outlasts_an_old_snapshot_and_an_instance_that_has_not_heard_of_it() {
+    for has_snapshot in [true, false] {
+        let (mut server, file) = (Redis::start(), one("limit = '5/366d'; block_for = '1day'"));
+        let network = Proxy::to(server.port);
+        let (absent, running) = (
+            Instance::new(&format!("url = '{}'; {PATIENT}", network.url()), &file),
+            Instance::on(&server, &file),
+        );
+        absent.admitted(&get("/"), 6).await;
+        absent.admitted(&get("/").from("192.0.2.3"), 5).await;
+        network.set(Fault::Refuse);
+        if has_snapshot {
+            server.run::<()>("SAVE");
+        }
+        running.admitted(&get("/").from("192.0.2.4"), 5).await;
+        let support = running.0.limiter();
+        support.reset("p", ME).await.unwrap();
+        support.ban("p", "192.0.2.2", None).await.unwrap();
+        server.restart();
+        for (instance, caller) in [(&running, "192.0.2.4"), (&absent, "192.0.2.3")] {
+            eventually(caller, async || {
+                Instance::on(&server, &file).remaining("p", caller).await == 0
+            })
+            .await;
+            instance.catch_up().await;
+            network.set(Fault::None);
+        }
+        assert_eq!(remaining(&server, &file, "p").await, 5, "{has_snapshot}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_copy_that_is_older_than_the_list_of_changes_deletes_no_order() {
+    let (mut server, file) = (Redis::start(), one("limit = '9/s'; key = 'tenant'"));
+    let network = Proxy::to(server.port);
+    let absent = Instance::new(&format!("url = '{}'; {PATIENT}", network.url()), &file);
+    absent.0.limiter().ban("p", "first", None).await.unwrap();
+    network.set(Fault::Refuse);
+    let support = Instance::on(&server, &file);
+    for tenant in 0..10_050 {
+        support.0.limiter().ban("p", tenant.to_string(), None).await.unwrap();
+    }
+    drop(support);
+    server.run::<()>("SAVE");
+    server.restart();
+    network.set(Fault::None);
+    eventually("it has the new bans", async || {
+        absent.send(&get("/").tenant("10049")).await.status == 403
+    })
+    .await;
+    assert_eq!(orders(&server, &file).await, 10_051);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn hang_ups_that_are_written_back_start_no_block() {
+    use tower::{Layer, Service};
+    let (mut server, file) =
+        (Redis::start(), one("limit = '1/10min'; count_statuses = 404; block_for = '1day'"));
+    let running = Instance::on(&server, &file);
+    let never = tower::service_fn(|_| std::future::pending::<Result<http::Response<String>, ()>>());
+    let request = running.0.layer(never).call(get("/").request());
+    assert!(tokio::time::timeout(Duration::from_secs(1), request).await.is_err());
+    running.catch_up().await;
+    server.restart();
+    eventually("the charge is back", async || remaining(&server, &file, "p").await == 0).await;
+    assert!(Instance::on(&server, &file).send(&get("/")).await.retry_after() <= 600);
+}

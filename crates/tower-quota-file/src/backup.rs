@@ -7,13 +7,13 @@ use tower_quota_core::State;
 use crate::database::Database;
 use crate::draft::Draft;
 use crate::error::{Cause, FileError};
-use crate::locks::{is_locked_under_another_name, is_name_locked};
+use crate::locks::{beside, is_locked_under_another_name, is_name_locked};
 use crate::place::{Inode, real_path};
 use crate::store::FileStore;
 
 impl FileStore {
     /// Copies the store file at `path` as of one moment, without holding up its server. The copy can be read only by
-    /// its owner, and is checked before it gets its name. It replaces an earlier backup, but no other file.
+    /// its owner, and is checked before it gets its name. It replaces an earlier backup of the same store, but no other file.
     pub fn back_up(path: impl AsRef<Path>, copy: impl AsRef<Path>) -> Result<(), FileError> {
         let (path, copy) = (path.as_ref(), copy.as_ref());
         let (opening, copying) =
@@ -21,7 +21,7 @@ impl FileStore {
         let source = Database::visit(path).map_err(opening)?;
         let copy = real_path(copy)
             .map_err(Cause::from)
-            .and_then(|copy| check_way(path, &copy).map(|()| copy))
+            .and_then(|copy| check_way(&source, &copy).map(|()| copy))
             .map_err(copying)?;
         let draft = Draft::copy_of(&source.connection, &copy).map_err(copying)?;
         drop(source);
@@ -30,18 +30,21 @@ impl FileStore {
     }
 }
 
-fn check_way(path: &Path, copy: &Path) -> Result<(), Cause> {
-    let Ok(there) = copy.metadata() else { return Ok(()) };
-    if copy == real_path(path)?
-        || Inode::of(&there).is_some_and(|inode| Some(inode) == Inode::at(path))
-    {
+fn check_way(source: &Database, copy: &Path) -> Result<(), Cause> {
+    let path = &source.path;
+    let is_part =
+        ["", "-wal", "-shm", "-journal", ".lock"].iter().any(|suffix| copy == beside(path, suffix));
+    if is_part || Inode::at(copy).is_some_and(|inode| Some(inode) == Inode::at(path)) {
         return Err(Cause::SameFile);
     }
+    let Ok(there) = copy.metadata() else { return Ok(()) };
     if is_name_locked(copy) || is_locked_under_another_name(copy) {
         return Err(Cause::InUse);
     }
+    // Every copy of a store has its secret.
     match Database::visit(copy) {
-        Ok(_) | Err(Cause::Empty | Cause::Damaged) if there.is_file() => Ok(()),
+        Ok(earlier) if earlier.secret == source.secret => Ok(()),
+        Err(Cause::Empty) if there.is_file() => Ok(()),
         _ => Err(Cause::InTheWay),
     }
 }

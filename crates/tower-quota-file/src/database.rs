@@ -20,7 +20,7 @@ use tower_quota_core::{Micros, Record};
 use crate::batch::{Batch, PIECES};
 use crate::draft::Draft;
 use crate::error::Cause;
-use crate::locks::{is_locked_under_another_name, lock_content, lock_name};
+use crate::locks::{is_left_by_its_server, is_locked_under_another_name, lock_content, lock_name};
 use crate::place::{LastSeen, real_path};
 use crate::records::RESETS;
 
@@ -40,7 +40,7 @@ pub(crate) struct Database {
     /// It was made with nothing in it, so all that is in memory has to be saved.
     pub(crate) lacks_state: bool,
     // These are dropped after the connection has closed.
-    _content_lock: Option<File>,
+    pub(crate) content_lock: Option<File>,
     pub(crate) name_locks: Vec<File>,
 }
 
@@ -72,6 +72,7 @@ impl Database {
     pub(crate) fn visit(path: &Path) -> Result<Self, Cause> {
         match real_path(path) {
             Ok(path) if is_locked_under_another_name(&path) => Err(Cause::OtherName),
+            Ok(path) if is_left_by_its_server(&path) => Err(Cause::Replaced),
             Ok(path) if path.try_exists()? => Self::open(&path, None),
             _ => Err(Cause::Absent),
         }
@@ -99,7 +100,7 @@ impl Database {
             last_seen: None,
             moves: 0,
             lacks_state: false,
-            _content_lock: content_lock,
+            content_lock,
             name_locks: Vec::new(),
         })
     }

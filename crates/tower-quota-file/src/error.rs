@@ -45,9 +45,13 @@ pub(crate) enum Cause {
         "a server has it open under another name, through a hard link or a mount of the file alone; use that name, or mount its folder"
     )]
     OtherName,
+    #[error(
+        "it was replaced while its server ran, and that server now saves beside it; restart the server"
+    )]
+    Replaced,
     #[error("that is the store file itself")]
     SameFile,
-    #[error("another kind of file is there; choose another path, or delete it")]
+    #[error("a file that is no backup of this store is there; choose another path, or delete it")]
     InTheWay,
     #[error("this user may not write to it")]
     ReadOnly,

@@ -29,7 +29,9 @@ pub(crate) fn open_owner_only(path: &Path) -> io::Result<File> {
 
 /// Locks the name, which need not have a file yet.
 pub(crate) fn lock_name(path: &Path) -> Result<File, Cause> {
-    wait_for(open_owner_only(&beside(path, ".lock"))?)
+    let lock = wait_for(open_owner_only(&beside(path, ".lock"))?)?;
+    lock.set_len(0)?;
+    Ok(lock)
 }
 
 /// Locks the file under all its names, such as hard links and mounts. Closing it also lets go of the locks that
@@ -47,6 +49,15 @@ pub(crate) fn is_name_locked(path: &Path) -> bool {
 pub(crate) fn is_locked_under_another_name(path: &Path) -> bool {
     // The name is tried again, in case a server has just started.
     CAN_LOCK_CONTENT && !is_name_locked(path) && is_locked(path) && !is_name_locked(path)
+}
+
+/// Notes in the lock of a name that its server has gone on in another file.
+pub(crate) fn mark_as_left(lock: &File) -> io::Result<()> {
+    lock.set_len(1)
+}
+
+pub(crate) fn is_left_by_its_server(path: &Path) -> bool {
+    beside(path, ".lock").metadata().is_ok_and(|lock| lock.len() > 0) && is_name_locked(path)
 }
 
 fn is_locked(path: &Path) -> bool {

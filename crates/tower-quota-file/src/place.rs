@@ -1,7 +1,7 @@
 //! Noticing that the store file has been deleted or replaced while its server runs, and saving what it had.
 
 use std::fs::{self, Metadata};
-use std::io;
+use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -10,7 +10,7 @@ use rusqlite::Connection;
 use crate::database::{Database, new_store, secret};
 use crate::draft::Draft;
 use crate::error::Cause;
-use crate::locks::{beside, is_name_locked, lock_name};
+use crate::locks::{beside, is_name_locked, lock_name, mark_as_left};
 
 /// What a file is, whatever its name.
 #[derive(Clone, Copy, PartialEq)]
@@ -61,11 +61,13 @@ pub(crate) struct LastSeen {
 
 impl LastSeen {
     pub(crate) fn of(path: &Path, connection: &Connection) -> Self {
+        // This read makes the log, if there is none yet.
+        let last_batch = last_batch(connection).unwrap_or(0);
         Self {
             file: Inode::at(path),
             log: Inode::at(&beside(path, "-wal")),
             written: written(path),
-            last_batch: last_batch(connection).unwrap_or(0),
+            last_batch,
         }
     }
 
@@ -90,19 +92,22 @@ impl Database {
     pub(crate) fn keep_place(&mut self) -> Result<(), Cause> {
         let Some(seen) = &self.last_seen else { return Ok(()) };
         let (is_there, is_same) = (self.path.try_exists()?, Inode::at(&self.path) == seen.file);
-        let is_overwritten = is_there
-            && is_same
-            && written(&self.path) != seen.written
-            && !self.holds_own_content(seen);
-        if is_there && is_same && !is_overwritten {
+        let is_written = is_there && is_same && written(&self.path) != seen.written;
+        let is_overwritten = is_written && !self.holds_own_content(seen);
+        // Tools reach the server through its log. They cannot if that was deleted, or if the file no longer names it.
+        let has_lost_log = seen.log.is_some()
+            && (Inode::at(&beside(&self.path, "-wal")) != seen.log
+                || is_written && !self.names_its_log());
+        let is_replaced = is_there && (!is_same || is_overwritten);
+        if is_there && !is_replaced && !has_lost_log {
             return Ok(());
         }
         let (old, old_log) = (self.path.clone(), seen.log);
         let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let path =
-            if is_there { beside(&old, &format!(".replaced-{seconds}")) } else { old.clone() };
+            if is_replaced { beside(&old, &format!(".replaced-{seconds}")) } else { old.clone() };
         fs::create_dir_all(path.parent().unwrap_or(&path))?;
-        let lock = match is_there || !is_name_locked(&path) {
+        let lock = match is_replaced || !is_name_locked(&path) {
             true => Some(lock_name(&path)?),
             false => None,
         };
@@ -113,11 +118,14 @@ impl Database {
         draft.publish(&path)?;
         let mut moved = Self::serve_locked(&path)?;
         moved.start_logging_ahead();
+        for lock in self.name_locks.iter().filter(|_| is_replaced) {
+            drop(mark_as_left(lock));
+        }
         moved.name_locks = std::mem::take(&mut self.name_locks).into_iter().chain(lock).collect();
         (moved.moves, moved.lacks_state) = (self.moves + 1, self.lacks_state || is_overwritten);
         *self = moved;
-        if !is_there {
-            tracing::warn!(target: "tower_quota", file = ?path, "the store file was deleted, so it has been written again");
+        if !is_replaced {
+            tracing::warn!(target: "tower_quota", file = ?path, "the store file or its log was deleted, so it has been written again");
             return Ok(());
         }
         // SQLite would take the old file's log for the replacement's.
@@ -135,6 +143,15 @@ impl Database {
              server saves beside it{ledger}"
         );
         Ok(())
+    }
+
+    /// Whether the file's header has write-ahead mode, which that of a backup has not. Opening the file again and
+    /// closing it would let go of SQLite's locks.
+    fn names_its_log(&self) -> bool {
+        let (Some(mut file), mut header) = (self.content_lock.as_ref(), [0; 19]) else {
+            return true;
+        };
+        file.rewind().and_then(|()| file.read_exact(&mut header)).is_err() || header[18] == 2
     }
 
     /// Another program has written to the file. That may be a tool, or a copy over all of it.

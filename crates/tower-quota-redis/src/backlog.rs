@@ -35,6 +35,7 @@ enum Change {
     Block { until: Micros },
     Excuse { until: Micros },
     Restore(Box<Remembered>),
+    Reset { at: Micros, remembered_until: Micros },
 }
 
 impl Backlog {
@@ -61,6 +62,9 @@ impl Backlog {
             Operation::Block { until } => Change::Block { until },
             Operation::Excuse { until } => Change::Excuse { until },
             Operation::Restore(remembered) => Change::Restore(Box::new(remembered)),
+            Operation::ResetAgain { at, remembered_until } => {
+                Change::Reset { at, remembered_until }
+            }
             _ => return false,
         };
         if !has_room && !self.contains(&charge) {
@@ -81,7 +85,11 @@ impl Backlog {
         let fits = has_room || owed.records.len() < before;
         if fits {
             // What was spent in an outage comes on top of what Redis had before it.
-            let place = if let Change::Restore(_) = record { 0 } else { owed.records.len() };
+            let place = if let Change::Restore(_) | Change::Reset { .. } = record {
+                0
+            } else {
+                owed.records.len()
+            };
             owed.records.insert(place, record);
         }
         self.records = self.records + owed.records.len() - before;
@@ -132,6 +140,9 @@ impl Backlog {
                 Change::Block { until } => Operation::Block { until },
                 Change::Excuse { until } => Operation::Excuse { until },
                 Change::Restore(remembered) => Operation::Restore(*remembered),
+                Change::Reset { at, remembered_until } => {
+                    Operation::ResetAgain { at, remembered_until }
+                }
             };
             Job::new(operation, vec![charge], serial)
         }));
@@ -156,7 +167,8 @@ impl Change {
         match self {
             Self::Spend { at: time, .. }
             | Self::Block { until: time }
-            | Self::Excuse { until: time } => *time,
+            | Self::Excuse { until: time }
+            | Self::Reset { remembered_until: time, .. } => *time,
             Self::Restore(remembered) => remembered.counts_until(),
         }
     }

@@ -197,6 +197,9 @@ impl<'a> Driver<'a> {
     fn handle(&mut self, event: Event) -> bool {
         let (link, overdue, is_tick) = (self.link, event == Event::Overdue, event == Event::Tick);
         if is_tick {
+            if lock(&link.seen_keys).take_suspicion() {
+                self.routes.check_soon();
+            }
             link.renew_holds(|charge| !self.routes.is_down(link.hash_slot(charge)));
         }
         let lanes = &mut *lock(&link.lanes);

@@ -47,6 +47,11 @@ pub(crate) enum Operation {
         /// Until then an instance may hold the spending that it forgets.
         remembered_until: Micros,
     },
+    /// Redis may have lost the reset that was made `at` that time.
+    ResetAgain {
+        at: Micros,
+        remembered_until: Micros,
+    },
     Release(u64),
     Renew(u64),
 }
@@ -76,8 +81,11 @@ impl Job {
 
     /// Whether it waits in the [backlog](crate::backlog), where it can be merged with others.
     pub(crate) fn is_for_backlog(&self) -> bool {
-        use Operation::{Block, Excuse, Restore, Spend};
-        matches!(self.operation, Spend { .. } | Block { .. } | Excuse { .. } | Restore(_))
+        use Operation::{Block, Excuse, ResetAgain, Restore, Spend};
+        matches!(
+            self.operation,
+            Spend { .. } | Block { .. } | Excuse { .. } | Restore(_) | ResetAgain { .. }
+        )
     }
 
     /// Whether it is still worth sending.

@@ -146,6 +146,9 @@ impl<'a> Call<'a> {
             }
             Operation::Refund { amount, at } => (Op::Refund, 0, none, amount, at),
             Operation::Reset { remembered_until } => (Op::Reset, 0, none, 0, remembered_until),
+            Operation::ResetAgain { at, remembered_until } => {
+                (Op::Reset, 0, Receipt::new(at, 0, 0), 0, remembered_until)
+            }
             Operation::Release(id) => (Op::Release, id, none, 0, now),
             Operation::Renew(id) => (Op::Renew, id, none, 0, now),
         };

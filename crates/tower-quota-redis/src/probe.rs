@@ -110,6 +110,8 @@ impl Probes {
                 answer => answer?,
             };
 
+        // After a long rest the keys have expired, so a flush in that time would leave no trace.
+        let cannot_tell = !long.0 && probed.written[0].is_some();
         let mut was_dropped = false;
         for ((written, life), (existed, is_written)) in
             probed.written.iter_mut().zip(LIVES).zip([long, short])
@@ -121,7 +123,7 @@ impl Probes {
             }
         }
         // Writing back what a full server has evicted would only have it evict more.
-        let mut may_have_lost = was_dropped && !probed.evicts;
+        let mut may_have_lost = (was_dropped || cannot_tell) && !probed.evicts;
         if is_new {
             let value =
                 |name: &str| info.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);

@@ -59,7 +59,7 @@ numbered! {
     Part from 0 { Terms, Value, Sets, Notes, }
 
     /// `Op.Restore` has a tally in `Amount`, `Generation`, `Time` and `Mark`, and in `Id` the last time at which
-    /// Redis is known to have had all its data.
+    /// Redis is known to have had all its data. `Op.Reset` has a `Time` if it repeats a reset from then.
     Detail from 0 {
         /// Of a slot or a waiter.
         Id,

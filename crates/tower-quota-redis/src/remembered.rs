@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use tower_quota_core::{Algorithm, KeyHash, Micros, Period, Seen};
+use tower_quota_core::{Algorithm, KeyHash, Micros, Period, Seen, Tally};
 
 use crate::backlog::MAX_BACKLOG;
 use crate::job::{Job, Operation};
@@ -10,6 +10,10 @@ use crate::keys::{StateId, Target};
 
 /// Spending that refills sooner than this is gone before Redis could be back.
 const SHORTEST: Micros = Micros(2 * Micros::SECOND.0);
+/// Within this time a probe shows whether Redis has lost data.
+const DOUBT: Micros = Micros(3 * Micros::SECOND.0);
+/// As many as Redis lists.
+const MAX_RESETS: usize = 10_000;
 
 /// A state's tally, as the script has it, and the end of its block. Times are the server's.
 #[derive(Clone, Copy, Debug)]
@@ -23,11 +27,24 @@ pub(crate) struct Remembered {
     pub(crate) intact_until: Micros,
 }
 
+struct Key {
+    charge: Target,
+    latest: Remembered,
+    /// A higher state that an answer has replaced, and when. Redis may have lost it, which no probe has shown yet.
+    replaced: Option<Box<(Remembered, Micros)>>,
+}
+
 #[derive(Default)]
 pub(crate) struct SeenKeys {
-    keys: HashMap<StateId, (Target, Remembered)>,
+    keys: HashMap<StateId, Key>,
     /// How many were left by the last sweep.
     swept: usize,
+    /// The keys that have been reset, each with the time of that.
+    resets: HashMap<StateId, Micros>,
+    /// A charge under each rule and period, which can stand for that of any other key.
+    samples: HashMap<(u64, Period), Target>,
+    /// Some key's spending has all but vanished since this was last asked.
+    has_dropped: bool,
 }
 
 impl Remembered {
@@ -50,6 +67,15 @@ impl Remembered {
         }
     }
 
+    fn is_below(&self, other: &Self, charge: &Target) -> bool {
+        let height = |it: &Self| match charge.algorithm() {
+            Algorithm::TokenBucket | Algorithm::LeakyBucket => it.expires.0,
+            _ => it.spent + it.part,
+        };
+        other.counts_until() > self.at
+            && (height(self) < height(other) || self.blocked.max(self.at) < other.blocked)
+    }
+
     pub(crate) fn counts_until(&self) -> Micros {
         if self.spent > 0 || self.part > 0 { self.expires.max(self.blocked) } else { self.blocked }
     }
@@ -60,17 +86,37 @@ impl SeenKeys {
         if charge.is_slot() || seen.is_partial && self.keys.contains_key(&charge.id()) {
             return;
         }
-        let remembered = Remembered::of(charge, seen);
-        if remembered.counts_until() < remembered.at + SHORTEST {
-            if !self.keys.is_empty() {
-                self.keys.remove(&charge.id());
+        let new = Remembered::of(charge, seen);
+        let is_worth_keeping = new.counts_until() >= new.at + SHORTEST;
+        let Some(key) = self.keys.get_mut(&charge.id()) else {
+            let (rule, _, period) = charge.id();
+            self.samples.entry((rule, period)).or_insert_with(|| charge.clone());
+            if is_worth_keeping {
+                self.make_room(new.at);
+                self.keys.insert(
+                    charge.id(),
+                    Key { charge: charge.clone(), latest: new, replaced: None },
+                );
             }
-        } else if let Some((known, earlier)) = self.keys.get_mut(&charge.id()) {
-            (known.charge.limit, *earlier) = (charge.limit, remembered);
-        } else {
-            self.make_room(remembered.at);
-            self.keys.insert(charge.id(), (charge.clone(), remembered));
+            return;
+        };
+        let old = std::mem::replace(&mut key.latest, new);
+        key.charge.charge.limit = charge.limit;
+        key.replaced.take_if(|replaced| replaced.1 + DOUBT < new.at);
+        if new.is_below(&old, charge)
+            && key.replaced.as_ref().is_none_or(|higher| !old.is_below(&higher.0, charge))
+        {
+            self.has_dropped |= old.spent > 4 * new.spent.max(1);
+            key.replaced = Some(Box::new((old, new.at)));
         }
+        if !is_worth_keeping && key.replaced.is_none() {
+            self.keys.remove(&charge.id());
+        }
+    }
+
+    /// Whether an answer has looked as if Redis had lost data, since the last call.
+    pub(crate) fn take_suspicion(&mut self) -> bool {
+        std::mem::take(&mut self.has_dropped)
     }
 
     /// Sweeps whenever the keys have doubled. At the cap the lighter half goes, so a flood pushes out only itself.
@@ -78,10 +124,13 @@ impl SeenKeys {
         if self.keys.len() < (2 * self.swept).clamp(1024, MAX_BACKLOG) {
             return;
         }
-        self.keys.retain(|_, (_, remembered)| remembered.counts_until() > now);
+        self.keys.retain(|_, key| {
+            key.latest.counts_until() > now
+                || key.replaced.as_ref().is_some_and(|replaced| replaced.1 + DOUBT > now)
+        });
         if self.keys.len() > MAX_BACKLOG * 3 / 4 {
-            let weight = |(charge, remembered): &(Target, Remembered)| {
-                (remembered.blocked > now, remembered.spent / charge.cost.max(1), charge.key.0[1])
+            let weight = |Key { charge, latest, .. }: &Key| {
+                (latest.blocked > now, latest.spent / charge.cost.max(1), charge.key.0[1])
             };
             let mut weights: Vec<_> = self.keys.values().map(weight).collect();
             let middle = *weights.select_nth_unstable(self.keys.len() / 2).1;
@@ -90,35 +139,74 @@ impl SeenKeys {
         self.swept = self.keys.len();
     }
 
-    /// Forgets a key that was reset at `time`, unless it has been seen since. `name` is from [`name_of`].
-    pub(crate) fn forget(&mut self, name: &[u8], time: Micros) {
-        if let Some(id) = id_of(name)
-            && self.keys.get(&id).is_some_and(|(_, remembered)| remembered.at <= time)
-        {
-            self.keys.remove(&id);
+    /// Takes in that a key was reset at `time`. `name` is from [`name_of`].
+    pub(crate) fn reset(&mut self, name: &[u8], time: Micros) {
+        let Some(id) = id_of(name) else { return };
+        if self.resets.len() >= 2 * MAX_RESETS {
+            let mut times: Vec<_> = self.resets.values().copied().collect();
+            let middle = *times.select_nth_unstable(MAX_RESETS).1;
+            self.resets.retain(|_, time| *time >= middle);
+        }
+        self.resets.insert(id, time);
+        if self.keys.get(&id).is_some_and(|key| key.latest.at > time) {
+            return;
+        }
+        self.keys.remove(&id);
+        // While Redis is full or down, the limiter's own copy of the key decides.
+        if let Some(charge) = self.charge_of(id) {
+            let tally = Tally { at: time, ..Tally::default() };
+            charge.rule().report(&charge, &Seen { tally, ..Seen::default() });
         }
     }
 
-    /// The jobs that write back the keys which `is_lost` picks.
+    fn charge_of(&self, (rule, key, period): StateId) -> Option<Target> {
+        let mut charge = self.samples.get(&(rule, period))?.clone();
+        charge.charge.key = key;
+        Some(charge)
+    }
+
+    /// The jobs that write back the keys which `is_lost` picks, and their resets.
     pub(crate) fn restoring(
         &self,
         now: Micros,
         intact_until: Micros,
         is_lost: impl Fn(KeyHash) -> bool,
     ) -> Vec<Job> {
-        let lost = self
-            .keys
-            .values()
-            .filter(|(charge, remembered)| remembered.counts_until() > now && is_lost(charge.key));
-        let job = |(charge, remembered): &(Target, Remembered)| {
-            Job::new(
-                Operation::Restore(Remembered { intact_until, ..*remembered }),
-                vec![charge.clone()],
-                0,
-            )
-        };
-        lost.map(job).collect()
+        let mut jobs = Vec::new();
+        for Key { charge, latest, replaced } in
+            self.keys.values().filter(|key| is_lost(key.charge.key))
+        {
+            let replaced =
+                replaced.as_deref().filter(|replaced| replaced.1 + Micros::SECOND > intact_until);
+            for &state in [Some(latest), replaced.map(|replaced| &replaced.0)].into_iter().flatten()
+            {
+                if state.counts_until() > now {
+                    jobs.push(Job::new(
+                        Operation::Restore(Remembered { intact_until, ..state }),
+                        vec![charge.clone()],
+                        0,
+                    ));
+                }
+            }
+        }
+        for (&id, &at) in self.resets.iter().filter(|(id, _)| is_lost(id.1)) {
+            if let Some(charge) = self.charge_of(id).filter(|charge| at + memory_of(charge) > now) {
+                jobs.push(Job::new(
+                    Operation::ResetAgain { at, remembered_until: at + memory_of(&charge) },
+                    vec![charge],
+                    0,
+                ));
+            }
+        }
+        jobs
     }
+}
+
+/// For how long an instance can remember the spending or the block of a key.
+pub(crate) fn memory_of(charge: &Target) -> Micros {
+    let (limit, period) = (&charge.limit, charge.limit.period().longest());
+    let refill = if charge.is_slot() { Micros::ZERO } else { limit.time_to_refill(limit.burst()) };
+    (period + period).max(refill).max(charge.rule().block_for)
 }
 
 /// How a key is named in the list of resets: its rule, its hash, and its period in seconds, or 0 for a month.

@@ -16,7 +16,7 @@ use crate::keys::{NamedRule, Target, words};
 use crate::link::Link;
 use crate::lock;
 use crate::records::RedisRecords;
-use crate::remembered::name_of;
+use crate::remembered::{memory_of, name_of};
 
 /// Keeps spending in Redis or Valkey, so that many processes enforce one limit. Clones share
 /// their connections.
@@ -118,11 +118,7 @@ impl Opened {
 
     /// Other instances are told too, or they would write the spending back if Redis lost its data.
     fn reset(&self, charge: &Charge) -> Reply<()> {
-        let (limit, rule) = (&charge.limit, &self.rules[charge.policy]);
-        let period = limit.period().longest();
-        let refill =
-            if charge.is_slot() { Micros::ZERO } else { limit.time_to_refill(limit.burst()) };
-        let life = (period + period).max(refill).max(rule.block_for);
+        let life = memory_of(&self.target(charge));
         let reset =
             self.ask(Operation::Reset { remembered_until: self.link.server_now() + life }, charge);
         if charge.is_slot() {

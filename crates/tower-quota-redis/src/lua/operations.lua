@@ -157,13 +157,20 @@ end
 -- instances that remember the spending, although this server may have lost it.
 ---@param c Charge
 ---@param remembered_until number
-local function reset(c, remembered_until)
+---@param at number? When it was first done, if this repeats a reset that may have been lost
+local function reset(c, remembered_until, at)
   local p, n = states[c.key], c.notes
+  -- The list of resets has a slightly later time than the key, hence the second.
+  if at and at <= n.reset + SECOND then return end
+  if at and p[State.At] > at then
+    n.reset, n.expires = at, max(n.expires, remembered_until)
+    return notes.change(n)
+  end
   -- A window that has dates closes, so that the next goes by the dates as they are then.
   local keeps_previous = c.terms[Term.KeepsPrevious] == 1 and c.terms[Term.WindowEnd] == 0
   if keeps_previous then open_key(c) end
   local refundable_until = max(p[State.Expires] + kept[c.key], pending(c) > 0 and now + PENDING_GRACE or 0)
-  if c.algorithm ~= slots then n.reset, n.expires = max(now, n.reset + 1), max(n.expires, refundable_until, remembered_until) end
+  if c.algorithm ~= slots then n.reset, n.expires = at or max(now, n.reset + 1), max(n.expires, refundable_until, remembered_until) end
   n.owners, n.slower, n.excused = {}, {}, 0
   notes.change(n)
   states[c.key], changed[c.key] = { 0, 0, 0, 0, 0 }, true
@@ -305,7 +312,7 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
     no_room = lacks_room(c)
     if not no_room then restore(c, { amount, generation, time, mark }, happened, (unpack_from('>I8', id))) end
   elseif operation == Op.Reset then
-    reset(c, happened)
+    reset(c, happened, time > 0 and time or nil)
   end
   if operation ~= Op.Admit then judge(c, id, now) end
   if no_room then c.verdict = Code.NoRoom end

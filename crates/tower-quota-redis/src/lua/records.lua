@@ -7,12 +7,13 @@
 --   began     The time of the first change, which is another once the list has been lost.
 --   changed   The time of the last change.
 --   unlogged  KEYS[3] lacks some change from before this time, so whoever last looked earlier has to read all.
+--   trimmed   The time of the newest change that has been dropped from KEYS[3].
 --   restored  The time of the newest copy that an instance has written back.
 --   busy      Until then, that instance is taken to be still at it.
 --
 -- After the first five ARGV come pairs of an id and its member, which is empty to delete it. With a time in
 -- ARGV[4] they are an instance's copy from then, and ARGV[5] says whether more will follow. Returns 0 if there was no
--- room, or if a newer copy has been written back.
+-- room, or if the copy is too old: a newer one has been written back, or it cannot be told what has changed since.
 
 local call = redis.call
 local now, most, version, copied, has_more = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3], tonumber(ARGV[4]) or 0, ARGV[5] == '1'
@@ -32,7 +33,7 @@ local function mark(name, number)
   call('ZADD', KEYS[2], string.format('%d', number), name)
 end
 
-if copied > 0 and copied < score(KEYS[2], 'restored') then return 0 end
+if copied > 0 and copied < math.max(score(KEYS[2], 'restored'), score(KEYS[2], 'trimmed')) then return 0 end
 local clock = call('TIME')
 local time = math.max(clock[1] * SECOND + clock[2], score(KEYS[2], 'changed') + 1)
 -- A server checks `maxmemory` only at a script's first write, and lets a DEL through. A ban is needed most when
@@ -64,6 +65,7 @@ if copied > 0 or score(KEYS[2], 'version') ~= score(KEYS[2], 'logged') then
 elseif call('ZCARD', KEYS[3]) > MOST_CHANGES then
   local oldest = call('ZRANGE', KEYS[3], '0', '0')[1]
   mark('unlogged', math.max(score(KEYS[3], oldest), score(KEYS[2], 'unlogged')))
+  mark('trimmed', score(KEYS[3], oldest))
   call('ZREM', KEYS[3], oldest)
 end
 if copied > 0 then

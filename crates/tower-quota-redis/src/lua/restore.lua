@@ -31,5 +31,7 @@ local function restore(c, tally, blocked, intact_until)
   open_key(c)
   if tracks_settled(c) then with_settled(c, function(m) raise(m, c, tally) end) end
   raise(c, c, tally)
+  -- It is not known which of these requests were answered.
+  if c.block_for > 0 and c.expects_refunds then notes.excuse(c.notes, c.expires) end
   keep(c, 0)
 end

@@ -70,7 +70,7 @@ impl Server<'_> {
             sets.run(Some(&NEWS), call.arg((&since, PAGE))).await?;
         let news = News { time, marks, changes, resets };
         for (name, time) in &news.resets {
-            lock(&self.link.seen_keys).forget(name, Micros(*time));
+            lock(&self.link.seen_keys).reset(name, Micros(*time));
             known.last_reset = *time;
         }
 

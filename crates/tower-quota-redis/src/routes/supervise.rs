@@ -28,6 +28,11 @@ impl Routes {
         }
     }
 
+    /// Brings the next check of the nodes forward.
+    pub(crate) fn check_soon(&self) {
+        self.stale.notify_one();
+    }
+
     /// Whether a rest has begun, or is about to.
     pub(crate) fn is_unused(&self) -> bool {
         lock(&self.last_use).is_none_or(|time| time.elapsed() >= REST_AFTER)

@@ -288,6 +288,7 @@ impl Matcher {
                 allowance,
                 is_charged: limit.is_some(),
                 is_noted,
+                is_own: facts.own_limit(selector) == Some(allowance),
                 key: owned(key),
             });
         }
@@ -307,6 +308,7 @@ impl Matcher {
             allowance,
             is_charged: limit.is_some(),
             is_noted: false,
+            is_own: false,
             key: owned(key),
         })
     }

@@ -31,6 +31,8 @@ pub(crate) struct Account {
     pub(crate) is_charged: bool,
     /// Support has no other way to know its allowance.
     pub(crate) is_noted: bool,
+    /// The app has given it that allowance.
+    pub(crate) is_own: bool,
     pub(crate) key: KeyParts<'static>,
 }
 

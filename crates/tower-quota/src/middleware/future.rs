@@ -2,7 +2,8 @@ use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use http::{Request, Response};
+use http::header::CONNECTION;
+use http::{HeaderValue, Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_quota_core::BoxFuture;
@@ -37,7 +38,7 @@ pin_project! {
         Waiting { decision: BoxFuture<Decided>, parked: Box<(S, Request<B>, bool)> },
         Running { #[pin] future: S::Future, permit: Option<Permit> },
         Settling { standings: PendingOutcomes, parked: Box<(Option<Permit>, S::Response)> },
-        Refused { refusal: Refusal, grpc: Option<Grpc> },
+        Refused { refusal: Refusal, grpc: Option<Grpc>, closes: bool },
         Done,
     }
 }
@@ -67,8 +68,7 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     {
         let refusal = refusal.redirected(Refusal::is_redirected(Head::of(&request)));
         let grpc = Grpc::of_request(request.method(), request.headers());
-        upload::discard(request);
-        Self { state: State::Refused { refusal, grpc } }
+        Self { state: State::Refused { refusal, grpc, closes: upload::discard(request) } }
     }
 }
 
@@ -130,10 +130,16 @@ where
                     }
                 }
                 Projected::Refused { .. } => {
-                    if let Replaced::Refused { refusal, grpc } =
+                    if let Replaced::Refused { refusal, grpc, closes } =
                         state.as_mut().project_replace(State::Done)
                     {
-                        return Poll::Ready(Ok(refusal.respond(grpc).map(ResponseBody::refusal)));
+                        let mut response = refusal.respond(grpc).map(ResponseBody::refusal);
+                        if closes {
+                            response
+                                .headers_mut()
+                                .insert(CONNECTION, HeaderValue::from_static("close"));
+                        }
+                        return Poll::Ready(Ok(response));
                     }
                 }
                 Projected::Done => panic!("ResponseFuture polled after completion"),

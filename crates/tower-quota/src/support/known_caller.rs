@@ -48,7 +48,7 @@ impl KnownCaller {
     /// Takes from the note what `given` leaves out, and returns the texts of the note's label.
     fn recall(&mut self, policy: &ActivePolicy, note: &Note, given: &Caller) -> Vec<String> {
         let profile = note.profile();
-        if !given.has_allowance() {
+        if !given.has_allowance() || profile.is_own && !given.has_own_limit() {
             let noted = profile.allowance.and_then(|allowance| policy.accepted(allowance));
             // What the file blocks now stays blocked, whatever the caller had.
             let noted = noted.filter(|_| self.allowance != Allowance::Blocked);
@@ -105,10 +105,24 @@ impl Snapshot {
             }
             note => note,
         };
-        if let Some(note) = note {
+        if let Some(note) = note
+            && (is_listed || !self.has_spent_since(&note, &found.charge).await)
+        {
             found.recall(policy, &note, caller);
         }
         Ok(found)
+    }
+
+    /// A process notes callers only once the app has given some caller a limit of its own. So a caller who has spent
+    /// under the file's limit since its note ran out no longer has one.
+    async fn has_spent_since(&self, note: &Note, charge: &Charge) -> bool {
+        let span = charge.limit.period().longest();
+        note.end.time + span + span < self.shared.clock.now().utc
+            && self
+                .counters
+                .peek(charge)
+                .await
+                .is_ok_and(|outcome| outcome.standing.is_some_and(|standing| standing.used > 0))
     }
 
     /// Each period has spending of its own.

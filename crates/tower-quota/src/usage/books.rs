@@ -198,7 +198,8 @@ impl Books {
         let profile = || Profile {
             texts: Label::texts(policy, &account.key, &*self.counters),
             allowance: Some(account.allowance)
-                .filter(|allowance| *allowance != policy.limit.into()),
+                .filter(|allowance| account.is_own || *allowance != policy.limit.into()),
+            is_own: account.is_own,
         };
         match kept {
             Kept::Callers(book) => self.keeper.add(book, &sighting, column, amount, profile),

@@ -31,6 +31,8 @@ pub(crate) struct Profile {
     pub(crate) texts: Vec<String>,
     /// `None` if it had the policy's own limit, which may have changed since.
     pub(crate) allowance: Option<Allowance>,
+    /// That came from the app, so it holds whatever the plan is.
+    pub(crate) is_own: bool,
 }
 
 /// Where one period ends and the next begins. It keeps its date through a change of time zone.
@@ -308,14 +310,18 @@ impl Note {
 }
 
 impl Profile {
-    /// Texts, each behind its 16-bit length: the allowance, a burst that is not its count, and the label's.
+    /// Texts, each behind its 16-bit length: the allowance, after `=` if it is the caller's own; a burst that is not its count; and the label's.
     pub(super) fn to_bytes(&self) -> Vec<u8> {
         let limit = self.allowance.and_then(Allowance::limit);
         let burst = limit
             .filter(|limit| limit.burst() != limit.count())
             .map(|limit| limit.burst().to_string());
-        let first = [self.allowance.map(|allowance| allowance.to_string()), burst]
-            .map(Option::unwrap_or_default);
+        let first = [
+            self.allowance
+                .map(|allowance| format!("{}{allowance}", if self.is_own { "=" } else { "" })),
+            burst,
+        ]
+        .map(Option::unwrap_or_default);
         let mut bytes = Vec::with_capacity(32);
         for text in first.iter().chain(&self.texts) {
             bytes.put_u16(text.len() as u16);
@@ -329,14 +335,15 @@ impl Profile {
             let length = bytes.try_get_u16().ok()?;
             str::from_utf8(bytes.split_off(..length.into())?).ok()
         });
-        let allowance =
-            Some(texts.next()?).filter(|text| !text.is_empty()).and_then(|text| text.parse().ok());
+        let first = texts.next()?;
+        let allowance = first.trim_start_matches('=').parse().ok();
         let with_burst = |limit: Limit, burst: &str| limit.with_burst(burst.parse().ok()?).ok();
         let burst = texts.next()?;
         let limited =
             allowance.and_then(Allowance::limit).and_then(|limit| with_burst(limit, burst));
         Some(Self {
             allowance: limited.map(Allowance::from).or(allowance),
+            is_own: first.starts_with('='),
             texts: texts.map(str::to_owned).collect(),
         })
     }

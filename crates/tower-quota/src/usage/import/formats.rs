@@ -36,6 +36,7 @@ pub(super) fn read_listed(record: &Record) -> Option<(KeyHash, Listed)> {
         profile: Profile {
             texts: texts.collect::<Option<_>>()?,
             allowance: allowance_in(&value["allowance"]),
+            is_own: false,
         },
         charged: allowance_in(&value["charged"])?.limit()?,
         billing_day: *record.id.last()?,
