@@ -2,7 +2,9 @@
 
 mod ietf;
 mod pushback;
+mod quota_shape;
 mod quotas;
+mod refusal_shape;
 mod reported;
 mod response;
 mod table;
@@ -15,10 +17,12 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderMap, StatusCode};
 
 pub use self::pushback::{Pushback, Reach, Signal};
+pub use self::quota_shape::QuotaShape;
+pub use self::refusal_shape::RefusalShape;
 pub use self::reported::Reported;
 use self::response::Response;
+pub use self::vendor::Vendor;
 use self::vendor::WaitPlace;
-pub use self::vendor::{QuotaShape, RefusalShape, Vendor};
 
 /// More policies than this in one response are not read.
 const MAX_QUOTAS: usize = 32;
@@ -111,7 +115,7 @@ impl Reader {
         let mut quotas = ietf::read(response);
         if quotas.is_empty() {
             let shapes = self.vendors.iter().flat_map(|vendor| &vendor.quotas);
-            quotas = shapes.flat_map(|shape| shape.read(response)).take(MAX_QUOTAS).collect();
+            quotas = quotas::read(shapes, response);
         }
         quotas.truncate(MAX_QUOTAS);
         let mut quotas = quotas::without_repeats(quotas);

@@ -1,4 +1,4 @@
-//! Looking things up in a response. A place is a header's name or a JSON pointer: see [`Vendor`](super::Vendor).
+//! Looking things up in a response. For what a place is, see [`Vendor`](super::Vendor).
 
 use std::borrow::Cow;
 use std::time::{Duration, SystemTime};
@@ -50,6 +50,8 @@ impl<'a> Response<'a> {
             found.extend((!self.body.is_empty()).then(|| ("", String::from_utf8_lossy(self.body))));
         } else if let Some(pointer) = place.strip_prefix('/') {
             found.extend(follow(&self.json, pointer).into_iter().map(|value| ("", text(value))));
+        } else if place.starts_with('<') {
+            found.extend(elements(self.body, place).map(|value| ("", value.into())));
         } else if let Some((start, end)) = place.split_once('*') {
             for name in self.headers.keys().map(|name| name.as_str()) {
                 if let Some(label) =
@@ -81,6 +83,31 @@ impl<'a> Response<'a> {
     pub(super) fn time(&self, text: &str, unit: Duration) -> Option<Duration> {
         values::time(text, unit, self.date)
     }
+
+    /// The time from this response until the clock next reaches a multiple of `window`.
+    pub(super) fn rest_of(&self, window: Duration) -> Option<Duration> {
+        let now = self.date.duration_since(SystemTime::UNIX_EPOCH).ok()?;
+        let passed = now.as_micros().checked_rem(window.as_micros())?;
+        values::span((window.as_micros() - passed) as f64 / 1e6)
+    }
+}
+
+pub(super) fn is_in_body(place: &str) -> bool {
+    place.is_empty() || place.starts_with(['/', '<'])
+}
+
+/// Headers' names are kept in lower case.
+pub(super) fn normal(place: &str) -> String {
+    if is_in_body(place) { place.to_owned() } else { place.to_ascii_lowercase() }
+}
+
+/// The text after each `tag` in an XML body. An error's code needs no more of a parser than that.
+fn elements<'b>(body: &'b [u8], tag: &str) -> impl Iterator<Item = &'b str> {
+    // The body may have been cut in the middle of a character.
+    let text = body.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    let is_xml = text.trim_start_matches('\u{feff}').trim_start().starts_with('<');
+    let after_tags = if is_xml { text } else { "" }.split(tag).skip(1);
+    after_tags.filter_map(|rest| Some(rest.split_once('<')?.0.trim()))
 }
 
 /// Splits a header at its commas, other than the one after a date's weekday.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::pushback::Reach::{Endpoint, Model, Object};
 use super::pushback::Signal::{Concurrency, Final, Rate, Transient};
-use super::vendor::{QuotaShape, RefusalShape as Refusal, Vendor};
+use super::{QuotaShape, RefusalShape as Refusal, Vendor};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -26,10 +26,10 @@ pub(super) fn vendors() -> Vec<Vendor> {
         github(),
         shopify(),
         azure(),
-        Vendor::new("Binance", "binance/binance-spot-api-docs: rest-api.md")
-            // A 418 is a ban of at least two minutes. Some refused orders have run in part.
-            .refusal(Refusal::new([418], Rate).with_wait())
-            .refusal(Refusal::new([418], Rate).is("/code", "-1003").usual_wait(2 * MINUTE)),
+        aws(),
+        bigcommerce(),
+        strava(),
+        binance(),
         Vendor::new("Discord", "discord/discord-api-docs: topics/rate-limits.mdx")
             .wait("/retry_after")
             .refusal(Refusal::new([429], Rate).is("x-ratelimit-scope", "shared").reach(Object)),
@@ -57,26 +57,43 @@ pub(super) fn vendors() -> Vec<Vendor> {
 }
 
 fn openai() -> Vendor {
-    let quota = |unit: &str| {
-        QuotaShape::new(&format!("x-ratelimit-remaining-{unit}"))
-            .limit(&format!("x-ratelimit-limit-{unit}"))
-            .reset(&format!("x-ratelimit-reset-{unit}"))
+    let quota = |name: &str, unit| {
+        QuotaShape::new(&format!("x-ratelimit-remaining-{name}"))
+            .limit(&format!("x-ratelimit-limit-{name}"))
+            .reset(&format!("x-ratelimit-reset-{name}"))
+            .called(name)
             .unit(unit)
             .gradual()
             .per_model()
     };
+    // Its SDKs send these again, whatever the method. Other APIs use the same code, so that alone
+    // is not enough.
+    let for_rate = || Refusal::new([429], Rate).nothing_ran();
+    let exceeded = || for_rate().is("/error/code", "rate_limit_exceeded");
     Vendor::new(
         "OpenAI",
         "help.openai.com/en/articles/5955604; openai/openai-python: _base_client.py",
     )
-    .quota(quota("requests"))
-    .quota(quota("tokens"))
+    .quota(quota("requests", "requests"))
+    .quota(quota("tokens", "tokens"))
+    .quota(quota("project-requests", "requests"))
+    .quota(quota("project-tokens", "tokens"))
     .wait_millis("retry-after-ms")
     .wait_after("/error/message", "try again in ")
     .refusal(Refusal::new([429], Final).is("/error/type", "insufficient_quota"))
     .refusal(Refusal::new([429], Final).is("/error/code", "insufficient_quota"))
+    // It asks for more than the whole limit, under the same code as a refusal that will pass.
+    .refusal(
+        Refusal::new([429], Final)
+            .contains("/error/message", "request too large")
+            .called("request-too-large"),
+    )
     .refusal(Refusal::new([429, 529], Final).is("x-should-retry", "false"))
     .refusal(Refusal::new([403, 503], Final).is("x-should-retry", "false").with_wait())
+    .refusal(for_rate().one_of("/error/type", ["requests", "tokens"]).has("/error/message"))
+    .refusal(exceeded().is("/error/type", "rate_limit_error"))
+    .refusal(exceeded().has("x-ratelimit-*-requests"))
+    .refusal(exceeded().has("x-ratelimit-*-tokens"))
 }
 
 fn anthropic() -> Vendor {
@@ -87,8 +104,14 @@ fn anthropic() -> Vendor {
         quota.unit(unit).gradual().per_model()
     };
     let spent = "enforced_spend_limit_reached";
-    let vendor = Vendor::new("Anthropic", "docs.anthropic.com/en/api/rate-limits")
+    // As for OpenAI: its SDKs send these again, and the error's type is not Anthropic's alone.
+    let for_rate = || Refusal::new([429], Rate).is("/error/type", "rate_limit_error").nothing_ran();
+    let source =
+        "docs.anthropic.com/en/api/rate-limits; anthropics/anthropic-sdk-python: _base_client.py";
+    let vendor = Vendor::new("Anthropic", source)
         .refusal(Refusal::new([429], Final).contains("", spent).called(spent))
+        .refusal(for_rate().is("/type", "error"))
+        .refusal(for_rate().has("anthropic-ratelimit-*"))
         .refusal(Refusal::new([529], Rate));
     ["requests", "tokens", "input-tokens", "output-tokens"]
         .map(quota)
@@ -183,6 +206,82 @@ fn azure() -> Vendor {
         .wait_after("/error/message", "retry after ")
 }
 
+fn aws() -> Vendor {
+    const THROTTLED: [&str; 10] = [
+        "Throttling",
+        "ThrottlingException",
+        "ThrottledException",
+        "RequestThrottled",
+        "RequestThrottledException",
+        "TooManyRequestsException",
+        "ProvisionedThroughputExceededException",
+        "RequestLimitExceeded",
+        "BandwidthLimitExceeded",
+        "SlowDown",
+    ];
+    // The SDKs retry these too, but they can be about one resource, or about work that is under way.
+    const BUSY: [&str; 4] = [
+        "LimitExceededException",
+        "TransactionInProgressException",
+        "PriorRequestNotComplete",
+        "EC2ThrottledException",
+    ];
+    let shapes = |place: &str| {
+        let statuses = [400, 403, 429, 502, 503, 509];
+        // Such a request was denied, and the SDKs send it again whatever its operation.
+        let throttled = Refusal::new(statuses, Rate).one_of(place, THROTTLED).nothing_ran();
+        [throttled, Refusal::new(statuses, Transient).one_of(place, BUSY)]
+    };
+    let mut vendor = Vendor::new("AWS", "boto/botocore: retries/standard.py, parsers.py")
+        .wait_millis("x-amz-retry-after");
+    for place in ["x-amzn-query-error", "x-amzn-errortype", "/__type", "<Code>"] {
+        vendor = shapes(place).into_iter().fold(vendor.reason(place), Vendor::refusal);
+    }
+    // Many other APIs have a member of this name.
+    let in_plain_json = ["/code", "/Code"].into_iter().flat_map(shapes);
+    in_plain_json.map(|shape| shape.has("x-amzn-requestid")).fold(vendor, Vendor::refusal)
+}
+
+fn bigcommerce() -> Vendor {
+    let quota = QuotaShape::new("x-rate-limit-requests-left")
+        .limit("x-rate-limit-requests-quota")
+        .reset_millis("x-rate-limit-time-reset-ms")
+        .window_millis("x-rate-limit-time-window-ms");
+    Vendor::new("BigCommerce", "bigcommerce/bigcommerce-api-python: connection.py, exception.py")
+        .quota(quota)
+        .wait_millis_as_last_resort("x-rate-limit-time-reset-ms")
+}
+
+fn strava() -> Vendor {
+    let quota = |prefix, name| {
+        QuotaShape::used(&format!("{prefix}-usage"))
+            .limit(&format!("{prefix}-limit"))
+            .windows([15 * MINUTE, 24 * 60 * MINUTE])
+            .on_the_clock()
+            .called(name)
+    };
+    Vendor::new("Strava", "developers.strava.com/docs/rate-limits")
+        .quota(quota("x-ratelimit", "overall"))
+        .quota(quota("x-readratelimit", "read"))
+}
+
+fn binance() -> Vendor {
+    // No header gives the limit. This is the spot API's.
+    let weight = QuotaShape::used("x-mbx-used-weight-1m")
+        .known_limit(6000)
+        .windows([MINUTE])
+        .on_the_clock()
+        .unit("weight");
+    Vendor::new(
+        "Binance",
+        "binance/binance-spot-api-docs: rest-api.md, enums.md; developers.binance.com/docs/binance-spot-api-docs/websocket-api/rate-limits",
+    )
+    .quota(weight)
+    // A 418 is a ban of at least two minutes. Some refused orders have run in part.
+    .refusal(Refusal::new([418], Rate).with_wait())
+    .refusal(Refusal::new([418], Rate).is("/code", "-1003").usual_wait(2 * MINUTE))
+}
+
 fn grpc(code: &str, signal: super::Signal) -> Refusal {
     Refusal::new([200], signal).is("grpc-status", code)
 }
@@ -221,6 +320,8 @@ fn most_apis() -> Vendor {
     .reason("/reason")
     .reason("/error/code")
     .reason("/error/type")
+    // On any other status, this header does not say that nothing ran.
+    .refusal(Refusal::new([429], Rate).is("x-should-retry", "true").nothing_ran())
     .refusal(Refusal::new([429], Rate))
     .refusal(Refusal::new([403, 503], Rate).with_wait())
     .refusal(Refusal::any_error(Transient).is("x-should-retry", "true"))

@@ -1,17 +1,18 @@
 //! A row of the reader's table: the shapes in which one API reports quotas, waits and refusals.
 
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::pushback::{Reach, Signal};
-use super::response::Response;
+use super::quota_shape::QuotaShape;
+use super::refusal_shape::RefusalShape;
+use super::response::{Response, is_in_body, normal};
 use super::values;
 
 /// How one API speaks of its limits. A row goes by the shape of a response, never by its host or
 /// its `Content-Type`, since gateways change both.
 ///
-/// A *place* is a header's name, or a JSON pointer into the body such as `/error/code`. A `*` stands
-/// for any part of a header's name, or for every item of a list. The empty place is the body as text.
+/// A *place* is a header's name, a JSON pointer into the body such as `/error/code`, or an XML element
+/// such as `<Code>`. A `*` stands for any part of a header's name, or for every item of a list. The
+/// empty place is the body as text.
 ///
 /// ```
 /// use tower_quota_wire::{QuotaShape, Reader, RefusalShape, Signal, Vendor};
@@ -84,6 +85,12 @@ impl Vendor {
         self.wait_place(WaitPlace { is_last_resort: true, ..WaitPlace::new(place) })
     }
 
+    /// The same again, where a number counts milliseconds.
+    pub fn wait_millis_as_last_resort(self, place: &str) -> Self {
+        let unit = Duration::from_millis(1);
+        self.wait_place(WaitPlace { unit, is_last_resort: true, ..WaitPlace::new(place) })
+    }
+
     /// The same for a sentence, in which a date or a span such as `20 seconds` follows `phrase`.
     pub fn wait_after(self, place: &str, phrase: &str) -> Self {
         let phrase = Some(phrase.to_ascii_lowercase());
@@ -134,223 +141,4 @@ impl WaitPlace {
         };
         response.values(&self.place).filter_map(|text| wait(&text)).max()
     }
-}
-
-/// Where a response says what is left of one quota. Each setter adds a place, and the first that
-/// has a value counts.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct QuotaShape {
-    pub(super) remaining: String,
-    pub(super) limit: Vec<String>,
-    pub(super) reset: Vec<String>,
-    pub(super) window: Vec<String>,
-    pub(super) name: Vec<String>,
-    pub(super) refill: Vec<String>,
-    pub(super) cost: Vec<String>,
-    pub(super) object: Vec<String>,
-    pub(super) unit: Option<String>,
-    pub(super) fixed_window: Option<Duration>,
-    pub(super) gradual: bool,
-    pub(super) per_model: bool,
-}
-
-impl QuotaShape {
-    /// `remaining` holds a count, `USED/LIMIT` or `NAME;COUNT`. A `*` in it gives the quota its name.
-    pub fn new(remaining: &str) -> Self {
-        Self { remaining: normal(remaining), ..Self::default() }
-    }
-
-    /// The limit.
-    pub fn limit(mut self, place: &str) -> Self {
-        self.limit.push(normal(place));
-        self
-    }
-
-    /// The time until the reset, in any form that [`Vendor::wait`] takes.
-    pub fn reset(mut self, place: &str) -> Self {
-        self.reset.push(normal(place));
-        self
-    }
-
-    /// A header with limits and their windows, such as `10;w=1, 1000;w=3600`.
-    pub fn window(mut self, header: &str) -> Self {
-        self.window.push(normal(header));
-        self
-    }
-
-    /// The quota's name.
-    pub fn name(mut self, place: &str) -> Self {
-        self.name.push(normal(place));
-        self
-    }
-
-    /// A name that, where it is present, stands for one quota for each object in the path.
-    pub fn name_per_object(mut self, place: &str) -> Self {
-        self.object.push(normal(place));
-        self.name(place)
-    }
-
-    /// What the request cost, or would have.
-    pub fn cost(mut self, place: &str) -> Self {
-        self.cost.push(normal(place));
-        self
-    }
-
-    /// What is counted, which is then the quota's name too; `requests` by default.
-    pub fn unit(self, unit: &str) -> Self {
-        Self { unit: Some(unit.to_owned()), ..self }
-    }
-
-    /// The quota comes back steadily, and the reset is the time until it is full.
-    pub fn gradual(self) -> Self {
-        Self { gradual: true, ..self }
-    }
-
-    /// The same, where this place says how many units come back each second.
-    pub fn refill_per_second(mut self, place: &str) -> Self {
-        self.refill.push(normal(place));
-        self.gradual()
-    }
-
-    /// The same, where an empty quota is always full again after `time`.
-    pub fn refills_in(self, time: Duration) -> Self {
-        Self { fixed_window: Some(time), ..self.gradual() }
-    }
-
-    /// Each model that requests name has a quota of its own.
-    pub fn per_model(self) -> Self {
-        Self { per_model: true, ..self }
-    }
-}
-
-/// One kind of refusal: its statuses, conditions that all have to hold, and what it means. Values
-/// are compared without regard to case.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct RefusalShape {
-    statuses: Vec<RangeInclusive<u16>>,
-    conditions: Vec<(String, Test)>,
-    pub(super) needs_wait: bool,
-    pub(super) signal: Signal,
-    pub(super) reach: Reach,
-    pub(super) usual_wait: Option<Duration>,
-    pub(super) reason: Option<String>,
-    pub(super) nothing_ran: bool,
-}
-
-#[derive(Clone, Debug)]
-enum Test {
-    Is(String),
-    Contains(String),
-    Present,
-    Absent,
-}
-
-impl RefusalShape {
-    /// A response with one of `statuses` means `signal`. Under a 2xx status, the client reads only
-    /// the body of a small JSON answer to a GraphQL request.
-    pub fn new(statuses: impl IntoIterator<Item = u16>, signal: Signal) -> Self {
-        Self {
-            statuses: statuses.into_iter().map(|status| status..=status).collect(),
-            ..Self::any_error(signal)
-        }
-    }
-
-    /// The same for every status from 400 up.
-    pub fn any_error(signal: Signal) -> Self {
-        Self {
-            statuses: vec![400..=u16::MAX],
-            conditions: Vec::new(),
-            needs_wait: false,
-            signal,
-            reach: Reach::Account,
-            usual_wait: None,
-            reason: None,
-            nothing_ran: false,
-        }
-    }
-
-    /// Only if `place` holds `value`.
-    pub fn is(self, place: &str, value: &str) -> Self {
-        self.when(place, Test::Is(value.to_owned()))
-    }
-
-    /// Only if `text` is part of what `place` holds.
-    pub fn contains(self, place: &str, text: &str) -> Self {
-        self.when(place, Test::Contains(text.to_ascii_lowercase()))
-    }
-
-    /// Only if there is something in `place`.
-    pub fn has(self, place: &str) -> Self {
-        self.when(place, Test::Present)
-    }
-
-    /// Only if there is nothing in `place`.
-    pub fn lacks(self, place: &str) -> Self {
-        self.when(place, Test::Absent)
-    }
-
-    fn when(mut self, place: &str, test: Test) -> Self {
-        self.conditions.push((normal(place), test));
-        self
-    }
-
-    /// Only if the response names a wait.
-    pub fn with_wait(self) -> Self {
-        Self { needs_wait: true, ..self }
-    }
-
-    /// Which requests it concerns; all with the same credential by default.
-    pub fn reach(self, reach: Reach) -> Self {
-        Self { reach, ..self }
-    }
-
-    /// The wait if the response names none; a growing backoff by default.
-    pub fn usual_wait(self, wait: Duration) -> Self {
-        Self { usual_wait: Some(wait), ..self }
-    }
-
-    /// The reason to report, in place of the response's own.
-    pub fn called(self, reason: &str) -> Self {
-        Self { reason: Some(reason.to_owned()), ..self }
-    }
-
-    /// The vendor documents that such a request has not run, so even a POST is sent again.
-    pub fn nothing_ran(self) -> Self {
-        Self { nothing_ran: true, ..self }
-    }
-
-    /// Whether the status and the headers fit.
-    pub(super) fn fits_head(&self, status: http::StatusCode, response: &Response<'_>) -> bool {
-        let mut in_head = self.conditions.iter().filter(|(place, _)| !is_in_body(place));
-        self.statuses.iter().any(|range| range.contains(&status.as_u16()))
-            && in_head.all(|(place, test)| test.holds(place, response))
-    }
-
-    pub(super) fn fits(&self, status: http::StatusCode, response: &Response<'_>) -> bool {
-        self.fits_head(status, response)
-            && self.conditions.iter().all(|(place, test)| test.holds(place, response))
-    }
-}
-
-impl Test {
-    fn holds(&self, place: &str, response: &Response<'_>) -> bool {
-        let mut values = response.values(place);
-        match self {
-            Self::Is(wanted) => values.any(|value| value.eq_ignore_ascii_case(wanted)),
-            Self::Contains(text) => values.any(|value| value.to_ascii_lowercase().contains(text)),
-            Self::Present => values.next().is_some(),
-            Self::Absent => values.next().is_none(),
-        }
-    }
-}
-
-fn is_in_body(place: &str) -> bool {
-    place.is_empty() || place.starts_with('/')
-}
-
-/// Headers' names are kept in lower case.
-fn normal(place: &str) -> String {
-    if place.starts_with('/') { place.to_owned() } else { place.to_ascii_lowercase() }
 }
