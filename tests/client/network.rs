@@ -15,6 +15,8 @@ use tower_quota_client::{GaveUp, PaceBody, PaceLayer, Pacer, Why};
 use tower_quota_core::{BoxFuture, Micros, Now, SystemClock};
 use tower_quota_tests::api::{Call, Reply, handler, policies};
 
+const START: u64 = 1_767_225_600;
+
 /// Follows the paused clock from a fixed date, so that windows fall alike in every run.
 #[derive(Debug)]
 struct Simulated(SystemClock);
@@ -22,7 +24,7 @@ struct Simulated(SystemClock);
 impl Clock for Simulated {
     fn now(&self) -> Now {
         let monotonic = self.0.now().monotonic;
-        Now { monotonic, utc: Micros::from_seconds(1_767_225_600) + monotonic }
+        Now { monotonic, utc: Micros::from_seconds(START) + monotonic }
     }
 
     fn sleep_until(&self, deadline: Micros) -> BoxFuture<()> {
@@ -60,12 +62,16 @@ impl Network {
             sleep(request.extensions().get().copied().unwrap_or_default()).await;
             handler(request).await
         });
-        Self::new(
-            BoxCloneSyncService::new(
-                layer.layer(slow).map_response(|response| response.map(Body::new)),
-            ),
-            (5, 60),
-        )
+        // As a real server does. A reset in Unix time is measured against it.
+        let start = Instant::now();
+        let dated = move |mut response: Response<Body>| {
+            let now = jiff::Timestamp::from_second((START + start.elapsed().as_secs()) as i64);
+            let date = now.unwrap().strftime("%a, %d %b %Y %H:%M:%S GMT").to_string();
+            response.headers_mut().insert("date", date.parse().unwrap());
+            response
+        };
+        let server = layer.layer(slow).map_response(move |response| dated(response.map(Body::new)));
+        Self::new(BoxCloneSyncService::new(server), (5, 60))
     }
 
     /// A server that answers its n-th request, at once, as `script` says.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 /// Whose quota a request spends, in place of its credential. Use it when several keys share one
-/// quota, or when the credential rotates or travels somewhere else.
+/// quota, or when an opaque credential rotates or travels somewhere else.
 #[derive(Clone)]
 pub struct Partition(pub(crate) Arc<str>);
 

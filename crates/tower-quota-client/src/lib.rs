@@ -33,6 +33,7 @@ mod body;
 mod bounds;
 mod budget;
 mod call;
+mod credential;
 mod extension;
 mod gave_up;
 mod held_slots;

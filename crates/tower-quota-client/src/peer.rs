@@ -1,11 +1,13 @@
 //! The state of each origin and credential, and the queues in front of it.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use tokio::sync::{Mutex as AsyncMutex, Notify};
 use tower_quota_core::Micros;
 
+use crate::call::Waits;
 use crate::pace::State;
 
 const MAX_PEERS: usize = 4096;
@@ -19,6 +21,9 @@ pub(crate) struct Peer {
     pub(crate) state: Mutex<State>,
     /// Signalled whenever a request comes back.
     pub(crate) changed: Notify,
+    pub(crate) waits: Mutex<Waits>,
+    /// Counted in a peer that stands for a whole origin.
+    pub(crate) refused_newcomers: AtomicU32,
     /// Only the first in each lane watches the state, so turns are fair and a wake-up is cheap.
     lanes: Mutex<HashMap<u64, Weak<AsyncMutex<()>>>>,
 }

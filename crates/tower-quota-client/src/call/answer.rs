@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, Method, StatusCode};
 use tower_quota_core::Micros;
-use tower_quota_wire::{Fields, Signal, effective_status};
+use tower_quota_wire::{Fields, REQUESTS, Signal, effective_status};
 
 use super::Call;
 use crate::gave_up::{GaveUp, Why};
@@ -58,7 +58,15 @@ impl Call {
     fn answer<T>(&mut self, response: ResponseHead<'_>, spare: Option<T>) -> Next<T> {
         let ResponseHead { status, headers, body, redirected } = response;
         let (shared, now) = (Arc::clone(&self.shared), self.now());
-        let (fields, pushback) = shared.reader.read(status, headers, body, SystemTime::now());
+        let (fields, mut pushback) = shared.reader.read(status, headers, body, SystemTime::now());
+        if let Some(pushback) = &mut pushback
+            && pushback.signal == Signal::Rate
+            && redirected.is_none()
+            && self.can_never_fit(&fields)
+        {
+            pushback.signal = Signal::Final;
+        }
+        let is_newcomer = !lock(&self.peer.state).is_heard();
         let answered = Answered {
             fields: &fields,
             pushback: pushback.as_ref(),
@@ -79,6 +87,9 @@ impl Call {
             return Next::Done(held_slots);
         };
         let pauses_others = pushback.signal == Signal::Rate && redirected.is_none();
+        if pauses_others && is_newcomer {
+            self.count_refused_newcomer();
+        }
         if let Some(ledger) = shared.ledger.as_ref().filter(|_| pauses_others) {
             let reach = (!everyone).then_some(pushback.reach);
             ledger.pause(&self.charges, reach, wait.min(shared.bounds.memory()));
@@ -120,6 +131,21 @@ impl Call {
         Next::Stop(self.give_up(why, &hold))
     }
 
+    /// Whether a refused request costs more than a quota that is full. A `Cost` may be too high an
+    /// estimate, so a quota that is not full proves nothing.
+    fn can_never_fit(&self, fields: &Fields) -> bool {
+        fields.quotas.iter().any(|quota| {
+            let unit = quota.unit.as_deref().unwrap_or(REQUESTS);
+            let cost = quota.cost.or_else(|| self.cost.as_ref()?.get(unit)).unwrap_or(1);
+            let Some(limit) = quota.limit else { return false };
+            // A burst can be above the limit, unless the limit is known to be the bucket's size.
+            let is_the_most = quota.gradual && limit > 0 || fields.retry_after.is_none();
+            let is_another_spent =
+                fields.quotas.iter().any(|other| other != quota && other.remaining == Some(0));
+            cost > limit && quota.remaining == Some(limit) && is_the_most && !is_another_spent
+        })
+    }
+
     /// Ends the flight with its answer. For a refusal, returns how long this request has to wait,
     /// and whether every other with its credential does too.
     fn arrive(
@@ -158,7 +184,7 @@ impl Call {
         let method = if self.method.is_idempotent() { &self.method } else { &Method::GET };
         let route = Route::new(method.as_str(), path, None, hasher);
         let mut state = lock(&peer.state);
-        let followed = state.follow(&flight, &route, now);
+        let followed = state.follow(&flight, &route, bounds.memory(), now);
         state.arrive(&followed, &route, None, answered, bounds, now)
     }
 

@@ -1,11 +1,11 @@
 //! One request, from its first wait to its last answer.
 
 mod answer;
+mod log;
 mod turn;
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::header::AUTHORIZATION;
 use http::{Extensions, HeaderMap, HeaderValue, Method};
@@ -13,6 +13,8 @@ use tower_quota_core::{Charge, Clock, Cost, KeyPart, Micros, Receipt};
 use tower_quota_wire::names::FIRST_METHOD;
 
 pub(crate) use self::answer::{Next, ResponseHead};
+pub(crate) use self::log::Waits;
+use crate::credential::subject_of;
 use crate::extension::{Job, Partition, RetrySafe};
 use crate::gave_up::{GaveUp, Why};
 use crate::pace::{Flight, Hold, Route};
@@ -20,8 +22,9 @@ use crate::pacer::{Pacer, Shared};
 use crate::peer::{Peer, lock};
 use crate::subject::Subject;
 
-/// The headers other than `Authorization` that hold a credential: the usual one, Azure's and Google's.
-const API_KEYS: [&str; 3] = ["x-api-key", "api-key", "x-goog-api-key"];
+/// The headers other than `Authorization` that hold a credential: the usual one, Azure's, Google's
+/// and BigCommerce's.
+const API_KEYS: [&str; 4] = ["x-api-key", "api-key", "x-goog-api-key", "x-auth-token"];
 
 /// The parts of a request that pacing goes by.
 pub(crate) struct RequestHead<'a> {
@@ -73,7 +76,7 @@ impl Call {
         let RequestHead { method, origin, path, headers, extensions, body, client } = head;
         let Subject { model, is_graphql } = Subject::of(path, headers, body);
         let header = |name| {
-            KeyPart::Value(headers.get(name).map_or(&[][..], |value| value.as_bytes()).into())
+            KeyPart::Value(subject_of(headers.get(name).map_or(&[][..], |value| value.as_bytes())))
         };
         let api_key =
             API_KEYS.into_iter().find(|name| headers.contains_key(*name)).unwrap_or(API_KEYS[0]);
@@ -141,32 +144,9 @@ impl Call {
         self.peer.changed.notify_waiters();
     }
 
-    fn reset(&self, hold: &Hold) -> Option<Duration> {
-        hold.certain.then(|| (hold.until - self.now()).into())
-    }
-
-    fn warn_of_mixing(&self) {
-        if lock(&self.peer.state).mixing.take_warning() {
-            tracing::warn!(
-                target: "tower_quota_client",
-                origin = self.origin,
-                "requests that may have different quotas are paced as one, because nothing in them tells them apart; if \
-                 their credentials are in `default_headers`, or their models in a streamed body, give each a `Partition`, \
-                 as with `ClientBuilder::with_init(Extension(Partition::new(\"name\")))`",
-            );
-        }
-    }
-
-    fn log_wait(&self, hold: &Hold) {
-        tracing::debug!(
-            target: "tower_quota_client",
-            origin = self.origin, policy = hold.policy, reason = hold.reason, remaining = hold.remaining,
-            reset = self.reset(hold).map(|reset| reset.as_secs_f64()), attempts = self.attempts, "waiting",
-        );
-    }
-
     fn give_up(&self, why: Why, hold: &Hold) -> GaveUp {
-        let (policy, reason, reset) = (hold.policy.clone(), hold.reason.clone(), self.reset(hold));
+        let (policy, reason, reset) =
+            (hold.policy.clone(), hold.reason.clone(), hold.reset(self.now()));
         tracing::warn!(
             target: "tower_quota_client",
             origin = self.origin, policy, reason, remaining = hold.remaining,

@@ -2,11 +2,13 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::timeout;
 use tower_quota_core::Clock;
 
 use super::Call;
+use super::log::{LONG_WAIT, log_overdue};
 use crate::gave_up::{GaveUp, Why};
 use crate::pace::Hold;
 use crate::peer::lock;
@@ -14,14 +16,28 @@ use crate::peer::lock;
 impl Call {
     /// Waits until the request may be sent.
     pub(crate) async fn turn(&mut self) -> Result<(), GaveUp> {
+        let (shared, peer) = (Arc::clone(&self.shared), Arc::clone(&self.peer));
+        let (origin, attempts) = (self.origin.clone(), self.attempts);
+        let mut waiting = pin!(self.wait_for_turn());
+        // A wait of exactly `LONG_WAIT` has to end before this timer does.
+        let patience = Duration::from(LONG_WAIT) + Duration::from_millis(10);
+        if let Ok(outcome) = timeout(patience, &mut waiting).await {
+            return outcome;
+        }
+        log_overdue(&peer, &origin, attempts, shared.clock.now().monotonic);
+        waiting.await
+    }
+
+    async fn wait_for_turn(&mut self) -> Result<(), GaveUp> {
         if let Some(hold) = self.retry.take() {
-            self.log_wait(&hold);
+            self.log_wait(&hold, &mut None);
             self.shared.clock.sleep_until(hold.until).await;
         }
         let peer = Arc::clone(&self.peer);
         let mut logged = None;
         'lane: loop {
-            let (key, paused_object) = (lock(&peer.state).lane(&self.route), self.paused_object);
+            let key = lock(&peer.state).lane(&self.route, self.cost.as_ref());
+            let paused_object = self.paused_object;
             let lane = peer.lane(key ^ self.job ^ self.paused_object);
             let Ok(_first) = timeout((self.deadline - self.now()).into(), lane.lock()).await else {
                 return Err(self.give_up(Why::Elapsed, &Hold::default()));
@@ -30,7 +46,7 @@ impl Call {
                 let changed = pin!(peer.changed.notified());
                 let departure = {
                     let mut state = lock(&peer.state);
-                    if state.lane(&self.route) != key {
+                    if state.lane(&self.route, self.cost.as_ref()) != key {
                         continue 'lane;
                     }
                     state.depart(&self.route, self.cost.as_ref(), &self.shared.bounds, self.now())
@@ -60,9 +76,7 @@ impl Call {
                 if self.paused_object != paused_object {
                     continue 'lane;
                 }
-                if logged.replace(hold.certain).is_none_or(|certain| hold.certain && !certain) {
-                    self.log_wait(&hold);
-                }
+                self.log_wait(&hold, &mut logged);
                 let _ = timeout((hold.until.min(self.deadline) - self.now()).into(), changed).await;
             }
         }

@@ -19,9 +19,10 @@ impl Mixing {
     }
 
     /// `is_other_quota` if the answer lists none of the policies that the last one to its route did.
-    pub(super) fn answered(&mut self, client: Option<usize>, is_other_quota: bool) {
+    /// Returns whether the answer before it went to another client.
+    pub(super) fn answered(&mut self, client: Option<usize>, is_other_quota: bool) -> bool {
         let Some(client) = client.filter(|client| self.clients.last() != Some(client)) else {
-            return;
+            return false;
         };
         if is_other_quota {
             self.contradicted();
@@ -29,6 +30,7 @@ impl Mixing {
         self.clients.retain(|&other| other != client);
         self.clients.drain(..self.clients.len().saturating_sub(MAX_CLIENTS));
         self.clients.push(client);
+        self.clients.len() > 1
     }
 
     /// Warns at once if only other clients' answers hold this one up, since it can send nothing that

@@ -26,6 +26,8 @@ impl Price {
 
     /// `fall` is how the quota has changed since the request left, if that is known.
     pub(super) fn learn(&mut self, report: &Reported, fall: Option<Fall>, refused: bool) {
+        // A price of nothing holds only while the server states it.
+        self.units = self.units.max(1);
         let (Some(remaining), known) = (report.remaining, self.units) else { return };
         if let Some(units) = report.cost {
             *self = Self { units, ..Self::default() };

@@ -10,6 +10,7 @@ use tower_quota_core::Micros;
 use tower_quota_wire::Reported;
 
 use super::gate::{Clearance, PROBE, not_before, rather_not_before};
+use super::terms::Terms;
 
 /// While others spend the same quota, at most this part of what is left is put in flight.
 const CONTENDED_FRACTION: u64 = 8;
@@ -31,6 +32,9 @@ pub(super) struct Quota {
     sent: u64,
     departures: u64,
     last_sent: Micros,
+    /// Requests that cost nothing are counted apart, so that they hold up no others.
+    free_requests: u64,
+    last_free: Micros,
     /// How many may be in flight. It grows fast, but not at once: others may be starting too.
     ramp: u64,
     highest: u64,
@@ -62,14 +66,6 @@ pub(super) enum Kind {
     Odd,
 }
 
-/// The policy's limit, as far as it is known.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Terms {
-    pub(super) limit: Option<u64>,
-    pub(super) window: Micros,
-    pub(super) gradual: bool,
-}
-
 /// Bounds on one request's price, from how far the quota has fallen.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Fall {
@@ -77,21 +73,6 @@ pub(super) struct Fall {
     pub(super) most: Option<u64>,
     /// By how much it has risen instead.
     pub(super) rise: u64,
-}
-
-impl Terms {
-    /// What comes back in `time` at the limit's steady rate.
-    fn refill(&self, time: Micros) -> u64 {
-        let units = u128::from(self.limit.unwrap_or(0)) * u128::from(time.0)
-            / u128::from(self.window.0.max(1));
-        units.try_into().unwrap_or(u64::MAX)
-    }
-
-    pub(super) fn time_for(&self, units: u64) -> Micros {
-        let time = u128::from(self.window.0) * u128::from(units)
-            / u128::from(self.limit.unwrap_or(1).max(1));
-        Micros(time.try_into().unwrap_or(u64::MAX))
-    }
 }
 
 /// One request's claim on a quota.
@@ -161,6 +142,15 @@ impl Quota {
         Ok(())
     }
 
+    /// Lets `most` requests that only seem to cost nothing be in flight.
+    pub(super) fn trial_gate(&self, most: u64, now: Micros) -> Clearance {
+        if self.free_requests < most {
+            Ok(())
+        } else {
+            rather_not_before(self.last_free + PROBE, now)
+        }
+    }
+
     /// With this many requests left, nobody has to slow down.
     fn comfortable(&self, cost: u64) -> u64 {
         (self.highest / cost.max(1) / 2).max(CONTENDED_FRACTION)
@@ -168,17 +158,22 @@ impl Quota {
 
     pub(super) fn claim(&mut self, cost: u64, now: Micros) -> Claim {
         let before = self.seen.front().map(|seen| (*seen, self.departures - self.requests));
-        self.departures += 1;
-        (self.in_flight, self.sent) =
-            (self.in_flight.saturating_add(cost), self.sent.wrapping_add(cost));
-        (self.requests, self.last_sent) = (self.requests + 1, now);
+        if cost == 0 {
+            (self.free_requests, self.last_free) = (self.free_requests + 1, now);
+        } else {
+            self.departures += 1;
+            (self.in_flight, self.sent) =
+                (self.in_flight.saturating_add(cost), self.sent.wrapping_add(cost));
+            (self.requests, self.last_sent) = (self.requests + 1, now);
+        }
         Claim { cost, before, floor: self.remaining().unwrap_or(0), sent: self.sent }
     }
 
     /// Ends a claim. One whose answer says nothing of this quota may still have been `spent`.
     pub(super) fn release(&mut self, claim: Claim, spent: bool) {
-        (self.in_flight, self.requests) =
-            (self.in_flight.saturating_sub(claim.cost), self.requests.saturating_sub(1));
+        let requests = if claim.cost == 0 { &mut self.free_requests } else { &mut self.requests };
+        *requests = requests.saturating_sub(1);
+        self.in_flight = self.in_flight.saturating_sub(claim.cost);
         if spent {
             self.seen
                 .iter_mut()
@@ -206,7 +201,8 @@ impl Quota {
             event: arrived.0,
             at: arrived.1,
             remaining,
-            cost,
+            // The reset that a free request is told is the time until one unit is back.
+            cost: cost.max(1),
             reset: report.reset.map(Micros::from),
             kind,
         });
@@ -263,7 +259,8 @@ impl Quota {
 
     /// Whether so much more has been spent that the answer may be wrong. A second such answer is not odd.
     pub(super) fn is_odd(&self, claim: Claim, remaining: u64) -> bool {
-        self.is_short(claim, remaining.saturating_add(claim.cost.saturating_mul(ODD_REQUESTS)))
+        let margin = claim.cost.max(1).saturating_mul(ODD_REQUESTS);
+        self.is_short(claim, remaining.saturating_add(margin))
             && !self.seen.iter().any(|seen| seen.kind == Kind::Odd)
     }
 

@@ -6,9 +6,10 @@ use tower_quota_core::Micros;
 use tower_quota_wire::{Pushback, Reach, Signal};
 
 use super::gate::Hold;
-use super::policy::Split;
+use super::policy::Policy;
 use super::route::Route;
-use super::state::State;
+use super::split::Split;
+use super::state::{Flight, State};
 use crate::bounds::Bounds;
 
 /// Refusals with no other answer between them.
@@ -67,17 +68,20 @@ pub(super) fn split_of(pushback: &Pushback, route: &Route) -> Option<Split> {
     }
 }
 
+/// A request that was refused.
+pub(super) struct Refused<'a> {
+    pub(super) flight: &'a Flight,
+    pub(super) route: &'a Route,
+    pub(super) pushback: &'a Pushback,
+    /// The policies that the headers show to have refused it.
+    pub(super) violated: Vec<u64>,
+    pub(super) hold: Hold,
+}
+
 impl State {
     /// Holds up every request that a refusal concerns. Returns whether that is all of them.
-    pub(super) fn back_off(
-        &mut self,
-        route: &Route,
-        pushback: &Pushback,
-        mut violated: Vec<u64>,
-        hold: Hold,
-        memory: Micros,
-        now: Micros,
-    ) -> bool {
+    pub(super) fn back_off(&mut self, refused: Refused<'_>, memory: Micros, now: Micros) -> bool {
+        let Refused { flight, route, pushback, mut violated, hold } = refused;
         let concurrency = match pushback.signal {
             Signal::Rate => false,
             Signal::Concurrency => true,
@@ -92,14 +96,16 @@ impl State {
             (policy.concurrency, policy.heard) = (concurrency, now);
             violated.push(id);
         }
+        if violated.is_empty() && concurrency {
+            self.slots.lower();
+            return false;
+        }
         if violated.is_empty() {
-            if concurrency {
-                self.slots.lower();
-            } else {
-                self.pause.extend(hold, memory, now);
-                self.slots.restart();
-            }
-            return !concurrency;
+            // A refusal that names no policy may be a ban or an overload, which spares nothing.
+            let spares_free = pushback.policy.is_some() && !flight.is_free;
+            self.pause.extend(hold, spares_free, memory, now);
+            self.slots.restart();
+            return !(spares_free && self.policies.values().any(Policy::has_free_routes));
         }
 
         self.refused.learn(route, &violated);
@@ -110,8 +116,12 @@ impl State {
             if policy.concurrency {
                 policy.partition(policy.partition_key(route), now).slots.lower();
             } else {
-                policy.pause(route, hold.clone(), memory, now);
-                everywhere |= universal && !policy.is_split() && policy.model.is_none();
+                let was_free =
+                    flight.stakes.iter().any(|stake| stake.policy == id && stake.is_free);
+                policy.pause(route, hold.clone(), was_free, memory, now);
+                let spares_some =
+                    policy.is_split() || policy.model.is_some() || policy.has_free_routes();
+                everywhere |= universal && !spares_some;
             }
         }
         everywhere
