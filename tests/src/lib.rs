@@ -42,5 +42,6 @@ snippets! {
     quotas "docs/quotas.md"
     stores "docs/stores.md"
     client "docs/client.md"
+    command "docs/command.md"
     testing "docs/testing.md"
 }

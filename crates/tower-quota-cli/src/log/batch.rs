@@ -5,8 +5,9 @@ use std::{io, thread};
 
 use tower_quota::store::Micros;
 
+use super::group::{Class, Group, Place};
 use super::input::Input;
-use super::line::{Parser, Reading, Request, Unreadable};
+use super::line::{Parser, Request, Unreadable};
 
 const BYTES: usize = 1 << 20;
 const LINES: usize = 20_000;
@@ -19,27 +20,24 @@ pub(super) struct Batch<'o> {
     /// The number of its first line among those of all the files.
     first: u64,
     pub(super) requests: Vec<Parsed>,
-    /// Each request's number and its `Entry`.
+    /// Each request's number, its `Class` and its `Entry`.
     pub(super) records: Vec<u8>,
-    pub(super) skipped: Vec<(u64, Unreadable)>,
-    /// For the status, the duration and each extra: whether a request has it.
-    pub(super) has: Vec<bool>,
+    pub(super) skipped: Vec<(Place, Unreadable)>,
+    pub(super) groups: Vec<Group>,
+    pub(super) other_events: u64,
 }
 
 pub(super) struct Parsed {
     pub(super) number: u64,
     pub(super) logged: Micros,
     pub(super) start: Micros,
-    pub(super) reading: Reading,
-    pub(super) ignores_forwarded: bool,
-    pub(super) duration: Option<u64>,
     pub(super) record: Range<usize>,
 }
 
 impl<'o> Batch<'o> {
     pub(super) fn new(parser: Parser<'o>) -> Self {
-        let (text, lines, requests, records, skipped, has) = <_>::default();
-        Self { parser, text, lines, first: 0, requests, records, skipped, has }
+        let (text, lines, requests, records, skipped, groups) = <_>::default();
+        Self { parser, text, lines, first: 0, requests, records, skipped, groups, other_events: 0 }
     }
 
     /// Takes the next lines, and counts them in `lines_read`. Returns whether there were any.
@@ -58,37 +56,25 @@ impl<'o> Batch<'o> {
     }
 
     fn parse(&mut self) {
-        let Self { parser, requests, records, skipped, has, .. } = self;
-        _ = (requests.clear(), records.clear(), skipped.clear(), has.clear());
+        let Self { parser, requests, records, skipped, groups, .. } = self;
+        _ = (requests.clear(), records.clear(), skipped.clear(), groups.clear());
         for (number, (line_number, place)) in (self.first..).zip(&self.lines) {
-            let mut keep =
-                |&Request { ref entry, logged, start, reading, ignores_forwarded }: &Request<
-                    '_,
-                >| {
-                    let from = records.len();
-                    *records = postcard::to_extend(&(number, entry), std::mem::take(records))
-                        .expect("a `Vec` takes any entry");
-                    requests.push(Parsed {
-                        number,
-                        logged,
-                        start,
-                        reading,
-                        ignores_forwarded,
-                        duration: entry.duration,
-                        record: from..records.len(),
-                    });
-                    has.resize(2 + entry.extras.len(), false);
-                    let own = [entry.status.is_some(), entry.duration.is_some()].into_iter();
-                    has.iter_mut()
-                        .zip(own.chain(entry.extras.iter().map(Option::is_some)))
-                        .for_each(|(any, this)| *any |= this);
-                };
+            let mut keep = |request: &Request<'_>| {
+                let &Request { ref entry, logged, start, event, .. } = request;
+                let class = Class { parts: entry.parts(), rank: event.map(|event| event.rank) };
+                let from = records.len();
+                *records = postcard::to_extend(&(number, class, entry), std::mem::take(records))
+                    .expect("a `Vec` takes any entry");
+                requests.push(Parsed { number, logged, start, record: from..records.len() });
+                Group::of(groups, class).add(request, (number, *line_number));
+            };
             if let Err(why) =
                 place.clone().and_then(|place| parser.parse(&self.text[place], &mut keep))
             {
-                skipped.push((*line_number, why));
+                skipped.push(((number, *line_number), why));
             }
         }
+        self.other_events = parser.take_other_events();
     }
 }
 

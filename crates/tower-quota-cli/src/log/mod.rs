@@ -1,6 +1,7 @@
 //! Access logs, read into one stream of requests in order of time.
 
 mod batch;
+mod group;
 mod input;
 mod line;
 mod summary;
@@ -15,9 +16,10 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tower_quota::store::Micros;
 
 use self::batch::{Batch, parse_all};
+use self::group::Class;
 use self::input::Input;
 use self::line::Parser;
-pub(crate) use self::line::{Entry, Extra, FIELDS, Options};
+pub(crate) use self::line::{Entry, Extra, FIELDS, Options, Parts};
 pub(crate) use self::summary::{Found, Summary};
 use self::ties::Ties;
 use crate::Error;
@@ -27,7 +29,7 @@ const MAX_THREADS: usize = 4;
 
 #[derive(Default)]
 pub(crate) struct Logs {
-    /// Each request's number and its `Entry`, by the time of its start.
+    /// Each request's number, its `Class` and its `Entry`, by the time of its start.
     requests: Sorter,
     ties: Ties,
     lines_read: u64,
@@ -62,11 +64,11 @@ impl Logs {
         }
         let header =
             options.client_ip.header.as_ref().map_or("X-Forwarded-For", |header| header.as_str());
-        logs.summary.describe(&batches[0].parser, header)?;
+        logs.summary.describe(&batches[0].parser, header);
         // A misspelt path would otherwise give a report that is wrong and looks right.
         let is_unused =
             |index: &usize| batches.iter().all(|batch| !batch.parser.has_seen_field(*index));
-        match (0..options.fields.len()).find(is_unused).filter(|_| logs.summary.requests > 0) {
+        match (0..options.fields.len()).find(is_unused).filter(|_| logs.summary.has_requests()) {
             Some(index) => Err(format!(
                 "--field {}: no line of the logs has a usable value there",
                 options.fields[index].0
@@ -84,13 +86,14 @@ impl Logs {
     ) -> Result<(), Error> {
         let failed = |error| format!("cannot read {}: {error}", path.display());
         let (mut input, mut has_more) = (Input::open(path, progress).map_err(failed)?, true);
+        self.summary.begin_file(&input.name, self.lines_read);
         while has_more {
             for batch in &mut *batches {
                 has_more = batch.fill(&mut input, &mut self.lines_read).map_err(failed)?;
             }
             parse_all(batches);
             for batch in &*batches {
-                self.summary.add(batch, &input.name);
+                self.summary.add(batch);
                 for request in &batch.requests {
                     self.ties.add(request.number, request.logged);
                     self.requests
@@ -114,11 +117,17 @@ impl Logs {
             (Cell::new(0), only.map_or(u64::MAX, |places| places.last().copied().unwrap_or(0)));
         let is_done = || next.get() > last;
         let mut give = |time, bytes: &[u8]| {
+            if self.summary.has_dropped {
+                let (number, class) = postcard::from_bytes(bytes)?;
+                if !self.summary.keeps(number, class) {
+                    return Ok(());
+                }
+            }
             let place = next.replace(next.get() + 1);
             if only.is_some_and(|places| !places.contains(&place)) {
                 return Ok(());
             }
-            visit(place, Micros(time), postcard::from_bytes::<(u64, Entry<'_>)>(bytes)?.1)
+            visit(place, Micros(time), postcard::from_bytes::<(u64, Class, Entry<'_>)>(bytes)?.2)
         };
         if self.ties.are_in_order() {
             return self.requests.for_each(is_done, give);

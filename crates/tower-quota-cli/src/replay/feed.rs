@@ -1,11 +1,10 @@
-//! What the policies need of a request, what a log can give, and the one made into the other.
+//! A log's entries, made into the requests that the limiter takes.
 
-use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use http::header::{FORWARDED, HOST};
 use http::{HeaderName, HeaderValue, Request, Uri};
-use tower_quota::{Algorithm, Cost, Identity, Key, Missing, Policy, Settings, Source};
+use tower_quota::{Algorithm, Cost, Identity, Settings, Source};
 
 use crate::Error;
 use crate::log::{self, Entry, FIELDS, Options, Summary};
@@ -72,6 +71,7 @@ impl Feed {
         for (name, source) in &settings.identities {
             match source {
                 Source::Header(header) => add(name, log::Extra::Header(header.to_string()), false),
+                Source::Cookie(cookie) => add(name, log::Extra::Cookie(cookie.clone()), false),
                 Source::Host => add(name, log::Extra::Host, false),
                 _ => {}
             }
@@ -86,47 +86,14 @@ impl Feed {
         Ok((Self { extras, forwarded, hops: settings.client_ip.hops.unwrap_or(0) }, options))
     }
 
-    /// The settings to simulate, and why each other policy cannot be.
-    pub(super) fn divide(
-        &mut self,
-        settings: &Settings,
-        logs: &Summary,
-    ) -> (Settings, BTreeMap<String, String>) {
+    /// Takes up the identities that the logs have by themselves.
+    pub(super) fn use_what_is_in(&mut self, logs: &Summary) {
         for (index, extra) in self.extras.iter_mut().enumerate() {
             extra.used |= logs.has_extra(index);
         }
-        let left_out: BTreeMap<_, _> = settings
-            .policies
-            .iter()
-            .filter_map(|policy| Some((policy.name.clone(), self.lack(policy, settings, logs)?)))
-            .collect();
-
-        let mut simulated = settings.clone().headers([]);
-        simulated.policies.retain(|policy| !left_out.contains_key(&policy.name));
-        for policy in &mut simulated.policies {
-            // A line without the app's own identity was turned away before the limiter.
-            let sources: Vec<_> =
-                policy.key.iter().filter_map(|part| settings.source(part.name())).collect();
-            let default =
-                if sources.contains(&&Source::Extension) { Missing::Skip } else { Missing::Ip };
-            policy.missing = policy.missing.or((!sources.is_empty()).then_some(default));
-        }
-        simulated.exemptions.retain_mut(|exemption| {
-            let all = exemption.policies.is_empty();
-            exemption
-                .policies
-                .retain(|name| !left_out.keys().any(|left| left.eq_ignore_ascii_case(name)));
-            all || !exemption.policies.is_empty()
-        });
-        for (name, source) in &mut simulated.identities {
-            if *source != Source::Host && self.feeds(name, settings) {
-                *source = Source::Extension;
-            }
-        }
-        (simulated, left_out)
     }
 
-    fn feeds(&self, name: &str, settings: &Settings) -> bool {
+    pub(super) fn feeds(&self, name: &str, settings: &Settings) -> bool {
         let same = |extra: &Extra| match (settings.source(&extra.name), settings.source(name)) {
             (Some(one), Some(other)) => std::ptr::eq(one, other),
             _ => extra.name.eq_ignore_ascii_case(name),
@@ -134,52 +101,19 @@ impl Feed {
         self.extras.iter().any(|extra| extra.used && same(extra))
     }
 
-    fn lack(&self, policy: &Policy, settings: &Settings, logs: &Summary) -> Option<String> {
-        let conditions = policy.conditions().map(|(name, _)| name.as_str());
-        let mut identities = policy
-            .key
-            .iter()
-            .map(Key::name)
-            .chain(conditions)
-            .chain((!policy.plans.is_empty()).then_some("plan"));
-        let unfed = |name: &&str| {
-            settings
-                .source(name)
-                .is_some_and(|source| !matches!(source, Source::Query(_) | Source::Path(_)))
-                && !self.feeds(name, settings)
-        };
-        let absent =
-            |name: &str| format!("the log has no {name}; if it does, add --field {name}=PATH");
-        Some(if policy.is_adaptive() {
-            "it goes by how the live service responds to its limit, which no log shows".to_owned()
-        } else if policy.key == [Key::Manual] {
-            "its key comes from a handler".to_owned()
-        } else if let Some(name) = identities.find(unfed) {
-            absent(name)
-        } else if policy.key.contains(&Key::Route) && policy.paths.is_empty() {
-            "the log has paths but not the router's patterns; give the policy `paths`".to_owned()
-        } else if policy.effective_algorithm() == Algorithm::Concurrency {
-            (!logs.has_duration()).then(|| absent("duration"))?
-        } else if policy.effective_unit() != "requests"
-            && policy.costs.is_empty()
-            && !self.feeds(policy.effective_unit(), settings)
-        {
-            absent(policy.effective_unit())
-        } else {
-            (!policy.count_statuses.is_empty() && !logs.has_status()).then(|| absent("status"))?
-        })
-    }
-
     /// Makes `request` the one in `entry`. Reusing it saves most of a line's allocations.
     pub(super) fn fill(&mut self, request: &mut Request<()>, entry: Entry<'_>) {
-        *request.method_mut() = entry.method.parse().unwrap_or_default();
-        let mut target = Uri::try_from(&*entry.target).unwrap_or_default();
+        // No policy that is simulated looks at what stands in for a part that the line lacks.
+        *request.method_mut() =
+            entry.method.and_then(|method| method.parse().ok()).unwrap_or_default();
+        let mut target =
+            entry.target.and_then(|target| Uri::try_from(&*target).ok()).unwrap_or_default();
         if target.authority().is_some() {
             // The host comes from its own field, which a proxy's URL may contradict.
             target = target.path_and_query().cloned().map(Uri::from).unwrap_or_default();
         }
         *request.uri_mut() = target;
-        let peer = SocketAddr::new(entry.peer, 0);
+        let peer = SocketAddr::new(entry.peer.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), 0);
         *request.extensions_mut().get_or_insert(peer) = peer;
         if !request.headers().is_empty() {
             request.headers_mut().clear();

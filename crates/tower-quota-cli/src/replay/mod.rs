@@ -4,6 +4,7 @@ mod callers;
 mod clock;
 mod feed;
 mod html;
+mod needs;
 mod peak;
 mod report;
 mod simulation;
@@ -28,8 +29,8 @@ pub(crate) struct Arguments {
     /// Access logs in any order, plain or gzipped; - is standard input
     #[arg(value_name = "LOG", default_value = "-")]
     logs: Vec<PathBuf>,
-    /// The logs' format, which is otherwise found for each line: a name such as alb or envoy, or an
-    /// nginx log_format as it is written
+    /// The logs' format, which is otherwise found for each line: a name such as alb or envoy, or
+    /// nginx's log_format or Apache's LogFormat as it is written
     #[arg(long, allow_hyphen_values = true)]
     format: Option<String>,
     /// Which field of a line holds something, such as tenant=user.org. NAME is time, start, ip, forwarded,
@@ -62,7 +63,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
     let (mut feed, options) = Feed::new(&settings, &arguments.fields)?;
     let mut logs =
         Logs::read(&arguments.logs, &Options { format: arguments.format.clone(), ..options })?;
-    let (simulated, left_out) = feed.divide(&settings, &logs.summary);
+    let (simulated, left_out) = needs::divide(&settings, &mut feed, &mut logs)?;
     let (tally, counts) =
         Simulation::new(simulated, feed, arguments.show_identities)?.run(&mut logs)?;
 

@@ -106,12 +106,12 @@ impl Report {
         };
         Self {
             warnings: warnings::of(settings, &tally, &logs),
+            first_skipped: logs.first_skipped(),
             formats: logs.found,
             policies: settings.policies.iter().map(policy).collect(),
             requests: tally.requests,
             refused: tally.refused,
             skipped_lines: logs.skipped,
-            first_skipped: logs.first_skipped,
             from: (tally.requests > 0).then(|| date(tally.first)),
             to: (tally.requests > 0).then(|| date(tally.current.time)),
             reasons: tally.reasons,

@@ -42,14 +42,10 @@ pub(super) struct Simulation {
 
 impl Simulation {
     pub(super) fn new(
-        mut settings: Settings,
+        settings: Settings,
         feed: Feed,
         show_identities: bool,
     ) -> Result<Self, Error> {
-        // Lists of callers and events change no decision.
-        for policy in &mut settings.policies {
-            (policy.label, policy.thresholds) = (Vec::new(), Vec::new());
-        }
         let (policies, clock) = (settings.policies.clone(), LogClock::default());
         let tally = Arc::new(Mutex::new(Tally {
             callers: Callers::new(policies.clone()),

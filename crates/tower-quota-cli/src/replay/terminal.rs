@@ -42,11 +42,18 @@ pub(super) fn formats(report: &Report) -> Vec<String> {
         } else {
             ""
         };
+        let client = match &found.client_field {
+            Some(field) => format!("The client comes from `{field}`{by}."),
+            None => "They have no address.".to_owned(),
+        };
+        let others = found.other_events.filter(|&count| count > 0);
+        let others = others
+            .map(|count| format!(" Passed over {}.", counted(count, "other event")))
+            .unwrap_or_default();
         format!(
-            "Read {} as {}{wrappers}. The client comes from `{}`{by}.{duration}{zone}",
+            "Read {} as {}{wrappers}. {client}{duration}{zone}{others}",
             counted(found.lines, "line"),
             found.format,
-            found.client_field
         )
     };
     report.formats.iter().take(5).map(sentence).collect()

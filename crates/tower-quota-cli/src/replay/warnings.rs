@@ -17,6 +17,11 @@ pub(super) fn of(settings: &Settings, tally: &Tally, logs: &Summary) -> Vec<Stri
         ));
     }
 
+    warnings.extend_from_slice(&logs.warnings);
+    if logs.has_doubtful_events {
+        warnings.push("The events that count as requests have different messages or no status, so some may be a handler's own. Keep only the one event that ends each request, or log with tower-http's DefaultOnResponse.".to_owned());
+    }
+
     let is_ignored = 2 * logs.forwarded_but_ignored > logs.requests;
     let mend = match (&settings.client_ip.header, is_ignored) {
         (Some(header), true) if header != "x-forwarded-for" => {

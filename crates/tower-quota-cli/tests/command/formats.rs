@@ -7,7 +7,7 @@ use crate::Folder;
 use crate::samples::{FORMATS, WRAPPERS, log, wrapped};
 
 /// Between them, the policies read every part of a line.
-fn folder() -> Folder {
+pub(crate) fn folder() -> Folder {
     let policies = [
         ("slots", "limit = 1; algorithm = 'concurrency'"),
         ("address", "limit = '1/day'"),
@@ -23,10 +23,10 @@ fn folder() -> Folder {
     )
 }
 
-fn assert_right(report: &Value, name: &str, what: &str) {
+pub(crate) fn assert_right(report: &Value, name: &str, what: &str) {
     let refused = ["slots", "address", "login", "query", "agent"]
         .map(|policy| report["policies"][policy]["refused"].as_u64());
-    let agent = (name != "haproxy").then_some(6);
+    let agent = (!matches!(name, "haproxy" | "uwsgi")).then_some(6);
     assert_eq!(refused, [Some(2), Some(4), Some(1), Some(3), agent], "{what}: {report}");
     let totals = (
         &report["skipped_lines"],
@@ -63,6 +63,40 @@ fn each_format_is_found_and_read_however_it_is_saved() {
                 "{template}"
             );
         }
+    }
+}
+
+#[test]
+fn any_run_of_spaces_and_tabs_separates_fields() {
+    let (folder, mut random) = (folder(), fastrand::Rng::with_seed(1));
+    let given = [
+        (
+            r#"$msec_ $time_iso8601 $remote_addr "$request" $status $bytes $request_time "$http_user_agent""#,
+            r#"- 2026-03-02TENDZ ADDR "VERB PATH HTTP/1.1" CODE 5 SECS "a b""#,
+        ),
+        (
+            r#"%h  %t "%r" %>s %b %T %{User-Agent}i"#,
+            r#"ADDR [02/Mar/2026:START0 +0000] "VERB PATH HTTP/1.1" CODE 5 SECS a_b"#,
+        ),
+    ];
+    let found = FORMATS.iter().map(|&(name, header, line)| (name, "-".to_owned(), header, line));
+    let given = given.map(|(format, line)| ("", format!("- --format {format}"), "", line));
+    for (name, arguments, header, template) in found.chain(given) {
+        if template.contains('\t') {
+            continue;
+        }
+        let mut is_quoted = false;
+        let mut pad = |c: char| {
+            is_quoted ^= c == '"';
+            let runs = [" ", "  ", "\t", " \t ", "\t\t"];
+            if c == ' ' && !is_quoted {
+                random.choice(runs).unwrap().to_owned()
+            } else {
+                c.to_string()
+            }
+        };
+        let log = log("", template).chars().map(&mut pad).collect::<String>().replace("a_b", "a b");
+        assert_right(&folder.replay(&arguments, header.to_owned() + &log), name, &log);
     }
 }
 

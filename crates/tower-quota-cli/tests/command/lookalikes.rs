@@ -48,6 +48,41 @@ fn the_client_is_never_a_prefix_an_upstream_or_an_untrusted_header() {
 }
 
 #[test]
+fn a_virtual_host_of_any_form_is_told_from_the_client() {
+    let file =
+        "identity.site = 'host'\n".to_owned() + &one("limit = '1/day'; key = ['site', 'ip']");
+    let replay =
+        |line: String| Folder::new(&file).replay("--show-identities", (line + "\n").repeat(2));
+    for (written, host) in [
+        ("a.example", "a.example"),
+        ("a.example:443", "a.example"),
+        ("localhost", "localhost"),
+        ("web:8080", "web"),
+        ("_", "_"),
+        ("10.0.0.9", "10.0.0.9"),
+        ("10.0.0.9:80", "10.0.0.9"),
+        ("[2001:db8::9]", "[2001:db8::9]"),
+        ("[2001:db8::9]:443", "[2001:db8::9]"),
+        ("2001:db8::9", "[2001:db8::9]"),
+        ("::1", "[::1]"),
+    ] {
+        for (client, user) in [("203.0.113.9", "-"), ("2001:db8::", "ann lee")] {
+            let line = LINE.replace("203.0.113.9 - -", &format!("{written} {client} - {user}"));
+            let caller = &replay(line)["policies"]["p"]["hardest_hit"][0]["caller"];
+            assert_eq!(*caller, format!("site {host}, {client}"));
+        }
+    }
+    for line in [LINE.replace("- - [", "- ann lee ["), format!("web-5d-x nginx {LINE}")] {
+        let report = replay(line.clone());
+        assert!(report["policies"]["p"]["not_simulated"].as_str().unwrap().contains("no site"));
+        assert_eq!(
+            twice("", "-", &line).0["policies"]["p"]["hardest_hit"][0]["caller"],
+            "203.0.113.9"
+        );
+    }
+}
+
+#[test]
 fn a_duration_has_the_unit_of_the_format_that_the_line_is_really_in() {
     let own = r#"{"t":1791640536.5,"logger":"app","addr":"203.0.113.9","method":"GET","path":"/x","response_code":200,"duration":2.5}"#;
     let w3c = "#Software: Foo\n#Fields: date time c-ip s-port cs-method cs-uri time-taken\n2026-10-10 13:55:36 203.0.113.9 80 GET /x 2.5";

@@ -1,13 +1,18 @@
 //! The command, run as a user would run it.
 
+#[expect(unreachable_pub, reason = "it is the manual's snippet, word for word")]
+mod access_log;
+mod apache;
 mod callers;
 mod checking;
 mod comparing;
 mod documents;
+mod events;
 mod formats;
 mod forwarded;
 mod logs;
 mod lookalikes;
+mod needs;
 mod replaying;
 mod samples;
 mod settings;

@@ -106,6 +106,21 @@ pub(crate) const FORMATS: &[(&str, &str, &str)] = &[
         r#"ADDR - - [02/Mar/2026:END0 +0000] "VERB PATH HTTP/1.1" CODE 12 "-" "a\x20b" "-" rt=SECS uct="0.001""#,
     ),
     (
+        "uwsgi",
+        "",
+        "[pid: 7|app: 0|req: 1/1] ADDR () {38 vars in 696 bytes} [Mon Mar  2 START0 2026] VERB PATH => generated 5 bytes in MILLIS msecs (HTTP/1.1 CODE) 2 headers in 70 bytes (1 switches on core 0)",
+    ),
+    (
+        "uwsgi",
+        "",
+        "{address space usage: 9 bytes/0MB} {rss usage: 9 bytes/0MB} [pid: 7|app: -1|req: -1/2] ADDR (ann) {26 vars in 294 bytes} [Mon Mar  2 START0 2026] VERB PATH => generated 3 bytes in MILLIS000 micros via sendfile() (HTTP/1.1 CODE) 2 headers in 84 bytes (0 switches on core 0)",
+    ),
+    (
+        "tracing",
+        "",
+        r#"{"timestamp": "2026-03-02TENDZ", "level": "INFO", "fields": {"message": "finished processing request", "latency": "MILLIS ms", "status": CODE}, "span": {"method": "VERB", "uri": "PATH", "client.address": "ADDR", "user_agent.original": "a b", "name": "request"}}"#,
+    ),
+    (
         "nginx-json",
         "",
         r#"{"time_local":"02/Mar/2026:END0 +0000","remote_addr":"ADDR","request":"VERB PATH HTTP/1.1","status":"CODE","request_time":"SECS","http_user_agent":"a\x20b"}"#,

@@ -5,8 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use tower_quota::ClientIp;
 
-use super::mapping::{Picked, Slot, Use};
-use super::table::{Escapes, Role};
+use super::format::{Escapes, Role};
+use super::mapping::Use;
+use super::picked::{Picked, Slot};
 use super::values;
 
 pub(super) struct Caller<'a> {

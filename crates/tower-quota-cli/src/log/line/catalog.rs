@@ -2,16 +2,19 @@
 
 use memchr::memmem::Finder;
 
+use super::clock::Clock;
+use super::events::Signs;
+use super::format::{Format, Layout};
 use super::json::Tree;
-use super::mapping::{Mapping, Options, Slot};
+use super::kind::Kind;
+use super::mapping::{Mapping, Options};
 use super::names::{Name, Names};
-use super::nginx;
-use super::table::{FORMATS, Format, Layout, NGINX};
-use super::template::{Kind, Template};
+use super::parts::Parts;
+use super::picked::Slot;
+use super::table::FORMATS;
+use super::template::{Outline, Template};
 use super::wrappers::{Shape, WRAPPERS};
-
-/// A `log_format` that the user has given.
-const CUSTOM: Format = Format { name: "log_format", layouts: &[], ..NGINX };
+use super::{apache, nginx};
 
 pub(super) struct Catalog {
     pub(super) names: Names,
@@ -22,10 +25,15 @@ pub(super) struct Catalog {
     pub(super) objects: Vec<usize>,
     /// For each name, the place in `objects` of the only format that knows it.
     pub(super) owners: Vec<Option<usize>>,
+    /// How to tell the format that has events.
+    pub(super) events: Option<Signs>,
     /// One for each of `WRAPPERS`.
     pub(super) wrappers: Vec<Unwrap>,
     pub(super) pairs: Name,
     pub(super) json: Name,
+    pub(super) two_spaces: Finder<'static>,
+    /// What the user should know about the format that they gave.
+    pub(super) warnings: Vec<String>,
 }
 
 pub(super) struct Text {
@@ -33,6 +41,10 @@ pub(super) struct Text {
     pub(super) mark: Finder<'static>,
     pub(super) template: Template,
     pub(super) optional: Vec<Template>,
+    /// It reads a line as it is, and not with each run of spaces and tabs made one space.
+    pub(super) is_exact: bool,
+    pub(super) offers: Parts,
+    pub(super) clocks: Vec<Clock>,
 }
 
 pub(super) enum Unwrap {
@@ -42,8 +54,12 @@ pub(super) enum Unwrap {
 
 impl Catalog {
     pub(super) fn new(options: &Options) -> Result<Self, String> {
-        let custom = options.format.as_deref().filter(|given| given.contains('$'));
-        let rows = if custom.is_some() { vec![&CUSTOM] } else { rows(options.format.as_deref())? };
+        let given = options.format.as_deref();
+        let rows = match given {
+            Some(given) if apache::is_format(given) => vec![&apache::LOG_FORMAT],
+            Some(given) if given.contains('$') => vec![&nginx::LOG_FORMAT],
+            name => rows(name)?,
+        };
         let mut names = Names::default();
         let formats: Vec<_> =
             rows.into_iter().map(|row| Mapping::new(row, options, &mut names)).collect();
@@ -57,6 +73,9 @@ impl Catalog {
                 |wrapper| if let Unwrap::Field { name, .. } = wrapper { Some(*name) } else { None },
             )
             .collect();
+        if formats.iter().any(|mapping| matches!(mapping.format.layouts, [Layout::Events(_)])) {
+            names.add(Signs::LEVEL);
+        }
         let tree = Tree::new(&names, &wrapping);
         let (pairs, json) = (names.add("$pairs"), names.add("$json"));
         let mut catalog = Self {
@@ -66,79 +85,105 @@ impl Catalog {
             texts: Vec::new(),
             objects: Vec::new(),
             owners: Vec::new(),
+            events: None,
             wrappers,
             pairs,
             json,
+            two_spaces: Finder::new("  "),
+            warnings: Vec::new(),
         };
 
         for format in 0..catalog.formats.len() {
             for layout in catalog.formats[format].format.layouts {
                 match layout {
                     Layout::Text { mark, template, optional } => {
-                        catalog.add_text(format, mark, template, optional)?
+                        let text = catalog.text(format, &Outline::new(template), optional)?;
+                        catalog.texts.push(Text { mark: Finder::new(mark), ..text });
                     }
                     Layout::Json => catalog.objects.push(format),
                     Layout::W3c(_) => {}
+                    Layout::Events(_) => {
+                        catalog.events =
+                            Some(Signs::new(format, &catalog.formats[format], &catalog.names))
+                    }
                 }
             }
         }
-        custom
-            .map_or(Ok(()), |given| catalog.add_custom(given))
-            .map_err(|cause| format!("--format: {cause}"))?;
+        // A line with tabs between its fields is then read before anything is done to its blanks.
+        catalog.texts.sort_by_key(|text| !text.is_exact);
+        if let Some(given) = given.filter(|_| catalog.formats[0].format.layouts.is_empty()) {
+            catalog.add_given(given).map_err(|cause| format!("--format: {cause}"))?;
+        }
         let owner = |name| {
             let mut knowing = (0..catalog.objects.len())
                 .filter(|&place| catalog.formats[catalog.objects[place]].knows(name));
             knowing.next().filter(|_| knowing.next().is_none())
         };
-        catalog.owners = (0..catalog.names.0.len()).map(owner).collect();
+        catalog.owners = (0..catalog.names.all.len()).map(owner).collect();
         Ok(catalog)
     }
 
-    fn add_text(
-        &mut self,
-        format: usize,
-        mark: &'static str,
-        template: &str,
-        optional: &[&str],
-    ) -> Result<(), String> {
+    fn text(&self, format: usize, outline: &Outline, optional: &[&str]) -> Result<Text, String> {
         let mapping = &self.formats[format];
         let describe = |variable: &str| match mapping.format.kind(variable) {
             Kind::Rest => (self.names.find(&format!("${variable}")), Kind::Rest),
+            // Such a name is for the reader's own use.
+            kind if variable.starts_with('$') => (self.names.find(variable), kind),
             kind => (
                 self.names.find(variable).filter(|&name| mapping.uses_of(name).next().is_some()),
                 kind,
             ),
         };
-        let compile = |text: &&str| Template::new(text, describe).map_err(with_nothing_between);
-        let optional = optional.iter().map(compile).collect::<Result<_, _>>()?;
-        self.texts.push(Text {
+        let compile =
+            |outline: &Outline| Template::new(outline, describe).map_err(with_nothing_between);
+        let template = compile(outline)?;
+        let optional: Vec<_> =
+            optional.iter().map(|text| compile(&Outline::new(text))).collect::<Result<_, _>>()?;
+        let offers = if template.names().any(|name| name == self.json) {
+            Parts::ALL
+        } else {
+            mapping.offers(optional.iter().chain([&template]).flat_map(Template::names))
+        };
+        Ok(Text {
             format,
-            mark: Finder::new(mark),
-            template: compile(&template)?,
+            mark: Finder::new(""),
+            is_exact: outline.has_tabs(),
+            offers,
+            clocks: Vec::new(),
+            template,
             optional,
-        });
-        Ok(())
+        })
     }
 
-    fn add_custom(&mut self, given: &str) -> Result<(), String> {
-        self.add_text(0, "", nginx::template(given)?.trim(), &[])?;
-        self.texts[0].template.end_with_the_line();
-        let names: Vec<_> = self.texts[0].template.names().collect();
-        let needs: [(&[Slot], _); 4] = [
-            (&[Slot::Start, Slot::End], "$time_local, $time_iso8601 or $msec"),
-            (
-                &[Slot::Peer, Slot::Client, Slot::Forwarded, Slot::ProxyHeader],
-                "$remote_addr or $http_x_forwarded_for",
-            ),
-            (&[Slot::Request, Slot::Method], "$request or $request_method"),
-            (&[Slot::Request, Slot::Target], "$request, $request_uri or $uri"),
-        ];
-        match needs.into_iter().find(|(slots, _)| !self.formats[0].fills(&names, slots)) {
-            Some((_, variables)) => {
-                Err(format!("it has no {variables}; name another variable with --field"))
+    /// Adds the user's own template twice: for lines as they are, and for those with single spaces.
+    fn add_given(&mut self, given: &str) -> Result<(), String> {
+        let (outline, clocks, times) = if apache::is_format(given) {
+            let format = apache::read(given, &mut self.names)?;
+            for (directive, variable) in format.conditional {
+                let name = self.names.find(&variable);
+                if name.is_some_and(|name| self.formats[0].uses_of(name).next().is_some()) {
+                    self.warnings.push(format!("{directive} is logged only for some statuses, so the other requests count as if they lacked it."));
+                }
             }
-            None => Ok(()),
+            (format.outline, format.clocks, "%t")
+        } else {
+            let outline = Outline::new(nginx::template(given)?.trim());
+            (outline, Vec::new(), "$time_local, $time_iso8601 or $msec")
+        };
+        let mut exact =
+            Text { is_exact: true, clocks: clocks.clone(), ..self.text(0, &outline, &[])? };
+        let names: Vec<_> = exact.template.names().collect();
+        if clocks.is_empty() && !self.formats[0].fills(&names, &[Slot::Start, Slot::End]) {
+            return Err(format!("it has no {times}; name another variable with --field time=NAME"));
         }
+        let has_tabs = outline.has_tabs();
+        let mut even = Text { clocks, ..self.text(0, &outline.with_single_spaces(), &[])? };
+        even.template.end_with_the_line();
+        // Two blanks may have an empty value between them. With single spaces such a line is a value short and
+        // fails, unless values that hold spaces make up for it.
+        let may_hide_a_gap = exact.template.end_with_the_line() || has_tabs;
+        self.texts = if may_hide_a_gap { vec![exact, even] } else { vec![even, exact] };
+        Ok(())
     }
 
     /// Whether a field of this name may hold a wrapped line.
@@ -172,7 +217,7 @@ fn rows(chosen: Option<&str>) -> Result<Vec<&'static Format>, String> {
     if rows.is_empty() {
         let names: Vec<_> = FORMATS.iter().map(|row| row.name).collect();
         return Err(format!(
-            "--format: use one of {}; or an nginx log_format in single quotes, so that the shell keeps its $variables",
+            "--format: use one of {}; or nginx's log_format or Apache's LogFormat, in single quotes so that the shell keeps it as it is",
             names.join(", ")
         ));
     }
@@ -181,12 +226,12 @@ fn rows(chosen: Option<&str>) -> Result<Vec<&'static Format>, String> {
 
 fn unwrap(shape: &Shape, names: &mut Names) -> Result<Unwrap, String> {
     let describe = |variable: &str| match variable {
-        "time" => (None, Kind::Time),
+        "time" => (None, Kind::Stamp),
         "word" => (None, Kind::Word),
         "words" => (None, Kind::Words),
         _ => (None, Kind::Any),
     };
-    let prefix = |text| Template::new(text, describe).map_err(with_nothing_between);
+    let prefix = |text| Template::new(&Outline::new(text), describe).map_err(with_nothing_between);
     Ok(match *shape {
         Shape::Prefix(text) => Unwrap::After { prefix: prefix(text)?, is_piece: false },
         Shape::PrefixOfPiece(text) => Unwrap::After { prefix: prefix(text)?, is_piece: true },

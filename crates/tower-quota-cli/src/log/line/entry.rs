@@ -3,30 +3,45 @@
 use std::borrow::Cow;
 use std::net::IpAddr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use tower_quota::store::Micros;
 
-use super::mapping::{Extra, Mapping, Options, Picked, Slot};
-use super::table::{Role, Unit};
+use super::events::Event;
+use super::format::{Role, Unit};
+use super::mapping::{Extra, Mapping, Options};
+use super::parts::Parts;
+use super::picked::{Picked, Slot};
 use super::values::{self, Time};
 use super::{Unreadable, caller};
 
 /// One request, as it is kept until its turn.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Entry<'a> {
-    pub(crate) peer: IpAddr,
+    pub(crate) peer: Option<IpAddr>,
     /// The header that `[client_ip]` names.
+    #[serde(borrow, deserialize_with = "borrowed")]
     pub(crate) forwarded: Option<Cow<'a, str>>,
-    #[serde(borrow)]
-    pub(crate) method: Cow<'a, str>,
+    #[serde(borrow, deserialize_with = "borrowed")]
+    pub(crate) method: Option<Cow<'a, str>>,
     /// A valid URI.
-    #[serde(borrow)]
-    pub(crate) target: Cow<'a, str>,
+    #[serde(borrow, deserialize_with = "borrowed")]
+    pub(crate) target: Option<Cow<'a, str>>,
     pub(crate) status: Option<u16>,
     /// In microseconds.
     pub(crate) duration: Option<u64>,
     /// One for each of `Options::extras`.
     pub(crate) extras: Vec<Option<Cow<'a, str>>>,
+}
+
+/// serde copies a `Cow` that is in an `Option`.
+fn borrowed<'a, D: Deserializer<'a>>(from: D) -> Result<Option<Cow<'a, str>>, D::Error> {
+    Ok(Option::<&str>::deserialize(from)?.map(Cow::Borrowed))
+}
+
+impl Entry<'_> {
+    pub(crate) fn parts(&self) -> Parts {
+        Parts::of(self.peer.is_some(), self.method.is_some(), self.target.is_some())
+    }
 }
 
 pub(crate) struct Request<'a> {
@@ -36,6 +51,8 @@ pub(crate) struct Request<'a> {
     pub(crate) start: Micros,
     pub(crate) reading: Reading,
     pub(crate) ignores_forwarded: bool,
+    /// The line is an event, which counts only if its log has none that are more surely requests.
+    pub(crate) event: Option<Event>,
 }
 
 /// How a line was read. [`Parser::names`](super::Parser::names) puts it into words.
@@ -45,7 +62,7 @@ pub(crate) struct Reading {
     /// From the outside in.
     pub(super) wrappers: [Option<u8>; 4],
     /// Places in the format's `Mapping::uses`.
-    pub(super) client: usize,
+    pub(super) client: Option<usize>,
     pub(super) duration: Option<(usize, Unit)>,
     pub(crate) is_forwarded: bool,
     pub(crate) has_no_zone: bool,
@@ -53,6 +70,8 @@ pub(crate) struct Reading {
 
 pub(super) const NO_TIME: Unreadable =
     "it has no time that can be read; say where it is with --field time=PATH";
+
+pub(crate) const NO_HTTP: Unreadable = "it has no method, so the request was probably no HTTP; or say where it is with --field method=PATH";
 
 /// Neighbouring lines mostly share their time, which is the slowest part to read.
 #[derive(Default)]
@@ -88,9 +107,8 @@ impl<'a> Request<'a> {
         let (start, end) = (time(Slot::Start, Slot::End), time(Slot::End, Slot::Start));
         let logged = end.or(start).ok_or(NO_TIME)?;
         let escapes = mapping.format.escapes;
-        let caller = caller::find(picked, &options.client_ip, escapes)
-            .ok_or("it has no address; say where it is with --field ip=PATH")?;
-        let (method, target) = method_and_target(picked)?;
+        let caller = caller::find(picked, &options.client_ip, escapes);
+        let [method, target] = method_and_target(picked)?;
 
         let unit = picked.get(Slot::Duration).and_then(|(field, text)| match field.role {
             Some(Role::Duration(unit)) => Some((field.rank, unit, text)),
@@ -118,10 +136,10 @@ impl<'a> Request<'a> {
         let start = start.map_or(logged.utc - lead.unwrap_or_default(), |start| start.utc);
 
         let extra = |(value, extra): (Option<&'a str>, &Extra)| match extra {
-            Extra::Host => picked
-                .text(Slot::Host)
-                .map(Cow::from)
-                .or_else(|| Some(target.parse::<http::Uri>().ok()?.host()?.to_owned().into())),
+            Extra::Host => picked.text(Slot::Host).map(values::host).or_else(|| {
+                Some(target.as_ref()?.parse::<http::Uri>().ok()?.host()?.to_owned().into())
+            }),
+            Extra::Cookie(_) => value.map(values::cookie),
             Extra::Header(_) | Extra::Field(_) => value.map(|value| values::header(value, escapes)),
         };
         let extras = picked.extras().zip(&options.extras).map(extra).collect();
@@ -130,16 +148,17 @@ impl<'a> Request<'a> {
             logged: logged.utc,
             start,
             reading: Reading {
-                client: caller.field.rank,
+                client: caller.as_ref().map(|caller| caller.field.rank),
                 duration: unit.map(|(rank, unit, _)| (rank, unit)),
-                is_forwarded: caller.is_forwarded,
+                is_forwarded: caller.as_ref().is_some_and(|caller| caller.is_forwarded),
                 has_no_zone: !logged.has_zone,
                 ..Reading::default()
             },
-            ignores_forwarded: caller.ignores_forwarded,
+            ignores_forwarded: caller.as_ref().is_some_and(|caller| caller.ignores_forwarded),
+            event: None,
             entry: Entry {
-                peer: caller.peer,
-                forwarded: caller.header,
+                peer: caller.as_ref().map(|caller| caller.peer),
+                forwarded: caller.and_then(|caller| caller.header),
                 method,
                 target,
                 status,
@@ -150,20 +169,22 @@ impl<'a> Request<'a> {
     }
 }
 
-fn method_and_target<'a>(picked: &Picked<'a>) -> Result<(Cow<'a, str>, Cow<'a, str>), Unreadable> {
-    let line = picked.text(Slot::Request).and_then(values::request_line);
+fn method_and_target<'a>(picked: &Picked<'a>) -> Result<[Option<Cow<'a, str>>; 2], Unreadable> {
+    let request = picked.text(Slot::Request);
+    let line = request.and_then(values::request_line);
     // The request line has the path as it was sent, where nginx's `$uri` has it rewritten.
     let pick = |slot, in_line: Option<&'a str>| {
         picked.given(slot).map(|(_, text)| text).or(in_line).or(picked.text(slot))
     };
-    let method = pick(Slot::Method, line.map(|(method, _)| method));
+    let method = pick(Slot::Method, line.map(|(method, _)| method)).and_then(values::method);
+    if line.is_some() && method.is_none() {
+        return Err(NO_HTTP);
+    }
     // Some call the path alone the request.
     let target = pick(Slot::Target, line.map(|(_, target)| target))
-        .or(picked.text(Slot::Request).filter(|_| method.is_some()));
-    let method = method.and_then(values::method).ok_or("it has no method, so the request was probably no HTTP; or say where it is with --field method=PATH")?;
-    let target = target.ok_or("it has no path; say where it is with --field path=PATH")?;
-    Ok((
-        method,
-        values::target(target, picked.text(Slot::Query)).ok_or("the request has no valid path")?,
-    ))
+        .or(request.filter(|text| method.is_some() || text.starts_with('/')));
+    let valid = |text| {
+        values::target(text, picked.text(Slot::Query)).ok_or("the request has no valid path")
+    };
+    Ok([method, target.map(valid).transpose()?])
 }

@@ -8,6 +8,9 @@ use serde_json::value::RawValue;
 
 use super::names::{Fields, Name, Names, same};
 
+/// A key that is repeated without end must not fill the memory.
+const MAX_FIELDS: usize = 1000;
+
 /// The names as a tree, since a name such as `request.uri` is a path.
 #[derive(Default)]
 pub(super) struct Tree {
@@ -21,7 +24,7 @@ pub(super) struct Tree {
 impl Tree {
     pub(super) fn new(names: &Names, wrapping: &[Name]) -> Self {
         let mut tree = Self::default();
-        for (name, path) in names.0.iter().enumerate() {
+        for (name, path) in names.all.iter().enumerate() {
             tree.add(path, name, wrapping.contains(&name));
         }
         tree
@@ -60,11 +63,23 @@ struct Collect<'t, 'a> {
 }
 
 impl<'a> Collect<'_, 'a> {
-    /// A key that is repeated without end must not fill the memory.
     fn keep<E>(self, value: impl Into<Cow<'a, str>>) -> Result<(), E> {
-        self.fields.extend(
-            self.tree.name.filter(|_| self.fields.len() < 1000).map(|name| (name, value.into())),
-        );
+        if let Some(name) = self.tree.name
+            && self.fields.len() < MAX_FIELDS
+        {
+            self.fields.push((name, value.into()));
+        }
+        Ok(())
+    }
+
+    /// tower-http logs the headers as one string, in which Rust's `Debug` has written nearly JSON.
+    fn keep_object_in<E>(self, text: &str) -> Result<(), E> {
+        let json = text.replace(": Sensitive", ": null").replace("\\x", "\\u00");
+        let mut inner = Fields::new();
+        self.tree.read(&json, &mut inner);
+        let room = MAX_FIELDS.saturating_sub(self.fields.len());
+        let inner = inner.into_iter().take(room);
+        self.fields.extend(inner.map(|(name, value)| (name, value.into_owned().into())));
         Ok(())
     }
 }
@@ -111,6 +126,7 @@ impl<'a> Visitor<'a> for Collect<'_, 'a> {
         while list.next_element_seed(Collect { tree: self.tree, fields: self.fields })?.is_some() {
             if let [(one, text), (other, more)] = &mut self.fields[first..]
                 && one == other
+                && self.tree.name == Some(*one)
             {
                 text.to_mut().extend([", ", more]);
                 self.fields.pop();
@@ -124,6 +140,9 @@ impl<'a> Visitor<'a> for Collect<'_, 'a> {
     }
 
     fn visit_str<E: Error>(self, text: &str) -> Result<(), E> {
+        if self.tree.name.is_none() && text.starts_with("{\"") {
+            return self.keep_object_in(text);
+        }
         self.keep(text.to_owned())
     }
 

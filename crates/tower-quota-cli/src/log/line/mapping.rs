@@ -3,10 +3,13 @@
 use smallvec::SmallVec;
 use tower_quota::ClientIp;
 
-use super::names::{Fields, Name, Names, same};
-use super::table::{Format, Role, Unit};
-use super::template::Kind;
-use super::values;
+use super::apache;
+use super::format::{Format, Layout, Role, Unit};
+use super::kind::Kind;
+use super::names::{Name, Names, same};
+use super::nginx::NGINX;
+use super::parts::Parts;
+use super::picked::Slot;
 
 /// What `--field` can name, other than identities and units.
 pub(crate) const FIELDS: [&str; 11] = [
@@ -39,7 +42,7 @@ const ROLES: [Role; 11] = [
 /// How logs are to be read.
 #[derive(Default)]
 pub(crate) struct Options {
-    /// A name in the table, or an nginx `log_format`.
+    /// A name in the table, nginx's `log_format` or Apache's `LogFormat`.
     pub(crate) format: Option<String>,
     /// Names from [`FIELDS`], each with the field that holds it.
     pub(crate) fields: Vec<(String, String)>,
@@ -53,35 +56,13 @@ pub(crate) struct Options {
 pub(crate) enum Extra {
     Field(String),
     Header(String),
+    Cookie(String),
     Host,
-}
-
-/// A place for one value of a request. The extras follow.
-#[derive(Clone, Copy)]
-pub(super) enum Slot {
-    Start,
-    End,
-    Date,
-    Peer,
-    Client,
-    Forwarded,
-    /// The header that `[client_ip]` reads, if that is not `X-Forwarded-For`.
-    ProxyHeader,
-    Request,
-    Method,
-    Target,
-    Query,
-    Status,
-    Host,
-    Duration,
-    Only,
-    Sign,
-    Extras,
 }
 
 /// One use of a field.
 pub(super) struct Use {
-    slot: usize,
+    pub(super) slot: usize,
     pub(super) role: Option<Role>,
     /// As the table or the user writes it.
     pub(super) field: String,
@@ -96,37 +77,7 @@ pub(super) struct Mapping {
     pub(super) uses: Vec<Use>,
     /// For each name, its places in `uses`.
     by_name: Vec<SmallVec<[usize; 2]>>,
-    extras: usize,
-}
-
-/// A line's values, by slot.
-#[derive(Default)]
-pub(super) struct Picked<'a> {
-    slots: [Option<(&'a Use, &'a str)>; Slot::Extras as usize],
-    extras: Vec<Option<(&'a Use, &'a str)>>,
-    pub(super) more_durations: SmallVec<[(Unit, &'a str); 2]>,
-}
-
-impl Role {
-    fn slot(self) -> Slot {
-        match self {
-            Self::Start => Slot::Start,
-            Self::End => Slot::End,
-            Self::Date => Slot::Date,
-            Self::Peer | Self::PeerAndPort | Self::Viewer => Slot::Peer,
-            Self::Client => Slot::Client,
-            Self::Forwarded => Slot::Forwarded,
-            Self::Request => Slot::Request,
-            Self::Method => Slot::Method,
-            Self::Target => Slot::Target,
-            Self::Query => Slot::Query,
-            Self::Status => Slot::Status,
-            Self::Host => Slot::Host,
-            Self::Duration(_) | Self::MoreDuration(_) => Slot::Duration,
-            Self::Only(_) => Slot::Only,
-            Self::Sign => Slot::Sign,
-        }
-    }
+    pub(super) extras: usize,
 }
 
 impl Format {
@@ -145,14 +96,28 @@ impl Format {
             ("vhost", _) => Kind::VirtualHost,
             ("bytes_received" | "bytes_sent", _) => Kind::Number,
             (_, Some(Role::Start | Role::End | Role::Date)) => Kind::Time,
-            (_, Some(Role::Peer | Role::PeerAndPort | Role::Viewer | Role::Client)) => {
-                Kind::Address
-            }
+            (_, Some(Role::PeerAndPort)) => Kind::Socket,
+            (_, Some(Role::Peer | Role::Viewer | Role::Client)) => Kind::Address,
             (_, Some(Role::Status | Role::Duration(_) | Role::MoreDuration(_))) => Kind::Number,
             (_, Some(Role::Request)) => Kind::RequestLine,
             (_, Some(Role::Target)) => Kind::Path,
             _ => Kind::Any,
         }
+    }
+
+    /// What may come before the name of a field.
+    fn prefixes(&self) -> &'static [&'static str] {
+        match self.layouts {
+            [Layout::Events(prefixes)] => prefixes,
+            _ => &[""],
+        }
+    }
+
+    /// The names that a field may have, as the user or a policy calls it.
+    fn spellings(&self, field: &str) -> Vec<String> {
+        let directive = apache::variable(field).filter(|_| self.name == apache::LOG_FORMAT.name);
+        let name = directive.as_deref().unwrap_or(field.trim_start_matches('$'));
+        self.prefixes().iter().map(|prefix| format!("{prefix}{name}")).collect()
     }
 
     /// The fields in which a header may be. Some formats write `User-Agent` as `userAgent`.
@@ -161,7 +126,7 @@ impl Format {
             [header.to_owned(), header.replace('-', "")]
                 .map(|header| pattern.replace("{}", &header))
         };
-        self.headers.iter().flat_map(spellings).collect()
+        self.headers.iter().flat_map(spellings).flat_map(|name| self.spellings(&name)).collect()
     }
 }
 
@@ -171,7 +136,7 @@ impl Mapping {
         let mut mapping =
             Self { format, uses: Vec::new(), by_name: Vec::new(), extras: options.extras.len() };
         let mut add = |slot: usize, role, field: &str, given| {
-            let (name, rank) = (names.add(field.trim_start_matches('$')), mapping.uses.len());
+            let (name, rank) = (names.add(field), mapping.uses.len());
             mapping.by_name.resize_with(mapping.by_name.len().max(name + 1), SmallVec::new);
             mapping.by_name[name].push(rank);
             mapping.uses.push(Use { slot, role, field: field.to_owned(), given, rank });
@@ -188,16 +153,25 @@ impl Mapping {
             // The format knows best what its own field counts, or whether it is the start.
             let role = match (&**name, format.role(field)) {
                 ("duration", Some(own @ Role::Duration(_))) | ("time", Some(own @ Role::Start))
-                    if has_own_time =>
+                    if has_own_time && own != Role::Duration(Unit::Written) =>
                 {
                     own
                 }
                 _ => asked,
             };
-            add(role.slot() as usize, Some(role), field, Some(index));
+            for field in format.spellings(field) {
+                add(role.slot() as usize, Some(role), &field, Some(index));
+            }
         }
-        for (role, fields) in format.fields {
-            fields.iter().for_each(|field| add(role.slot() as usize, Some(*role), field, None));
+        let rows = format.prefixes().iter().map(|prefix| (*prefix, format.fields));
+        // An event has its time, and any of the usual short names, outside all prefixes.
+        let usual = matches!(format.layouts, [Layout::Events(_)]).then_some(("", NGINX.fields));
+        for (prefix, row) in rows.chain(usual) {
+            for (role, fields) in row {
+                for field in *fields {
+                    add(role.slot() as usize, Some(*role), &format!("{prefix}{field}"), None);
+                }
+            }
         }
         let header = options
             .client_ip
@@ -216,9 +190,10 @@ impl Mapping {
         for (slot, extra) in (extras..).zip(&options.extras) {
             let fields = match extra {
                 Extra::Field(field) if field == "user" => {
-                    vec![field.clone(), "remote_user".to_owned()]
+                    [format.spellings(field), format.spellings("remote_user")].concat()
                 }
-                Extra::Field(field) => vec![field.clone()],
+                Extra::Field(field) => format.spellings(field),
+                Extra::Cookie(name) => format.spellings(&format!("cookie_{name}")),
                 Extra::Header(header) => format.header_fields(header),
                 Extra::Host => Vec::new(),
             };
@@ -239,60 +214,19 @@ impl Mapping {
             .any(|one| slots.iter().any(|&slot| slot as usize == one.slot))
     }
 
+    /// The parts of a request that a line with these fields can have.
+    pub(super) fn offers(&self, names: impl Iterator<Item = Name>) -> Parts {
+        let names: Vec<_> = names.collect();
+        Parts::of(
+            self.fills(&names, &[Slot::Peer, Slot::Client, Slot::Forwarded, Slot::ProxyHeader]),
+            self.fills(&names, &[Slot::Request, Slot::Method]),
+            self.fills(&names, &[Slot::Request, Slot::Target]),
+        )
+    }
+
     /// Whether its row has the field for a part of the request.
     pub(super) fn knows(&self, name: Name) -> bool {
         self.uses_of(name)
             .any(|one| !matches!(one.role, None | Some(Role::Only(_))) && one.given.is_none())
-    }
-
-    #[inline]
-    pub(super) fn pick<'a>(&'a self, fields: &'a Fields<'_>, picked: &mut Picked<'a>) {
-        picked.extras.resize(self.extras, None);
-        for (name, value) in fields {
-            let value = value.trim_ascii();
-            for one in self.uses_of(*name).filter(|_| !matches!(value, "" | "-" | "REDACTED")) {
-                let slot = picked
-                    .slots
-                    .get_mut(one.slot)
-                    .unwrap_or_else(|| &mut picked.extras[one.slot - Slot::Extras as usize]);
-                match (one.role, slot) {
-                    // A name such as `time` or `client` may be used for something else.
-                    (Some(Role::Start | Role::End), _) if !values::may_be_time(value) => {}
-                    (Some(Role::Peer), _)
-                        if !value.bytes().any(|byte| matches!(byte, b'.' | b':')) => {}
-                    (Some(Role::MoreDuration(unit)), _) => {
-                        picked.more_durations.push((unit, value))
-                    }
-                    (_, slot) if slot.is_none_or(|(other, _)| one.rank < other.rank) => {
-                        *slot = Some((one, value))
-                    }
-                    _ => {}
-                }
-            }
-        }
-    }
-}
-
-impl<'a> Picked<'a> {
-    pub(super) fn get(&self, slot: Slot) -> Option<(&'a Use, &'a str)> {
-        self.slots[slot as usize]
-    }
-
-    pub(super) fn text(&self, slot: Slot) -> Option<&'a str> {
-        Some(self.get(slot)?.1)
-    }
-
-    /// The value in `slot`, if the user has said where it is.
-    pub(super) fn given(&self, slot: Slot) -> Option<(&'a Use, &'a str)> {
-        self.get(slot).filter(|(one, _)| one.given.is_some())
-    }
-
-    pub(super) fn extras(&self) -> impl Iterator<Item = Option<&'a str>> {
-        self.extras.iter().map(|slot| Some((*slot)?.1))
-    }
-
-    /// The places in `Options::fields` of those that this line has.
-    pub(super) fn all_given(&self) -> impl Iterator<Item = usize> {
-        self.slots.iter().flatten().filter_map(|(one, _)| one.given)
     }
 }

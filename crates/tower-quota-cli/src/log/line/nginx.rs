@@ -1,4 +1,58 @@
-//! A `log_format`, as it stands in nginx's configuration.
+//! nginx's variables, and a `log_format` as it stands in its configuration.
+
+use super::format::Role::*;
+use super::format::Unit::*;
+use super::format::{Escapes, Format, Layout};
+
+/// nginx's variables, and the names that they commonly get in JSON, as in ingress-nginx's configmap.md.
+pub(super) const NGINX: Format = Format {
+    name: "nginx-json",
+    layouts: &[Layout::Json],
+    fields: &[
+        (End, &["msec", "time_iso8601", "time_local", "time", "timestamp", "@timestamp", "ts"]),
+        (PeerAndPort, &["remote_addr_and_port"]),
+        (
+            Peer,
+            &[
+                "remote_addr",
+                "remote_ip",
+                "remoteIP",
+                "remoteAddr",
+                "client_ip",
+                "clientip",
+                "client",
+                "remote",
+                "ip",
+                "proxy_protocol_addr",
+                "http_x_real_ip",
+            ],
+        ),
+        (
+            Forwarded,
+            &[
+                "http_x_forwarded_for",
+                "proxy_add_x_forwarded_for",
+                "x_forwarded_for",
+                "x_forward_for",
+                "forwarded_for",
+                "xff",
+            ],
+        ),
+        (Request, &["request"]),
+        (Method, &["request_method", "requestMethod", "method"]),
+        (Target, &["request_uri", "requestUri", "uri", "path", "url", "document_uri"]),
+        (Query, &["args", "query_string", "request_query"]),
+        (Status, &["status", "response", "status_code", "response_status", "code"]),
+        (Host, &["host", "http_host", "vhost", "server_name"]),
+        (Duration(Seconds), &["request_time", "rt", "duration"]),
+        (Duration(Milliseconds), &["duration_ms", "request_time_ms"]),
+    ],
+    headers: &["http_{}", "{}"],
+    escapes: Escapes::Backslash,
+};
+
+/// A `log_format` that the user has given.
+pub(super) const LOG_FORMAT: Format = Format { name: "log_format", layouts: &[], ..NGINX };
 
 /// The template in a whole directive, in its quoted strings alone, or in `given` as it is.
 pub(super) fn template(given: &str) -> Result<String, &'static str> {

@@ -1,83 +1,14 @@
 //! The formats of access logs.
 //!
 //! A template is written as for nginx's `log_format`. It has three variables of its own: `$pairs` is
-//! the rest of the line as `name=value`, `$json` the rest as an object, and `$_` is left unread.
+//! the rest of the line as `name=value`, `$json` the rest as an object, and `$_` is left unread. A space in a
+//! template with no tabs stands for any run of spaces and tabs.
 
-use Role::*;
-use Unit::*;
-
-pub(super) struct Format {
-    pub(super) name: &'static str,
-    pub(super) layouts: &'static [Layout],
-    /// What each field is. Of two with one role, the earlier counts. Letter case is free, and `-` is `_`.
-    pub(super) fields: &'static [(Role, &'static [&'static str])],
-    /// The fields that hold a request's header, with `{}` for its name.
-    pub(super) headers: &'static [&'static str],
-    pub(super) escapes: Escapes,
-}
-
-pub(super) enum Layout {
-    Json,
-    /// A line starts as the template says, and may go on with each of `optional` in turn. It holds
-    /// `mark`, which spares other lines the template.
-    Text {
-        mark: &'static str,
-        template: &'static str,
-        optional: &'static [&'static str],
-    },
-    /// Columns, as a `#Fields:` line names them. One of these marks is in `#Software:`, or with no such line in that one.
-    W3c(&'static [&'static str]),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Role {
-    Start,
-    End,
-    /// The day, in UTC, of a time that has none.
-    Date,
-    /// The address at the other end of the connection.
-    Peer,
-    /// The same, which always ends in a port.
-    PeerAndPort,
-    /// The same at a CDN's edge, which adds it to `X-Forwarded-For` before any server sees that.
-    Viewer,
-    /// The client, as the server has worked it out.
-    Client,
-    Forwarded,
-    /// `GET /path HTTP/1.1`.
-    Request,
-    Method,
-    Target,
-    Query,
-    Status,
-    Host,
-    Duration(Unit),
-    /// Further parts of the duration, all of which count.
-    MoreDuration(Unit),
-    /// It only shows which format a line is in.
-    Sign,
-    /// A line is a request only if this field is absent or starts so.
-    Only(&'static str),
-}
-
-/// What a bare number counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Unit {
-    Seconds,
-    Milliseconds,
-    Microseconds,
-    Nanoseconds,
-}
-
-/// How values are written outside JSON.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Escapes {
-    Backslash,
-    /// Headers are percent-encoded.
-    Percent,
-    /// A space in a header is `+`.
-    Plus,
-}
+use super::events::TRACING;
+use super::format::Role::{self, *};
+use super::format::Unit::{self, *};
+use super::format::{Escapes, Format, Layout};
+use super::nginx::NGINX;
 
 const fn text(
     mark: &'static str,
@@ -307,6 +238,25 @@ pub(super) const FORMATS: &[Format] = &[
         ],
         ..NGINX
     },
+    // uWSGI's core/logging.c. `--memory-report` adds the longer start, and `--log-micros` the other unit.
+    Format {
+        name: "uwsgi",
+        layouts: &[
+            text("", "[pid: $_] $remote_addr ($remote_user) {$_} [$ctime] ", UWSGI_TAIL),
+            text("", "{address space $_] $remote_addr ($remote_user) {$_} [$ctime] ", UWSGI_TAIL),
+        ],
+        fields: &[
+            (Start, &["ctime"]),
+            (Peer, &["remote_addr"]),
+            (Method, &["method"]),
+            (Target, &["uri"]),
+            (Status, &["status"]),
+            (Duration(Milliseconds), &["msecs"]),
+            (Duration(Microseconds), &["micros"]),
+        ],
+        headers: &[],
+        escapes: Escapes::Backslash,
+    },
     // Caddy's logging.md and modules/caddyhttp/marshalers.go.
     Format {
         name: "caddy",
@@ -357,62 +307,22 @@ pub(super) const FORMATS: &[Format] = &[
         headers: &["RequestHeaders.{}", "ClientRequest{}"],
         escapes: Escapes::Backslash,
     },
+    TRACING,
     NGINX,
 ];
-
-/// nginx's variables, and the names that they commonly get in JSON, as in ingress-nginx's configmap.md.
-/// A `log_format` that the user gives is read by this row too.
-pub(super) const NGINX: Format = Format {
-    name: "nginx-json",
-    layouts: &[Layout::Json],
-    fields: &[
-        (End, &["msec", "time_iso8601", "time_local", "time", "timestamp", "@timestamp", "ts"]),
-        (PeerAndPort, &["remote_addr_and_port"]),
-        (
-            Peer,
-            &[
-                "remote_addr",
-                "remote_ip",
-                "remoteIP",
-                "remoteAddr",
-                "client_ip",
-                "clientip",
-                "client",
-                "remote",
-                "ip",
-                "proxy_protocol_addr",
-                "http_x_real_ip",
-            ],
-        ),
-        (
-            Forwarded,
-            &[
-                "http_x_forwarded_for",
-                "proxy_add_x_forwarded_for",
-                "x_forwarded_for",
-                "x_forward_for",
-                "forwarded_for",
-                "xff",
-            ],
-        ),
-        (Request, &["request"]),
-        (Method, &["request_method", "requestMethod", "method"]),
-        (Target, &["request_uri", "requestUri", "uri", "path", "url", "document_uri"]),
-        (Query, &["args", "query_string", "request_query"]),
-        (Status, &["status", "response", "status_code", "response_status", "code"]),
-        (Host, &["host", "http_host", "vhost", "server_name"]),
-        (Duration(Seconds), &["request_time", "rt", "duration"]),
-        (Duration(Milliseconds), &["duration_ms", "request_time_ms"]),
-    ],
-    headers: &["http_{}", "{}"],
-    escapes: Escapes::Backslash,
-};
 
 const COMBINED_TAIL: &[&str] = &[
     " $body_bytes_sent",
     r#" "$http_referer" "$http_user_agent""#,
     r#" "$http_x_forwarded_for""#,
     "$pairs",
+];
+
+const UWSGI_TAIL: &[&str] = &[
+    "$method $uri => generated $_ bytes in ",
+    "$msecs msecs",
+    "$micros micros",
+    "$_ ($_ $status)",
 ];
 
 const ENVOY_TAIL: &[&str] = &[

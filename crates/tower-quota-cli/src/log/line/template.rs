@@ -4,6 +4,7 @@
 
 use memchr::memmem::Finder;
 
+use super::kind::Kind;
 use super::names::{Fields, Name};
 use super::values;
 
@@ -16,72 +17,61 @@ struct Variable {
     /// `None` if its value is of no use.
     name: Option<Name>,
     kind: Kind,
+    pattern: String,
     /// The text that follows it.
     end: Finder<'static>,
     is_quoted: bool,
 }
 
-/// What a value looks like. That tells formats apart, and says where a value with spaces ends.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
-    Any,
-    /// A name with no space in it, such as a container's.
-    Word,
-    Words,
-    OneOf(&'static [&'static str]),
-    /// A domain name, or an address with a port.
-    VirtualHost,
-    Address,
-    Time,
-    Number,
-    RequestLine,
-    Path,
-    /// The rest of the line.
-    Rest,
+/// A template as it is written: some text, and then variables that each have text after them.
+#[derive(Clone, Default)]
+pub(super) struct Outline {
+    pub(super) start: String,
+    pub(super) variables: Vec<Placeholder>,
 }
 
-impl Kind {
-    #[inline]
-    fn fits(self, value: &str) -> bool {
-        let is_word = |word: &str| !word.is_empty() && !word.contains([' ', '"', ',', '{']);
-        match self {
-            Self::Any | Self::RequestLine | Self::Path | Self::Rest => true,
-            Self::Word => is_word(value.trim_end()),
-            Self::Words => value.len() < 256 && !value.contains(['"', '{']),
-            Self::OneOf(words) => words.contains(&value),
-            Self::VirtualHost => {
-                is_word(value)
-                    && value.contains(['.', ':'])
-                    && !value.contains('/')
-                    && value.matches(':').count() <= 1
-                    && value.parse::<std::net::IpAddr>().is_err()
-            }
-            // A list may begin with anything that a caller has sent.
-            Self::Address => {
-                values::nearest(value).is_some()
-                    || matches!(value, "-" | "")
-                    || value.starts_with("unix")
-            }
-            Self::Time => values::may_be_time(value),
-            Self::Number => value.starts_with(|c: char| c.is_ascii_digit() || c == '-' || c == '+'),
-        }
+#[derive(Clone, Default)]
+pub(super) struct Placeholder {
+    pub(super) name: String,
+    /// Where the name does not show it.
+    pub(super) kind: Option<Kind>,
+    /// That of `Kind::Strftime`.
+    pub(super) pattern: String,
+    pub(super) end: String,
+}
+
+impl Outline {
+    /// Reads `$name` and `${name}`.
+    pub(super) fn new(text: &str) -> Self {
+        let mut pieces = text.split('$');
+        let start = pieces.next().unwrap_or_default().to_owned();
+        let placeholder = |piece: &str| {
+            let length = piece.find(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+            let (name, end) = piece
+                .strip_prefix('{')
+                .and_then(|piece| piece.split_once('}'))
+                .unwrap_or_else(|| piece.split_at(length.unwrap_or(piece.len())));
+            Placeholder { name: name.to_owned(), end: end.to_owned(), ..Placeholder::default() }
+        };
+        Self { start, variables: pieces.map(placeholder).collect() }
     }
 
-    /// How much of `text` is part of the value, whatever follows the variable.
-    #[inline]
-    fn least_length(self, text: &str) -> usize {
-        match self {
-            // The zone of `10/Oct/2026:13:55:36 +0000`.
-            Self::Time
-                if matches!(text.as_bytes().get(20..22), Some(b" +" | b" -"))
-                    && text.as_bytes()[2] == b'/'
-                    && text.as_bytes().get(22).is_some_and(u8::is_ascii_digit) =>
-            {
-                22
-            }
-            Self::RequestLine => text.find(" HTTP/").map_or(0, |version| version + 1),
-            _ => 0,
+    /// The text at its end so far.
+    pub(super) fn end(&mut self) -> &mut String {
+        self.variables.last_mut().map_or(&mut self.start, |last| &mut last.end)
+    }
+
+    pub(super) fn has_tabs(&self) -> bool {
+        self.start.contains('\t') || self.variables.iter().any(|one| one.end.contains('\t'))
+    }
+
+    pub(super) fn with_single_spaces(mut self) -> Self {
+        let ends = self.variables.iter_mut().map(|variable| &mut variable.end);
+        for text in ends.chain([&mut self.start]) {
+            // A quote here may open or close, so the text on both sides of it is made even.
+            *text = text.split('"').map(values::with_single_spaces).collect::<Vec<_>>().join("\"");
         }
+        self
     }
 }
 
@@ -89,29 +79,19 @@ impl Template {
     /// `describe` gives each variable's name and kind. The error is a pair of variables that cannot be
     /// told apart.
     pub(super) fn new(
-        text: &str,
+        outline: &Outline,
         mut describe: impl FnMut(&str) -> (Option<Name>, Kind),
     ) -> Result<Self, [String; 2]> {
-        let mut pieces = text.split('$');
-        let mut template =
-            Self { start: pieces.next().unwrap_or_default().to_owned(), variables: Vec::new() };
-        let (mut before, mut previous) = (template.start.clone(), "");
-        for piece in pieces {
-            let plain = || {
-                piece.split_at(
-                    piece
-                        .find(|c: char| !c.is_ascii_alphanumeric() && c != '_')
-                        .unwrap_or(piece.len()),
-                )
-            };
-            let (written, end) = piece
-                .strip_prefix('{')
-                .and_then(|piece| piece.split_once('}'))
-                .unwrap_or_else(plain);
-            let (name, kind) = describe(written);
+        let mut template = Self { start: outline.start.clone(), variables: Vec::new() };
+        let (mut before, mut previous) = (&outline.start, "");
+        for Placeholder { name: written, kind, pattern, end } in &outline.variables {
+            let (name, usual_kind) = describe(written);
+            let kind = kind.unwrap_or(usual_kind);
             let mut is_quoted = before.ends_with('"') && end.starts_with('"');
-            if let Some(last) =
-                template.variables.last().filter(|_| before.is_empty() && kind != Kind::Path)
+            if let Some(last) = template.variables.last()
+                && before.is_empty()
+                && kind != Kind::Path
+                && !last.kind.has_own_length()
             {
                 if last.name.or(name).is_some() {
                     return Err([previous, written].map(str::to_owned));
@@ -122,10 +102,11 @@ impl Template {
             template.variables.push(Variable {
                 name,
                 kind,
+                pattern: pattern.clone(),
                 end: Finder::new(end).into_owned(),
                 is_quoted,
             });
-            (before, previous) = (end.to_owned(), written);
+            (before, previous) = (end, written);
         }
         Ok(template)
     }
@@ -135,28 +116,33 @@ impl Template {
     }
 
     /// Has a last variable that may hold spaces take the rest of the line, which may be nothing.
-    pub(super) fn end_with_the_line(&mut self) {
-        let is_open = |last: &&mut Variable| {
-            last.end.needle().is_empty() && matches!(last.kind, Kind::Any | Kind::RequestLine)
-        };
-        self.variables
-            .last_mut()
-            .filter(is_open)
-            .into_iter()
-            .for_each(|last| last.kind = Kind::Rest);
+    /// Returns whether there is one.
+    pub(super) fn end_with_the_line(&mut self) -> bool {
+        let Some(last) = self.variables.last_mut() else { return false };
+        let is_open = last.end.needle().is_empty()
+            && matches!(last.kind, Kind::Any | Kind::RequestLine | Kind::Query);
+        if is_open {
+            last.kind = Kind::Rest;
+        }
+        is_open
+    }
+
+    pub(super) fn starts_with_host(&self) -> bool {
+        self.variables.first().is_some_and(|first| first.kind == Kind::VirtualHost)
     }
 
     /// A quick test, which most lines of other formats fail.
     #[inline]
     pub(super) fn may_start(&self, line: &str) -> bool {
-        let first = line.bytes().next().unwrap_or_default();
-        match (self.start.bytes().next(), self.variables.first().map(|variable| variable.kind)) {
-            (Some(start), _) => start == first,
-            (_, Some(Kind::OneOf(_))) => first.is_ascii_alphabetic(),
-            (_, Some(Kind::Time)) => values::may_be_time(line),
-            (_, Some(Kind::VirtualHost)) => {
-                line.bytes().find(|byte| !byte.is_ascii_digit() && *byte != b'.') != Some(b' ')
+        match (self.start.as_bytes().first(), self.variables.first()) {
+            (Some(start), _) => line.as_bytes().first() == Some(start),
+            (_, Some(Variable { kind: Kind::Socket, end, .. }))
+                if matches!(end.needle(), [b' ', b'[']) =>
+            {
+                let blank = line.bytes().position(|byte| matches!(byte, b' ' | b'\t'));
+                line[blank.unwrap_or(0)..].trim_ascii_start().as_bytes().first() == Some(&b'[')
             }
+            (_, Some(variable)) => variable.kind.may_start(line),
             _ => true,
         }
     }
@@ -184,19 +170,19 @@ impl Template {
             };
             let length =
                 variable.length(rest, index + 1 == self.variables.len()).or_else(before_nothing)?;
-            let mut value = &rest[..length];
+            let mut value = rest.get(..length)?;
             if variable.kind == Kind::Time && index > 0 {
                 // The user's name before it may hold a bracket too.
                 value = memchr::memrchr(b'[', value.as_bytes())
                     .map_or(value, |bracket| &value[bracket + 1..]);
             }
-            if !variable.kind.fits(value) {
+            rest = rest.get(length + variable.end.needle().len()..).unwrap_or_default();
+            if !variable.kind.fits(value, rest) {
                 return None;
             }
             if let Some(name) = variable.name {
                 fields.push((name, value.into()));
             }
-            rest = rest.get(length + variable.end.needle().len()..).unwrap_or_default();
         }
         Some(rest)
     }
@@ -207,11 +193,12 @@ impl Variable {
     #[inline]
     fn length(&self, text: &str, is_last: bool) -> Option<usize> {
         let (bytes, end) = (text.as_bytes(), self.end.needle());
-        let mut from = if self.is_quoted { 0 } else { self.kind.least_length(text) };
+        let mut from = if self.is_quoted { 0 } else { self.kind.least_length(text, &self.pattern) };
         loop {
             let found = from
                 + match end {
                     [] if self.kind == Kind::Rest => return Some(text.len()),
+                    [] if self.kind.has_own_length() => return Some(from),
                     [] if is_last => match memchr::memchr2(b' ', b'\t', &bytes[from..]) {
                         Some(found) => found,
                         None => return Some(text.len()),

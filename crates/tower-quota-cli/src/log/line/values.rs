@@ -1,7 +1,7 @@
 //! Times, addresses and the rest, as logs write them.
 
 use std::borrow::Cow;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
@@ -10,7 +10,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_enco
 use tower_quota::ClientIp;
 use tower_quota::store::Micros;
 
-use super::table::{Escapes, Unit};
+use super::format::{Escapes, Unit};
 
 /// A year, which no request takes.
 const LONGEST: f64 = 366.0 * 86_400e6;
@@ -28,9 +28,18 @@ pub(super) struct Time {
 #[inline]
 pub(super) fn may_be_time(text: &str) -> bool {
     let text = text.strip_prefix('[').unwrap_or(text).as_bytes();
-    text.len() >= 8
-        && text[0].is_ascii_digit()
-        && (!text[..4].contains(&b'.') || text.contains(&b'e') && !text.contains(&b' '))
+    match text {
+        [b'0'..=b'9', _, _, _, _, _, _, _, ..] => {
+            !text[..4].contains(&b'.') || text.contains(&b'e') && !text.contains(&b' ')
+        }
+        _ => is_ctime(text),
+    }
+}
+
+/// Whether it starts as C's `ctime` writes a time: `Mon Dec  7 11:05:00 2026`.
+#[inline]
+fn is_ctime(text: &[u8]) -> bool {
+    matches!(text, [b'A'..=b'Z', _, _, b' ', b'A'..=b'Z', _, _, b' ', ..])
 }
 
 /// A date and time, or Unix time in whichever of seconds to nanoseconds its size shows.
@@ -48,7 +57,7 @@ pub(super) fn time(text: &str) -> Option<Time> {
             has_fraction: text.len() > 10,
         });
     }
-    let by_pattern = |pattern| {
+    let by_pattern = |pattern, text| {
         let parsed = jiff::fmt::strtime::parse(pattern, text).ok()?;
         Some((
             parsed.offset().unwrap_or(Offset::UTC).to_timestamp(parsed.to_datetime().ok()?).ok()?,
@@ -56,10 +65,10 @@ pub(super) fn time(text: &str) -> Option<Time> {
         ))
     };
     let (timestamp, has_zone) = match text.find('/') {
-        Some(..=2) => {
-            ["%d/%b/%Y:%H:%M:%S%.f %z", "%d/%b/%Y:%H:%M:%S%.f"].into_iter().find_map(by_pattern)?
-        }
-        Some(4) => by_pattern("%Y/%m/%d %H:%M:%S%.f")?,
+        Some(..=2) => by_pattern("%d/%b/%Y:%H:%M:%S%.f %z", text)
+            .or_else(|| by_pattern("%d/%b/%Y:%H:%M:%S%.f", text))?,
+        Some(4) => by_pattern("%Y/%m/%d %H:%M:%S%.f", text)?,
+        None if is_ctime(text.as_bytes()) => by_pattern("%b %e %H:%M:%S%.f %Y", &text[4..])?,
         _ => match text.parse::<Timestamp>() {
             Ok(timestamp) => (timestamp, true),
             Err(_) => (
@@ -83,16 +92,25 @@ fn number(text: &str) -> Option<f64> {
 
 impl Unit {
     pub(super) fn name(self) -> &'static str {
-        ["seconds", "milliseconds", "microseconds", "nanoseconds"][self as usize]
+        ["seconds", "milliseconds", "microseconds", "nanoseconds", "the unit that it names"]
+            [self as usize]
     }
 }
 
 /// A number of `unit`s, or a span that has its own, such as `0.005s`.
 pub(super) fn duration(text: &str, unit: Unit) -> Option<Micros> {
-    let micros = match (number(text), text.strip_suffix('s').and_then(number)) {
-        (Some(number), _) => number * [1e6, 1e3, 1.0, 1e-3][unit as usize],
-        (_, Some(seconds)) => seconds * 1e6,
-        _ => text.parse::<SignedDuration>().ok()?.as_micros() as f64,
+    // The first `μ` is the Greek letter and the second the micro sign.
+    const SUFFIXES: [(&str, f64); 6] =
+        [("s", 1e6), ("ms", 1e3), ("μs", 1.0), ("µs", 1.0), ("us", 1.0), ("ns", 1e-3)];
+    let with_suffix = |(suffix, factor): (&str, f64)| {
+        Some(number(text.strip_suffix(suffix)?.trim_end())? * factor)
+    };
+    let micros = match number(text) {
+        Some(number) => number * [1e6, 1e3, 1.0, 1e-3].get(unit as usize)?,
+        None => SUFFIXES
+            .into_iter()
+            .find_map(with_suffix)
+            .or_else(|| Some(text.parse::<SignedDuration>().ok()?.as_micros() as f64))?,
     };
     (0.0..LONGEST).contains(&micros).then(|| Micros(micros.round() as u64))
 }
@@ -116,9 +134,10 @@ pub(super) fn method(text: &str) -> Option<Cow<'_, str>> {
 
 /// The method and the target of `GET /path HTTP/1.1`.
 pub(super) fn request_line(text: &str) -> Option<(&str, &str)> {
-    let (first, last) =
-        (text.bytes().position(|byte| byte == b' ')?, text.bytes().rposition(|byte| byte == b' ')?);
-    let has_version = last > first && (text[last..].starts_with(" HTTP/") || &text[last..] == " -");
+    let is_blank = |byte| matches!(byte, b' ' | b'\t');
+    let (first, last) = (text.bytes().position(is_blank)?, text.bytes().rposition(is_blank)?);
+    let version = &text[last + 1..];
+    let has_version = last > first && (version.starts_with("HTTP/") || version == "-");
     Some((&text[..first], text[first..if has_version { last } else { text.len() }].trim_ascii()))
 }
 
@@ -137,7 +156,9 @@ pub(super) fn target<'a>(text: &'a str, query: Option<&str>) -> Option<Cow<'a, s
 }
 
 pub(super) fn status(text: &str) -> Option<u16> {
-    text.trim_end_matches(".0").parse().ok().filter(|status| (100..1000).contains(status))
+    // A `StatusCode` is displayed with its reason, as in `200 OK`.
+    let number = if text.as_bytes().get(3) == Some(&b' ') { &text[..3] } else { text };
+    number.trim_end_matches(".0").parse().ok().filter(|status| (100..1000).contains(status))
 }
 
 /// Undoes nginx's and Apache's `\xHH`, `\"` and `\\`, and JSON's `\/`.
@@ -167,6 +188,33 @@ pub(super) fn header(text: &str, escapes: Escapes) -> Cow<'_, str> {
         Escapes::Plus if text.contains('+') => text.replace('+', " ").into(),
         Escapes::Plus | Escapes::Backslash => text.into(),
     }
+}
+
+/// As in a `Host` header, where an IPv6 address has brackets.
+pub(super) fn host(text: &str) -> Cow<'_, str> {
+    if text.parse::<Ipv6Addr>().is_ok() { format!("[{text}]").into() } else { text.into() }
+}
+
+/// As cookie libraries read a value: without its quotes, and percent-decoded.
+pub(super) fn cookie(text: &str) -> Cow<'_, str> {
+    let unquoted = text.strip_prefix('"').and_then(|text| text.strip_suffix('"'));
+    percent_decode_str(unquoted.unwrap_or(text)).decode_utf8_lossy()
+}
+
+/// Makes each run of spaces and tabs one space, except within quotes.
+pub(super) fn with_single_spaces(line: &str) -> String {
+    let mut even = String::with_capacity(line.len());
+    let (mut is_quoted, mut is_escaped) = (false, false);
+    for c in line.chars() {
+        if is_quoted || !matches!(c, ' ' | '\t') {
+            even.push(c);
+        } else if !even.ends_with(' ') {
+            even.push(' ');
+        }
+        is_quoted ^= c == '"' && !is_escaped;
+        is_escaped = c == '\\' && !is_escaped;
+    }
+    even
 }
 
 /// Drops the colour codes that Compose and stern write.

@@ -45,11 +45,12 @@ pub(super) const WRAPPERS: &[Wrapper] = &[
     // Fluentd's out_file.
     Wrapper { name: "fluentd", shape: Shape::Prefix("$time\t$word\t") },
     // `docker logs -t`, `kubectl logs --timestamps` and `aws logs tail`.
-    Wrapper { name: "timestamp", shape: Shape::Prefix("$time ") },
+    Wrapper { name: TIMESTAMP, shape: Shape::Prefix("$time ") },
     // The stream in `aws logs tail`; and in stern, the pod and the container, perhaps after the namespace.
     Wrapper { name: NAMES, shape: Shape::Prefix("$word ") },
     Wrapper { name: NAMES, shape: Shape::Prefix("$word $word ") },
     Wrapper { name: NAMES, shape: Shape::Prefix("$word $word $word ") },
 ];
 
+pub(super) const TIMESTAMP: &str = "timestamp";
 pub(super) const NAMES: &str = "a prefix of names";

@@ -1,0 +1,180 @@
+//! What each policy needs of a request, and so which policies the logs can feed.
+
+use std::collections::BTreeMap;
+
+use http::Request;
+use tower_quota::store::KeyPart;
+use tower_quota::{Algorithm, Exemption, Key, Missing, Policy, Settings, Source};
+
+use super::feed::Feed;
+use crate::log::{Logs, Parts, Summary};
+use crate::{Error, load};
+
+/// Each with its word, and its name in `--field`.
+const PARTS: [(Parts, &str, &str); 3] = [
+    (Parts::ADDRESS, "address", "ip"),
+    (Parts::METHOD, "method", "method"),
+    (Parts::PATH, "path", "path"),
+];
+
+/// By the name of each policy that is not simulated, why not.
+pub(super) type LeftOut = BTreeMap<String, String>;
+
+/// Returns the settings to simulate. The lines that lack something which those need are skipped.
+pub(super) fn divide(
+    settings: &Settings,
+    feed: &mut Feed,
+    logs: &mut Logs,
+) -> Result<(Settings, LeftOut), Error> {
+    feed.use_what_is_in(&logs.summary);
+    let mut left_out: LeftOut = settings
+        .policies
+        .iter()
+        .filter_map(|policy| {
+            Some((policy.name.clone(), lack(policy, settings, feed, &logs.summary)?))
+        })
+        .collect();
+    let mut needed = Parts::default();
+    for name in falling_back(simulated(settings, &left_out, feed), feed, logs)? {
+        if logs.summary.has(Parts::ADDRESS) {
+            needed = Parts::ADDRESS;
+        } else {
+            left_out.insert(name, absent("address for the requests that lack its key", "ip"));
+        }
+    }
+    for policy in settings.policies.iter().filter(|policy| !left_out.contains_key(&policy.name)) {
+        needed = needed | own_needs(policy, settings) | exemptions_needs(policy, settings);
+    }
+    logs.summary.settle(needed)?;
+    Ok((simulated(settings, &left_out, feed), left_out))
+}
+
+/// The policies that would key some request by its address, where its line has none. Only the limiter can tell whether a
+/// request lacks an identity and is not exempt, so it is asked.
+fn falling_back(
+    settings: Settings,
+    feed: &mut Feed,
+    logs: &mut Logs,
+) -> Result<Vec<String>, Error> {
+    let may_fall_back = |policy: &Policy| policy.missing == Some(Missing::Ip);
+    if logs.summary.always_has(Parts::ADDRESS) || !settings.policies.iter().any(may_fall_back) {
+        return Ok(Vec::new());
+    }
+    let mut policies: Vec<_> =
+        settings.policies.iter().map(|policy| (policy.name.clone(), false)).collect();
+    let (limiter, mut request) = (load::in_memory(settings)?.build(), Request::new(()));
+    logs.for_each(None, |_, _, entry| {
+        if entry.peer.is_none() {
+            feed.fill(&mut request, entry);
+            for ((_, falls_back), explained) in policies.iter_mut().zip(limiter.explain(&request)) {
+                let is_address = |part: &KeyPart<'_>| matches!(part, KeyPart::Address(_));
+                *falls_back |=
+                    explained.is_ok_and(|explained| explained.key.iter().any(is_address));
+            }
+        }
+        Ok(())
+    })?;
+    Ok(policies.into_iter().filter(|(_, falls_back)| *falls_back).map(|(name, _)| name).collect())
+}
+
+fn simulated(settings: &Settings, left_out: &LeftOut, feed: &Feed) -> Settings {
+    let mut simulated = settings.clone().headers([]);
+    simulated.policies.retain(|policy| !left_out.contains_key(&policy.name));
+    for policy in &mut simulated.policies {
+        // Lists of callers and events change no decision.
+        (policy.label, policy.thresholds) = (Vec::new(), Vec::new());
+        // A line without the app's own identity was turned away before the limiter.
+        let sources: Vec<_> =
+            policy.key.iter().filter_map(|part| settings.source(part.name())).collect();
+        let default =
+            if sources.contains(&&Source::Extension) { Missing::Skip } else { Missing::Ip };
+        policy.missing = policy.missing.or((!sources.is_empty()).then_some(default));
+    }
+    simulated.exemptions.retain_mut(|exemption| {
+        let all = exemption.policies.is_empty();
+        exemption
+            .policies
+            .retain(|name| !left_out.keys().any(|left| left.eq_ignore_ascii_case(name)));
+        all || !exemption.policies.is_empty()
+    });
+    for (name, source) in &mut simulated.identities {
+        if *source != Source::Host && feed.feeds(name, settings) {
+            *source = Source::Extension;
+        }
+    }
+    simulated
+}
+
+/// The names in its key and its conditions, and that of the plan.
+fn names(policy: &Policy) -> impl Iterator<Item = &str> {
+    let conditions = policy.conditions().map(|(name, _)| name.as_str());
+    let plan = (!policy.plans.is_empty()).then_some("plan");
+    policy.key.iter().map(Key::name).chain(conditions).chain(plan)
+}
+
+fn is_in_target(source: &Source) -> bool {
+    matches!(source, Source::Query(_) | Source::Path(_))
+}
+
+fn own_needs(policy: &Policy, settings: &Settings) -> Parts {
+    let costs = policy.costs.iter().map(|case| (&case.methods, &case.paths));
+    let priorities = policy.priorities.iter().map(|case| (&case.methods, &case.paths));
+    let filters = costs
+        .chain(priorities)
+        .chain([(&policy.methods, &policy.paths)])
+        .map(|(methods, paths)| Parts::of(false, !methods.is_empty(), !paths.is_empty()));
+    let values = names(policy).map(|name| {
+        let (key, source) = (Key::from(name), settings.source(name));
+        Parts::of(
+            key == Key::Ip,
+            key == Key::Method,
+            key == Key::Route || source.is_some_and(is_in_target),
+        )
+    });
+    filters.chain(values).fold(Parts::default(), |all, parts| all | parts)
+}
+
+fn exemptions_needs(policy: &Policy, settings: &Settings) -> Parts {
+    let covers_it = |exemption: &&Exemption| {
+        exemption.policies.is_empty()
+            || exemption.policies.iter().any(|name| name.eq_ignore_ascii_case(&policy.name))
+    };
+    settings.exemptions.iter().filter(covers_it).fold(Parts::default(), |all, one| {
+        all | Parts::of(!one.ips.is_empty(), !one.methods.is_empty(), !one.paths.is_empty())
+    })
+}
+
+fn absent(what: &str, field: &str) -> String {
+    format!("the log has no {what}; if it does, add --field {field}=PATH")
+}
+
+/// Why the policy cannot be simulated.
+fn lack(policy: &Policy, settings: &Settings, feed: &Feed, logs: &Summary) -> Option<String> {
+    let unfed = |name: &&str| {
+        settings.source(name).is_some_and(|source| !is_in_target(source))
+            && !feed.feeds(name, settings)
+    };
+    let lacking =
+        |needs: Parts| PARTS.into_iter().find(|(part, ..)| needs.has(*part) && !logs.has(*part));
+    let unit = policy.effective_unit();
+    Some(if policy.is_adaptive() {
+        "it goes by how the live service responds to its limit, which no log shows".to_owned()
+    } else if policy.key == [Key::Manual] {
+        "its key comes from a handler".to_owned()
+    } else if let Some(name) = names(policy).find(unfed) {
+        absent(name, name)
+    } else if let Some((_, word, field)) = lacking(own_needs(policy, settings)) {
+        absent(word, field)
+    } else if let Some((_, word, field)) = lacking(exemptions_needs(policy, settings)) {
+        absent(&format!("{word}, which an exemption needs"), field)
+    } else if policy.key.contains(&Key::Route) && policy.paths.is_empty() {
+        "the log has paths but not the router's patterns; give the policy `paths`".to_owned()
+    } else if policy.effective_algorithm() == Algorithm::Concurrency {
+        (!logs.has_duration()).then(|| absent("duration", "duration"))?
+    } else if unit != "requests" && policy.costs.is_empty() && !feed.feeds(unit, settings) {
+        absent(unit, unit)
+    } else {
+        (!policy.count_statuses.is_empty() && !logs.has_status())
+            .then(|| absent("status", "status"))?
+    })
+}
