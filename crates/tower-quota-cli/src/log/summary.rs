@@ -7,7 +7,9 @@ use serde::Serialize;
 
 use super::batch::Batch;
 use super::group::{Class, Group, NAMED_LINES, Place};
-use super::line::{NO_ENDS, NO_HTTP, Parser, Parts, Reading, TRACING_NAME, Unreadable};
+use super::line::{
+    Description, NO_ENDS, NO_HTTP, Parser, Parts, Reading, TRACING_NAME, Unreadable,
+};
 use crate::Error;
 
 const LACKS: [(Parts, Unreadable); 3] = [
@@ -53,7 +55,7 @@ struct File {
 /// One way in which lines were read.
 #[derive(Serialize)]
 pub(crate) struct Found {
-    pub(crate) format: String,
+    pub(crate) format: &'static str,
     /// From the inside out.
     pub(crate) wrappers: Vec<&'static str>,
     pub(crate) lines: u64,
@@ -128,7 +130,7 @@ impl Summary {
     pub(super) fn describe(&mut self, parser: &Parser<'_>, header: &str) {
         let groups = self.files.iter().flat_map(|file| &file.groups);
         for (reading, _) in groups.flat_map(|group| &group.readings) {
-            let (format, wrappers, client_field, duration) = parser.names(reading);
+            let Description { format, wrappers, client_field, duration } = parser.describe(reading);
             let (duration_field, duration_unit) = duration.unzip();
             let found = Found {
                 format,

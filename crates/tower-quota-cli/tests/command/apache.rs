@@ -131,6 +131,12 @@ fn headers_cookies_hosts_and_named_directives_feed_identities() {
 }
 
 #[test]
+fn a_directive_keeps_its_meaning_when_a_field_names_it() {
+    let arguments = format!("--field duration=%D --field time=%t --format {TEMPLATE}");
+    assert_right(&folder().replay(&arguments, log("", LINE)), "LogFormat", &arguments);
+}
+
+#[test]
 fn a_header_that_a_policy_uses_and_only_some_statuses_log_draws_a_warning() {
     let format = TEMPLATE.replace("%{User", "%200,401{User");
     let report = folder().replay(&format!("- --format {format}"), log("", LINE));

@@ -81,6 +81,38 @@ fn every_way_to_write_or_save_a_log_gives_the_same_report() {
 }
 
 #[test]
+fn the_logs_of_common_setups_need_no_option() {
+    let folder = Folder::new(
+        &("client_ip.trusted_proxies = '10.0.0.0/8'\n".to_owned() + &one("limit = '1/day'")),
+    );
+    for template in [
+        r#"ADDR - - [07/Dec/2026:TIME +0100] "GET /a HTTP/1.1"  200 5 "-" "agent""#,
+        r#"10.0.0.9 ADDR - - [02/Mar/2026:TIME +0000] "GET /a HTTP/1.1" 200 12 "-" "demo/1""#,
+        "[pid: 7|app: 0|req: 0/0] ADDR () {38 vars in 696 bytes} [Mon Dec  7 TIME 2026] GET /a => generated 5 bytes in 12 msecs (HTTP/1.1 200) 2 headers in 70 bytes (1 switches on core 0)",
+        r#"{"timestamp": "2026-12-07TTIME.894723Z", "level": "INFO", "fields": {"message": "finished processing request", "latency": "12 ms", "status": 200}, "span": {"method": "GET", "uri": "/a", "client.address": "ADDR", "name": "request"}}"#,
+    ] {
+        let line = |n: u32| {
+            template
+                .replace("ADDR", &format!("192.0.2.{}", n % 3 + 1))
+                .replace("TIME", &format!("11:05:0{n}"))
+                + "\n"
+        };
+        let report = folder.replay("-", (0..6).map(line).collect::<String>());
+        assert_eq!(
+            json!([
+                report["requests"],
+                report["skipped_lines"],
+                report["policies"]["p"]["callers"],
+                report["refused"],
+                report["warnings"]
+            ]),
+            json!([6, 0, 3, 3, []]),
+            "{template}"
+        );
+    }
+}
+
+#[test]
 fn other_json_is_read_through_a_mapping() {
     let (lines, folder) = (traffic(2), folder());
     let line = |line: &Line| {

@@ -32,7 +32,7 @@ pub(super) const LOG_FORMAT: Format = Format {
     escapes: Escapes::Backslash,
 };
 
-/// The directives of mod_log_config, mod_logio and mod_ssl other than `%t`: the letter, the word in braces, and the
+/// The directives of mod_log_config, mod_logio and mod_ssl: the letter, the word in braces, and the
 /// variable. The first row that fits counts. `*` is any word, which takes the place of `{}`.
 const DIRECTIVES: &[(&str, &str, &str)] = &[
     ("a", "c", "peer_addr"),
@@ -65,6 +65,7 @@ const DIRECTIVES: &[(&str, &str, &str)] = &[
     ("R", "", "handler"),
     ("s", "", "status"),
     ("S", "", "bytes_transferred"),
+    ("t", "", TIMES[0]),
     ("T", "us", "request_time_us"),
     ("T", "ms", "request_time_ms"),
     ("T", "s", "request_time"),

@@ -55,7 +55,7 @@ pub(crate) struct Request<'a> {
     pub(crate) event: Option<Event>,
 }
 
-/// How a line was read. [`Parser::names`](super::Parser::names) puts it into words.
+/// How a line was read. [`Parser::describe`](super::Parser::describe) puts it into words.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Reading {
     pub(super) format: usize,

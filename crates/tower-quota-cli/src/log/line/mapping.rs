@@ -113,10 +113,15 @@ impl Format {
         }
     }
 
+    /// The variable that the user means by `$name`, or by a directive of Apache.
+    fn variable(&self, field: &str) -> String {
+        let directive = apache::variable(field).filter(|_| self.name == apache::LOG_FORMAT.name);
+        directive.unwrap_or_else(|| field.trim_start_matches('$').to_owned())
+    }
+
     /// The names that a field may have, as the user or a policy calls it.
     fn spellings(&self, field: &str) -> Vec<String> {
-        let directive = apache::variable(field).filter(|_| self.name == apache::LOG_FORMAT.name);
-        let name = directive.as_deref().unwrap_or(field.trim_start_matches('$'));
+        let name = self.variable(field);
         self.prefixes().iter().map(|prefix| format!("{prefix}{name}")).collect()
     }
 
@@ -142,7 +147,7 @@ impl Mapping {
             mapping.uses.push(Use { slot, role, field: field.to_owned(), given, rank });
         };
         let is_own = |(name, field): &(String, String)| {
-            !matches!(&**name, "time" | "start") || format.role(field).is_some()
+            !matches!(&**name, "time" | "start") || format.role(&format.variable(field)).is_some()
         };
         let has_own_time = options.fields.iter().all(is_own);
         for (index, (name, field)) in options.fields.iter().enumerate() {
@@ -151,7 +156,7 @@ impl Mapping {
                 continue;
             };
             // The format knows best what its own field counts, or whether it is the start.
-            let role = match (&**name, format.role(field)) {
+            let role = match (&**name, format.role(&format.variable(field))) {
                 ("duration", Some(own @ Role::Duration(_))) | ("time", Some(own @ Role::Start))
                     if has_own_time && own != Role::Duration(Unit::Written) =>
                 {

@@ -73,6 +73,16 @@ struct Notes {
     other_events: u64,
 }
 
+/// A [`Reading`] in words.
+pub(crate) struct Description {
+    pub(crate) format: &'static str,
+    /// From the inside out.
+    pub(crate) wrappers: Vec<&'static str>,
+    pub(crate) client_field: Option<String>,
+    /// Its field and its unit.
+    pub(crate) duration: Option<(String, &'static str)>,
+}
+
 impl<'o> Parser<'o> {
     pub(crate) fn new(options: &'o Options) -> Result<Self, String> {
         Ok(Self {
@@ -118,11 +128,7 @@ impl<'o> Parser<'o> {
         &self.catalog.warnings
     }
 
-    /// The format, the wrappers from the inside out, the client's field, and the duration's field and unit.
-    pub(crate) fn names(
-        &self,
-        reading: &Reading,
-    ) -> (String, Vec<&'static str>, Option<String>, Option<(String, &'static str)>) {
+    pub(crate) fn describe(&self, reading: &Reading) -> Description {
         let mapping = &self.catalog.formats[reading.format];
         let wrappers = reading
             .wrappers
@@ -131,11 +137,11 @@ impl<'o> Parser<'o> {
             .flatten()
             .map(|&wrapper| WRAPPERS[usize::from(wrapper)].name);
         let field = |rank: usize| mapping.uses[rank].field.clone();
-        (
-            mapping.format.name.to_owned(),
-            wrappers.collect(),
-            reading.client.map(field),
-            reading.duration.map(|(rank, unit)| (field(rank), unit.name())),
-        )
+        Description {
+            format: mapping.format.name,
+            wrappers: wrappers.collect(),
+            client_field: reading.client.map(field),
+            duration: reading.duration.map(|(rank, unit)| (field(rank), unit.name())),
+        }
     }
 }

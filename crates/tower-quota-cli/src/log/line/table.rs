@@ -25,7 +25,7 @@ pub(super) const FORMATS: &[Format] = &[
     Format {
         name: "alb",
         layouts: &[text(
-            "Z ",
+            "",
             r#"$alb_type $time $elb $client $target $request_time $target_time $response_time $status $_ $_ $_ "$request""#,
             &[
                 r#" "$http_user_agent""#,

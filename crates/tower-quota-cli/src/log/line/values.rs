@@ -44,7 +44,8 @@ fn is_ctime(text: &[u8]) -> bool {
 
 /// A date and time, or Unix time in whichever of seconds to nanoseconds its size shows.
 pub(super) fn time(text: &str) -> Option<Time> {
-    let text = text.trim_matches(['[', ']']);
+    let text = text.strip_prefix('[').unwrap_or(text);
+    let text = text.strip_suffix(']').unwrap_or(text);
     if let Some(number) = number(text) {
         // From 1973 to 2191. Any other number is no time.
         let micros = [1e6, 1e3, 1.0, 1e-3]
@@ -156,9 +157,10 @@ pub(super) fn target<'a>(text: &'a str, query: Option<&str>) -> Option<Cow<'a, s
 }
 
 pub(super) fn status(text: &str) -> Option<u16> {
-    // A `StatusCode` is displayed with its reason, as in `200 OK`.
-    let number = if text.as_bytes().get(3) == Some(&b' ') { &text[..3] } else { text };
-    number.trim_end_matches(".0").parse().ok().filter(|status| (100..1000).contains(status))
+    // A `StatusCode` is displayed as `200 OK`, and some write each number as `200.0`.
+    let has_tail = matches!(text.as_bytes(), [_, _, _, b' ', ..] | [_, _, _, b'.', b'0']);
+    let number = if has_tail { &text[..3] } else { text };
+    number.parse().ok().filter(|status| (100..1000).contains(status))
 }
 
 /// Undoes nginx's and Apache's `\xHH`, `\"` and `\\`, and JSON's `\/`.

@@ -48,7 +48,8 @@ impl Columns {
     ) -> Option<(Fields<'a>, &'a str)> {
         let (mut fields, mut rest) = (Fields::new(), line);
         for name in &self.names {
-            rest = rest.trim_start_matches([' ', padding]);
+            rest =
+                if padding == ' ' { rest.trim_start_matches(' ') } else { rest.trim_ascii_start() };
             if rest.is_empty() {
                 return None;
             }
