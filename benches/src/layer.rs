@@ -151,17 +151,11 @@ pub(crate) fn matrix(report: &mut Report) -> Result<(), Error> {
     let mut rows = Vec::new();
     for (outcome, burst) in [("admitted", Setup::ADMITTING.burst), ("refused", 1)] {
         for (key, by_api_key) in [("address", false), ("API key", true)] {
-            for (count, keys) in [("1", 1), ("10,000", 10_000), ("1M", 1_000_000)] {
-                for threads in [1, 2] {
-                    // A single key needs room for every request of the run.
-                    let burst = if keys == 1 && burst > 1 { 2_000_000 } else { burst };
-                    let times = compare(
-                        Setup { policies: 1, by_api_key, burst, ..Setup::ADMITTING },
-                        Load { keys, threads, rounds: 9 },
-                    )?;
-                    rows.push(row(&format!("{outcome}, {count} × {key}, {threads} thr."), &times));
-                }
-            }
+            let times = compare(
+                Setup { policies: 1, by_api_key, burst, ..Setup::ADMITTING },
+                Load { keys: 10_000, threads: 1, rounds: 9 },
+            )?;
+            rows.push(row(&format!("{outcome}, by {key}"), &times));
         }
     }
     report.table(&format!("ns added, 1 policy | {COLUMNS}"), &rows)

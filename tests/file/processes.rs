@@ -155,11 +155,12 @@ fn neither_a_server_nor_a_tool_opens_a_file_that_is_in_use_under_another_name() 
 #[test]
 #[cfg(target_os = "linux")]
 fn a_ban_reaches_the_server_or_fails_whatever_has_happened_to_the_files() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let ban = |deployment: &Deployment| {
         let store =
             FileStore::visit(deployment.path("quota.db")).map_err(|error| error.to_string())?;
         let tool = Limiter::builder(policies(&one("limit = '5/366d'"))).store(store).build();
-        now(tool.ban("p", "127.0.0.1", None)).map_err(|error| error.to_string())
+        runtime.block_on(tool.ban("p", "127.0.0.1", None)).map_err(|error| error.to_string())
     };
     for case in ["log deleted", "copied over", "replaced"] {
         let deployment = deploy("quota.db", 5);
