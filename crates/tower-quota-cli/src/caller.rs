@@ -1,11 +1,11 @@
 //! The arguments that name one caller under one policy.
 
-use std::net::IpAddr;
 use std::path::PathBuf;
 
 use tower_quota::{Allowance, Caller, Policy};
 
 use crate::Error;
+use crate::live::Live;
 use crate::text::list;
 
 #[derive(clap::Args)]
@@ -14,8 +14,8 @@ pub(crate) struct Who {
     pub(crate) file: PathBuf,
     /// The policy's name
     pub(crate) policy: String,
-    /// A value for each part of the policy's key, in order; none for `global`
-    values: Vec<String>,
+    /// A value for each part of the policy's key, in order or as NAME=VALUE; none for `global`
+    pub(crate) values: Vec<String>,
     /// Treat each value that is an IP address as a caller who had no identity
     #[arg(long)]
     anonymous: bool,
@@ -45,6 +45,7 @@ pub(crate) struct Arguments {
 impl Who {
     pub(crate) fn caller(
         &self,
+        live: &Live,
         policy: &Policy,
         own_limit: Option<Allowance>,
     ) -> Result<Caller, Error> {
@@ -53,14 +54,11 @@ impl Who {
         {
             return Err(format!("the policy has no plan {plan:?}; {}", plan_options(policy)).into());
         }
-        let part = |value: &String| {
-            value
-                .parse::<IpAddr>()
-                .ok()
-                .filter(|_| self.anonymous)
-                .map_or_else(|| Caller::from(value), Caller::from)
-        };
-        let mut caller = self.values.iter().map(part).fold(Caller::default(), Caller::and);
+        let mut caller =
+            live.runtime.block_on(live.limiter.find_caller(&policy.name, &self.values))?;
+        if self.anonymous {
+            caller = caller.anonymous();
+        }
         caller = self
             .plan
             .as_deref()

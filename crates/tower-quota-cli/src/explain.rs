@@ -156,6 +156,7 @@ fn skipped(policy: &Policy, skip: &Skip) -> String {
         }
         Skip::Exempt => "an exemption covers the request".to_owned(),
         Skip::Missing => "an identity of its key is absent, and `missing` is \"skip\"".to_owned(),
+        Skip::Off => "it is off".to_owned(),
         Skip::Unlimited => "this caller's plan or override is unlimited".to_owned(),
         Skip::Blocked => return "applies: this caller's plan or override is blocked".to_owned(),
         Skip::Fault(tower_quota::Fault::NoIdentity(name)) => {

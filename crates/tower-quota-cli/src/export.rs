@@ -99,9 +99,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
         live.each_page(
             async |cursor| live.limiter.usage_page(&policy.name, cursor).await,
             |rows| {
-                rows.iter().try_for_each(|usage| {
-                    table.add(&usage.caller, &describe::usage_json(policy, usage))
-                })
+                rows.iter()
+                    .try_for_each(|usage| table.add(&usage.caller, &describe::usage_json(usage)))
             },
         )?;
     }

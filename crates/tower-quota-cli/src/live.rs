@@ -35,7 +35,8 @@ impl Live {
             .into());
         }
         // Beside Redis, the file may be on another machine.
-        let needs_file = is_local || settings.redis.is_none();
+        let is_here = policy.is_none() && settings.file.path().is_some_and(|path| path.exists());
+        let needs_file = is_local || is_here || settings.redis.is_none();
         let policies =
             if needs_file { settings.clone() } else { settings.clone().no_file() }.visit()?;
         // The store's own warnings say why Redis could not be reached.
@@ -87,10 +88,18 @@ impl Live {
         })
     }
 
-    /// Fails if the policy's spending is out of reach. Its orders are in Redis all the same.
+    /// If not, its orders are in Redis all the same.
+    pub(crate) fn sees_spending(&self, policy: &Policy) -> bool {
+        let has_file = self.limiter.policies().settings().file.path().is_some();
+        !policy.is_adaptive() && (has_file || !policy.local)
+    }
+
     pub(crate) fn require_spending_visible(&self, policy: &Policy) -> Result<(), Error> {
-        let is_hidden = policy.is_adaptive() || policy.local && self.settings.file.path().is_none();
-        if is_hidden { Err(format!("this policy is {IN_MEMORY}").into()) } else { Ok(()) }
+        if self.sees_spending(policy) {
+            Ok(())
+        } else {
+            Err(format!("this policy is {IN_MEMORY}").into())
+        }
     }
 }
 

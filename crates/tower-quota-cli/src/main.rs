@@ -15,8 +15,10 @@ mod log;
 mod replay;
 mod sorter;
 mod support;
+mod switches;
 mod text;
 mod top;
+mod why;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -54,19 +56,25 @@ enum Command {
     Diff(diff::Arguments),
     /// Print the JSON Schema of the policy file, for editors
     Schema,
+    /// Show where one caller stands under every policy, the refusing ones first
+    Why(why::Arguments),
     /// Show what one caller has used and has left
     Status(caller::Arguments),
     /// Forget one caller's spending and lift its block; its usage in the ledger stays
     Reset(caller::Arguments),
+    /// Lift one caller's block, and keep its spending
+    Unblock(caller::Arguments),
     /// Give one caller extra units, for this period only
     Grant(support::Grant),
     /// Give one caller a limit that beats every other
     Override(support::Override),
-    /// Refuse one caller with 403
+    /// Refuse one caller with 403, under one policy or everywhere
     Ban(support::Ban),
     /// End one caller's ban
-    Unban(caller::Arguments),
-    /// List the grants, overrides and bans in force
+    Unban(support::Unban),
+    /// Switch a policy off, to shadow or to enforce, on every server
+    Mode(switches::Arguments),
+    /// List the grants, overrides, bans and switches in force
     List(support::List),
     /// Show who spends most and who is refused most
     Top(top::Arguments),
@@ -91,6 +99,9 @@ fn main() -> ExitCode {
         Command::Docs(arguments) => docs::run(&arguments),
         Command::Diff(arguments) => diff::run(&arguments),
         Command::Schema => Ok(format!("{:#}\n", tower_quota::Settings::schema()).into()),
+        Command::Why(arguments) => why::run(&arguments),
+        Command::Unblock(arguments) => support::unblock(&arguments),
+        Command::Mode(arguments) => switches::mode(&arguments),
         Command::Status(arguments) => support::status(&arguments),
         Command::Reset(arguments) => support::reset(&arguments),
         Command::Grant(arguments) => support::grant(&arguments),

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tower_quota::{Allowance, Caller, Limiter, LimiterError, Policy};
+use tower_quota::{Allowance, Caller, Limiter, LimiterError, Order, Policy};
 use tower_quota_core::{parse_count, parse_duration};
 use tower_quota_describe as describe;
 
 use crate::caller::{Arguments, Who, plan_options};
 use crate::live::Live;
 use crate::text::printable;
-use crate::{Error, Output};
+use crate::{Error, Output, switches};
 
 #[derive(clap::Args)]
 pub(crate) struct Grant {
@@ -22,6 +22,8 @@ pub(crate) struct Grant {
     /// Take back the caller's grants instead
     #[arg(long, conflicts_with = "amount")]
     revoke: bool,
+    #[command(flatten)]
+    note: Note,
 }
 
 #[derive(clap::Args)]
@@ -37,22 +39,50 @@ pub(crate) struct Override {
     /// End the caller's override instead
     #[arg(long, conflicts_with_all = ["limit", "span"])]
     lift: bool,
+    #[command(flatten)]
+    note: Note,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Ban {
     #[command(flatten)]
     caller: Arguments,
+    #[command(flatten)]
+    reach: Reach,
     /// How long it lasts, such as 1h; by default until `unban`
     #[arg(long = "for", value_name = "SPAN", value_parser = parse_duration)]
     span: Option<Duration>,
+    #[command(flatten)]
+    note: Note,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Unban {
+    #[command(flatten)]
+    caller: Arguments,
+    #[command(flatten)]
+    reach: Reach,
+}
+
+#[derive(clap::Args)]
+struct Reach {
+    /// For every request. In place of the policy, give one NAME=VALUE, such as tenant=acme or ip=192.0.2.0/24
+    #[arg(long, conflicts_with_all = ["values", "anonymous", "plan", "no_plan", "billing_day", "limit"])]
+    everywhere: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Note {
+    /// Why it is given, which `list` shows
+    #[arg(long = "note", value_name = "TEXT", default_value = "", hide_default_value = true)]
+    pub(crate) text: String,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct List {
     /// The policy file, with its `store.file` or [store.redis]
     file: PathBuf,
-    /// Only those under this policy
+    /// Only those that concern this policy
     policy: Option<String>,
     /// Print JSON
     #[arg(long)]
@@ -84,34 +114,57 @@ pub(crate) fn reset(Arguments { who, limit }: &Arguments) -> Result<Output, Erro
 }
 
 pub(crate) fn grant(
-    Grant { caller: Arguments { who, limit }, amount, .. }: &Grant,
+    Grant { caller: Arguments { who, limit }, amount, note, .. }: &Grant,
 ) -> Result<Output, Error> {
     act(who, *limit, &Needs::Nothing, async |limiter, caller| match amount {
-        Some(amount) => limiter.grant(&who.policy, caller, *amount).await.map(|()| "Granted."),
+        Some(amount) => {
+            limiter.noted(&note.text).grant(&who.policy, caller, *amount).await.map(|()| "Granted.")
+        }
         None => limiter.revoke_grants(&who.policy, caller).await.map(|had| {
             if had { "The grants are taken back." } else { "This caller had no grant." }
         }),
     })
 }
 
-pub(crate) fn set_override(Override { who, limit, span, .. }: &Override) -> Result<Output, Error> {
+pub(crate) fn set_override(
+    Override { who, limit, span, note, .. }: &Override,
+) -> Result<Output, Error> {
     act(who, None, &Needs::Nothing, async |limiter, caller| match limit {
-        Some(limit) => {
-            limiter.set_override(&who.policy, caller, *limit, *span).await.map(|()| "Overridden.")
-        }
+        Some(limit) => limiter
+            .noted(&note.text)
+            .set_override(&who.policy, caller, *limit, *span)
+            .await
+            .map(|()| "Overridden."),
         None => limiter.lift_override(&who.policy, caller).await.map(|had| {
             if had { "The override is lifted." } else { "This caller had no override." }
         }),
     })
 }
 
-pub(crate) fn ban(Ban { caller: Arguments { who, limit }, span }: &Ban) -> Result<Output, Error> {
+pub(crate) fn ban(
+    Ban { caller: Arguments { who, limit }, reach, span, note }: &Ban,
+) -> Result<Output, Error> {
+    if reach.everywhere {
+        return switches::ban_everywhere(who, *span, note);
+    }
     act(who, *limit, &Needs::Nothing, async |limiter, caller| {
-        limiter.ban(&who.policy, caller, *span).await.map(|()| "Banned.")
+        limiter.noted(&note.text).ban(&who.policy, caller, *span).await.map(|()| "Banned.")
     })
 }
 
-pub(crate) fn unban(Arguments { who, limit }: &Arguments) -> Result<Output, Error> {
+pub(crate) fn unblock(Arguments { who, limit }: &Arguments) -> Result<Output, Error> {
+    act(who, *limit, &Needs::Spending, async |limiter, caller| {
+        let was_blocked = limiter.unblock(&who.policy, caller).await?;
+        Ok(if was_blocked { "The block is lifted." } else { "This caller had no block." })
+    })
+}
+
+pub(crate) fn unban(
+    Unban { caller: Arguments { who, limit }, reach }: &Unban,
+) -> Result<Output, Error> {
+    if reach.everywhere {
+        return switches::unban_everywhere(who);
+    }
     act(who, *limit, &Needs::Nothing, async |limiter, caller| {
         limiter
             .unban(&who.policy, caller)
@@ -129,7 +182,7 @@ fn act(
 ) -> Result<Output, Error> {
     let live = Live::open(&who.file, Some(&who.policy))?;
     let policy = live.policy(&who.policy)?;
-    let caller = who.caller(policy, own_limit)?;
+    let caller = who.caller(&live, policy, own_limit)?;
     let is_hidden = match live.require_spending_visible(policy) {
         Err(error) if *needs != Needs::Nothing => return Err(error),
         seen => seen.is_err(),
@@ -154,7 +207,7 @@ fn act(
         (usage.standing, usage.refusals) = (None, None);
     }
     if who.json {
-        let mut json = describe::usage_json(policy, &usage);
+        let mut json = describe::usage_json(&usage);
         json["seen"] = (!is_hidden).then_some(usage.is_seen).into();
         return Ok(format!("{json:#}\n").into());
     }
@@ -176,17 +229,23 @@ pub(crate) fn list(arguments: &List) -> Result<Output, Error> {
     let live = Live::open(&arguments.file, arguments.policy.as_deref())?;
     let mut orders = live.runtime.block_on(live.limiter.orders())?;
     orders.retain(|order| {
-        arguments.policy.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&order.policy))
+        order.policy == Order::EVERYWHERE
+            || arguments.policy.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&order.policy))
     });
-    let line = |order: &tower_quota::Order| {
-        printable(&format!("{}: {}: {}", order.policy, order.caller, describe::order(order))) + "\n"
-    };
     Ok(Output::from(match () {
         () if arguments.json => format!(
             "{:#}\n",
             orders.iter().map(describe::order_json).collect::<serde_json::Value>()
         ),
         () if orders.is_empty() => "No grant, override or ban is in force.\n".to_owned(),
-        () => orders.iter().map(line).collect(),
+        () => orders.iter().map(order_line).collect(),
     }))
+}
+
+pub(crate) fn order_line(order: &Order) -> String {
+    let line = match &*order.policy {
+        Order::EVERYWHERE => describe::order(order),
+        policy => format!("{policy}: {}: {}", order.caller, describe::order(order)),
+    };
+    printable(&line) + "\n"
 }

@@ -25,6 +25,8 @@ impl End {
 pub enum Adjust {
     /// Forgets the spending and the block. Held slots stay held.
     Reset,
+    /// Lifts the block, and keeps the spending.
+    Unblock,
     /// Refuses the key for at least this long from now.
     Block(Micros),
     /// Lets no refusal start a block for this long from now, since the key's spending includes a

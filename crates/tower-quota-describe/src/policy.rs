@@ -61,6 +61,7 @@ pub fn policy(policy: &Policy, settings: &Settings) -> Vec<String> {
         ));
     }
     sentences.push(match (policy.mode, policy.advertise) {
+        (Mode::Off, _) => "It is off.".to_owned(),
         _ if policy.limits().all(|limit| limit.is_unlimited()) => {
             "It is never in the headers.".to_owned()
         }

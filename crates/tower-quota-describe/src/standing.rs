@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use serde_json::{Map, Value, json};
-use tower_quota::{Allowance, Label, Order, OrderKind, Policy, Usage};
+use tower_quota::{Allowance, Label, LimitSource, Mode, Order, OrderKind, Policy, Usage};
 
 use crate::text::{counted, number, printable};
 use crate::words;
@@ -11,17 +11,23 @@ use crate::words;
 /// Lines on where a caller stands. `plan_hint` says how to give its plan, should that be unknown.
 pub fn usage(policy: &Policy, usage: &Usage, plan_hint: &str) -> String {
     let is_banned = is_banned(usage);
+    let in_shadow = if usage.is_refused { "" } else { ", but the policy is in shadow mode" };
     let mut lines = vec![match (usage.allowance, &usage.standing) {
+        _ if usage.mode == Mode::Off && !usage.is_refused => {
+            "The policy is off. A request would be admitted.".to_owned()
+        }
         (None, _) => {
             format!("What is left depends on the caller's plan; {plan_hint}.")
         }
         (Some(Allowance::Blocked), _) => {
-            "This caller is blocked. A request would be refused with 403.".to_owned()
+            format!("This caller is blocked. A request would be refused with 403{in_shadow}.")
         }
         (Some(allowance), standing) => {
             let next = match standing.as_ref().and_then(|standing| standing.retry_after) {
-                _ if is_banned => "refused with 403".to_owned(),
-                Some(wait) => format!("refused for {} s more", wait.as_secs_f64().ceil()),
+                _ if is_banned => format!("refused with 403{in_shadow}"),
+                Some(wait) => {
+                    format!("refused for {} s more{in_shadow}", wait.as_secs_f64().ceil())
+                }
                 None => "admitted".to_owned(),
             };
             match standing.as_ref().filter(|standing| {
@@ -37,6 +43,9 @@ pub fn usage(policy: &Policy, usage: &Usage, plan_hint: &str) -> String {
             }
         }
     }];
+    if usage.allowance.is_some() && usage.limit_source != LimitSource::Policy {
+        lines.push(format!("Its limit is from {}.", limit_source(usage).1));
+    }
     if let Some(standing) = usage.standing.as_ref().filter(|_| usage.allowance.is_some()) {
         let used = number(standing.used);
         lines.extend(match &usage.period {
@@ -59,13 +68,17 @@ pub fn usage(policy: &Policy, usage: &Usage, plan_hint: &str) -> String {
 }
 
 /// The same as JSON. Whatever depends on a plan that is not known is null.
-pub fn usage_json(policy: &Policy, usage: &Usage) -> Value {
+pub fn usage_json(usage: &Usage) -> Value {
     let standing = usage.standing.as_ref().filter(|_| usage.allowance.is_some());
     let limited = standing.filter(|standing| !standing.limit.is_unlimited());
     json!({
-        "policy": policy.name,
+        "policy": usage.policy,
+        "mode": usage.mode.name(),
+        "refused": usage.is_refused,
+        "seen": usage.is_seen,
         "caller": caller_json(&usage.caller),
         "limit": usage.allowance.map(|allowance| allowance.to_string()),
+        "limit_from": usage.allowance.map(|_| limit_source(usage).0),
         "granted": granted(usage),
         "used": standing.map(|standing| standing.used),
         "remaining": limited.map(|standing| standing.remaining),
@@ -81,9 +94,9 @@ pub fn usage_json(policy: &Policy, usage: &Usage) -> Value {
     })
 }
 
-/// A grant, an override or a ban as JSON.
+/// An order as JSON.
 pub fn order_json(order: &Order) -> Value {
-    let mut json = json!({ "policy": order.policy, "caller": caller_json(&order.caller), "since": time(order.since), "until": order.until.map(time) });
+    let mut json = json!({ "policy": order.policy, "caller": caller_json(&order.caller), "since": time(order.since), "until": order.until.map(time), "note": order.note });
     match order.kind {
         OrderKind::Grant(amount) => {
             (json["kind"], json["amount"]) = ("grant".into(), amount.into())
@@ -91,6 +104,7 @@ pub fn order_json(order: &Order) -> Value {
         OrderKind::Override(allowance) => {
             (json["kind"], json["limit"]) = ("override".into(), allowance.to_string().into())
         }
+        OrderKind::Mode(mode) => (json["kind"], json["mode"]) = ("mode".into(), mode.name().into()),
         _ => json["kind"] = "ban".into(),
     }
     json
@@ -99,6 +113,17 @@ pub fn order_json(order: &Order) -> Value {
 /// Each part of a caller's key by its name.
 pub fn caller_json(caller: &Label) -> Map<String, Value> {
     caller.parts().map(|(name, text)| (name.to_owned(), text.into())).collect()
+}
+
+/// A word for programs, and words for people.
+fn limit_source(usage: &Usage) -> (&'static str, &'static str) {
+    match usage.limit_source {
+        LimitSource::Plan => ("plan", "its plan"),
+        LimitSource::File => ("overrides", "the file's `overrides`"),
+        LimitSource::App => ("app", "the app"),
+        LimitSource::Override => ("override", "an override"),
+        _ => ("policy", "the policy"),
+    }
 }
 
 fn is_banned(usage: &Usage) -> bool {
@@ -113,14 +138,18 @@ fn granted(usage: &Usage) -> u64 {
         .sum()
 }
 
-/// Such as "a ban, until it is lifted".
+/// Such as "a ban, until it is lifted (given 2026-01-15T09:30:00Z)".
 pub fn order(order: &Order) -> String {
     let terms = match order.kind {
         OrderKind::Grant(amount) => format!("a grant of {}", number(amount)),
         OrderKind::Override(allowance) => format!("an override to {allowance}"),
+        OrderKind::Mode(mode) => format!("a switch to {}", mode.name()),
+        _ if order.policy == Order::EVERYWHERE => format!("a ban everywhere of {}", order.caller),
         _ => "a ban".to_owned(),
     };
-    format!("{terms}, until {}", order.until.map_or("it is lifted".to_owned(), time))
+    let until = order.until.map_or("it is lifted".to_owned(), time);
+    let note = order.note.as_ref().map(|note| format!(": {note:?}")).unwrap_or_default();
+    format!("{terms}, until {until} (given {}{note})", time(order.since))
 }
 
 /// In UTC, to the second.

@@ -138,6 +138,9 @@ pub fn case<T>(case: &Case<T>, code: Code) -> String {
 /// Sentences on prices, refunds, queues, blocks and periods: all that a client may know.
 pub fn terms(policy: &Policy, code: Code) -> Vec<String> {
     let mut terms = Vec::new();
+    if policy.before_auth {
+        terms.push("Requests that fail authentication count too.".to_owned());
+    }
     for route in &policy.costs {
         terms.push(format!("The cost is {} for {}.", number(route.value), case(route, code)));
     }

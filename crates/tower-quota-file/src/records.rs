@@ -18,9 +18,13 @@ pub(crate) struct Lists {
     pub(crate) opened: Mutex<Option<Opened>>,
 }
 
+/// Begins the text of a reset that only lifts the block. Release 0.2.0 cannot read it, and so leaves it alone.
+const UNBLOCK: &str = "unblock ";
+
 /// A reset's id is its key, and then its limit, billing day and rule as text.
-pub(crate) fn reset(rule: &Rule, charge: &Charge) -> Record {
-    let text = format!("{} {} {}", charge.limit, charge.billing_day, rule.identity());
+pub(crate) fn reset(rule: &Rule, charge: &Charge, change: Adjust) -> Record {
+    let kind = if change == Adjust::Unblock { UNBLOCK } else { "" };
+    let text = format!("{kind}{} {} {}", charge.limit, charge.billing_day, rule.identity());
     Record {
         id: [&charge.key.0[0].to_be_bytes(), text.as_bytes()].concat(),
         value: Vec::new(),
@@ -33,9 +37,11 @@ impl Lists {
     pub(crate) fn carry_out(&self, reset: &Record) -> bool {
         let carry_out = || {
             let (key, text) = reset.id.split_first_chunk()?;
-            let [limit, billing_day, identity] =
-                str::from_utf8(text).ok()?.splitn(3, ' ').collect::<Vec<_>>()[..]
-            else {
+            let text = str::from_utf8(text).ok()?;
+            let (change, text) = text
+                .strip_prefix(UNBLOCK)
+                .map_or((Adjust::Reset, text), |rest| (Adjust::Unblock, rest));
+            let [limit, billing_day, identity] = text.splitn(3, ' ').collect::<Vec<_>>()[..] else {
                 return None;
             };
             let (rules, counters) = lock(&self.opened).clone()?;
@@ -43,7 +49,7 @@ impl Lists {
             let mut charge =
                 Charge::new(policy, KeyHash([u64::from_be_bytes(*key), 0]), limit.parse().ok()?, 0);
             charge.billing_day = billing_day.parse().ok()?;
-            Some(counters.adjust(&charge, Adjust::Reset))
+            Some(counters.adjust(&charge, change))
         };
         carry_out().is_some()
     }

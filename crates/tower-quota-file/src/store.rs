@@ -286,11 +286,11 @@ impl Counters for Opened {
 
     fn adjust(&self, charge: &Charge, change: Adjust) -> Reply<()> {
         let reply = self.watched(self.memory.adjust(charge, change));
-        if !(self.file.is_tool && change == Adjust::Reset) {
+        if !(self.file.is_tool && matches!(change, Adjust::Reset | Adjust::Unblock)) {
             return reply;
         }
         lock(&self.file.lists.unsaved)
-            .push((RESETS.to_owned(), reset(&self.rules[charge.policy], charge)));
+            .push((RESETS.to_owned(), reset(&self.rules[charge.policy], charge, change)));
         FileStore(Arc::clone(&self.file)).flush()
     }
 }

@@ -39,6 +39,7 @@ pub(crate) enum Operation {
     Block {
         until: Micros,
     },
+    Unblock,
     Excuse {
         until: Micros,
     },

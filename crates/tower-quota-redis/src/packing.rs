@@ -140,6 +140,7 @@ impl<'a> Call<'a> {
             Operation::End { receipt, end: End::NeverRan, .. } => (Op::Cancel, 0, receipt, 0, now),
             Operation::Spend { amount, at } => (Op::Spend, 0, none, amount, at),
             Operation::Block { until } => (Op::Block, 0, none, 0, until),
+            Operation::Unblock => (Op::Unblock, 0, none, 0, now),
             Operation::Excuse { until } => (Op::Excuse, 0, none, 0, until),
             Operation::Restore(Remembered { spent, part, at, expires, blocked, intact_until }) => {
                 (Op::Restore, intact_until.0, Receipt::new(at, expires.0, part), spent, blocked)

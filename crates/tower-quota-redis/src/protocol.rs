@@ -53,7 +53,7 @@ numbered! {
     }
 
     /// Those before `Reset` read the key's spending, and those after `Peek` need its notes.
-    Op from 0 { Plain, Admit, Peek, Settle, Cancel, Spend, Block, Excuse, Restore, Refund, Reset, Release, Renew, }
+    Op from 0 { Plain, Admit, Peek, Settle, Cancel, Spend, Block, Unblock, Excuse, Restore, Refund, Reset, Release, Renew, }
 
     /// Where a charge has its terms and its keys. `Notes` is 0 if it has none.
     Part from 0 { Terms, Value, Sets, Notes, }

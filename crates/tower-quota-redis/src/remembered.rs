@@ -14,6 +14,8 @@ const SHORTEST: Micros = Micros(2 * Micros::SECOND.0);
 const DOUBT: Micros = Micros(3 * Micros::SECOND.0);
 /// As many as Redis lists.
 const MAX_RESETS: usize = 10_000;
+/// Ends the name of a key in that list if only its block was lifted.
+pub(crate) const UNBLOCKED: &[u8] = b"unblocked";
 
 /// A state's tally, as the script has it, and the end of its block. Times are the server's.
 #[derive(Clone, Copy, Debug)]
@@ -142,6 +144,9 @@ impl SeenKeys {
     /// Takes in that a key was reset at `time`. `name` is from [`name_of`].
     pub(crate) fn reset(&mut self, name: &[u8], time: Micros) {
         let Some(id) = id_of(name) else { return };
+        if name.ends_with(UNBLOCKED) {
+            return self.unblock(id);
+        }
         if self.resets.len() >= 2 * MAX_RESETS {
             let mut times: Vec<_> = self.resets.values().copied().collect();
             let middle = *times.select_nth_unstable(MAX_RESETS).1;
@@ -156,6 +161,14 @@ impl SeenKeys {
         if let Some(charge) = self.charge_of(id) {
             let tally = Tally { at: time, ..Tally::default() };
             charge.rule().report(&charge, &Seen { tally, ..Seen::default() });
+        }
+    }
+
+    fn unblock(&mut self, id: StateId) {
+        let Some(Key { latest, replaced, .. }) = self.keys.get_mut(&id) else { return };
+        latest.blocked = Micros::ZERO;
+        if let Some(replaced) = replaced {
+            replaced.0.blocked = Micros::ZERO;
         }
     }
 

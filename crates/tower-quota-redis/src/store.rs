@@ -16,7 +16,7 @@ use crate::keys::{NamedRule, Target, words};
 use crate::link::Link;
 use crate::lock;
 use crate::records::RedisRecords;
-use crate::remembered::{memory_of, name_of};
+use crate::remembered::{UNBLOCKED, memory_of, name_of};
 
 /// Keeps spending in Redis or Valkey, so that many processes enforce one limit. Clones share
 /// their connections.
@@ -131,6 +131,17 @@ impl Opened {
         }))
     }
 
+    /// Other instances are told for the same reason.
+    fn unblock(&self, charge: &Charge) -> Reply<()> {
+        let (target, unblocked) = (self.target(charge), self.ask(Operation::Unblock, charge));
+        let (name, life) = ([&name_of(&target), UNBLOCKED].concat(), memory_of(&target));
+        let records = RedisRecords(Arc::clone(&self.link));
+        Answer::Pending(Box::pin(async move {
+            unblocked.await?;
+            records.announce_reset(name, life).await
+        }))
+    }
+
     pub(crate) fn end(
         self: &Arc<Self>,
         charge: &Charge,
@@ -176,6 +187,7 @@ impl Counters for Handle {
         let (link, mut target) = (&self.0.link, self.0.target(charge));
         match change {
             Adjust::Reset => return self.0.reset(charge),
+            Adjust::Unblock => return self.0.unblock(charge),
             Adjust::Excuse(span) => {
                 link.tell(Operation::Excuse { until: link.server_now() + span }, target)
             }

@@ -86,7 +86,7 @@ pub use middleware::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
 pub use orders::{Order, OrderKind};
 pub use policies::Policies;
 pub use response::Refusal;
-pub use support::{Cursor, DailyUsage, Page, Usage};
+pub use support::{Cursor, DailyUsage, LimitSource, Noted, Page, Usage};
 pub use tower_quota_core::{
     Algorithm, Clock, Cost, Day, InvalidDay, Limit, LimitError, ManualClock, MemoryStore,
     OnFailure, Period, Priority, Store, SystemClock, TimeZone, UnknownTimeZone,

@@ -49,7 +49,7 @@ impl Simulation {
         let (policies, clock) = (settings.policies.clone(), LogClock::default());
         let tally = Arc::new(Mutex::new(Tally {
             callers: Callers::new(policies.clone()),
-            shadows: policies.iter().map(|policy| policy.mode == Mode::Shadow).collect(),
+            shadows: policies.iter().map(|policy| policy.mode != Mode::Enforce).collect(),
             ..Tally::default()
         }));
         let store = Observed {

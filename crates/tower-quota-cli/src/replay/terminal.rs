@@ -75,7 +75,7 @@ pub(super) fn rows(report: &Report) -> Vec<Vec<String>> {
     let rows = report.policies.iter().filter_map(|one| {
         let figures = one.figures.as_ref()?;
         Some(vec![
-            format!("{}{}", one.policy.name, if one.shadow { " (shadow)" } else { "" }),
+            format!("{}{}", one.policy.name, mode_note(one.policy.mode)),
             one.policy.limit.to_string(),
             number(figures.matched),
             number(figures.refused),
@@ -153,4 +153,8 @@ pub(super) fn text(report: &Report) -> Result<String, fmt::Error> {
         writeln!(text, "{}{}", if index == 0 { "\n" } else { "" }, printable(remark))?;
     }
     Ok(text)
+}
+
+fn mode_note(mode: tower_quota::Mode) -> String {
+    if mode == tower_quota::Mode::Enforce { String::new() } else { format!(" ({})", mode.name()) }
 }

@@ -262,7 +262,7 @@ impl Counters for Arc<Tiers> {
     }
 
     fn adjust(&self, charge: &Charge, change: Adjust) -> Reply<()> {
-        if matches!(change, Adjust::Reset | Adjust::Block(_)) {
+        if matches!(change, Adjust::Reset | Adjust::Unblock | Adjust::Block(_)) {
             self.refusals.clear();
         }
         if matches!(change, Adjust::Reset | Adjust::Block(_)) && self.rules[charge.policy].leases {

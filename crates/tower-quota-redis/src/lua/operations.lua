@@ -306,6 +306,8 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
   elseif operation == Op.Block then
     no_room = full and c.is_new
     if not no_room then states[c.key][State.Blocked], changed[c.key] = max(states[c.key][State.Blocked], happened), true end
+  elseif operation == Op.Unblock then
+    if states[c.key][State.Blocked] > now then states[c.key][State.Blocked], changed[c.key] = now, true end
   elseif operation == Op.Excuse then
     notes.excuse(c.notes, happened)
   elseif operation == Op.Restore then

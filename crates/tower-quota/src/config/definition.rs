@@ -247,12 +247,20 @@ settings! {
             diff: (Terms, When(|old, new| new.lease && !old.lease)),
             builder: [lease(lease: bool) = lease];
 
-        /// Whether it refuses, as it does by default, or only reports.
+        /// Whether it refuses, as it does by default, only reports, or is off.
         mode: Mode = Mode::Enforce,
-            kind: Keyword([("enforce", Mode::Enforce), ("shadow", Mode::Shadow)]),
-            about: "A shadow policy only reports.",
+            kind: Keyword(Mode::ALL.map(|one| (one.name(), one))),
+            about: "A shadow policy only reports. One that is off only meters.",
             diff: (Mode, IfTighter),
             builder: [mode(mode: Mode) = mode];
+
+        /// Whether the [layer before authentication](crate::RateLimitLayer::before_auth) takes it, so that
+        /// requests which fail authentication count too; false by default.
+        before_auth: bool = false,
+            kind: Flag,
+            about: "Apply it in the layer before authentication, so that requests which fail there count too.",
+            diff: (Terms, When(|old, new| new.before_auth && !old.before_auth)),
+            builder: [before_auth(before_auth: bool) = before_auth];
 
         /// Whether admitted responses show it, as they do by default. Clients cannot pace themselves
         /// to a hidden limit.
@@ -301,7 +309,7 @@ settings! {
     }
 }
 
-/// Whether a policy refuses, or only reports.
+/// Whether a policy refuses, only reports, or is off.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mode {
@@ -310,6 +318,27 @@ pub enum Mode {
     Enforce,
     /// It counts and reports as if enforcing, but never refuses, delays or shows in a response.
     Shadow,
+    /// It limits nobody and reports nothing. Its `meter` goes on.
+    Off,
+}
+
+impl Mode {
+    /// Every mode.
+    pub const ALL: [Self; 3] = [Self::Enforce, Self::Shadow, Self::Off];
+
+    /// As a policy file has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Enforce => "enforce",
+            Self::Shadow => "shadow",
+            Self::Off => "off",
+        }
+    }
+
+    /// The mode with this [`name`](Self::name), in any letter case.
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|mode| mode.name().eq_ignore_ascii_case(name))
+    }
 }
 
 impl Policy {

@@ -172,7 +172,7 @@ impl Policy {
         rule.keeps_previous = self.is_metered();
         rule.leases = self.lease;
         rule.block_for = self.block_for.unwrap_or_default().into();
-        rule.shadow = self.mode == Mode::Shadow;
+        rule.shadow = self.mode != Mode::Enforce;
         rule.max_keys = settings.max_keys;
         rule.local = self.local;
         rule.on_failure = self.on_failure.unwrap_or(settings.on_failure);

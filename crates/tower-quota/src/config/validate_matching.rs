@@ -56,8 +56,23 @@ pub(super) fn check_key(
         ("methods", !policy.methods.is_empty()),
         ("when", !policy.when.is_empty()),
         ("costs", !policy.costs.is_empty()),
+        ("before_auth", policy.before_auth),
     ];
     forbid(&unused, place, "a manual policy never sees the request; drop this setting")
+}
+
+/// Before authentication, the app has set no identity.
+pub(super) fn check_before_auth(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
+    let conditions = policy.conditions().map(|(name, _)| &**name);
+    let plan = Some(PLAN).filter(|_| !policy.plans.is_empty());
+    let mut used = policy.key.iter().map(Key::name).chain(conditions).chain(plan);
+    match used.find(|name| settings.source(name) == Some(&Source::Extension)) {
+        Some(name) if policy.before_auth => Err(place.setting("before_auth").error(format_args!(
+            "{} is an `extension` identity, which only authentication gives; go by the address or a header, or drop this setting",
+            quote(name)
+        ))),
+        _ => Ok(()),
+    }
 }
 
 /// `others` are the built-in names that would do in this place.

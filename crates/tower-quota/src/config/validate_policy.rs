@@ -13,7 +13,7 @@ use super::key::{Key, Missing, PLAN, Source, as_read};
 use super::settings::Settings;
 use super::table::{self, Section};
 use super::validate_billing::{check_billing, check_lease};
-use super::validate_matching::{check_case, check_key, check_priorities};
+use super::validate_matching::{check_before_auth, check_case, check_key, check_priorities};
 use super::values::KNOWN_METHODS;
 use crate::syntax::address::{self, Prefixes};
 use crate::syntax::pattern::Pattern;
@@ -25,6 +25,7 @@ pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) 
     let patterns: Vec<_> =
         policy.paths.iter().filter_map(|text| Pattern::parse(text).ok()).collect();
     check_key(policy, settings, &patterns, place)?;
+    check_before_auth(policy, settings, place)?;
     check_prefixes(policy, settings, place)?;
     check_algorithm(policy, place)?;
     check_limit(policy, &policy.limit, &place.setting("limit"))?;

@@ -8,7 +8,7 @@ use super::permit::Permit;
 use super::refund_queue::Place;
 use super::seams::ask_through_seams;
 use super::state::{Asker, RequestState, Unannounced};
-use crate::matching::{Head, Refunds, Scope, Unmatched};
+use crate::matching::{Fault, Head, Refunds, Scope, Unmatched};
 use crate::policies::ActivePolicy;
 use crate::response::{Refusal, report_shadow_fault};
 
@@ -32,9 +32,12 @@ impl Limiter {
     /// while a remote store decides or the request is in a queue.
     pub(crate) fn decide(&self, head: &Head<'_>, asker: Asker<'_>) -> Answer<Decided> {
         let mut state = RequestState::new(self, Some(head.extensions), asker);
+        if state.may_be_adjusted() {
+            return self.decide_under_orders(state, head, asker);
+        }
         match state.select(head, asker) {
             Ok(()) => ask(state, Some(head)),
-            Err(refusal) => Answer::Ready(Err(refusal)),
+            Err(unmatched) => Answer::Ready(Err(state.refuse_unmatched(*unmatched))),
         }
     }
 }
@@ -51,19 +54,20 @@ impl RequestState {
     }
 
     #[inline(always)]
-    fn select(&mut self, head: &Head<'_>, asker: Asker<'_>) -> Result<(), Refusal> {
-        let selected = match asker {
+    pub(super) fn select(&mut self, head: &Head<'_>, asker: Asker<'_>) -> Result<(), Unmatched> {
+        match asker {
             Asker::Layer | Asker::Handler if !self.is_nested() => self.compiled.matcher.select(
                 head,
                 &self.scope(Refunds::Nobody),
                 &mut self.selection,
             ),
             _ => self.select_some(head, asker),
-        };
-        selected.map_err(|unmatched| {
-            let (policy, fault) = *unmatched;
-            self.refuse(self.compiled.responder.fault(self.compiled.policies[policy].name(), fault))
-        })
+        }
+    }
+
+    #[cold]
+    pub(super) fn refuse_unmatched(&self, (policy, fault): (usize, Fault)) -> Refusal {
+        self.refuse(self.compiled.responder.fault(self.compiled.policies[policy].name(), fault))
     }
 
     /// Selects among an `only` layer's policies, or those that no outer layer has charged.
@@ -74,7 +78,7 @@ impl RequestState {
             Asker::Layer | Asker::Handler => (None, Refunds::Nobody),
         };
         let wanted = |policy: &ActivePolicy| {
-            only.is_none_or(|subset| subset.hashes.contains(&policy.name_hash))
+            only.is_none_or(|subset| subset.has(policy))
                 && self.outer.as_ref().is_none_or(|outer| {
                     !outer.has_paid(&self.compiled, policy.index, self.is_first)
                 })
@@ -84,7 +88,7 @@ impl RequestState {
     }
 }
 
-/// This is the one test for all that is rare.
+/// Apart from orders, this is the one test for all that is rare.
 #[inline(always)]
 pub(super) fn ask(state: Unannounced, head: Option<&Head<'_>>) -> Answer<Decided> {
     if state.selection.is_plain && !state.may_be_adjusted() {

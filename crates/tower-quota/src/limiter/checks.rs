@@ -45,19 +45,24 @@ impl Limiter {
         resolved(self.decide_for(checks)).await.inspect(Permit::start)
     }
 
-    fn decide_for<'a>(
+    pub(super) fn decide_for<'a>(
         &self,
         checks: impl IntoIterator<Item = (&'a str, impl Into<Caller>)>,
     ) -> Answer<Decided> {
         let (mut state, mut named) =
             (RequestState::new(self, None, Asker::Handler), SmallVec::<[usize; 4]>::new());
-        let checks: SmallVec<[_; 2]> = checks.into_iter().collect();
+        let checks: SmallVec<[(&str, Caller); 2]> =
+            checks.into_iter().map(|(name, caller)| (name, caller.into())).collect();
+        let may_be_adjusted = state.may_be_adjusted();
+        if may_be_adjusted {
+            self.follow_switches(&mut state);
+        }
         if state.compiled.has_dropped_policies {
-            state.compiled = self.version_with(checks.iter().map(|&(name, _)| name));
+            state.compiled = self.version_with(checks.iter().map(|(name, _)| *name));
         }
         // Whoever holds the permit can refund the charge.
         let scope = state.scope(Refunds::Anybody);
-        for (name, caller) in checks {
+        for (name, caller) in &checks {
             let RequestState { compiled, selection, .. } = &mut *state;
             let matcher = &compiled.matcher;
             let selected = matcher.find(name).map_err(Fault::UnknownPolicy).and_then(|policy| {
@@ -69,12 +74,15 @@ impl Limiter {
                     policy.is_checked.store(true, Relaxed);
                 }
                 matcher
-                    .select_caller(&caller.into(), policy, &scope, selection)
+                    .select_caller(caller, policy, &scope, selection)
                     .map_err(|unmatched| unmatched.1)
             });
             if let Err(fault) = selected {
                 return Answer::Ready(Err(state.compiled.responder.fault(name, fault)));
             }
+        }
+        if may_be_adjusted && state.compiled.orders.are_awaited_by(state.selection.asked()) {
+            return self.check_again(state, &checks);
         }
         state.selection.charges.sort_by_key(|charge| charge.policy);
         ask(state, None)

@@ -8,9 +8,10 @@ use tower_quota_core::{
     Charge, Clock, Counters, End, MemoryRecords, Micros, Outcome, Receipt, Records, Reply, Store,
 };
 
+use crate::config::{Mode, Policy};
 use crate::events::{Delivery, EventHook, Events};
 use crate::matching::{GrpcMethods, Matcher, Needs};
-use crate::orders::Orders;
+use crate::orders::{Orders, Switches};
 use crate::policies::{ActivePolicy, Policies};
 use crate::response::{BodyHook, Responder};
 use crate::shedding::{Shedders, Shedding};
@@ -79,14 +80,22 @@ pub(crate) struct Compiled {
 }
 
 impl Compiled {
-    pub(super) fn new(source: Policies, shared: Arc<Shared>) -> Self {
+    pub(super) fn new(source: Policies, switches: Switches, shared: Arc<Shared>) -> Self {
         let (settings, clock) = (source.settings(), || Arc::clone(&shared.clock));
-        let mut rules: Vec<_> =
-            settings.policies.iter().map(|policy| policy.rule(settings)).collect();
+        let mode = |policy: &Policy| {
+            *switches.get(&policy.name.to_ascii_lowercase()).unwrap_or(&policy.mode)
+        };
+        let rule = |policy: &Policy| {
+            let mut rule = policy.rule(settings);
+            rule.shadow = mode(policy) != Mode::Enforce;
+            rule
+        };
+        let mut rules: Vec<_> = settings.policies.iter().map(rule).collect();
         let claims = shared.delivery.add_claims(settings, &mut rules);
         let counters = shared.store.open(&rules);
-        let activate =
-            |(index, (policy, rule))| Arc::new(ActivePolicy::new(index, policy, rule, &*counters));
+        let activate = |(index, (policy, rule))| {
+            Arc::new(ActivePolicy::new(index, policy, mode(policy), rule, &*counters))
+        };
         let policies: Vec<_> =
             settings.policies.iter().zip(rules).enumerate().map(activate).collect();
         let has_queues = policies.iter().any(|policy| policy.rule.max_wait > Micros::ZERO);
@@ -112,7 +121,7 @@ impl Compiled {
                 clock(),
                 Arc::clone(&shared.body_hook),
             )),
-            orders: Orders::new(&policies, Arc::clone(&shared.records), clock()),
+            orders: Orders::new(&policies, switches, Arc::clone(&shared.records), clock()),
             books: Books::open(Arc::clone(keeper), settings, &policies, Arc::clone(&counters)),
             events: Arc::new(Events::new(
                 delivery,

@@ -14,7 +14,7 @@ pub enum LimiterError {
     /// key that the handler's callers do not fit.
     #[error(
         "the app names the policy {0:?} in `only` or in a check, so keep that name, and a key that its callers fit; \
-         to turn the policy off, set mode = \"shadow\""
+         to turn the policy off, set mode = \"off\""
     )]
     PolicyInUse(String),
     /// A reload would change where spending is kept.
@@ -31,7 +31,10 @@ pub enum LimiterError {
     /// The caller does not fit the policy.
     #[error("{0}")]
     Caller(Fault),
-    /// The grant, override or ban makes no sense under this policy. The text says why.
+    /// The values that a person has given name no caller. The text says why.
+    #[error("{0}")]
+    Values(String),
+    /// The order makes no sense under this policy. The text says why.
     #[error("{0}")]
     Order(String),
     /// The store keeps no list of this policy's callers.

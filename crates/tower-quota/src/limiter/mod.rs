@@ -17,6 +17,7 @@ mod seams;
 mod settle;
 mod state;
 mod trailers;
+mod under_orders;
 #[cfg(feature = "watch")]
 mod watch;
 
@@ -97,7 +98,11 @@ impl LimiterBuilder {
         let store = self.store.unwrap_or_else(|| self.policies.storage.store(settings, &clock));
         let store = Tiered::around(store, Arc::clone(&clock));
         let shared = Arc::new(Shared::new(store, self.may_be_remote, clock, self.event_hook));
-        let compiled = ArcSwap::from_pointee(Compiled::new(self.policies, Arc::clone(&shared)));
+        let compiled = ArcSwap::from_pointee(Compiled::new(
+            self.policies,
+            <_>::default(),
+            Arc::clone(&shared),
+        ));
         // This also connects to a remote store, so that the first request need not wait for that.
         if tokio::runtime::Handle::try_current().is_ok() {
             drop(shared.records.load_orders());

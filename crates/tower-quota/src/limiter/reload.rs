@@ -6,13 +6,23 @@ use std::sync::{Arc, Weak};
 use super::{Compiled, Limiter, LimiterError};
 use crate::config::{Key, Policy};
 use crate::lock;
-use crate::policies::{NameHash, Policies};
+use crate::orders::Switches;
+use crate::policies::{ActivePolicy, NameHash, Policies};
 
-/// The policies of an `only` layer.
+/// The policies of an `only` layer, or of the layer before authentication.
 #[derive(Debug)]
 pub(crate) struct Subset {
+    /// Empty for the layer before authentication, whose policies the file picks.
     names: Vec<String>,
-    pub(super) hashes: Vec<NameHash>,
+    hashes: Vec<NameHash>,
+}
+
+impl Subset {
+    #[inline]
+    pub(super) fn has(&self, policy: &ActivePolicy) -> bool {
+        self.hashes.contains(&policy.name_hash)
+            || self.names.is_empty() && policy.definition.before_auth
+    }
 }
 
 /// What the app's code may name.
@@ -40,9 +50,7 @@ impl Limiter {
                 return Err(LimiterError::PolicyInUse(lost.clone()));
             }
         }
-        let checked: Vec<_> =
-            old.policies.iter().filter(|policy| policy.is_checked.load(Relaxed)).collect();
-        for policy in &checked {
+        for policy in old.policies.iter().filter(|policy| policy.is_checked.load(Relaxed)) {
             if !after
                 .find(policy.name())
                 .is_some_and(|new| takes_callers_of(new, &policy.definition))
@@ -60,13 +68,49 @@ impl Limiter {
                 named.dropped.push((policy.name.clone(), Arc::clone(&old)));
             }
         }
-        let mut new = Compiled::new(policies, Arc::clone(&self.0.shared));
+        let has_early_layer =
+            named.subsets.iter().filter_map(Weak::upgrade).any(|subset| subset.names.is_empty());
+        if let Some(policy) =
+            after.policies.iter().find(|policy| policy.before_auth && !has_early_layer)
+        {
+            tracing::warn!(
+                target: "tower_quota",
+                policy = policy.name,
+                "the policy has `before_auth`, but the app has no `before_auth()` layer, so the full layer applies it"
+            );
+        }
+        self.install(policies, old.orders.switches.clone(), &named);
+        Ok(())
+    }
+
+    /// The policies with the switches that are in force now. A change makes a new version, as a reload does.
+    #[cold]
+    pub(crate) fn switched(&self) -> Arc<Compiled> {
+        let (named, current) = (lock(&self.0.named), self.compiled());
+        let switches = current.orders.general().general.switches.clone();
+        if switches != current.orders.switches {
+            for policy in &current.source.settings().policies {
+                let name = policy.name.to_ascii_lowercase();
+                if switches.get(&name) != current.orders.switches.get(&name) {
+                    let mode = switches.get(&name).unwrap_or(&policy.mode).name();
+                    tracing::info!(target: "tower_quota", policy = policy.name, mode, "the policy's mode is switched");
+                }
+            }
+            self.install(current.source.clone(), switches, &named);
+        }
+        self.compiled()
+    }
+
+    /// `named` is held, so no other version comes between.
+    fn install(&self, policies: Policies, switches: Switches, named: &Named) {
+        let (old, mut new) =
+            (self.compiled(), Compiled::new(policies, switches, Arc::clone(&self.0.shared)));
         new.has_dropped_policies = !named.dropped.is_empty();
-        for policy in checked.iter().filter_map(|policy| new.matcher.find(policy.name()).ok()) {
+        let checked = old.policies.iter().filter(|policy| policy.is_checked.load(Relaxed));
+        for policy in checked.filter_map(|policy| new.matcher.find(policy.name()).ok()) {
             policy.is_checked.store(true, Relaxed);
         }
         self.0.compiled.store(Arc::new(new));
-        Ok(())
     }
 
     /// The policies in force or, if one of `names` has been dropped, the last that had it.
@@ -96,11 +140,21 @@ impl Limiter {
                 return Err(LimiterError::ManualInSubset(name.clone()));
             }
         }
-        named.subsets.retain(|subset| subset.strong_count() > 0);
+        Ok(named.add(names))
+    }
+
+    pub(crate) fn subset_before_auth(&self) -> Arc<Subset> {
+        lock(&self.0.named).add(Vec::new())
+    }
+}
+
+impl Named {
+    fn add(&mut self, names: Vec<String>) -> Arc<Subset> {
+        self.subsets.retain(|subset| subset.strong_count() > 0);
         let hashes = names.iter().map(|name| NameHash::of(name)).collect();
         let subset = Arc::new(Subset { hashes, names });
-        named.subsets.push(Arc::downgrade(&subset));
-        Ok(subset)
+        self.subsets.push(Arc::downgrade(&subset));
+        subset
     }
 }
 

@@ -1,4 +1,5 @@
-//! Where the optional parts attach to a request. No other file on its path calls them.
+//! Where the optional parts attach to a request. No other file on its path calls them, but for
+//! [`under_orders`](super::under_orders), which has the seam before matching.
 //!
 //! | Seam | When | May | Part |
 //! |---|---|---|---|
@@ -20,28 +21,16 @@ pub(super) use crate::shedding::{Arrivals, Seats};
 pub(super) use crate::usage::Streams;
 
 #[inline(never)]
-pub(super) fn ask_through_seams(state: Unannounced, head: Option<&Head<'_>>) -> Answer<Decided> {
+pub(super) fn ask_through_seams(
+    mut state: Unannounced,
+    head: Option<&Head<'_>>,
+) -> Answer<Decided> {
     let route = head.copied().filter(|_| state.compiled.shedding.is_some()).map_or(0, route_of);
-    adjust_and_ask(state, route)
-}
-
-fn adjust_and_ask(mut state: Unannounced, route: u64) -> Answer<Decided> {
     let (orders, selection) = (&state.compiled.orders, &state.selection);
-    let uncharged = selection.accounts.iter().filter(|account| !account.is_charged);
-    if uncharged.clone().next().is_some()
-        || selection.charges.iter().any(|charge| orders.may_concern(charge))
-    {
-        if orders.are_awaited_by(
-            selection.charges.iter().chain(uncharged.map(|account| &account.charge)),
-        ) {
-            return Answer::Pending(Box::pin(async move {
-                state.compiled.orders.load_or_go_without().await;
-                resolved(adjust_and_ask(state, route)).await
-            }));
-        }
-        if let Err(refusal) = state.adjust() {
-            return Answer::Ready(Err(state.refuse(refusal)));
-        }
+    let may_change = selection.accounts.iter().any(|account| !account.is_charged)
+        || selection.charges.iter().any(|charge| orders.may_concern(charge));
+    if may_change && let Err(refusal) = state.adjust() {
+        return Answer::Ready(Err(state.refuse(refusal)));
     }
     // Adaptive policies come last, so that a request which is refused anyway takes no seat.
     let own = &mut *state;

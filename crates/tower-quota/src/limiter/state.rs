@@ -21,7 +21,7 @@ pub(crate) enum Asker<'a> {
     /// A layer with every policy.
     Layer,
     /// A layer with only these policies.
-    Only(&'a Subset),
+    Only(&'a Arc<Subset>),
     /// A handler. The layers around it keep their charges whatever is decided.
     Handler,
 }

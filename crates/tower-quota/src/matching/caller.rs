@@ -4,14 +4,15 @@ use std::fmt;
 use std::net::IpAddr;
 
 use smallvec::{SmallVec, smallvec};
-use tower_quota_core::KeyPart;
+use tower_quota_core::{KeyHash, KeyPart};
 
+use super::label::Label;
 use super::request::Value;
 use super::select::Facts;
 use super::selection::KeyParts;
 use super::selector::Selector;
 use super::skip::{Fault, Skip};
-use crate::config::{Allowance, Key, Source, as_read};
+use crate::config::{Allowance, Key, Policy, Source, as_read};
 
 /// Whose quota is meant: a value for each part of the policy's key but `global`, in order.
 ///
@@ -30,6 +31,8 @@ pub struct Caller {
 enum Part {
     Text(String),
     Address(IpAddr),
+    /// The whole key, which support has found by a fingerprint.
+    Known(Box<(KeyHash, Label)>),
 }
 
 impl Caller {
@@ -60,12 +63,50 @@ impl Caller {
         Self { billing_day: Some(day), ..self }
     }
 
+    /// Takes each part whose text is an IP address for the address of a caller who had no identity.
+    pub fn anonymous(mut self) -> Self {
+        for part in &mut self.parts {
+            if let Part::Text(text) = part
+                && let Ok(address) = text.parse()
+            {
+                *part = Part::Address(address);
+            }
+        }
+        self
+    }
+
+    pub(crate) fn with_key(key: KeyHash, label: Label) -> Self {
+        Self::of(Part::Known(Box::new((key, label))))
+    }
+
+    pub(crate) fn known(&self) -> Option<(KeyHash, &Label)> {
+        if let [Part::Known(known)] = &self.parts[..] { Some((known.0, &known.1)) } else { None }
+    }
+
+    /// Each part's text, under its name in `names` or, for an address, under `ip`.
+    pub(crate) fn named_texts(&self, names: impl Iterator<Item = String>) -> Vec<(String, String)> {
+        let named = |(part, name): (&Part, String)| match part {
+            Part::Text(text) => vec![(name, text.clone())],
+            Part::Address(address) => vec![(Key::Ip.name().to_owned(), address.to_string())],
+            Part::Known(known) => known.1.0.clone(),
+        };
+        self.parts.iter().zip(names).flat_map(named).collect()
+    }
+
     pub(crate) fn has_allowance(&self) -> bool {
         self.plan.is_some() || self.limit.is_some()
     }
 
     pub(crate) fn has_own_limit(&self) -> bool {
         self.limit.is_some()
+    }
+
+    pub(crate) fn own_allowance(&self) -> Option<Allowance> {
+        self.limit
+    }
+
+    pub(crate) fn has_plan_of(&self, policy: &Policy) -> bool {
+        self.plan.as_ref().is_some_and(|plan| policy.allowance_of_plan(plan).is_some())
     }
 
     fn of(part: Part) -> Self {
@@ -90,6 +131,7 @@ impl Facts for Caller {
         for ((index, name), part) in names.into_iter().zip(&self.parts) {
             key.push(match part {
                 Part::Address(address) => KeyPart::Address(selector.prefixes.key(*address)),
+                Part::Known(_) => return Err(Fault::WrongCaller.into()),
                 Part::Text(text) if *name == Key::Ip && text.parse::<IpAddr>().is_err() => {
                     return Err(Fault::WrongCaller.into());
                 }

@@ -61,7 +61,7 @@ impl<'a> RequestFacts<'a> {
         }
     }
 
-    fn is_exempt_by(&self, index: usize) -> bool {
+    pub(super) fn is_exempt_by(&self, index: usize) -> bool {
         let ((tried, met), bit) = (self.exemptions.get(), if index < 64 { 1 << index } else { 0 });
         if tried & bit != 0 {
             return met & bit != 0;

@@ -16,7 +16,8 @@ const OTHERS: &str = "(other callers, past the limit of new callers in a day)";
 /// Who a caller is: a name and a text for each part of the policy's key.
 ///
 /// The text is the part's value if the policy's `label` names the part, and otherwise a fingerprint
-/// such as `#3f9a0c51e2b7d846`. A value comes from a request, so escape it for wherever it goes.
+/// such as `#3f9a0c51e2b7d846`. Under a policy with neither `label` nor `meter`, the fingerprint is longer, since
+/// it has to lead to the caller with no list to look in. A value comes from a request, so escape it for wherever it goes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Label(pub(crate) Vec<(String, String)>);
 
@@ -39,20 +40,33 @@ impl Label {
 
     /// Without `texts`, each part shows the fingerprint of the whole key.
     pub(crate) fn of(policy: &ActivePolicy, key: KeyHash, texts: Option<Vec<String>>) -> Self {
-        let parts = policy.definition.key.iter().filter(|part| **part != Key::Global);
         let texts = texts.unwrap_or_else(|| {
             let text = if key == OVERFLOW { OTHERS.to_owned() } else { fingerprint(key) };
-            vec![text; parts.clone().count()]
+            vec![text; policy.definition.key.iter().filter(|part| **part != Key::Global).count()]
         });
-        let entry = |(index, (part, text)): (usize, (&Key, String))| match (part, index) {
-            (Key::Manual, 1..) => (format!("manual-{}", index + 1), text),
-            _ => (part.name().to_owned(), text),
-        };
-        Self(parts.cycle().zip(texts).enumerate().map(entry).collect())
+        Self(part_names(policy).zip(texts).collect())
     }
 
     pub(crate) fn new(policy: &ActivePolicy, key: &[KeyPart<'_>], counters: &dyn Counters) -> Self {
-        Self::of(policy, KeyHash::default(), Some(Self::texts(policy, key, counters)))
+        let mut texts = Self::texts(policy, key, counters);
+        if !policy.definition.lists_callers() {
+            let KeyHash([first, second]) = counters.hash(key);
+            // The fingerprint of a key's only part is the first half of its hash.
+            let rest = if key.len() == 1 {
+                format!("{second:016x}")
+            } else {
+                format!("{first:016x}{second:016x}")
+            };
+            for text in &mut texts {
+                *text += &rest;
+            }
+        }
+        Self(part_names(policy).zip(texts).collect())
+    }
+
+    /// Any other value is shown with its fingerprint, so no caller can choose one that passes for another's.
+    pub(crate) fn shows_as_it_is(text: &str) -> bool {
+        text.chars().count() <= MAX_CHARS && text != OTHERS && Fingerprint::ending(text).is_none()
     }
 
     /// The text of each part of `key`. `counters` make the fingerprints.
@@ -72,9 +86,7 @@ impl Label {
                     address.to_string()
                 }
                 KeyPart::Value(bytes) if is_safe => match str::from_utf8(bytes) {
-                    Ok(text) if text.chars().count() <= MAX_CHARS && text != OTHERS => {
-                        text.to_owned()
-                    }
+                    Ok(text) if Self::shows_as_it_is(text) => text.to_owned(),
                     _ => String::from_utf8_lossy(bytes)
                         .chars()
                         .take(MAX_CHARS)
@@ -88,13 +100,62 @@ impl Label {
     }
 }
 
-/// Such as `tenant=acme route=/orders`, with control characters escaped.
+/// Such as `tenant=acme route=/orders`. A text is quoted where a shell needs that, so it can be pasted into a command.
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let parts: Vec<_> =
-            self.parts().map(|(name, text)| format!("{name}={}", text.escape_debug())).collect();
+            self.parts().map(|(name, text)| format!("{name}={}", for_a_shell(text))).collect();
         if parts.is_empty() { f.write_str("everyone") } else { f.write_str(&parts.join(" ")) }
     }
+}
+
+/// A fingerprint as it is read back from the end of a part's text.
+#[derive(Clone, Copy)]
+pub(crate) struct Fingerprint<'a>(&'a str);
+
+impl<'a> Fingerprint<'a> {
+    pub(crate) fn ending(text: &'a str) -> Option<Self> {
+        let (_, digits) = text.rsplit_once('#')?;
+        let is_hex = digits.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
+        (is_hex && matches!(digits.len(), 16 | 32 | 48)).then_some(Self(digits))
+    }
+
+    /// That of the one part.
+    pub(crate) fn part(self) -> u64 {
+        self.word(0)
+    }
+
+    /// The hash of the whole key, if this is the long form for a key of so many `parts`.
+    pub(crate) fn key(self, parts: usize) -> Option<KeyHash> {
+        let first = usize::from(parts > 1);
+        (self.0.len() == 16 * (first + 2))
+            .then(|| KeyHash([self.word(first), self.word(first + 1)]))
+    }
+
+    fn word(self, index: usize) -> u64 {
+        u64::from_str_radix(&self.0[16 * index..][..16], 16).unwrap_or_default()
+    }
+}
+
+/// The names of the parts of a policy's key. Those of a manual key have no end.
+pub(crate) fn part_names(policy: &ActivePolicy) -> impl Iterator<Item = String> {
+    let is_manual = policy.definition.key == [Key::Manual];
+    let own = policy.definition.key.iter().filter(|part| **part != Key::Global);
+    let further =
+        (2..).take_while(move |_| is_manual).map(|number: u32| format!("manual-{number}"));
+    own.map(|part| part.name().to_owned()).chain(further)
+}
+
+fn for_a_shell(text: &str) -> String {
+    let is_bare = |c: char| c.is_alphanumeric() || "-_./:@#+=%{}".contains(c);
+    let is_printable = |c: char| "'\"\\".contains(c) || c.escape_debug().len() == 1;
+    if text.chars().all(is_bare) && !text.contains("..") {
+        return text.to_owned();
+    }
+    if text.chars().all(is_printable) {
+        return format!("'{}'", text.replace('\'', "'\\''"));
+    }
+    format!("$'{}'", text.as_bytes().escape_ascii())
 }
 
 fn fingerprint(key: KeyHash) -> String {

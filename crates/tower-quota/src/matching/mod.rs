@@ -1,5 +1,6 @@
 //! From a request, or from a handler's [`Caller`], to the charges that it asks of the policies.
 
+mod blocklist;
 mod caller;
 mod conditions;
 mod facts;
@@ -18,21 +19,24 @@ use std::sync::{Arc, Mutex};
 
 use tower_quota_core::{Cost, Counters};
 
+pub(crate) use self::blocklist::{Banned, Blocklist, EVERYWHERE};
 pub use self::caller::Caller;
 pub(crate) use self::grpc_methods::GrpcMethods;
 pub use self::label::Label;
+pub(crate) use self::label::{Fingerprint, part_names};
 use self::request::ClientFinder;
-pub(crate) use self::request::Head;
+pub(crate) use self::request::{Head, OwnedHead};
 pub use self::select::Explanation;
 pub(crate) use self::select::{Refunds, Scope, Unmatched};
 pub(crate) use self::selection::{Account, Charges, Selection};
 pub(crate) use self::selector::{Needs, Selector};
 pub(crate) use self::skip::Forbidden;
 pub use self::skip::{Fault, NoSuchPolicy, Skip};
-use crate::config::{Exemption, Settings};
+use crate::config::{Exemption, Settings, Source};
 use crate::extension::Identity;
 use crate::lock;
 use crate::policies::ActivePolicy;
+use crate::syntax::address::Prefixes;
 use crate::syntax::pattern::{Index, Patterns};
 
 /// The most warnings that are remembered, in case an app makes up names without end.
@@ -45,6 +49,9 @@ pub(crate) struct Matcher {
     counters: Arc<dyn Counters>,
     by_path: Index,
     exemptions: Vec<(Exemption, Patterns)>,
+    identities: Vec<(String, Source)>,
+    /// Each that some policy has.
+    prefixes: Vec<Prefixes>,
     finder: ClientFinder,
     grpc_methods: Arc<GrpcMethods>,
     warned: Mutex<HashSet<String>>,
@@ -58,10 +65,13 @@ impl Matcher {
         counters: Arc<dyn Counters>,
         grpc_methods: Arc<GrpcMethods>,
     ) -> Self {
-        let (mut selectors, mut by_path) = (Vec::new(), Index::default());
+        let (mut selectors, mut by_path, mut prefixes) = (Vec::new(), Index::default(), Vec::new());
         for policy in policies {
             let selector = Selector::new(policy, needs(policy), settings, &selectors);
             by_path.insert(&selector.patterns, policy.index);
+            if !prefixes.contains(&selector.prefixes) {
+                prefixes.push(selector.prefixes);
+            }
             selectors.push(selector);
         }
         let with_patterns =
@@ -71,6 +81,8 @@ impl Matcher {
             counters,
             by_path,
             exemptions: settings.exemptions.iter().map(with_patterns).collect(),
+            identities: settings.identities.clone(),
+            prefixes,
             finder: ClientFinder::new(&settings.client_ip),
             grpc_methods,
             warned: Mutex::default(),

@@ -178,26 +178,41 @@ impl Matcher {
         caller: &Caller,
         policy: &ActivePolicy,
     ) -> Result<Account, Fault> {
-        self.account(caller, &self.selectors[policy.index])
+        let selector = &self.selectors[policy.index];
+        let account = match caller.known() {
+            // The file's overrides are the only values that a hash can be traced to.
+            Some((hash, _)) => {
+                let is_own =
+                    |value: &&KeyPart<'_>| self.counters.hash(std::slice::from_ref(value)) == hash;
+                let key = selector.overridden_values().filter(is_own).cloned().collect();
+                account(caller, selector, key, hash)
+            }
+            None => self.account(caller, selector),
+        };
+        account
             .map_err(|skip| if let Skip::Fault(fault) = skip { fault } else { Fault::WrongCaller })
     }
 
     pub(crate) fn explain(&self, head: Head<'_>) -> Vec<Result<Explanation, Skip>> {
         let view = View::new(&head, &self.finder);
         let facts = RequestFacts::new(self, &view);
-        let explain = |selector| {
+        let explain = |selector: &Selector| {
             facts.applies(selector)?;
+            if selector.policy.is_off() && !selector.policy.forbids {
+                return Err(Skip::Off);
+            }
             let Account { charge, allowance, is_charged, key, .. } =
                 self.account(&facts, selector)?;
             let Charge { limit, cost, priority, .. } = charge;
             match allowance {
-                _ if is_charged => Ok(Explanation { key: key.into_vec(), limit, cost, priority }),
                 Allowance::Blocked => Err(Skip::Blocked),
+                _ if selector.policy.is_off() => Err(Skip::Off),
+                _ if is_charged => Ok(Explanation { key: key.into_vec(), limit, cost, priority }),
                 _ => Err(Skip::Unlimited),
             }
         };
         // A policy applies if it does in any reading.
-        let in_any_reading = |selector| {
+        let in_any_reading = |selector: &Selector| {
             let mut result = explain(selector);
             while facts.readings.advance() {
                 result = result.or_else(|skip| explain(selector).map_err(|_| skip));
@@ -216,8 +231,11 @@ impl Matcher {
         scope: &Scope<'_>,
         selection: &mut Selection,
     ) -> Result<(), Unmatched> {
+        // A second value must not be a way around the bans and the meter, which go on under a switch.
+        let hides_caller =
+            |fault: &Fault| selector.policy.forbids && matches!(fault, Fault::IdentityAmbiguous(_));
         match self.add(facts, selector, scope, selection) {
-            Err(Skip::Fault(fault)) if selector.policy.rule.shadow => {
+            Err(Skip::Fault(fault)) if selector.policy.rule.shadow && !hides_caller(&fault) => {
                 (scope.on_shadow_fault)(&selector.policy, &fault)
             }
             Err(Skip::Fault(fault)) => return Err(Box::new((selector.policy.index, fault))),
@@ -300,17 +318,8 @@ impl Matcher {
     fn account(&self, facts: &impl Facts, selector: &Selector) -> Result<Account, Skip> {
         let mut key = KeyParts::new();
         facts.key(selector, &mut key)?;
-        let allowance = allowance(facts, selector, &key)?;
-        let limit = selector.policy.charged_limit(allowance);
-        let charge = priced(facts, selector, self.counters.hash(&key), limit)?;
-        Ok(Account {
-            charge,
-            allowance,
-            is_charged: limit.is_some(),
-            is_noted: false,
-            is_own: false,
-            key: owned(key),
-        })
+        let hash = self.counters.hash(&key);
+        account(facts, selector, key, hash)
     }
 
     /// A key is hashed once: `earlier` has the request's charges so far.
@@ -340,10 +349,9 @@ impl Matcher {
     #[cold]
     fn note_unconfirmed_method(&self, facts: &RequestFacts<'_>, selection: &mut Selection) {
         facts.assumes_method_exists.set(true);
-        let uncharged = selection.accounts.iter().filter(|account| !account.is_charged);
-        let charges = selection.charges.iter().chain(uncharged.map(|account| &account.charge));
-        let accounts =
-            charges.filter_map(|charge| self.account(facts, &self.selectors[charge.policy]).ok());
+        let accounts = selection
+            .asked()
+            .filter_map(|charge| self.account(facts, &self.selectors[charge.policy]).ok());
         let method = UnconfirmedGrpcMethod::new(
             &self.grpc_methods,
             facts.request.path().sent,
@@ -363,6 +371,25 @@ fn add_usual(selector: &Selector, key: KeyHash, selection: &mut Selection) {
     } else {
         charges.extend([selector.usual.with_key(key)]);
     }
+}
+
+fn account(
+    facts: &impl Facts,
+    selector: &Selector,
+    key: KeyParts<'_>,
+    hash: KeyHash,
+) -> Result<Account, Skip> {
+    let allowance = allowance(facts, selector, &key)?;
+    let limit = selector.policy.charged_limit(allowance);
+    let charge = priced(facts, selector, hash, limit)?;
+    Ok(Account {
+        charge,
+        allowance,
+        is_charged: limit.is_some(),
+        is_noted: false,
+        is_own: false,
+        key: owned(key),
+    })
 }
 
 #[inline]

@@ -72,6 +72,12 @@ impl Selection {
         }
     }
 
+    /// Its charges, and those that an order could yet make of it.
+    pub(crate) fn asked(&self) -> impl Iterator<Item = &Charge> {
+        let uncharged = self.accounts.iter().filter(|account| !account.is_charged);
+        self.charges.iter().chain(uncharged.map(|account| &account.charge))
+    }
+
     /// Its charges, and the copies in its accounts.
     pub(super) fn all_charges(&mut self) -> impl Iterator<Item = &mut Charge> {
         self.charges.iter_mut().chain(self.accounts.iter_mut().map(|account| &mut account.charge))

@@ -115,6 +115,7 @@ impl Selector {
                 && policy.when.is_empty()
                 && exemptions.is_empty(),
             varies: needs.accounts
+                || active.is_off()
                 || !(policy.plans.is_empty()
                     && policy.overrides.0.is_empty()
                     && policy.costs.is_empty()
@@ -221,6 +222,10 @@ impl Selector {
             [part] if !overrides.is_empty() => overrides.get(part).copied(),
             _ => None,
         }
+    }
+
+    pub(super) fn overridden_values(&self) -> impl Iterator<Item = &KeyPart<'static>> {
+        self.overrides.keys()
     }
 
     #[inline]

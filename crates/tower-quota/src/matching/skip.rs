@@ -22,6 +22,8 @@ pub enum Skip {
     Missing,
     /// The caller's plan or override is unlimited.
     Unlimited,
+    /// Its mode is off.
+    Off,
     /// The caller's plan or override is blocked. Unless it is a shadow policy, the request is refused.
     Blocked,
     /// It cannot be applied. Unless it is a shadow policy, the request is refused.

@@ -48,6 +48,14 @@ impl RateLimitLayer {
         Ok(Self(Arc::new(LayerConfig { only: Some(only), ..LayerConfig::clone(&self.0) })))
     }
 
+    /// As [`only`](Self::only), with whichever policies have `before_auth = true`. Put it outside authentication,
+    /// and a reload can add a limit there that also counts the requests which fail it.
+    #[must_use]
+    pub fn before_auth(&self) -> Self {
+        let only = Some(self.0.limiter.subset_before_auth());
+        Self(Arc::new(LayerConfig { only, ..LayerConfig::clone(&self.0) }))
+    }
+
     /// Hands each admitted request a [`Decision`](crate::Decision) extension. It is off by
     /// default, because it costs allocations.
     #[must_use]

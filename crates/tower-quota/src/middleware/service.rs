@@ -39,8 +39,7 @@ where
     #[inline]
     fn call(&mut self, mut request: Request<RequestBody>) -> Self::Future {
         let LayerConfig { limiter, only, with_decision } = &*self.config;
-        match limiter.decide(&Head::of(&request), only.as_deref().map_or(Asker::Layer, Asker::Only))
-        {
+        match limiter.decide(&Head::of(&request), only.as_ref().map_or(Asker::Layer, Asker::Only)) {
             Answer::Ready(Ok(permit)) => {
                 permit.announce(request.extensions_mut(), *with_decision);
                 ResponseFuture::running(self.inner.call(request), permit)

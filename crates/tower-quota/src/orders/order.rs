@@ -5,16 +5,16 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use tower_quota_core::{Micros, Record};
 
-use crate::config::{Allowance, StoredAllowance};
-use crate::matching::Label;
+use crate::config::{Allowance, Mode, StoredAllowance};
+use crate::matching::{EVERYWHERE, Label};
 
 const NEVER: Micros = Micros(1 << 62);
 
-/// A grant, an override or a ban.
+/// A grant, an override, a ban or a switch of mode.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Order {
-    /// The policy's name.
+    /// The policy's name, or [`EVERYWHERE`](Self::EVERYWHERE).
     pub policy: String,
     /// Whom it is for.
     pub caller: Label,
@@ -24,6 +24,8 @@ pub struct Order {
     pub since: SystemTime,
     /// When it ends, unless it lasts until it is lifted.
     pub until: Option<SystemTime>,
+    /// What was [noted](crate::Limiter::noted) with it.
+    pub note: Option<String>,
     /// The length of the period that a grant was given for, or zero for a month or another kind of order.
     pub(crate) period: Micros,
     /// A time in UTC at which a grant's fixed window had yet to open, so that `until` may not be its end.
@@ -40,6 +42,8 @@ pub enum OrderKind {
     Override(Allowance),
     /// Every request is refused with 403.
     Ban,
+    /// The policy is in this mode for everyone, whatever the file says.
+    Mode(Mode),
 }
 
 impl OrderKind {
@@ -48,11 +52,12 @@ impl OrderKind {
             Self::Grant(_) => b'g',
             Self::Override(_) => b'o',
             Self::Ban => b'b',
+            Self::Mode(_) => b'm',
         }
     }
 }
 
-/// Times are microseconds of UTC. It has one of `ban`, `grant` and `override`.
+/// Times are microseconds of UTC. It has one of `ban`, `grant`, `mode` and `override`.
 #[derive(Default, Serialize, Deserialize)]
 struct Stored {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -60,6 +65,11 @@ struct Stored {
     caller: Vec<(String, String)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     grant: Option<u64>,
+    /// The policy's name and its mode.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mode: Option<(String, String)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    note: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     r#override: Option<StoredAllowance>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -71,11 +81,35 @@ struct Stored {
 }
 
 impl Order {
+    /// The `policy` of a [ban everywhere](crate::Limiter::ban_everywhere).
+    pub const EVERYWHERE: &str = EVERYWHERE;
+
+    pub(crate) fn new(
+        policy: &str,
+        caller: Label,
+        kind: OrderKind,
+        now: Micros,
+        until: Option<Micros>,
+    ) -> Self {
+        let (since, until) = (system_time(now), until.map(system_time));
+        Self {
+            policy: policy.to_owned(),
+            caller,
+            kind,
+            since,
+            until,
+            note: None,
+            period: Micros::ZERO,
+            unopened: None,
+        }
+    }
+
     /// The store may drop the record once the order has been over for `lingers`.
     pub(super) fn to_record(&self, id: Vec<u8>, lingers: Micros) -> Record {
         let until = self.until.map(utc);
         let mut stored = Stored {
             caller: self.caller.0.clone(),
+            note: self.note.clone(),
             since: utc(self.since).0,
             until: until.map(|until| until.0),
             ..Stored::default()
@@ -89,6 +123,9 @@ impl Order {
                 stored.r#override = Some(StoredAllowance::of(allowance))
             }
             OrderKind::Ban => stored.ban = Some(true),
+            OrderKind::Mode(mode) => {
+                stored.mode = Some((self.policy.clone(), mode.name().to_owned()))
+            }
         }
         Record {
             id,
@@ -101,13 +138,15 @@ impl Order {
     /// `None` for a kind that another release has written.
     pub(super) fn from_record(policy: &str, record: &Record) -> Option<Self> {
         let stored: Stored = serde_json::from_slice(&record.value).ok()?;
-        let kind = match (stored.grant, stored.r#override, stored.ban) {
+        let kind = match (stored.grant, stored.r#override, &stored.mode, stored.ban) {
             (Some(amount), ..) => OrderKind::Grant(amount),
-            (_, Some(allowance), _) => OrderKind::Override(allowance.read()?),
+            (_, Some(allowance), ..) => OrderKind::Override(allowance.read()?),
+            (.., Some((_, mode)), _) => OrderKind::Mode(Mode::from_name(mode)?),
             (.., ban) => ban.map(|_| OrderKind::Ban)?,
         };
         Some(Self {
-            policy: policy.to_owned(),
+            policy: stored.mode.map_or_else(|| policy.to_owned(), |(name, _)| name),
+            note: stored.note,
             caller: Label(stored.caller),
             kind,
             since: system_time(Micros(stored.since)),

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use tower_quota_core::{Algorithm, Counters, Limit, Micros, Period, Rule};
 
-use crate::config::{Allowance, Policy};
+use crate::config::{Allowance, Mode, Policy};
 use crate::telemetry::Instruments;
 
 /// Stands for a policy's name in any letter case, and is quicker to compare.
@@ -24,13 +24,15 @@ pub(crate) struct ActivePolicy {
     /// Stands for it among the orders and in the ledger, and outlasts a change of limit or algorithm.
     pub(crate) id: u64,
     pub(crate) name_hash: NameHash,
-    /// Without the overrides: a second copy of thousands would be waste.
+    /// With the mode that is in force, and without the overrides: a second copy of thousands would be waste.
     pub(crate) definition: Policy,
     pub(crate) rule: Rule,
     pub(crate) limit: Limit,
     pub(crate) unit: String,
     /// Admitted responses show it.
     pub(crate) is_advertised: bool,
+    /// It refuses banned and blocked callers. A switch can bring that about, but never ends it.
+    pub(crate) forbids: bool,
     /// How long a request may wait for charges in flight to be refunded.
     pub(crate) refund_wait: Micros,
     /// A handler has named it in a check.
@@ -39,13 +41,21 @@ pub(crate) struct ActivePolicy {
 }
 
 impl ActivePolicy {
-    pub(crate) fn new(index: usize, policy: &Policy, rule: Rule, counters: &dyn Counters) -> Self {
+    /// `policy` is as the file has it, and `mode` as it may have been switched.
+    pub(crate) fn new(
+        index: usize,
+        policy: &Policy,
+        mode: Mode,
+        rule: Rule,
+        counters: &dyn Counters,
+    ) -> Self {
         let name = policy.name.to_ascii_lowercase();
         Self {
             index,
             id: counters.hash(&[(*name).into(), (*rule.key).into()]).0[0],
             name_hash: NameHash::of(&name),
-            definition: Policy { overrides: <_>::default(), ..policy.clone() },
+            definition: Policy { overrides: <_>::default(), mode, ..policy.clone() },
+            forbids: policy.mode == Mode::Enforce || mode == Mode::Enforce,
             limit: policy.effective_limit(),
             unit: policy.effective_unit().to_owned(),
             is_advertised: policy.advertise && !rule.shadow && !policy.is_adaptive(),
@@ -62,6 +72,11 @@ impl ActivePolicy {
     #[inline]
     pub(crate) fn name(&self) -> &str {
         &self.definition.name
+    }
+
+    #[inline]
+    pub(crate) fn is_off(&self) -> bool {
+        self.definition.mode == Mode::Off
     }
 
     #[inline]
@@ -92,12 +107,15 @@ impl ActivePolicy {
         }
     }
 
-    /// The limit that a caller with `allowance` is charged under, if it is charged.
+    /// The limit that a caller with `allowance` is charged under, if it is charged. To a policy that is off,
+    /// every caller is unlimited.
     #[inline]
     pub(crate) fn charged_limit(&self, allowance: Allowance) -> Option<Limit> {
         let unlimited = match allowance {
-            Allowance::Limited(limit) if !limit.is_unlimited() => return Some(limit),
-            Allowance::Limited(limit) => limit,
+            Allowance::Limited(limit) if !limit.is_unlimited() && !self.is_off() => {
+                return Some(limit);
+            }
+            Allowance::Limited(limit) => limit.unlimited(),
             Allowance::Unlimited => self.limit.unlimited(),
             Allowance::Blocked => return None,
         };

@@ -39,6 +39,7 @@ pub(super) enum Cause {
         policy: usize,
         why: Forbidden,
     },
+    BannedEverywhere,
     /// The policy is given by name, since it may not exist.
     Fault {
         policy: String,
@@ -114,10 +115,14 @@ impl Responder {
         Refusal::logged(self, Cause::Fault { policy, fault, detail })
     }
 
-    /// `None` under a shadow policy, which only reports it.
+    pub(crate) fn banned_everywhere(self: &Arc<Self>) -> Refusal {
+        Refusal::logged(self, Cause::BannedEverywhere)
+    }
+
+    /// `None` under a policy that the file does not enforce.
     pub(crate) fn forbidden(self: &Arc<Self>, index: usize, why: Forbidden) -> Option<Refusal> {
         let policy = self.policy(index);
-        if policy.rule.shadow {
+        if !policy.forbids {
             report_shadow_refusal(policy, forbidden_words(why).0, None);
             return None;
         }

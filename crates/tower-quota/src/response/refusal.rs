@@ -15,7 +15,7 @@ use super::cause::{
 use super::headers::{NO_STORE, write_retry_after};
 use super::ready::ReadyRefusal;
 use super::{BodyHook, Responder};
-use crate::matching::Head;
+use crate::matching::{EVERYWHERE, Forbidden, Head};
 
 /// Why a request was refused.
 ///
@@ -75,13 +75,14 @@ impl Refusal {
         self.terms().1
     }
 
-    /// The name of the policy, or of the one with the longest wait.
+    /// The name of the policy, or of the one with the longest wait. It is `*` for a ban everywhere.
     pub fn policy(&self) -> &str {
         match &self.0.cause {
             Cause::Verdicts { policy, .. }
             | Cause::Unavailable { policy }
             | Cause::Overloaded { policy, .. }
             | Cause::Forbidden { policy, .. } => self.0.responder.policy(*policy).name(),
+            Cause::BannedEverywhere => EVERYWHERE,
             Cause::Fault { policy, .. } => policy,
         }
     }
@@ -108,6 +109,9 @@ impl Refusal {
             Cause::Fault { detail, .. } => return Problem { detail, ..problem },
             Cause::Forbidden { why, .. } => {
                 return Problem { detail: forbidden_words(*why).1, ..problem };
+            }
+            Cause::BannedEverywhere => {
+                return Problem { detail: forbidden_words(Forbidden::Banned).1, ..problem };
             }
             Cause::Unavailable { .. } => {
                 return Problem { detail: "The rate limiter cannot reach its store.", ..problem };
@@ -232,6 +236,9 @@ impl Refusal {
             Cause::Verdicts { policy, verdict, .. } => verdict_terms(reason(policy), *verdict),
             Cause::Unavailable { .. } => UNAVAILABLE,
             Cause::Forbidden { why, .. } => (StatusCode::FORBIDDEN, forbidden_words(*why).0),
+            Cause::BannedEverywhere => {
+                (StatusCode::FORBIDDEN, forbidden_words(Forbidden::Banned).0)
+            }
             Cause::Overloaded { policy, .. } => (StatusCode::SERVICE_UNAVAILABLE, reason(policy)),
             Cause::Fault { fault, .. } => fault_terms(fault),
         }
@@ -250,7 +257,7 @@ impl Refusal {
             Cause::Verdicts { verdict, .. } => wait(*verdict),
             Cause::Unavailable { .. } => Some(Micros::SECOND),
             Cause::Overloaded { wait, .. } => Some(*wait),
-            Cause::Forbidden { .. } | Cause::Fault { .. } => None,
+            Cause::Forbidden { .. } | Cause::BannedEverywhere | Cause::Fault { .. } => None,
         }
     }
 }

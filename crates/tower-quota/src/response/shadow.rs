@@ -20,11 +20,17 @@ pub(super) fn report_shadow_verdict(Wording { policy, reason, .. }: &Wording, ou
 }
 
 pub(super) fn report_shadow_refusal(policy: &ActivePolicy, reason: &str, retry_after: Option<u64>) {
+    if policy.is_off() {
+        return;
+    }
     policy.instruments.count(Counted::ShadowRefused);
     tracing::info!(target: "tower_quota", policy = policy.name(), reason, retry_after, shadow = true, "request would be refused");
 }
 
 pub(crate) fn report_shadow_fault(policy: &ActivePolicy, fault: &Fault) {
+    if policy.is_off() {
+        return;
+    }
     policy.instruments.count(Counted::ShadowRefused);
     let (policy, reason) = (policy.name(), fault_terms(fault).1);
     tracing::info!(target: "tower_quota", policy, reason, shadow = true, "request would be refused: {fault}");

@@ -57,7 +57,7 @@ struct Waiting {
 
 impl Shedders {
     pub(super) fn open(&self, policy: &Policy, clock: &Arc<dyn Clock>) -> Arc<Shedder> {
-        let (mut all, is_shadow) = (lock(&self.0), policy.mode == Mode::Shadow);
+        let (mut all, is_shadow) = (lock(&self.0), policy.mode != Mode::Enforce);
         all.retain(|_, shedder| shedder.strong_count() > 0);
         let known = all.entry((policy.name.to_ascii_lowercase(), is_shadow)).or_default();
         let shedder = known.upgrade().unwrap_or_else(|| {

@@ -11,12 +11,29 @@ use crate::matching::{Caller, Label};
 use crate::policies::ActivePolicy;
 use crate::usage::Note;
 
+/// Where a caller's limit comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LimitSource {
+    /// The policy's `limit`.
+    Policy,
+    /// One of its `plans`.
+    Plan,
+    /// Its `overrides`.
+    File,
+    /// The app, with [`Identity::with_limit`](crate::Identity::with_limit) or [`Caller::limit`].
+    App,
+    /// An [override](crate::Limiter::set_override) from support.
+    Override,
+}
+
 /// A caller, with what the app gave and the store remembers put together.
 #[derive(Clone)]
 pub(super) struct KnownCaller {
     pub(super) label: Label,
     pub(super) charge: Charge,
     pub(super) allowance: Allowance,
+    pub(super) source: LimitSource,
     pub(super) is_plan_known: bool,
     /// Its note in the policy's book, if it has one.
     pub(super) note: Option<Note>,
@@ -34,6 +51,7 @@ impl KnownCaller {
                 policy.definition.effective_cost(),
             ),
             allowance: policy.limit.into(),
+            source: LimitSource::Policy,
             is_plan_known: true,
             note: None,
         }
@@ -52,6 +70,11 @@ impl KnownCaller {
             let noted = profile.allowance.and_then(|allowance| policy.accepted(allowance));
             // What the file blocks now stays blocked, whatever the caller had.
             let noted = noted.filter(|_| self.allowance != Allowance::Blocked);
+            self.source = match noted {
+                Some(_) if profile.is_own => LimitSource::App,
+                Some(_) if self.source != LimitSource::File => LimitSource::Plan,
+                _ => self.source,
+            };
             (self.allowance, self.is_plan_known) = (noted.unwrap_or(self.allowance), true);
             self.charge.limit = policy.charged_limit(self.allowance).unwrap_or(policy.limit);
         }
@@ -71,11 +94,20 @@ impl Snapshot {
     ) -> Result<KnownCaller, LimiterError> {
         let policy = self.matcher.find(policy)?;
         let account = self.matcher.account_of(caller, policy).map_err(LimiterError::Caller)?;
-        let is_plan_known = caller.has_allowance()
-            || policy.definition.plans.is_empty()
-            || self.matcher.selectors[policy.index].overridden(&account.key).is_some();
+        let is_in_file = self.matcher.selectors[policy.index].overridden(&account.key).is_some();
+        let is_plan_known =
+            caller.has_allowance() || policy.definition.plans.is_empty() || is_in_file;
+        let source = match caller.own_allowance().and_then(|own| policy.accepted(own)) {
+            Some(own) if own == account.allowance => LimitSource::App,
+            _ if is_in_file => LimitSource::File,
+            _ if caller.has_plan_of(&policy.definition) => LimitSource::Plan,
+            _ => LimitSource::Policy,
+        };
         Ok(KnownCaller {
-            label: self.label(policy, &account.key),
+            label: caller
+                .known()
+                .map_or_else(|| self.label(policy, &account.key), |(_, label)| label.clone()),
+            source,
             charge: account.charge,
             allowance: account.allowance,
             is_plan_known,

@@ -1,18 +1,23 @@
 //! What support and billing ask of a [`Limiter`]: orders, where a caller stands, and usage. No request comes here.
 
+mod general;
 mod known_caller;
 mod orders;
 mod pages;
 mod standing;
+mod values;
+mod why;
 
 use std::ops::Deref;
 use std::sync::Arc;
 
 use tower_quota_core::{KeyPart, Micros};
 
+pub use self::known_caller::LimitSource;
+pub use self::orders::Noted;
 pub use self::pages::{Cursor, DailyUsage, Page};
 pub use self::standing::Usage;
-use crate::limiter::{Compiled, Limiter};
+use crate::limiter::{Compiled, Limiter, LimiterError};
 use crate::matching::Label;
 use crate::policies::ActivePolicy;
 use crate::usage::Book;
@@ -23,6 +28,12 @@ struct Snapshot(Arc<Compiled>);
 impl Snapshot {
     fn of(limiter: &Limiter) -> Self {
         Self(limiter.compiled())
+    }
+
+    /// With the orders loaded, and the modes as they are switched.
+    async fn switched(limiter: &Limiter) -> Result<Self, LimiterError> {
+        limiter.compiled().orders.load().await?;
+        Ok(Self(limiter.switched()))
     }
 
     fn utc(&self) -> Micros {

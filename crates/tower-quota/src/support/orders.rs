@@ -6,15 +6,23 @@ use tower_quota_core::{Algorithm, MAX_COUNT, Micros};
 
 use super::Snapshot;
 use super::known_caller::KnownCaller;
-use crate::config::Allowance;
+use crate::config::{Allowance, Mode};
 use crate::limiter::{Limiter, LimiterError};
 use crate::matching::{Caller, Fault};
-use crate::orders::{Order, OrderKind, granted, system_time};
+use crate::orders::{Order, OrderKind, Subject, granted, system_time};
 use crate::usage::window_end;
+
+/// In characters.
+const MAX_NOTE: usize = 500;
 
 /// Each of these is in force on every instance within a second. It is kept in Redis or the store
 /// file, and nothing evicts it.
 impl Limiter {
+    /// Keeps `note`, of up to 500 characters, with an order: `limiter.noted("ticket 41").ban(..)`.
+    pub fn noted<'a>(&'a self, note: &'a str) -> Noted<'a> {
+        Noted { limiter: self, note }
+    }
+
     /// Gives a caller `amount` extra units until its fixed or sliding window ends or, under another algorithm,
     /// for the length of one period. Grants add up.
     pub async fn grant(
@@ -23,7 +31,93 @@ impl Limiter {
         caller: impl Into<Caller>,
         amount: u64,
     ) -> Result<(), LimiterError> {
+        self.noted("").grant(policy, caller, amount).await
+    }
+
+    /// Takes back a caller's grants. What it has spent of them stays spent.
+    pub async fn revoke_grants(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+    ) -> Result<bool, LimiterError> {
+        self.lift(policy, caller.into(), OrderKind::Grant(0)).await
+    }
+
+    /// Gives a caller `allowance` in place of any other, for `span` or until it is lifted. The caller
+    /// keeps its spending, so a limit needs a period that the policy uses.
+    pub async fn set_override(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+        allowance: impl Into<Allowance>,
+        span: Option<Duration>,
+    ) -> Result<(), LimiterError> {
+        self.noted("").set_override(policy, caller, allowance, span).await
+    }
+
+    /// Ends a caller's override. Returns whether it had one.
+    pub async fn lift_override(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+    ) -> Result<bool, LimiterError> {
+        self.lift(policy, caller.into(), OrderKind::Override(Allowance::Unlimited)).await
+    }
+
+    /// Refuses a caller's requests under this policy with 403, for `span` or until [`unban`](Self::unban).
+    pub async fn ban(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+        span: Option<Duration>,
+    ) -> Result<(), LimiterError> {
+        self.noted("").ban(policy, caller, span).await
+    }
+
+    /// Ends a caller's ban. Returns whether it had one.
+    pub async fn unban(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+    ) -> Result<bool, LimiterError> {
+        self.lift(policy, caller.into(), OrderKind::Ban).await
+    }
+
+    /// The orders in force: switches and bans everywhere, and then by policy. Each group is from the oldest.
+    pub async fn orders(&self) -> Result<Vec<Order>, LimiterError> {
+        Ok(self.compiled().orders.list().await?)
+    }
+
+    /// Deletes the caller's orders that are of the same kind as `like`.
+    async fn lift(
+        &self,
+        policy: &str,
+        caller: Caller,
+        like: OrderKind,
+    ) -> Result<bool, LimiterError> {
         let snapshot = Snapshot::of(self);
+        let KnownCaller { charge, .. } = snapshot.as_given(policy, &caller)?;
+        Ok(snapshot.orders.lift(snapshot.orders.subject(&charge), like).await?)
+    }
+}
+
+/// Gives orders that keep a note, from [`Limiter::noted`].
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Noted<'a> {
+    pub(super) limiter: &'a Limiter,
+    note: &'a str,
+}
+
+impl Noted<'_> {
+    /// As [`Limiter::grant`].
+    pub async fn grant(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+        amount: u64,
+    ) -> Result<(), LimiterError> {
+        let snapshot = Snapshot::of(self.limiter);
         let found = snapshot.look_up(policy, &caller.into()).await?;
         let (policy, rule) =
             (&snapshot.policies[found.charge.policy], &snapshot.policies[found.charge.policy].rule);
@@ -65,23 +159,11 @@ impl Limiter {
             Algorithm::SlidingWindow => (Micros((now.0 / period.0 + 1) * period.0), period),
             _ => (now + period, Micros::ZERO),
         };
-        Ok(snapshot
-            .orders
-            .give(&charge, &Order { until: Some(system_time(until)), ..order }, lingers)
-            .await?)
+        order.until = Some(system_time(until));
+        self.give(&snapshot, snapshot.orders.subject(&charge), order, lingers).await
     }
 
-    /// Takes back a caller's grants. What it has spent of them stays spent.
-    pub async fn revoke_grants(
-        &self,
-        policy: &str,
-        caller: impl Into<Caller>,
-    ) -> Result<bool, LimiterError> {
-        self.lift(policy, caller.into(), OrderKind::Grant(0)).await
-    }
-
-    /// Gives a caller `allowance` in place of any other, for `span` or until it is lifted. The caller
-    /// keeps its spending, so a limit needs a period that the policy uses.
+    /// As [`Limiter::set_override`].
     pub async fn set_override(
         &self,
         policy: &str,
@@ -89,7 +171,7 @@ impl Limiter {
         allowance: impl Into<Allowance>,
         span: Option<Duration>,
     ) -> Result<(), LimiterError> {
-        let (snapshot, allowance) = (Snapshot::of(self), allowance.into());
+        let (snapshot, allowance) = (Snapshot::of(self.limiter), allowance.into());
         let found = snapshot.look_up(policy, &caller.into()).await?;
         let policy = &snapshot.policies[found.charge.policy];
         require(
@@ -118,77 +200,52 @@ impl Limiter {
             }
         }
         let order = snapshot.order(&found, OrderKind::Override(allowance), snapshot.after(span)?);
-        Ok(snapshot.orders.give(&found.charge, &order, Micros::ZERO).await?)
+        self.give(&snapshot, snapshot.orders.subject(&found.charge), order, Micros::ZERO).await
     }
 
-    /// Ends a caller's override. Returns whether it had one.
-    pub async fn lift_override(
-        &self,
-        policy: &str,
-        caller: impl Into<Caller>,
-    ) -> Result<bool, LimiterError> {
-        self.lift(policy, caller.into(), OrderKind::Override(Allowance::Unlimited)).await
-    }
-
-    /// Refuses a caller's requests under this policy with 403, for `span` or until [`unban`](Self::unban).
+    /// As [`Limiter::ban`].
     pub async fn ban(
         &self,
         policy: &str,
         caller: impl Into<Caller>,
         span: Option<Duration>,
     ) -> Result<(), LimiterError> {
-        let snapshot = Snapshot::of(self);
+        let snapshot = Snapshot::of(self.limiter);
         let found = snapshot.as_given(policy, &caller.into())?;
+        let index = found.charge.policy;
         require(
-            !snapshot.policies[found.charge.policy].rule.shadow,
-            "a shadow policy refuses nobody; ban the caller under another",
+            snapshot.source.settings().policies[index].mode == Mode::Enforce
+                || self.limiter.mode(policy).await? == Mode::Enforce,
+            "a shadow policy refuses nobody, nor does one that the file has off; ban the caller under another, or everywhere",
         )?;
         let order = snapshot.order(&found, OrderKind::Ban, snapshot.after(span)?);
-        Ok(snapshot.orders.give(&found.charge, &order, Micros::ZERO).await?)
+        self.give(&snapshot, snapshot.orders.subject(&found.charge), order, Micros::ZERO).await
     }
 
-    /// Ends a caller's ban. Returns whether it had one.
-    pub async fn unban(
+    pub(super) async fn give(
         &self,
-        policy: &str,
-        caller: impl Into<Caller>,
-    ) -> Result<bool, LimiterError> {
-        self.lift(policy, caller.into(), OrderKind::Ban).await
-    }
-
-    /// The grants, overrides and bans in force, by policy and then from the oldest.
-    pub async fn orders(&self) -> Result<Vec<Order>, LimiterError> {
-        Ok(self.compiled().orders.list().await?)
-    }
-
-    /// Deletes the caller's orders that are of the same kind as `like`.
-    async fn lift(
-        &self,
-        policy: &str,
-        caller: Caller,
-        like: OrderKind,
-    ) -> Result<bool, LimiterError> {
-        let snapshot = Snapshot::of(self);
-        let KnownCaller { charge, .. } = snapshot.as_given(policy, &caller)?;
-        Ok(snapshot.orders.lift(&charge, like).await?)
+        snapshot: &Snapshot,
+        subject: Subject,
+        order: Order,
+        lingers: Micros,
+    ) -> Result<(), LimiterError> {
+        require(self.note.chars().count() <= MAX_NOTE, "a note has at most 500 characters")?;
+        let note = Some(self.note.trim().to_owned()).filter(|note| !note.is_empty());
+        Ok(snapshot.orders.give(subject, &Order { note, ..order }, lingers).await?)
     }
 }
 
 impl Snapshot {
     fn order(&self, found: &KnownCaller, kind: OrderKind, until: Option<Micros>) -> Order {
         let is_grant = matches!(kind, OrderKind::Grant(_));
+        let policy = self.policies[found.charge.policy].name();
         Order {
-            policy: self.policies[found.charge.policy].name().to_owned(),
-            caller: found.label.clone(),
-            kind,
-            since: system_time(self.utc()),
-            until: until.map(system_time),
             period: if is_grant { found.charge.limit.period().length() } else { Micros::ZERO },
-            unopened: None,
+            ..Order::new(policy, found.label.clone(), kind, self.utc(), until)
         }
     }
 
-    fn after(&self, span: Option<Duration>) -> Result<Option<Micros>, LimiterError> {
+    pub(super) fn after(&self, span: Option<Duration>) -> Result<Option<Micros>, LimiterError> {
         require(span != Some(Duration::ZERO), "the duration has to be more than zero")?;
         Ok(span.map(|span| self.utc() + span.into()))
     }

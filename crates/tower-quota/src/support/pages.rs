@@ -91,12 +91,11 @@ impl Limiter {
     ) -> Result<DailyUsage, LimiterError> {
         let (snapshot, days) = (Snapshot::of(self), half_open(&days)?);
         let policy = snapshot.matcher.find(policy)?;
-        let caller =
-            snapshot.matcher.account_of(&caller.into(), policy).map_err(LimiterError::Caller)?;
+        let caller = snapshot.as_given(policy.name(), &caller.into())?;
         let (book, keeper, key) =
             (snapshot.metered_book(policy).await?, &snapshot.books.keeper, caller.charge.key);
         let account = keeper.account(&book, key, keeper.note(&book, key).await?, days).await?;
-        Ok(DailyUsage::of(&account, || snapshot.label(policy, &caller.key)))
+        Ok(DailyUsage::of(&account, || caller.label))
     }
 
     /// Adds to the ledger what instances of release 0.2 have served beside this release, and returns how many

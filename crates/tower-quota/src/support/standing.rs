@@ -8,12 +8,12 @@ use tower_quota_core::ledger::OVERFLOW;
 use tower_quota_core::{Adjust, Answer, Charge, Day, Micros, Outcome, Reply, StoreError, TimeZone};
 
 use super::Snapshot;
-use super::known_caller::KnownCaller;
+use super::known_caller::{KnownCaller, LimitSource};
 use super::pages::{Cursor, Page};
-use crate::config::Allowance;
+use crate::config::{Allowance, Mode};
 use crate::extension::Standing;
 use crate::limiter::{Limiter, LimiterError};
-use crate::matching::{Caller, Label};
+use crate::matching::{Caller, Label, part_names};
 use crate::orders::{Order, OrderEffect, OrderKind, system_time};
 use crate::usage::{Account, Book, Note, Part, Profile, REFUSED, Sighting, USED, window_end};
 
@@ -24,11 +24,19 @@ const ASKED_AHEAD: usize = 500;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {
+    /// The policy's name.
+    pub policy: String,
+    /// The policy's mode, as it may have been switched.
+    pub mode: Mode,
     /// Who it is.
     pub caller: Label,
     /// What its plan or an override gives it, before grants. `None` if that depends on a plan which
     /// was neither given nor recorded; `standing` then assumes the policy's own limit.
     pub allowance: Option<Allowance>,
+    /// Where `allowance` comes from.
+    pub limit_source: LimitSource,
+    /// Whether a request would be refused now.
+    pub is_refused: bool,
     /// `None` if it is unlimited and not metered. If it is banned or blocked, nothing remains.
     pub standing: Option<Standing>,
     /// Under `meter`, the period of `standing.used`, if that is of whole days or a fixed window.
@@ -42,7 +50,7 @@ pub struct Usage {
     /// How often the policy has refused it in this period, or today if the period is shorter. `None`
     /// unless the policy has `label` or `meter`.
     pub refusals: Option<u64>,
-    /// Its grants, override and ban.
+    /// Its grants, override and ban. [`Limiter::usage`] adds its bans everywhere, and the policy's switch.
     pub orders: Vec<Order>,
     /// Whether the store has anything on it. If not, it has never been seen, or not since its quota refilled.
     pub is_seen: bool,
@@ -74,14 +82,9 @@ impl Limiter {
         policy: &str,
         caller: impl Into<Caller>,
     ) -> Result<Usage, LimiterError> {
-        let snapshot = Snapshot::of(self);
-        let found = snapshot.look_up(policy, &caller.into()).await?;
-        let (mut account, key) = (Account::default(), found.charge.key);
-        if let Some(book) = snapshot.books.of(found.charge.policy) {
-            let days = snapshot.first_day(book, &found.charge, found.note.as_ref())..Day(u32::MAX);
-            account = snapshot.books.keeper.account(book, key, found.note.clone(), days).await?;
-        }
-        Ok(snapshot.report(snapshot.ask(found), &account).await?.0)
+        let (caller, snapshot) = (caller.into(), Snapshot::switched(self).await?);
+        let values = caller.named_texts(part_names(snapshot.matcher.find(policy)?));
+        snapshot.usage(policy, &caller, &values).await
     }
 
     /// The usage of every caller of a policy with `label` or `meter`, in no order. For very many, read it
@@ -150,9 +153,7 @@ impl Limiter {
         let snapshot = Snapshot::of(self);
         let found = snapshot.look_up(policy, &caller.into()).await?;
         let (charge, policy) = (found.charge, &snapshot.policies[found.charge.policy]);
-        for limit in snapshot.one_limit_per_period(policy, Some(charge.limit)) {
-            let mut reset = Charge::new(charge.policy, charge.key, limit, 0);
-            reset.billing_day = charge.billing_day;
+        for reset in snapshot.charge_for_each_period(&found) {
             snapshot.counters.adjust(&reset, Adjust::Reset).await?;
         }
         snapshot.orders.free_grants_from_their_window(&charge).await?;
@@ -165,9 +166,65 @@ impl Limiter {
         }
         Ok(())
     }
+
+    /// Lifts the block that `block_for` has put on a caller, and keeps its spending. If that still leaves no
+    /// room, its next request starts a new block. Returns whether it was blocked.
+    pub async fn unblock(
+        &self,
+        policy: &str,
+        caller: impl Into<Caller>,
+    ) -> Result<bool, LimiterError> {
+        let snapshot = Snapshot::of(self);
+        let found = snapshot.look_up(policy, &caller.into()).await?;
+        let mut was_blocked = false;
+        for charge in snapshot.charge_for_each_period(&found).filter(|charge| !charge.is_slot()) {
+            // Only a block refuses a request that costs nothing.
+            let is_refused = async || {
+                Ok::<_, StoreError>(snapshot.counters.peek(&charge).await?.verdict.is_refusal())
+            };
+            if is_refused().await? {
+                snapshot.counters.adjust(&charge, Adjust::Unblock).await?;
+                was_blocked |= !is_refused().await?;
+            }
+        }
+        Ok(was_blocked)
+    }
 }
 
 impl Snapshot {
+    /// `values` are all that is known of the caller, by name.
+    pub(super) async fn usage(
+        &self,
+        policy: &str,
+        caller: &Caller,
+        values: &[(String, String)],
+    ) -> Result<Usage, LimiterError> {
+        let found = self.look_up(policy, caller).await?;
+        let (mut account, key) = (Account::default(), found.charge.key);
+        if let Some(book) = self.books.of(found.charge.policy) {
+            let days = self.first_day(book, &found.charge, found.note.as_ref())..Day(u32::MAX);
+            account = self.books.keeper.account(book, key, found.note.clone(), days).await?;
+        }
+        let (mut usage, _) = self.report(self.ask(found), &account).await?;
+        let bans = self.bans_everywhere_of(values);
+        if !bans.is_empty() {
+            usage.forbid();
+        }
+        usage.orders.extend(bans.into_iter().chain(self.switch_of(policy)));
+        Ok(usage)
+    }
+
+    /// Each costs nothing.
+    fn charge_for_each_period(&self, found: &KnownCaller) -> impl Iterator<Item = Charge> {
+        let Charge { policy, key, limit, billing_day, .. } = found.charge;
+        let own = found.allowance.limit().unwrap_or(limit);
+        self.one_limit_per_period(&self.policies[policy], Some(own)).into_iter().map(move |limit| {
+            let mut charge = Charge::new(policy, key, limit, 0);
+            charge.billing_day = billing_day;
+            charge
+        })
+    }
+
     /// No report on this caller goes back further.
     fn first_day(&self, book: &Book, charge: &Charge, note: Option<&Note>) -> Day {
         let (now, period) = (self.utc(), charge.limit.period());
@@ -219,10 +276,7 @@ impl Snapshot {
         if effect.charged == Ok(None) && policy.definition.is_metered() {
             (charge.limit, outcome.standing) = (charge.limit.unlimited(), Some(<_>::default()));
         }
-        let mut standing = Standing::of(policy.name(), &charge, &outcome);
-        if let Some(standing) = standing.as_mut().filter(|_| effect.charged.is_err()) {
-            (standing.remaining, standing.retry_after) = (0, None);
-        }
+        let standing = Standing::of(policy.name(), &charge, &outcome);
         let is_overridden =
             effect.in_force.iter().any(|order| matches!(order.kind, OrderKind::Override(_)));
         let has_spent = |standing: &Standing| {
@@ -230,7 +284,11 @@ impl Snapshot {
         };
         let mut usage = Usage {
             is_seen: found.note.is_some() || standing.as_ref().is_some_and(has_spent),
+            policy: policy.name().to_owned(),
+            mode: policy.definition.mode,
             caller: found.label,
+            limit_source: if is_overridden { LimitSource::Override } else { found.source },
+            is_refused: outcome.verdict.is_refusal() && !policy.rule.shadow,
             allowance: (found.is_plan_known || is_overridden).then_some(effect.allowance),
             standing,
             period: None,
@@ -240,6 +298,10 @@ impl Snapshot {
             refusals: None,
             orders: effect.in_force,
         };
+        if effect.charged.is_err() {
+            usage.forbid();
+            usage.is_refused = policy.forbids;
+        }
         let Some(book) = self.books.of(policy.index) else { return Ok((usage, false)) };
         let since = match sighting.period.is_dated() {
             true => usage.read_periods(book, account, &sighting),
@@ -259,6 +321,33 @@ impl Snapshot {
 }
 
 impl Usage {
+    /// Of a caller who has these bans everywhere, and a key under no policy.
+    pub(super) fn banned(orders: Vec<Order>) -> Option<Self> {
+        Some(Self {
+            policy: Order::EVERYWHERE.to_owned(),
+            mode: Mode::Enforce,
+            caller: orders.first()?.caller.clone(),
+            allowance: Some(Allowance::Unlimited),
+            limit_source: LimitSource::Policy,
+            is_refused: true,
+            standing: None,
+            period: None,
+            previous_period: None,
+            days: None,
+            previous_days: None,
+            refusals: None,
+            orders,
+            is_seen: true,
+        })
+    }
+
+    fn forbid(&mut self) {
+        self.is_refused = true;
+        if let Some(standing) = &mut self.standing {
+            (standing.remaining, standing.retry_after) = (0, None);
+        }
+    }
+
     /// Fills in what the ledger has for a period of whole days, and returns the first day that this covers.
     fn read_periods(&mut self, book: &Book, account: &Account, sighting: &Sighting) -> Day {
         let zone: &TimeZone = &book.zone;

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::{IpNet, Ipv4Net};
 
 /// An address as one number, with IPv4 in its mapped form. Unlike an `IpAddr`, it is passed in registers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Bits(u128);
 
 impl Bits {
@@ -67,6 +67,38 @@ impl Ranges {
     }
 }
 
+/// The same for thousands of ranges: those of IPv4 and those of IPv6, each in order and without overlaps.
+#[derive(Debug, Default)]
+pub(crate) struct SortedRanges([Vec<[Bits; 2]>; 2]);
+
+impl SortedRanges {
+    pub(crate) fn new(ranges: Vec<IpNet>) -> Self {
+        let mut families = <[Vec<[Bits; 2]>; 2]>::default();
+        for range in IpNet::aggregate(&ranges) {
+            families[usize::from(range.addr().is_ipv4())]
+                .push([range.network().into(), range.broadcast().into()]);
+        }
+        for family in &mut families {
+            family.sort_unstable();
+        }
+        Self(families)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.iter().all(Vec::is_empty)
+    }
+
+    /// As [`is_within`].
+    pub(crate) fn hold(&self, address: IpAddr) -> bool {
+        let contain = |address: Bits| {
+            let family = &self.0[usize::from(address.is_v4())];
+            let next = family.partition_point(|[_, last]| *last < address);
+            family.get(next).is_some_and(|[first, _]| *first <= address)
+        };
+        contain(address.into()) || address.is_ipv6() && contain(Prefixes::EXACT.key(address).into())
+    }
+}
+
 /// How many leading bits of an address make a caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Prefixes {
@@ -75,6 +107,19 @@ pub(crate) struct Prefixes {
 }
 
 impl Prefixes {
+    const EXACT: Self = Self { v4: 32, v6: 128 };
+
+    /// The addresses that are the same caller as `address`.
+    pub(crate) fn range(self, address: IpAddr) -> IpNet {
+        let key = self.key(address);
+        let bits = match address {
+            _ if key.is_ipv4() => self.v4,
+            IpAddr::V6(v6) if carried(v6).is_none() => self.v6,
+            _ => 128,
+        };
+        IpNet::new(key, bits).unwrap_or(key.into())
+    }
+
     /// The value of the `ip` key for `address`.
     #[inline(always)]
     pub(crate) fn key(self, address: IpAddr) -> IpAddr {
@@ -140,7 +185,7 @@ pub(crate) fn is_private(address: IpAddr) -> bool {
 /// Whether `address`, or the IPv4 address that it carries, is in one of `ranges`. This is for
 /// imposing a limit: trust and exemptions go by the address alone.
 pub(crate) fn is_within(address: IpAddr, ranges: &[IpNet]) -> bool {
-    let caller = Prefixes { v4: 32, v6: 128 }.key(address);
+    let caller = Prefixes::EXACT.key(address);
     ranges.iter().any(|range| range.contains(&address) || range.contains(&caller))
 }
 

@@ -63,6 +63,7 @@ impl Stepper<'_> {
                 let rare = record.rare.get_or_insert_default();
                 rare.excused_until = rare.excused_until.max(self.now.monotonic + span);
             }
+            Adjust::Unblock => record.blocked_until = Micros::ZERO,
             Adjust::Reset => self.reset(),
             Adjust::Hold(_) => record.in_flight += 1,
             Adjust::Release(_) => {

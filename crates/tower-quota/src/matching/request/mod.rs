@@ -26,6 +26,26 @@ pub(crate) struct Head<'a> {
     is_rewritten: bool,
 }
 
+/// A copy, for a request that has to wait before it is read.
+pub(crate) struct OwnedHead {
+    request: Request<()>,
+    is_rewritten: bool,
+}
+
+impl OwnedHead {
+    pub(crate) fn new(head: &Head<'_>) -> Self {
+        let mut request = Request::new(());
+        (*request.method_mut(), *request.uri_mut()) = (head.method.clone(), head.uri.clone());
+        (*request.headers_mut(), *request.extensions_mut()) =
+            (head.headers.clone(), head.extensions.clone());
+        Self { request, is_rewritten: head.is_rewritten }
+    }
+
+    pub(crate) fn head(&self) -> Head<'_> {
+        Head { is_rewritten: self.is_rewritten, ..Head::of(&self.request) }
+    }
+}
+
 impl<'a> Head<'a> {
     #[inline]
     pub(crate) fn of<B>(request: &'a Request<B>) -> Self {

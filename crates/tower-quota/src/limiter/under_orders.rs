@@ -1,0 +1,91 @@
+//! The seam before matching, for a request that may meet orders: it waits for them if they are not known, goes
+//! by the modes as they are switched, and refuses a caller who is banned everywhere.
+
+use std::sync::Arc;
+
+use tower_quota_core::Answer;
+
+use super::Limiter;
+use super::admit::{Decided, ask, resolved};
+use super::state::{Asker, RequestState, Unannounced};
+use crate::matching::{Caller, Head, OwnedHead, Selection};
+
+impl Limiter {
+    #[inline(never)]
+    pub(super) fn decide_under_orders(
+        &self,
+        mut state: Unannounced,
+        head: &Head<'_>,
+        asker: Asker<'_>,
+    ) -> Answer<Decided> {
+        self.follow_switches(&mut state);
+        let selected = state.select(head, asker);
+        let (compiled, is_unmatched) = (&state.compiled, state.selection.asked().next().is_none());
+        // Health checks must not keep an idle instance asking its store for orders.
+        if is_unmatched && compiled.matcher.is_exempt(head) {
+            return ask(state, Some(head));
+        }
+        if compiled.orders.are_awaited_by(state.selection.asked()) {
+            return self.decide_again(state, OwnedHead::new(head), asker);
+        }
+        let blocklist = &compiled.orders.general().general.blocklist;
+        if !blocklist.is_empty() && compiled.matcher.is_banned(head, blocklist) {
+            return Answer::Ready(Err(state.refuse(compiled.responder.banned_everywhere())));
+        }
+        match selected {
+            Ok(()) => ask(state, Some(head)),
+            Err(unmatched) => Answer::Ready(Err(state.refuse_unmatched(*unmatched))),
+        }
+    }
+
+    /// The orders may change which policies apply, so the request is matched anew once they are loaded.
+    #[cold]
+    fn decide_again(
+        &self,
+        mut state: Unannounced,
+        head: OwnedHead,
+        asker: Asker<'_>,
+    ) -> Answer<Decided> {
+        let only = if let Asker::Only(subset) = asker { Some(Arc::clone(subset)) } else { None };
+        let limiter = self.clone();
+        Answer::Pending(Box::pin(async move {
+            state.compiled.orders.load_or_go_without().await;
+            state.selection = Selection::new();
+            let usual = if state.in_handler { Asker::Handler } else { Asker::Layer };
+            let decided = limiter.decide_under_orders(
+                state,
+                &head.head(),
+                only.as_ref().map_or(usual, Asker::Only),
+            );
+            resolved(decided).await
+        }))
+    }
+
+    /// The same for a handler's checks.
+    #[cold]
+    pub(super) fn check_again(
+        &self,
+        state: Unannounced,
+        checks: &[(&str, Caller)],
+    ) -> Answer<Decided> {
+        let checks: Vec<_> =
+            checks.iter().map(|(name, caller)| (name.to_string(), caller.clone())).collect();
+        let limiter = self.clone();
+        Answer::Pending(Box::pin(async move {
+            state.compiled.orders.load_or_go_without().await;
+            let decided =
+                limiter.decide_for(checks.iter().map(|(name, caller)| (&**name, caller.clone())));
+            resolved(decided).await
+        }))
+    }
+
+    /// An inner layer keeps the version that the request began with.
+    pub(super) fn follow_switches(&self, state: &mut RequestState) {
+        let orders = &state.compiled.orders;
+        if orders.general().general.switches != orders.switches
+            && !state.outers().any(|outer| state.shares_limiter(outer))
+        {
+            state.compiled = self.switched();
+        }
+    }
+}
