@@ -233,7 +233,7 @@ async fn batch_gets_past_the_burst_with_no_refusal() {
     let metrics = text(saas.get("/metrics")).await;
     assert!(
         metrics.contains(r#"{policy="per-ip",outcome="admitted"} 60"#)
-            && !metrics.contains("refused")
+            && metrics.lines().all(|line| !line.contains("refused\"") || line.ends_with(" 0"))
     );
 }
 

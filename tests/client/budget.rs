@@ -25,6 +25,14 @@ fn shared(url: &str) -> RedisStore {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_budget_is_no_policy_in_the_metrics() {
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    assert_eq!(silent().send(&with(budget("100/min")), &get("/")).await.1, None);
+    assert_eq!(recorder.handle().render(), "");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_budget_keeps_its_margin_in_every_period() {
     let network = silent().with_latency(1, 1);
     network.load(&with(budget("100/min").margin(20)), 64, 300, |_| get("/")).await;

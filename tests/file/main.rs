@@ -6,6 +6,7 @@ mod damage;
 mod displaced;
 mod processes;
 mod restarts;
+mod telemetry;
 mod visits;
 
 use std::path::PathBuf;

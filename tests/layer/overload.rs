@@ -117,6 +117,10 @@ async fn a_surge_is_shed_from_the_heaviest_caller_and_spends_no_quota() {
             "tower_quota_shed_total{{policy=\"p\",priority=\"normal\"}} {}",
             shed.len() + 160 - served(&quiet)
         ),
+        &format!(
+            "tower_quota_refusals_total{{policy=\"p\",outcome=\"refused\",reason=\"overloaded\"}} {}",
+            shed.len() + 160 - served(&quiet)
+        ),
         "tower_quota_adaptive_limit{policy=\"p\"}",
         "tower_quota_in_flight{policy=\"p\"} 0",
         "tower_quota_queue_seconds_count{policy=\"p\"}",

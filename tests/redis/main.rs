@@ -30,6 +30,7 @@ mod servers;
 mod settings;
 mod spending;
 mod stress;
+mod telemetry;
 mod upgrade;
 
 use std::sync::Arc;

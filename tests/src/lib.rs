@@ -8,6 +8,7 @@ pub mod process;
 pub mod proxy;
 pub mod redis;
 pub mod remote;
+pub mod scrape;
 pub mod server;
 
 use proptest::test_runner::{Config, RngSeed};

@@ -93,6 +93,7 @@ impl Budget {
         let rule = |(limit, name): (&Limit, &str)| {
             let mut rule = Rule::new(name, self.algorithm.for_limit(limit));
             (rule.key, rule.on_failure) = (self.unit.to_ascii_lowercase(), self.on_failure);
+            rule.internal = true;
             rule
         };
         let rules: Vec<_> = limits.iter().zip(POLICIES).map(rule).collect();

@@ -40,6 +40,8 @@ mod state;
 mod store;
 mod sync;
 mod tally;
+#[cfg(feature = "metrics")]
+mod telemetry;
 mod tiered;
 mod time;
 
@@ -74,5 +76,10 @@ pub mod internal {
 
     pub mod overload {
         pub use crate::overload::*;
+    }
+
+    #[cfg(feature = "metrics")]
+    pub mod telemetry {
+        pub use crate::telemetry::*;
     }
 }

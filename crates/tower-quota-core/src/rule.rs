@@ -157,6 +157,8 @@ pub struct Rule {
     /// A process may take a share of a busy key's quota ahead. It does so as one refundable charge,
     /// which a standing does not count as used.
     pub leases: bool,
+    /// It is no policy that the app has named, so no metric shows it.
+    pub internal: bool,
     pub(crate) observer: Observer,
 }
 
@@ -191,6 +193,7 @@ impl Rule {
             timezone: None,
             keeps_previous: false,
             leases: false,
+            internal: false,
             observer: Observer::default(),
         }
     }

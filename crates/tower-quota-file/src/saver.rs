@@ -99,9 +99,15 @@ impl Saver {
             }
             _ => {}
         }
-        #[cfg(feature = "metrics")]
-        metrics::gauge!("tower_quota_file_saved").set(u8::from(!self.is_behind));
+        self.report_metrics();
         result.map_err(|error| StoreError::new(format!("cannot save {:?}: {error}", self.path)))
+    }
+
+    pub(crate) fn report_metrics(&self) {
+        #[cfg(feature = "metrics")]
+        tower_quota_core::internal::telemetry::FILE_SAVED
+            .declare(&[])
+            .set(u8::from(!self.is_behind));
     }
 
     /// A file that has had to be made from nothing gets all that is in memory.

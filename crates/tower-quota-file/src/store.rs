@@ -206,6 +206,7 @@ impl Store for FileStore {
         *lock(&self.0.lists.opened) = Some((rules.to_vec(), Arc::clone(&memory)));
         // If this fails, so does the next save, which is logged.
         drop(lock(&self.0.saver).look_again());
+        lock(&self.0.saver).report_metrics();
         Arc::new(Opened { memory, rules: rules.to_vec(), file: Arc::clone(&self.0) })
     }
 

@@ -123,7 +123,12 @@ impl<'a> Driver<'a> {
     async fn drive(mut self) {
         let (link, routes) = (self.link, self.routes);
         let send = async |lane: u16, Outgoing { slot, journal, invocation }| {
-            (lane, journal, routes.run(slot, &invocation).await)
+            let timer = link.health.instruments.time_call();
+            let result = routes.run(slot, &invocation).await;
+            if !matches!(result, Err(Unanswered::NotRun)) {
+                timer.record();
+            }
+            (lane, journal, result)
         };
         let (mut calls, mut table) = (FuturesUnordered::new(), routes.subscribe());
         let (mut tick, mut overdue) = (pin!(sleep(TICK)), pin!(sleep(Duration::ZERO)));

@@ -7,6 +7,7 @@ use redis::{ErrorKind, RedisError};
 
 use crate::config::RedisConfig;
 use crate::lock;
+use crate::telemetry::Instruments;
 
 /// Why Redis cannot be used.
 #[derive(Clone, Debug)]
@@ -107,15 +108,23 @@ pub(crate) struct Health {
     losses: [Repeated; Loss::ALL.len()],
     full: Repeated,
     evicts: std::sync::OnceLock<()>,
+    pub(crate) instruments: Instruments,
 }
 
 impl Health {
+    /// Makes every series exist. It is repeated, since the app may install its recorder later.
+    pub(crate) fn declare_metrics(&self) {
+        self.instruments.declare(Loss::ALL.map(|loss| loss.words().0));
+        let state = lock(&self.state);
+        if *state != State::Starting {
+            self.instruments.set_up(*state == State::Up);
+        }
+    }
+
     pub(crate) fn lost(&self, loss: Loss, count: usize) {
         let (cause, message) = loss.words();
-        #[cfg(feature = "metrics")]
         if count > 0 {
-            metrics::counter!("tower_quota_redis_lost_total", "cause" => cause)
-                .increment(count as u64);
+            self.instruments.lost(cause, count);
         }
         if let Some(count) = self.losses[loss as usize].add(count) {
             tracing::error!(target: "tower_quota", cause, count, "{message}");
@@ -123,10 +132,9 @@ impl Health {
     }
 
     /// Reports the size of the backlog, and the losses that have not been logged yet.
-    #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
     pub(crate) fn backlog(&self, records: usize) {
-        #[cfg(feature = "metrics")]
-        metrics::gauge!("tower_quota_redis_backlog").set(records as f64);
+        self.declare_metrics();
+        self.instruments.set_backlog(records);
         Loss::ALL.into_iter().for_each(|loss| self.lost(loss, 0));
     }
 
@@ -156,8 +164,7 @@ impl Health {
         if std::mem::replace(&mut *state, next) == next {
             return;
         }
-        #[cfg(feature = "metrics")]
-        metrics::gauge!("tower_quota_redis_up").set(u8::from(next == State::Up));
+        self.instruments.set_up(next == State::Up);
         match failure {
             None => tracing::info!(target: "tower_quota", "Redis is available; limits are shared"),
             Some(Failure::Credentials) => tracing::error!(

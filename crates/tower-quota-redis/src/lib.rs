@@ -39,6 +39,7 @@ mod routes;
 mod script;
 mod sets;
 mod store;
+mod telemetry;
 mod tls;
 
 pub use config::{RedisConfig, RedisConfigError};

@@ -72,6 +72,7 @@ pub fn simulated(config: RedisConfig, clock: Arc<dyn Clock>) -> RedisStore {
 impl Store for RedisStore {
     fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
         let link = Arc::clone(&self.in_use.0);
+        link.health.declare_metrics();
         let hash_key = blake3::derive_key("tower-quota partition 1", link.config.prefix.as_bytes());
         Arc::new(Handle(Arc::new(Opened {
             link,

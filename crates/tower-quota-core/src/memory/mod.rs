@@ -98,12 +98,12 @@ impl MemoryStore {
     }
 
     /// The table of the rules with this identity.
-    fn table(&self, identity: String, name: &str, max_keys: usize) -> Arc<Table> {
+    fn table(&self, identity: String, max_keys: usize) -> Arc<Table> {
         let Tables { by_identity, serial, sweeper, saved, .. } = &*self.0;
         let mut by_identity = lock(by_identity);
         by_identity.get(&identity).and_then(Weak::upgrade).unwrap_or_else(|| {
             let table =
-                Arc::new(Table::new(serial.fetch_add(1, Relaxed), name, max_keys, saved.is_some()));
+                Arc::new(Table::new(serial.fetch_add(1, Relaxed), max_keys, saved.is_some()));
             sweeper.add(&table);
             if let Some(saved) = saved {
                 lock(saved).push(Saved { identity: identity.clone(), table: Arc::clone(&table) });
@@ -117,8 +117,9 @@ impl MemoryStore {
         lock(&self.0.by_identity).retain(|_, table| table.strong_count() > 0);
         let tables = |rule: &Rule| {
             [rule.algorithm, Algorithm::FixedWindow].map(|algorithm| {
-                let table = self.table(rule.identity_under(algorithm), &rule.name, rule.max_keys);
+                let table = self.table(rule.identity_under(algorithm), rule.max_keys);
                 table.set_max_keys(rule.max_keys);
+                table.gauges.open(rule, table.len.load(Relaxed));
                 table
             })
         };

@@ -35,8 +35,7 @@ impl Saved {
 
     /// The keys of the rule with this identity, to restore them before it is opened.
     pub fn to_restore(store: &MemoryStore, identity: &str) -> Self {
-        let name = identity.split(':').next().unwrap_or_default();
-        let table = store.table(identity.to_owned(), name, DEFAULT_MAX_KEYS);
+        let table = store.table(identity.to_owned(), DEFAULT_MAX_KEYS);
         Self { identity: identity.to_owned(), table }
     }
 

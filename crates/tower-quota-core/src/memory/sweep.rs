@@ -113,7 +113,7 @@ mod tests {
 
     #[test]
     fn a_round_takes_many_requests_and_gives_the_room_back() {
-        let table = Arc::new(Table::new(0, "p", 1_000_000, false));
+        let table = Arc::new(Table::new(0, 1_000_000, false));
         for key in (0..40_000u64).map(|key| key.wrapping_mul(0x9e37_79b9_7f4a_7c15)) {
             table.lock(key).visit(true, |_, _| Visited::unchanged(true));
         }
@@ -130,7 +130,7 @@ mod tests {
 
     #[test]
     fn a_round_over_keys_that_are_all_in_use_ends_after_a_sample() {
-        let table = Arc::new(Table::new(0, "p", 1_000_000, false));
+        let table = Arc::new(Table::new(0, 1_000_000, false));
         let rule = crate::Rule::new("p", crate::Algorithm::TokenBucket);
         let charge = crate::Charge::new(0, crate::KeyHash([0; 2]), "1/day".parse().unwrap(), 1);
         for key in (0..40_000u64).map(|key| key.wrapping_mul(0x9e37_79b9_7f4a_7c15)) {

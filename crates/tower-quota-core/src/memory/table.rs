@@ -62,7 +62,7 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub(super) fn new(id: u64, name: &str, max_keys: usize, is_saved: bool) -> Self {
+    pub(super) fn new(id: u64, max_keys: usize, is_saved: bool) -> Self {
         Self {
             id,
             maps: Maps::new(maps_for(max_keys)),
@@ -70,7 +70,7 @@ impl Table {
             len: AtomicUsize::new(0),
             insertions: AtomicU32::new(0),
             eviction_cursor: Mutex::new(0),
-            gauges: Gauges::new(name),
+            gauges: Gauges::new(),
             changes: is_saved.then(Mutex::default),
         }
     }

@@ -39,7 +39,7 @@ impl Request {
             self.fall_back(&error)?;
             if failure.replace(error).is_none() {
                 #[cfg(feature = "metrics")]
-                metrics::counter!("tower_quota_redis_fallbacks_total").increment(1);
+                crate::telemetry::REDIS_FALLBACKS.series(&[]).increment(1);
             }
         }
         if self.is_refused() {

@@ -167,13 +167,14 @@ impl Tiers {
     fn count_units(&self, share: &Share, has_ended: bool) {
         #[cfg(feature = "metrics")]
         {
-            let (policy, size) = (&self.rules[share.charge.policy].name, share.charge.cost);
-            let held = metrics::gauge!("tower_quota_lease_held_units", "policy" => policy.clone());
-            metrics::counter!("tower_quota_lease_calls_total", "policy" => policy.clone())
-                .increment(1);
+            use crate::telemetry::{LEASE_CALLS, LEASE_HELD_UNITS, LEASE_RETURNED_UNITS};
+
+            let policy = [("policy", &*self.rules[share.charge.policy].name)];
+            let (held, size) = (LEASE_HELD_UNITS.series(&policy), share.charge.cost);
+            LEASE_CALLS.series(&policy).increment(1);
             if has_ended {
                 held.decrement(size as f64);
-                metrics::counter!("tower_quota_lease_returned_units_total", "policy" => policy.clone()).increment(size - share.drawn);
+                LEASE_RETURNED_UNITS.series(&policy).increment(size - share.drawn);
             } else {
                 held.increment(size as f64);
             }

@@ -19,6 +19,7 @@ mod validate_billing;
 mod validate_matching;
 mod validate_policy;
 mod values;
+mod version;
 
 pub(crate) use allowance::StoredAllowance;
 pub use allowance::{Allowance, Overrides};

@@ -65,6 +65,7 @@ impl Delivery {
                 // No policy can have such a name.
                 let mut rule = Rule::new(format!("{}#events", own.name), Algorithm::TokenBucket);
                 (rule.key, rule.max_keys, rule.local) = (own.key.clone(), own.max_keys, own.local);
+                rule.internal = true;
                 rules.push(rule);
             }
         }

@@ -14,6 +14,7 @@ use crate::orders::Orders;
 use crate::policies::{ActivePolicy, Policies};
 use crate::response::{BodyHook, Responder};
 use crate::shedding::{Shedders, Shedding};
+use crate::telemetry::Telemetry;
 use crate::usage::{Bookkeeper, Books};
 
 use super::per_key::{KeyLock, PerKey};
@@ -32,6 +33,7 @@ pub(crate) struct Shared {
     pub(super) refund_queues: Arc<RefundQueues>,
     grpc_methods: Arc<GrpcMethods>,
     shedders: Shedders,
+    pub(super) telemetry: Telemetry,
     pub(super) body_hook: Arc<ArcSwapOption<BodyHook>>,
 }
 
@@ -55,6 +57,7 @@ impl Shared {
             refund_queues: Arc::default(),
             grpc_methods: Arc::default(),
             shedders: Shedders::default(),
+            telemetry: Telemetry::new(may_be_remote),
             body_hook: Arc::default(),
         }
     }
@@ -85,8 +88,9 @@ impl Compiled {
             settings.policies.iter().map(|policy| policy.rule(settings)).collect();
         let claims = shared.delivery.add_claims(settings, &mut rules);
         let counters = shared.store.open(&rules);
-        let activate =
-            |(index, (policy, rule))| Arc::new(ActivePolicy::new(index, policy, rule, &*counters));
+        let activate = |(index, (policy, rule))| {
+            Arc::new(ActivePolicy::new(index, policy, rule, &*counters, &shared.telemetry))
+        };
         let policies: Vec<_> =
             settings.policies.iter().zip(rules).enumerate().map(activate).collect();
         let has_queues = policies.iter().any(|policy| policy.rule.max_wait > Micros::ZERO);

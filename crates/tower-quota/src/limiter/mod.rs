@@ -97,6 +97,7 @@ impl LimiterBuilder {
         let store = self.store.unwrap_or_else(|| self.policies.storage.store(settings, &clock));
         let store = Tiered::around(store, Arc::clone(&clock));
         let shared = Arc::new(Shared::new(store, self.may_be_remote, clock, self.event_hook));
+        shared.telemetry.in_force(settings);
         let compiled = ArcSwap::from_pointee(Compiled::new(self.policies, Arc::clone(&shared)));
         // This also connects to a remote store, so that the first request need not wait for that.
         if tokio::runtime::Handle::try_current().is_ok() {

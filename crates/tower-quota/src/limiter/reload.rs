@@ -33,6 +33,7 @@ impl Limiter {
     /// that is dropped before its first check still answers later ones.
     pub fn reload(&self, policies: Policies) -> Result<(), LimiterError> {
         let (mut named, old) = (lock(&self.0.named), self.compiled());
+        let attempt = self.0.shared.telemetry.reloading();
         let (before, after) = (old.source.settings(), policies.settings());
         named.subsets.retain(|subset| subset.strong_count() > 0);
         for subset in named.subsets.iter().filter_map(Weak::upgrade) {
@@ -65,6 +66,7 @@ impl Limiter {
         for policy in checked.iter().filter_map(|policy| new.matcher.find(policy.name()).ok()) {
             policy.is_checked.store(true, Relaxed);
         }
+        attempt.applied(new.source.settings());
         self.0.compiled.store(Arc::new(new));
         Ok(())
     }

@@ -12,7 +12,6 @@ use super::seams::{Streams, is_billed_at_end};
 use super::state::RequestState;
 use crate::extension::{Answered, RunningCost};
 use crate::response::Refusal;
-use crate::telemetry::Counted;
 
 impl Permit {
     /// Gives each charge whose unit `cost` names that final price, and keeps the others as they are.
@@ -209,7 +208,7 @@ impl Permit {
         if cfg!(feature = "metrics") {
             for (policy, ..) in self.decided().filter(|(.., outcome)| !outcome.verdict.is_refusal())
             {
-                policy.instruments.count(Counted::Admitted);
+                policy.instruments.admitted();
             }
         }
     }

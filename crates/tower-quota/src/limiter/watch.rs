@@ -84,7 +84,8 @@ impl Limiter {
                     if candidate.take().is_some_and(|candidate| candidate == text) && !writing {
                         match self.apply(path, &text) {
                             Ok(()) => {
-                                tracing::info!(target: "tower_quota", file = ?path, "policies reloaded")
+                                let version = self.policies().settings().version();
+                                tracing::info!(target: "tower_quota", file = ?path, version, "policies reloaded")
                             }
                             Err(error) => {
                                 tracing::error!(target: "tower_quota", "the old policies stay: {error}")
@@ -103,11 +104,9 @@ impl Limiter {
     }
 
     fn apply(&self, path: &Path, text: &Result<String, ConfigError>) -> Result<(), LimiterError> {
-        self.reload(Policies::from_file_text(
-            path,
-            text.as_ref().map_err(Clone::clone)?,
-            &process_env,
-        )?)
+        let text = text.as_ref().map_err(Clone::clone);
+        let loaded = text.and_then(|text| Policies::from_file_text(path, text, &process_env));
+        self.reload(loaded.inspect_err(|_| self.0.shared.telemetry.reload_failed())?)
     }
 }
 

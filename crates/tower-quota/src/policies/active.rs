@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use tower_quota_core::{Algorithm, Counters, Limit, Micros, Period, Rule};
 
 use crate::config::{Allowance, Policy};
-use crate::telemetry::Instruments;
+use crate::telemetry::{Instruments, Telemetry};
 
 /// Stands for a policy's name in any letter case, and is quicker to compare.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,7 +39,13 @@ pub(crate) struct ActivePolicy {
 }
 
 impl ActivePolicy {
-    pub(crate) fn new(index: usize, policy: &Policy, rule: Rule, counters: &dyn Counters) -> Self {
+    pub(crate) fn new(
+        index: usize,
+        policy: &Policy,
+        rule: Rule,
+        counters: &dyn Counters,
+        telemetry: &Telemetry,
+    ) -> Self {
         let name = policy.name.to_ascii_lowercase();
         Self {
             index,
@@ -54,7 +60,7 @@ impl ActivePolicy {
                 false => Micros::ZERO,
             },
             is_checked: false.into(),
-            instruments: Instruments::new(&policy.name),
+            instruments: telemetry.instruments(policy),
             rule,
         }
     }

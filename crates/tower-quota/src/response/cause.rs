@@ -12,7 +12,7 @@ use super::headers::Shown;
 use super::refusal::Refusal;
 use super::shadow::{report_shadow_refusal, report_shadow_verdict};
 use crate::matching::{Fault, Forbidden};
-use crate::telemetry::Counted;
+use crate::telemetry;
 
 pub(super) const UNAVAILABLE: (StatusCode, &str) =
     (StatusCode::SERVICE_UNAVAILABLE, "limiter-unavailable");
@@ -60,7 +60,8 @@ impl Responder {
         };
         // A cost that is too large comes first, since no wait helps; then the longest wait.
         let gravity = |verdict| wait(verdict).map_or((true, Micros::ZERO), |wait| (false, wait));
-        let (mut gravest, mut violated) = (None::<(usize, Verdict)>, SmallVec::new());
+        let mut gravest = None::<(usize, Verdict)>;
+        let mut violated = SmallVec::<[(usize, _); 3]>::new();
         for (charge, outcome) in charges.iter().zip(outcomes) {
             if self.policy(charge.policy).rule.shadow {
                 report_shadow_verdict(&self.wordings[charge.policy], outcome);
@@ -80,7 +81,9 @@ impl Responder {
         }
         let (policy, verdict) = gravest?;
         for &(policy, _) in &violated {
-            self.policy(policy).instruments.count(Counted::Refused);
+            // Either all of them find the cost too large, or none does.
+            let wording = &self.wordings[policy];
+            wording.policy.instruments.refused(verdict_terms(&wording.reason, verdict).1);
         }
         Some(Refusal::logged(self, Cause::Verdicts { policy, verdict, violated }))
     }
@@ -89,7 +92,7 @@ impl Responder {
     fn unavailable(self: &Arc<Self>, charges: &[Charge], error: &StoreError) -> Option<Refusal> {
         let failed = charges.iter().filter(|charge| error.concerns(charge));
         for charge in failed.clone() {
-            self.policy(charge.policy).instruments.count(Counted::Refused);
+            self.policy(charge.policy).instruments.refused(UNAVAILABLE.1);
         }
         Some(Refusal::logged(
             self,
@@ -100,8 +103,9 @@ impl Responder {
     #[cold]
     pub(crate) fn fault(self: &Arc<Self>, name: &str, fault: Fault) -> Refusal {
         let mut policies = self.wordings.iter().map(|wording| &wording.policy);
-        if let Some(policy) = policies.find(|policy| policy.name().eq_ignore_ascii_case(name)) {
-            policy.instruments.count(Counted::Refused);
+        match policies.find(|policy| policy.name().eq_ignore_ascii_case(name)) {
+            Some(policy) => policy.instruments.refused(fault_terms(&fault).1),
+            None => telemetry::refused_under_unknown_policy(),
         }
         // How to fix a misconfiguration is for the server's log, not for callers.
         let detail = match fault_terms(&fault).0 {
@@ -121,7 +125,7 @@ impl Responder {
             report_shadow_refusal(policy, forbidden_words(why).0, None);
             return None;
         }
-        policy.instruments.count(Counted::Refused);
+        policy.instruments.refused(forbidden_words(why).0);
         Some(Refusal::logged(self, Cause::Forbidden { policy: index, why }))
     }
 

@@ -6,7 +6,6 @@ use super::Wording;
 use super::cause::{UNAVAILABLE, fault_terms, seconds, verdict_terms, wait};
 use crate::matching::Fault;
 use crate::policies::ActivePolicy;
-use crate::telemetry::Counted;
 
 pub(super) fn report_shadow_verdict(Wording { policy, reason, .. }: &Wording, outcome: &Outcome) {
     let (reason, retry_after) = match outcome.standing {
@@ -20,12 +19,12 @@ pub(super) fn report_shadow_verdict(Wording { policy, reason, .. }: &Wording, ou
 }
 
 pub(super) fn report_shadow_refusal(policy: &ActivePolicy, reason: &str, retry_after: Option<u64>) {
-    policy.instruments.count(Counted::ShadowRefused);
+    policy.instruments.shadow_refused(reason);
     tracing::info!(target: "tower_quota", policy = policy.name(), reason, retry_after, shadow = true, "request would be refused");
 }
 
 pub(crate) fn report_shadow_fault(policy: &ActivePolicy, fault: &Fault) {
-    policy.instruments.count(Counted::ShadowRefused);
-    let (policy, reason) = (policy.name(), fault_terms(fault).1);
-    tracing::info!(target: "tower_quota", policy, reason, shadow = true, "request would be refused: {fault}");
+    let reason = fault_terms(fault).1;
+    policy.instruments.shadow_refused(reason);
+    tracing::info!(target: "tower_quota", policy = policy.name(), reason, shadow = true, "request would be refused: {fault}");
 }

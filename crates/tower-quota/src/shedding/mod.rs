@@ -43,7 +43,7 @@ impl Shedding {
         clock: &Arc<dyn Clock>,
     ) -> Option<Arc<Self>> {
         let open = |policy: &Arc<ActivePolicy>| {
-            policy.definition.is_adaptive().then(|| shedders.open(&policy.definition, clock))
+            policy.definition.is_adaptive().then(|| shedders.open(policy, clock))
         };
         let all: Vec<_> = policies.iter().map(open).collect();
         all.iter().any(Option::is_some).then(|| Arc::new(Self(all)))

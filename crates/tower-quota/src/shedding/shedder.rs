@@ -10,9 +10,10 @@ use tower_quota_core::internal::overload::{Arrival, Ending, Gate, Place, Seat, T
 use tower_quota_core::{Answer, Clock, Micros, Outcome, Standing};
 
 use super::processor::Processor;
-use crate::config::{Mode, Policy};
+use crate::config::Mode;
 use crate::lock;
-use crate::telemetry::{Counted, Instruments};
+use crate::policies::ActivePolicy;
+use crate::telemetry::GateInstruments;
 
 /// Shedding has ended when nothing has been shed for this long.
 const QUIET: Micros = Micros::from_seconds(2);
@@ -28,7 +29,7 @@ pub(super) struct Shedder {
     is_limiting: AtomicBool,
     processor: Arc<Processor>,
     clock: Arc<dyn Clock>,
-    instruments: Instruments,
+    instruments: GateInstruments,
 }
 
 #[derive(Default)]
@@ -56,7 +57,8 @@ struct Waiting {
 }
 
 impl Shedders {
-    pub(super) fn open(&self, policy: &Policy, clock: &Arc<dyn Clock>) -> Arc<Shedder> {
+    pub(super) fn open(&self, active: &ActivePolicy, clock: &Arc<dyn Clock>) -> Arc<Shedder> {
+        let policy = &active.definition;
         let (mut all, is_shadow) = (lock(&self.0), policy.mode == Mode::Shadow);
         all.retain(|_, shedder| shedder.strong_count() > 0);
         let known = all.entry((policy.name.to_ascii_lowercase(), is_shadow)).or_default();
@@ -68,10 +70,11 @@ impl Shedders {
                 is_limiting: false.into(),
                 processor: Arc::default(),
                 clock: Arc::clone(clock),
-                instruments: Instruments::new(&policy.name),
+                instruments: GateInstruments::new(&active.instruments),
             })
         });
         *known = Arc::downgrade(&shedder);
+        shedder.instruments.follow(&active.instruments);
         let mut state = lock(&shedder.state);
         (state.gate.ceiling, state.gate.is_shadow) =
             (policy.ceiling().unwrap_or(u64::MAX), is_shadow);
@@ -154,12 +157,7 @@ impl Shedder {
         drop(state);
         for Turn { waiter, priority, seat } in turns {
             if seat.is_none() {
-                self.instruments.shed(priority);
-                self.instruments.count(if self.is_shadow {
-                    Counted::ShadowRefused
-                } else {
-                    Counted::Refused
-                });
+                self.instruments.shed(priority, self.is_shadow);
             }
             drop(waiter.send(seat.map(|seat| self.seated(seat))));
         }
@@ -241,7 +239,7 @@ impl Seated {
     /// Frees the seat. A `status` below 500, other than 408, counts as work done, and as a measure of speed.
     pub(crate) fn finish(mut self, status: u16) {
         self.status = Some(status);
-        self.shedder.instruments.count(Counted::Admitted);
+        self.shedder.instruments.admitted();
     }
 }
 

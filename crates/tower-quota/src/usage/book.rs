@@ -99,9 +99,7 @@ impl Book {
     }
 
     pub(super) fn report_overflow(&self, rows: usize, today: Day) {
-        #[cfg(feature = "metrics")]
-        metrics::counter!("tower_quota_usage_overflow_total", "policy" => self.name.clone())
-            .increment(rows as u64);
+        crate::telemetry::usage_overflowed(&self.name, rows);
         if rows > 0 && self.overflow_logged.swap(today.0, Relaxed) != today.0 {
             tracing::error!(
                 target: "tower_quota",

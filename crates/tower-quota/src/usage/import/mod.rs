@@ -324,7 +324,7 @@ async fn write(
 /// The rule under which that release counted something else for a policy.
 fn side_rule(rule: &Rule, suffix: &str) -> Rule {
     let mut side = Rule::new(format!("{}#{suffix}", rule.name), Algorithm::FixedWindow);
-    (side.key, side.local) = (rule.key.clone(), rule.local);
+    (side.key, side.local, side.internal) = (rule.key.clone(), rule.local, true);
     side
 }
 

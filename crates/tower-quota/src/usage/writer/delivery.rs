@@ -148,7 +148,6 @@ impl Delivery<'_> {
             _ => {}
         }
         self.shared.report_lost(0);
-        #[cfg(feature = "metrics")]
-        metrics::gauge!("tower_quota_usage_waiting").set(self.shared.pending.len() as f64);
+        crate::telemetry::usage_waiting(|| self.shared.pending.len());
     }
 }

@@ -188,9 +188,7 @@ impl Shared {
         if !matches!(result.recv(), Ok(Ok(()))) {
             *given_up = Some(Instant::now());
             let count = self.pending.len();
-            #[cfg(feature = "metrics")]
-            metrics::counter!("tower_quota_usage_lost_total", "cause" => "exit")
-                .increment(count as u64);
+            crate::telemetry::usage_lost_at_exit(count);
             tracing::error!(
                 target: "tower_quota",
                 cause = "exit",
@@ -202,10 +200,8 @@ impl Shared {
 
     /// Counts the usage of a request that found no room, and logs what has not been logged if it is time to.
     fn report_lost(&self, units: u64) {
-        #[cfg(feature = "metrics")]
         if units > 0 {
-            metrics::counter!("tower_quota_usage_lost_total", "cause" => "backlog-full")
-                .increment(1);
+            crate::telemetry::usage_lost_to_full_backlog();
         }
         let (logged, unlogged) = &mut *lock(&self.lost);
         *unlogged = unlogged.saturating_add(units);
