@@ -16,6 +16,7 @@ mod ledger;
 mod ledger_failures;
 mod managed;
 mod mirror;
+mod monitoring;
 mod orders;
 mod outages;
 mod own_limits;
