@@ -16,6 +16,7 @@ mod ledger;
 mod ledger_failures;
 mod managed;
 mod mirror;
+mod monitoring;
 mod orders;
 mod outages;
 mod own_limits;
@@ -30,6 +31,7 @@ mod servers;
 mod settings;
 mod spending;
 mod stress;
+mod telemetry;
 mod upgrade;
 
 use std::sync::Arc;

@@ -15,6 +15,7 @@ use crate::orders::{Orders, Switches};
 use crate::policies::{ActivePolicy, Policies};
 use crate::response::{BodyHook, Responder};
 use crate::shedding::{Shedders, Shedding};
+use crate::telemetry::Telemetry;
 use crate::usage::{Bookkeeper, Books};
 
 use super::per_key::{KeyLock, PerKey};
@@ -33,6 +34,7 @@ pub(crate) struct Shared {
     pub(super) refund_queues: Arc<RefundQueues>,
     grpc_methods: Arc<GrpcMethods>,
     shedders: Shedders,
+    pub(super) telemetry: Telemetry,
     pub(super) body_hook: Arc<ArcSwapOption<BodyHook>>,
 }
 
@@ -56,6 +58,7 @@ impl Shared {
             refund_queues: Arc::default(),
             grpc_methods: Arc::default(),
             shedders: Shedders::default(),
+            telemetry: Telemetry::new(may_be_remote),
             body_hook: Arc::default(),
         }
     }
@@ -94,7 +97,7 @@ impl Compiled {
         let claims = shared.delivery.add_claims(settings, &mut rules);
         let counters = shared.store.open(&rules);
         let activate = |(index, (policy, rule))| {
-            Arc::new(ActivePolicy::new(index, policy, mode(policy), rule, &*counters))
+            Arc::new(ActivePolicy::new(index, policy, mode(policy), rule, &*counters, &shared.telemetry))
         };
         let policies: Vec<_> =
             settings.policies.iter().zip(rules).enumerate().map(activate).collect();

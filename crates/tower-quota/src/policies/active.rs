@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use tower_quota_core::{Algorithm, Counters, Limit, Micros, Period, Rule};
 
 use crate::config::{Allowance, Mode, Policy};
-use crate::telemetry::Instruments;
+use crate::telemetry::{Instruments, Telemetry};
 
 /// Stands for a policy's name in any letter case, and is quicker to compare.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,6 +48,7 @@ impl ActivePolicy {
         mode: Mode,
         rule: Rule,
         counters: &dyn Counters,
+telemetry: &Telemetry,
     ) -> Self {
         let name = policy.name.to_ascii_lowercase();
         Self {
@@ -64,7 +65,7 @@ impl ActivePolicy {
                 false => Micros::ZERO,
             },
             is_checked: false.into(),
-            instruments: Instruments::new(&policy.name),
+            instruments: telemetry.instruments(policy),
             rule,
         }
     }
