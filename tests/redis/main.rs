@@ -9,6 +9,7 @@ mod failures;
 mod fleet;
 mod grants;
 mod idle;
+mod incidents;
 mod invoices;
 mod keys;
 mod leases;

@@ -77,6 +77,102 @@ impl Server {
     }
 }
 
+async fn handles_an_incident(store: &str) {
+    let server = Server::start(store, "limit = '2/366d'; key = 'tenant'; block_for = '1h'").await;
+    let answers = async |query: &str, status| {
+        eventually(query, async || server.status(query).await == status).await
+    };
+    assert_eq!(server.passes("tenant=h2").await, 2);
+    let out = server.run("why p.toml tenant=h2 ip=127.0.0.1").await;
+    assert!(out.starts_with("p refuses tenant=#") && out.contains("0 left of 2"), "{out}");
+    let (all, status) = (
+        server.json("why p.toml tenant=h2 --json").await,
+        server.json("status p.toml p h2 --json").await,
+    );
+    assert_eq!(
+        (&all[0]["caller"], &all[0]["refused"], &all[0]["limit_from"]),
+        (&status["caller"], &json!(true), &json!("policy"))
+    );
+
+    server.run("mode p.toml p off --for 1h --note outage").await;
+    answers("tenant=h2", 200).await;
+    let listed = server.run("list p.toml").await;
+    assert!(
+        listed.starts_with("p: everyone: a switch to off, until 20")
+            && listed.contains("\"outage\""),
+        "{listed}"
+    );
+    assert!(server.run("mode p.toml p --lift").await.ends_with("The mode is enforce.\n"));
+    answers("tenant=h2", 429).await;
+
+    server.run("override p.toml p tenant=h2 --limit 5/366d").await;
+    eventually("the override arrives", async || server.limiter.orders().await.unwrap().len() == 1)
+        .await;
+    assert!(server.run("unblock p.toml p h2").await.starts_with("The block is lifted."));
+    eventually("the block ends", async || {
+        !server.limiter.usage("p", "h2").await.unwrap().is_refused
+    })
+    .await;
+    answers("tenant=h2", 200).await;
+    assert_eq!(server.passes("tenant=h2").await, 2);
+
+    server.run("ban p.toml p tenant=h3").await;
+    answers("tenant=h3", 403).await;
+    let listed = server.run("list p.toml").await;
+    let shown = listed.lines().last().unwrap().split(": ").nth(1).unwrap();
+    assert!(server.run(&format!("unban p.toml p {shown}")).await.starts_with("The ban is lifted."));
+
+    for value in ["ip=127.0.0.0/8", "ip=127.0.0.1"] {
+        server.run(&format!("ban p.toml --everywhere {value} --for 1h")).await;
+    }
+    answers("tenant=h4", 403).await;
+    assert!(
+        server
+            .run("unban p.toml --everywhere ip=127.0.0.1")
+            .await
+            .contains("Still in force: a ban everywhere of ip=127.0.0.0/8")
+    );
+    server.run("unban p.toml --everywhere ip=127.0.0.0/8").await;
+    answers("tenant=h5", 200).await;
+}
+
+#[tokio::test]
+async fn an_incident_is_handled_through_the_file() {
+    handles_an_incident("store.file = 'quota.db'").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn an_incident_is_handled_through_redis() {
+    let redis = Redis::start();
+    handles_an_incident(&format!("store.redis.url = '{}'", redis.url())).await;
+}
+
+#[tokio::test]
+async fn a_listed_caller_can_be_pasted_into_a_shell() {
+    let server = Server::start(
+        "store.file = 'quota.db'",
+        "limit = '2/day'; key = 'tenant'; label = 'tenant'",
+    )
+    .await;
+    for tenant in ["Acme Inc", "o'neil \\ \"x\"", "$(exit 1); *", "a\nb\u{202e}", "{1..3}", "zoë"]
+    {
+        server.limiter.ban("p", tenant, None).await.unwrap();
+        let listed = server.run("list p.toml").await;
+        let shown = listed.strip_prefix("p: ").unwrap().split(": a ban").next().unwrap();
+        let ran = std::process::Command::new("bash")
+            .args([
+                "-c",
+                &format!("\"$0\" unban p.toml p {shown}"),
+                env!("CARGO_BIN_EXE_tower-quota"),
+            ])
+            .current_dir(server.folder.0.path())
+            .output()
+            .unwrap();
+        assert!(ran.stdout.starts_with(b"The ban is lifted."), "{shown}: {ran:?}");
+    }
+}
+
 async fn supports_a_customer(store: &str) {
     let server = Server::start(store, "limit = '10/month'; key = 'tenant'").await;
     assert_eq!(server.passes("tenant=acme").await, 10);

@@ -97,7 +97,14 @@ impl Compiled {
         let claims = shared.delivery.add_claims(settings, &mut rules);
         let counters = shared.store.open(&rules);
         let activate = |(index, (policy, rule))| {
-            Arc::new(ActivePolicy::new(index, policy, mode(policy), rule, &*counters, &shared.telemetry))
+            Arc::new(ActivePolicy::new(
+                index,
+                policy,
+                mode(policy),
+                rule,
+                &*counters,
+                &shared.telemetry,
+            ))
         };
         let policies: Vec<_> =
             settings.policies.iter().zip(rules).enumerate().map(activate).collect();

@@ -80,6 +80,7 @@ impl Limiter {
                 "the policy has `before_auth`, but the app has no `before_auth()` layer, so the full layer applies it"
             );
         }
+        attempt.applied(after);
         self.install(policies, old.orders.switches.clone(), &named);
         Ok(())
     }
@@ -111,7 +112,6 @@ impl Limiter {
         for policy in checked.filter_map(|policy| new.matcher.find(policy.name()).ok()) {
             policy.is_checked.store(true, Relaxed);
         }
-        attempt.applied(new.source.settings());
         self.0.compiled.store(Arc::new(new));
     }
 

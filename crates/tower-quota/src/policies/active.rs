@@ -48,7 +48,7 @@ impl ActivePolicy {
         mode: Mode,
         rule: Rule,
         counters: &dyn Counters,
-telemetry: &Telemetry,
+        telemetry: &Telemetry,
     ) -> Self {
         let name = policy.name.to_ascii_lowercase();
         Self {

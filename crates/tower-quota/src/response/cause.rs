@@ -120,6 +120,7 @@ impl Responder {
     }
 
     pub(crate) fn banned_everywhere(self: &Arc<Self>) -> Refusal {
+        crate::telemetry::banned_everywhere();
         Refusal::logged(self, Cause::BannedEverywhere)
     }
 

@@ -78,3 +78,5 @@ pub(crate) fn usage_lost_to_full_backlog() {}
 pub(crate) fn usage_lost_at_exit(_rows: usize) {}
 
 pub(crate) fn usage_overflowed(_policy: &str, _rows: usize) {}
+
+pub(crate) fn banned_everywhere() {}

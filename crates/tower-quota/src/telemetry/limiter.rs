@@ -78,7 +78,7 @@ impl Telemetry {
         in_force.policies.iter().for_each(PolicySeries::declare);
         POLICIES_VERSION.declare(&[]).set(in_force.version);
         RELOAD_FAILING.declare(&[]).set(u8::from(in_force.has_reload_failed));
-        drop((RELOADS.declare(&APPLIED), RELOADS.declare(&FAILED), unknown_policy()));
+        drop((RELOADS.declare(&APPLIED), RELOADS.declare(&FAILED), unknown_policy(), everywhere()));
         drop((USAGE_LOST.declare(&BACKLOG_FULL), USAGE_LOST.declare(&EXIT)));
         drop(USAGE_WAITING.declare(&[]));
         if self.0.may_be_remote {
@@ -110,6 +110,14 @@ fn unknown_policy() -> Counter {
 
 pub(crate) fn refused_under_unknown_policy() {
     unknown_policy().increment(1);
+}
+
+fn everywhere() -> Counter {
+    REFUSALS.declare(&[("policy", "*"), ("outcome", "refused"), ("reason", "banned")])
+}
+
+pub(crate) fn banned_everywhere() {
+    everywhere().increment(1);
 }
 
 pub(crate) fn usage_waiting(rows: impl FnOnce() -> usize) {

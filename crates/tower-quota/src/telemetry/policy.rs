@@ -12,7 +12,7 @@ use tower_quota_core::internal::telemetry::{
 };
 
 use super::limiter::Telemetry;
-use crate::config::{Mode, Policy};
+use crate::config::Policy;
 
 pub(super) const MISCONFIGURED: &str = "limiter-misconfigured";
 
@@ -56,7 +56,7 @@ impl PolicySeries {
         Self {
             name: policy.name.clone(),
             reason: policy.effective_reason(),
-            has_queue: !policy.effective_max_wait().is_zero() && policy.mode != Mode::Shadow,
+            has_queue: !policy.effective_max_wait().is_zero(),
             is_adaptive: policy.is_adaptive(),
             has_leases: policy.lease,
         }
