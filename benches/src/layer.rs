@@ -244,6 +244,16 @@ pub(crate) fn extras(report: &mut Report) -> Result<(), Error> {
         runtime.block_on(with_bans.limiter().ban("policy-0", format!("10.0.0.{other}"), None))?;
     }
     routers.push(hello().layer(with_bans).with_state(()));
+    for ranges in [1, 10_000] {
+        let layer = RateLimitLayer::new(Setup::ADMITTING.policy_file().parse()?);
+        // They lie on both sides of the callers, and have gaps, so that they cannot be merged.
+        for range in 0..ranges {
+            let value =
+                format!("ip={}.{}.{}.0/25", [100, 200][range % 2], range / 256, range % 256);
+            runtime.block_on(layer.limiter().ban_everywhere(&value, None))?;
+        }
+        routers.push(hello().layer(layer).with_state(()));
+    }
     let mut results = added(&routers, &|key| Setup::ADMITTING.request(key), USUAL);
     routers.truncate(1);
     for grants in [1, 100] {
@@ -257,6 +267,8 @@ pub(crate) fn extras(report: &mut Report) -> Result<(), Error> {
     let names = settings.iter().map(|settings| format!("`{}`", settings.replace('\n', ", ")));
     let with_orders = [
         "while 100 other callers are banned",
+        "while a range is banned everywhere",
+        "while 10,000 ranges are",
         "for one caller with a grant",
         "for one caller with 100 grants",
     ];

@@ -20,7 +20,7 @@ fn a_restart_shows_the_file_as_saved_and_its_keys_under_the_policies_own_names()
     api.send(&get("/").from("198.51.100.1"));
     let scrape = Scrape::of(&recorder);
     assert_eq!(scrape.value(r#"keys{policy="PerIp"}"#), 2.0);
-    assert_eq!(scrape.policies(), ["", "PerIp"].into());
+    assert_eq!(scrape.policies(), ["", "*", "PerIp"].into());
 }
 
 #[tokio::test]
@@ -33,7 +33,7 @@ async fn what_an_earlier_release_counted_beside_a_policy_is_in_no_label_and_no_l
     let api = machine.start(include_str!("../redis/release-0.2/policies.toml"));
     api.layer.limiter().import_usage("monthly").await.unwrap();
     drop(api);
-    let names = ["", "hourly", "login", "mixed", "monthly", "own"];
+    let names = ["", "*", "hourly", "login", "mixed", "monthly", "own"];
     assert_eq!(Scrape::of(&recorder).policies(), names.into());
     assert!(!logs.anywhere(&["#refusals"]) && !logs.anywhere(&["#events"]));
 }

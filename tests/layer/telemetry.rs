@@ -76,7 +76,7 @@ fn a_permit_counts_as_admitted_once_and_a_shadow_queue_reports_no_wait() {
     metrics::with_local_recorder(&recorder, || drop(now(api.layer.limiter().admit(&get("/").0))));
     let page = recorder.handle().render();
     assert!(page.contains("{policy=\"p\",outcome=\"admitted\"} 1\n"), "{page}");
-    assert!(!page.contains(r#"queue_seconds_count{policy="trial"}"#), "{page}");
+    assert!(page.contains("queue_seconds_count{policy=\"trial\"} 0\n"), "{page}");
 }
 
 fn refusals(policy: &str, outcome: &str, reason: &str) -> String {
@@ -244,5 +244,5 @@ async fn the_counters_behind_events_are_in_no_label_and_no_log_line() {
     }
     limiter.flush().await.unwrap();
     assert!(!logs.with("quota event").is_empty() && logs.with("p#").is_empty());
-    assert_eq!(Scrape::of(&recorder).policies(), ["", "p"].into());
+    assert_eq!(Scrape::of(&recorder).policies(), ["", "*", "p"].into());
 }

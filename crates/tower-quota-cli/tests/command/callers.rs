@@ -266,7 +266,7 @@ async fn lists_usage(store: &str) {
     let lines: Vec<_> = top.lines().map(|line| line.split(' ').next().unwrap()).collect();
     assert_eq!(
         lines,
-        ["p", "", "Spends", "tenant=acme", "", "Refused", "tenant==cmd();+1"],
+        ["p", "", "Spends", "tenant=acme", "", "Refused", "tenant='=cmd();+1'"],
         "{top}"
     );
     assert!(server.run("status p.toml p acme secret").await.starts_with("0 left of 5 requests"));

@@ -192,6 +192,8 @@ fn diff_reports_a_change_to_any_setting() {
         ("thresholds", "", "50", "80"),
         ("lease", "", "false", "true"),
         ("mode", "", "'shadow'", "'enforce'"),
+        ("mode", "", "'off'", "'enforce'"),
+        ("before_auth", "", "false", "true"),
         ("advertise", "", "true", "false"),
         ("local", "", "true", "false"),
         ("on_failure", "", "'open'", "'closed'"),

@@ -81,7 +81,7 @@ impl Limiter {
                 return Answer::Ready(Err(state.compiled.responder.fault(name, fault)));
             }
         }
-        if may_be_adjusted && state.compiled.orders.are_awaited_by(state.selection.asked()) {
+        if may_be_adjusted && state.awaits_orders() {
             return self.check_again(state, &checks);
         }
         state.selection.charges.sort_by_key(|charge| charge.policy);

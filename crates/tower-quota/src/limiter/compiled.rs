@@ -149,6 +149,27 @@ impl Compiled {
         }
     }
 
+    /// The next version, with other policies.
+    pub(super) fn reloaded(&self, source: Policies) -> Self {
+        Self::new(source, self.orders.switches.clone(), Arc::clone(&self.shared))
+    }
+
+    /// The next version, if a switch has been given or has ended since this one was made.
+    pub(super) fn switched(&self) -> Option<Self> {
+        if !self.orders.has_other_switches() {
+            return None;
+        }
+        let switches = self.orders.general().general.switches.clone();
+        let new = Self::new(self.source.clone(), switches, Arc::clone(&self.shared));
+        for (old, new) in self.policies.iter().zip(&new.policies) {
+            let mode = new.definition.mode;
+            if mode != old.definition.mode {
+                tracing::info!(target: "tower_quota", policy = new.name(), mode = mode.name(), "the policy's mode is switched");
+            }
+        }
+        Some(new)
+    }
+
     /// Ends a charge in the store, and tells whoever waits for that.
     #[inline]
     pub(super) fn end(&self, charge: &Charge, receipt: Receipt, end: End) -> Reply<Outcome> {

@@ -6,7 +6,6 @@ use std::sync::{Arc, Weak};
 use super::{Compiled, Limiter, LimiterError};
 use crate::config::{Key, Policy};
 use crate::lock;
-use crate::orders::Switches;
 use crate::policies::{ActivePolicy, NameHash, Policies};
 
 /// The policies of an `only` layer, or of the layer before authentication.
@@ -81,32 +80,23 @@ impl Limiter {
             );
         }
         attempt.applied(after);
-        self.install(policies, old.orders.switches.clone(), &named);
+        self.install(old.reloaded(policies), &named);
         Ok(())
     }
 
     /// The policies with the switches that are in force now. A change makes a new version, as a reload does.
     #[cold]
     pub(crate) fn switched(&self) -> Arc<Compiled> {
-        let (named, current) = (lock(&self.0.named), self.compiled());
-        let switches = current.orders.general().general.switches.clone();
-        if switches != current.orders.switches {
-            for policy in &current.source.settings().policies {
-                let name = policy.name.to_ascii_lowercase();
-                if switches.get(&name) != current.orders.switches.get(&name) {
-                    let mode = switches.get(&name).unwrap_or(&policy.mode).name();
-                    tracing::info!(target: "tower_quota", policy = policy.name, mode, "the policy's mode is switched");
-                }
-            }
-            self.install(current.source.clone(), switches, &named);
+        let named = lock(&self.0.named);
+        if let Some(new) = self.compiled().switched() {
+            self.install(new, &named);
         }
         self.compiled()
     }
 
     /// `named` is held, so no other version comes between.
-    fn install(&self, policies: Policies, switches: Switches, named: &Named) {
-        let (old, mut new) =
-            (self.compiled(), Compiled::new(policies, switches, Arc::clone(&self.0.shared)));
+    fn install(&self, mut new: Compiled, named: &Named) {
+        let old = self.compiled();
         new.has_dropped_policies = !named.dropped.is_empty();
         let checked = old.policies.iter().filter(|policy| policy.is_checked.load(Relaxed));
         for policy in checked.filter_map(|policy| new.matcher.find(policy.name()).ok()) {

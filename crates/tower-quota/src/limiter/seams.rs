@@ -1,8 +1,8 @@
-//! Where the optional parts attach to a request. No other file on its path calls them, but for
-//! [`under_orders`](super::under_orders), which has the seam before matching.
+//! Where the optional parts attach to a request. No other file on its path calls them.
 //!
 //! | Seam | When | May | Part |
 //! |---|---|---|---|
+//! | `is_outdated`, `awaits_orders`, `is_banned_everywhere` | Around matching | Switch a mode, wait, or forbid | orders |
 //! | `adjust` | Before the store | Change a limit, or forbid | orders |
 //! | `enter`, `free_seats` | After the store, and at the response | Delay or shed | shedding |
 //! | `decided`, `answered`, `streamed`, `settled`, `ended` | After the decision, and at the end | Only watch | usage, events |
@@ -56,6 +56,24 @@ impl RequestState {
     #[inline(always)]
     pub(super) fn may_be_adjusted(&self) -> bool {
         !self.compiled.orders.can_be_skipped()
+    }
+
+    /// Whether a mode has been switched since its version of the policies was made.
+    pub(super) fn is_outdated(&self) -> bool {
+        self.compiled.orders.has_other_switches()
+    }
+
+    pub(super) fn awaits_orders(&self) -> bool {
+        self.compiled.orders.are_awaited_by(self.selection.asked())
+    }
+
+    pub(super) async fn load_orders(&self) {
+        self.compiled.orders.load_or_go_without().await;
+    }
+
+    pub(super) fn is_banned_everywhere(&self, head: &Head<'_>) -> bool {
+        let blocklist = &self.compiled.orders.general().general.blocklist;
+        !blocklist.is_empty() && self.compiled.matcher.is_banned(head, blocklist)
     }
 
     /// Applies grants and overrides to the charges, and refuses a caller who is banned or blocked.

@@ -1,4 +1,4 @@
-//! The seam before matching, for a request that may meet orders: it waits for them if they are not known, goes
+//! A request that may meet orders: it waits for them if they are not known, goes
 //! by the modes as they are switched, and refuses a caller who is banned everywhere.
 
 use std::sync::Arc;
@@ -25,11 +25,10 @@ impl Limiter {
         if is_unmatched && compiled.matcher.is_exempt(head) {
             return ask(state, Some(head));
         }
-        if compiled.orders.are_awaited_by(state.selection.asked()) {
+        if state.awaits_orders() {
             return self.decide_again(state, OwnedHead::new(head), asker);
         }
-        let blocklist = &compiled.orders.general().general.blocklist;
-        if !blocklist.is_empty() && compiled.matcher.is_banned(head, blocklist) {
+        if state.is_banned_everywhere(head) {
             return Answer::Ready(Err(state.refuse(compiled.responder.banned_everywhere())));
         }
         match selected {
@@ -49,7 +48,7 @@ impl Limiter {
         let only = if let Asker::Only(subset) = asker { Some(Arc::clone(subset)) } else { None };
         let limiter = self.clone();
         Answer::Pending(Box::pin(async move {
-            state.compiled.orders.load_or_go_without().await;
+            state.load_orders().await;
             state.selection = Selection::new();
             let usual = if state.in_handler { Asker::Handler } else { Asker::Layer };
             let decided = limiter.decide_under_orders(
@@ -72,7 +71,7 @@ impl Limiter {
             checks.iter().map(|(name, caller)| (name.to_string(), caller.clone())).collect();
         let limiter = self.clone();
         Answer::Pending(Box::pin(async move {
-            state.compiled.orders.load_or_go_without().await;
+            state.load_orders().await;
             let decided =
                 limiter.decide_for(checks.iter().map(|(name, caller)| (&**name, caller.clone())));
             resolved(decided).await
@@ -81,10 +80,7 @@ impl Limiter {
 
     /// An inner layer keeps the version that the request began with.
     pub(super) fn follow_switches(&self, state: &mut RequestState) {
-        let orders = &state.compiled.orders;
-        if orders.general().general.switches != orders.switches
-            && !state.outers().any(|outer| state.shares_limiter(outer))
-        {
+        if state.is_outdated() && !state.outers().any(|outer| state.shares_limiter(outer)) {
             state.compiled = self.switched();
         }
     }

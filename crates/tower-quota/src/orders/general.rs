@@ -103,6 +103,10 @@ impl Orders {
         self.general.latest.load()
     }
 
+    pub(crate) fn has_other_switches(&self) -> bool {
+        self.general().general.switches != self.switches
+    }
+
     fn holds(&self, general: &General) -> bool {
         general.first_end.is_none_or(|end| self.clock.now().utc < end)
     }
