@@ -72,9 +72,9 @@ impl Ranges {
 pub(crate) struct SortedRanges([Vec<[Bits; 2]>; 2]);
 
 impl SortedRanges {
-    pub(crate) fn new(ranges: Vec<IpNet>) -> Self {
+    pub(crate) fn new(ranges: impl IntoIterator<Item = IpNet>) -> Self {
         let mut families = <[Vec<[Bits; 2]>; 2]>::default();
-        for range in IpNet::aggregate(&ranges) {
+        for range in IpNet::aggregate(&ranges.into_iter().collect()) {
             families[usize::from(range.addr().is_ipv4())]
                 .push([range.network().into(), range.broadcast().into()]);
         }
