@@ -9,6 +9,6 @@ impl Limiter {
     /// What each policy, in file order, would charge `request`, or why it would not. This spends
     /// nothing and does not ask the store.
     pub fn explain<B>(&self, request: &Request<B>) -> Vec<Result<Explanation, Skip>> {
-        self.compiled().matcher.explain(Head::from_app(request))
+        self.switched().matcher.explain(Head::from_app(request))
     }
 }

@@ -105,13 +105,12 @@ impl Limiter {
         policy: &str,
         cursor: Cursor,
     ) -> Result<Page<Usage>, LimiterError> {
-        let snapshot = Snapshot::of(self);
+        let snapshot = Snapshot::switched(self).await?;
         let policy = snapshot.matcher.find(policy)?;
         let book = snapshot
             .books
             .of(policy.index)
             .ok_or_else(|| LimiterError::NotListed(policy.name().to_owned()))?;
-        snapshot.orders.load().await?;
         let keeper = &snapshot.books.keeper;
         let usual = KnownCaller::unknown(policy, OVERFLOW).charge;
         let usual_days = snapshot.first_day(book, &usual, None)..Day(u32::MAX);
