@@ -206,6 +206,7 @@ impl Store for FileStore {
         *lock(&self.0.lists.opened) = Some((rules.to_vec(), Arc::clone(&memory)));
         // If this fails, so does the next save, which is logged.
         drop(lock(&self.0.saver).look_again());
+        lock(&self.0.saver).report_metrics();
         Arc::new(Opened { memory, rules: rules.to_vec(), file: Arc::clone(&self.0) })
     }
 
@@ -286,11 +287,11 @@ impl Counters for Opened {
 
     fn adjust(&self, charge: &Charge, change: Adjust) -> Reply<()> {
         let reply = self.watched(self.memory.adjust(charge, change));
-        if !(self.file.is_tool && change == Adjust::Reset) {
+        if !(self.file.is_tool && matches!(change, Adjust::Reset | Adjust::Unblock)) {
             return reply;
         }
         lock(&self.file.lists.unsaved)
-            .push((RESETS.to_owned(), reset(&self.rules[charge.policy], charge)));
+            .push((RESETS.to_owned(), reset(&self.rules[charge.policy], charge, change)));
         FileStore(Arc::clone(&self.file)).flush()
     }
 }
