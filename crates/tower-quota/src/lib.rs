@@ -46,6 +46,7 @@ mod extension;
 mod limiter;
 mod matching;
 mod middleware;
+mod observer;
 mod orders;
 mod policies;
 mod response;
@@ -81,8 +82,9 @@ pub use extension::{Decision, Identity, PublicPath, RunningCost, Standing};
 #[cfg(feature = "watch")]
 pub use limiter::Watch;
 pub use limiter::{Limiter, LimiterBuilder, LimiterError, Permit};
-pub use matching::{Caller, Explanation, Fault, Label, NoSuchPolicy, Skip};
+pub use matching::{Caller, Explanation, Fault, Label, NoSuchPolicy, ObservedCaller, Skip};
 pub use middleware::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
+pub use observer::{Observation, Observed, Observer};
 pub use orders::{Order, OrderKind};
 pub use policies::Policies;
 pub use response::Refusal;

@@ -32,8 +32,12 @@ impl Limiter {
     /// while a remote store decides or the request is in a queue.
     pub(crate) fn decide(&self, head: &Head<'_>, asker: Asker<'_>) -> Answer<Decided> {
         let mut state = RequestState::new(self, Some(head.extensions), asker);
-        if state.may_be_adjusted() {
-            return self.decide_under_orders(state, head, asker);
+        let is_observed = self.open_observer().is_some();
+        if is_observed || state.may_be_adjusted() {
+            return match is_observed {
+                true => self.decide_observed(state, head, asker),
+                false => self.decide_under_orders(state, head, asker),
+            };
         }
         match state.select(head, asker) {
             Ok(()) => ask(state, Some(head)),

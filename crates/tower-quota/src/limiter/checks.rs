@@ -42,6 +42,11 @@ impl Limiter {
         &self,
         checks: impl IntoIterator<Item = (&str, impl Into<Caller>)>,
     ) -> Result<Permit, Refusal> {
+        if self.open_observer().is_some() {
+            let checks = checks.into_iter().map(|(name, caller)| (name, caller.into())).collect();
+            // Boxed, so that the future of a check stays small where there is no observer.
+            return Box::pin(self.check_observed(checks)).await.inspect(Permit::start);
+        }
         resolved(self.decide_for(checks)).await.inspect(Permit::start)
     }
 

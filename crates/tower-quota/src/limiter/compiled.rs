@@ -1,7 +1,7 @@
 //! One version of the policies, prepared for requests. A request keeps the one that it began
 //! with, which is what makes a reload atomic.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwapOption;
 use tower_quota_core::{
@@ -11,6 +11,7 @@ use tower_quota_core::{
 use crate::config::{Mode, Policy};
 use crate::events::{Delivery, EventHook, Events};
 use crate::matching::{GrpcMethods, Matcher, Needs};
+use crate::observer::{Observers, OpenObserver};
 use crate::orders::{Orders, Switches};
 use crate::policies::{ActivePolicy, Policies};
 use crate::response::{BodyHook, Responder};
@@ -26,7 +27,7 @@ pub(crate) struct Shared {
     /// It is first so that it is dropped, and delivers what it has, before the store goes.
     pub(super) bookkeeper: Arc<Bookkeeper>,
     pub(super) store: Arc<dyn Store>,
-    may_be_remote: bool,
+    pub(super) may_be_remote: bool,
     pub(super) records: Arc<dyn Records>,
     pub(crate) clock: Arc<dyn Clock>,
     pub(super) delivery: Arc<Delivery>,
@@ -34,6 +35,7 @@ pub(crate) struct Shared {
     pub(super) refund_queues: Arc<RefundQueues>,
     grpc_methods: Arc<GrpcMethods>,
     shedders: Shedders,
+    pub(super) open_observer: OnceLock<OpenObserver>,
     pub(super) telemetry: Telemetry,
     pub(super) body_hook: Arc<ArcSwapOption<BodyHook>>,
 }
@@ -58,6 +60,7 @@ impl Shared {
             refund_queues: Arc::default(),
             grpc_methods: Arc::default(),
             shedders: Shedders::default(),
+            open_observer: OnceLock::new(),
             telemetry: Telemetry::new(may_be_remote),
             body_hook: Arc::default(),
         }
@@ -79,6 +82,7 @@ pub(crate) struct Compiled {
     pub(crate) books: Books,
     pub(super) events: Arc<Events>,
     pub(crate) shedding: Option<Arc<Shedding>>,
+    pub(super) observers: Observers,
     pub(crate) shared: Arc<Shared>,
 }
 
@@ -118,6 +122,7 @@ impl Compiled {
         Self {
             has_queues,
             has_dropped_policies: false,
+            observers: Observers::default(),
             matcher: Matcher::new(
                 settings,
                 &policies,

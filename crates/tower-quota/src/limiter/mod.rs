@@ -8,6 +8,7 @@ mod checks;
 mod compiled;
 mod error;
 mod explain;
+mod observed;
 mod per_key;
 mod permit;
 mod refund_queue;

@@ -1,5 +1,6 @@
 //! Where the optional parts attach to a request. No other file on its path calls them, but for
-//! [`under_orders`](super::under_orders), which has the seam before matching.
+//! [`under_orders`](super::under_orders), which has the seam before matching, and
+//! [`observed`](super::observed), which has the one around a whole decision.
 //!
 //! | Seam | When | May | Part |
 //! |---|---|---|---|

@@ -69,6 +69,11 @@ impl Label {
         text.chars().count() <= MAX_CHARS && text != OTHERS && Fingerprint::ending(text).is_none()
     }
 
+    /// As much of such a value as is shown before its fingerprint.
+    pub(super) fn beginning(value: &[u8]) -> String {
+        String::from_utf8_lossy(value).chars().take(MAX_CHARS).collect()
+    }
+
     /// The text of each part of `key`. `counters` make the fingerprints.
     pub(crate) fn texts(
         policy: &ActivePolicy,
@@ -87,11 +92,7 @@ impl Label {
                 }
                 KeyPart::Value(bytes) if is_safe => match str::from_utf8(bytes) {
                     Ok(text) if Self::shows_as_it_is(text) => text.to_owned(),
-                    _ => String::from_utf8_lossy(bytes)
-                        .chars()
-                        .take(MAX_CHARS)
-                        .chain(fingerprint().chars())
-                        .collect(),
+                    _ => Self::beginning(bytes) + &fingerprint(),
                 },
                 _ => fingerprint(),
             }

@@ -155,7 +155,7 @@ pub(super) fn forbidden_words(why: Forbidden) -> (&'static str, &'static str) {
     }
 }
 
-pub(super) fn verdict_terms(reason: &str, verdict: Verdict) -> (StatusCode, &str) {
+pub(crate) fn verdict_terms(reason: &str, verdict: Verdict) -> (StatusCode, &str) {
     match verdict {
         Verdict::TooLarge => (StatusCode::BAD_REQUEST, "cost-exceeds-limit"),
         _ => (StatusCode::TOO_MANY_REQUESTS, reason),

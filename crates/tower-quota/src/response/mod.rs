@@ -14,6 +14,7 @@ use http::HeaderValue;
 use tower_quota_core::Clock;
 use tower_quota_wire::Dialects;
 
+pub(crate) use self::cause::verdict_terms;
 use self::headers::usual_policy_header;
 pub(crate) use self::headers::{Outgoing, Shown};
 use self::ready::{ReadyRefusal, ReadyStandings};

@@ -87,6 +87,16 @@ impl Refusal {
         }
     }
 
+    /// Gives the name of each policy that has refused.
+    pub(crate) fn each_policy(&self, mut take: impl FnMut(&str)) {
+        match &self.0.cause {
+            Cause::Verdicts { violated, .. } => violated
+                .iter()
+                .for_each(|&(policy, _)| take(self.0.responder.policy(policy).name())),
+            _ => take(self.policy()),
+        }
+    }
+
     /// The value of `Retry-After`, or `None` if waiting will not help.
     pub fn retry_after(&self) -> Option<Duration> {
         self.seconds().map(Duration::from_secs)

@@ -30,6 +30,10 @@ impl Arrivals {
         self.0.is_empty()
     }
 
+    pub(crate) fn policies(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().map(|&(policy, _)| policy)
+    }
+
     pub(crate) fn has(&self, policy: usize) -> bool {
         self.0.iter().any(|&(other, _)| other == policy)
     }

@@ -1,0 +1,235 @@
+//! Giving and lifting orders and switches, and the log of that.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tower_quota::{Allowance, LimiterError, Mode, Order};
+
+use super::body::{Fields, missing, wrong};
+use super::{Api, find};
+use crate::failure::Failure;
+use crate::names::{fingerprint, is_same};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Change {
+    Caller(CallerChange),
+    BanEverywhere,
+    UnbanEverywhere,
+    Mode,
+    LiftMode,
+}
+
+/// To one caller under one policy.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum CallerChange {
+    Ban,
+    Unban,
+    Grant,
+    RevokeGrants,
+    Override,
+    LiftOverride,
+    Unblock,
+    Reset,
+}
+
+/// Each with its path, what is said when it is done, and what is said when there was nothing to do.
+#[rustfmt::skip]
+const CHANGES: [(Change, &str, &str, &str); 12] = [
+    (Change::Caller(CallerChange::Ban), "ban", "Banned.", ""),
+    (Change::Caller(CallerChange::Unban), "unban", "The ban is lifted.", "This caller had no ban."),
+    (Change::Caller(CallerChange::Grant), "grant", "Granted.", ""),
+    (Change::Caller(CallerChange::RevokeGrants), "revoke-grants", "The grants are taken back.", "This caller had no grant."),
+    (Change::Caller(CallerChange::Override), "override", "Overridden.", ""),
+    (Change::Caller(CallerChange::LiftOverride), "lift-override", "The override is lifted.", "This caller had no override."),
+    (Change::Caller(CallerChange::Unblock), "unblock", "The block is lifted.", "This caller had no block."),
+    (Change::Caller(CallerChange::Reset), "reset", "This caller's spending is forgotten by the limit.", ""),
+    (Change::BanEverywhere, "ban-everywhere", "Banned everywhere.", ""),
+    (Change::UnbanEverywhere, "unban-everywhere", "The ban is lifted.", "There was no such ban."),
+    (Change::Mode, "mode", "The mode is switched.", ""),
+    (Change::LiftMode, "lift-mode", "The policy is in the file's mode again.", "The policy had no switch."),
+];
+
+/// Who asks for a change.
+pub(crate) struct Author {
+    pub(crate) name: String,
+    pub(crate) peer: Option<SocketAddr>,
+}
+
+/// What the log says of a change. It has a caller only as the store may have it.
+#[derive(Default)]
+struct Entry {
+    policy: Option<String>,
+    caller: Option<String>,
+    terms: Option<String>,
+    span: Option<Duration>,
+    note: Option<String>,
+}
+
+/// What the limiter has answered to a request that was well formed.
+struct Attempt {
+    has_changed: Result<bool, LimiterError>,
+    standing: Option<Value>,
+}
+
+impl Change {
+    pub(super) fn named(name: &str) -> Option<Self> {
+        CHANGES.iter().find(|row| row.1 == name).map(|row| row.0)
+    }
+
+    fn takes_span(self) -> bool {
+        use CallerChange::{Ban, Override};
+        matches!(self, Self::Caller(Ban | Override) | Self::BanEverywhere | Self::Mode)
+    }
+
+    fn takes_note(self) -> bool {
+        self.takes_span() || self == Self::Caller(CallerChange::Grant)
+    }
+}
+
+impl Api {
+    pub(crate) async fn change(
+        &self,
+        change: Change,
+        body: &[u8],
+        author: &Author,
+    ) -> Result<Value, Failure> {
+        let (mut fields, mut entry) = (Fields::of(body)?, Entry::default());
+        if change.takes_span() {
+            entry.span = fields.span()?;
+        }
+        if change.takes_note() {
+            entry.note = fields.note()?;
+        }
+        let Attempt { has_changed, standing } = match change {
+            Change::Caller(change) => self.change_caller(change, fields, &mut entry).await?,
+            Change::Mode | Change::LiftMode => self.switch(change, fields, &mut entry).await?,
+            _ => self.change_everywhere(change, fields, &mut entry).await?,
+        };
+        let (_, action, done, needless) =
+            CHANGES.into_iter().find(|row| row.0 == change).unwrap_or(CHANGES[0]);
+        entry.log(action, author, &has_changed);
+        let changed = has_changed?;
+        Ok(
+            json!({ "changed": changed, "message": if changed { done } else { needless }, "standing": standing }),
+        )
+    }
+
+    async fn change_caller(
+        &self,
+        change: CallerChange,
+        mut fields: Fields,
+        entry: &mut Entry,
+    ) -> Result<Attempt, Failure> {
+        let (who, mut amount, mut limit) = (fields.who()?, 0, Allowance::Blocked);
+        if change == CallerChange::Grant {
+            amount = fields.required("amount")?;
+            entry.terms = Some(amount.to_string());
+        }
+        if change == CallerChange::Override {
+            limit = fields.parsed("limit")?.ok_or_else(|| missing("limit"))?;
+            entry.terms = Some(limit.to_string());
+        }
+        fields.end()?;
+        let (limiter, policies) = (&self.limiter, self.limiter.policies());
+        let policy = find(policies.settings(), &who.policy)?;
+        let (name, caller) = (&*policy.name, self.caller(policy, &who).await?);
+        let (noted, own) =
+            (limiter.noted(entry.note.as_deref().unwrap_or_default()), caller.clone());
+        let has_changed = match change {
+            CallerChange::Ban => noted.ban(name, own, entry.span).await.map(|()| true),
+            CallerChange::Unban => limiter.unban(name, own).await,
+            CallerChange::Grant => noted.grant(name, own, amount).await.map(|()| true),
+            CallerChange::RevokeGrants => limiter.revoke_grants(name, own).await,
+            CallerChange::Override => {
+                noted.set_override(name, own, limit, entry.span).await.map(|()| true)
+            }
+            CallerChange::LiftOverride => limiter.lift_override(name, own).await,
+            CallerChange::Unblock => limiter.unblock(name, own).await,
+            CallerChange::Reset => limiter.reset(name, own).await.map(|()| true),
+        };
+        let usage = limiter.usage(name, caller).await.ok();
+        if let Some(usage) = &usage {
+            self.names.remember(&usage.caller, &who.values);
+            entry.caller = Some(usage.caller.to_string());
+        }
+        entry.policy = Some(policy.name.clone());
+        let standing = usage.map(|usage| self.standing(Some(policy), &usage, &who.values));
+        Ok(Attempt { has_changed, standing })
+    }
+
+    async fn switch(
+        &self,
+        change: Change,
+        mut fields: Fields,
+        entry: &mut Entry,
+    ) -> Result<Attempt, Failure> {
+        let (policy, mut mode) = (fields.required::<String>("policy")?, None);
+        if change == Change::Mode {
+            let named = Mode::from_name(&fields.required::<String>("mode")?);
+            mode = Some(named.ok_or_else(|| wrong("mode")("write enforce, shadow or off"))?);
+        }
+        fields.end()?;
+        let noted = self.limiter.noted(entry.note.as_deref().unwrap_or_default());
+        let has_changed = match mode {
+            Some(mode) => noted.set_mode(&policy, mode, entry.span).await.map(|()| true),
+            None => self.limiter.lift_mode(&policy).await,
+        };
+        (entry.policy, entry.terms) = (Some(policy), mode.map(|mode| mode.name().to_owned()));
+        Ok(Attempt { has_changed, standing: None })
+    }
+
+    async fn change_everywhere(
+        &self,
+        change: Change,
+        mut fields: Fields,
+        entry: &mut Entry,
+    ) -> Result<Attempt, Failure> {
+        let given = [fields.value()?];
+        fields.end()?;
+        let noted = self.limiter.noted(entry.note.as_deref().unwrap_or_default());
+        let has_changed = if change == Change::BanEverywhere {
+            let banned = noted.ban_everywhere(&given[0], entry.span).await;
+            entry.caller = self.as_banned(&given).await;
+            banned.map(|()| true)
+        } else {
+            entry.caller = self.as_banned(&given).await;
+            self.limiter.unban_everywhere(&given[0]).await
+        };
+        Ok(Attempt { has_changed, standing: None })
+    }
+
+    /// The value as its ban has it, which for a credential is a fingerprint.
+    async fn as_banned(&self, given: &[String; 1]) -> Option<String> {
+        let (name, value) = given[0].split_once('=')?;
+        if let Some(print) = fingerprint(value) {
+            return Some(format!("{name}=#{print:016x}"));
+        }
+        if is_same(name, "ip") {
+            return Some(given[0].clone());
+        }
+        let standings = self.limiter.why(given).await.ok()?;
+        let ban =
+            standings.first()?.orders.iter().find(|order| order.policy == Order::EVERYWHERE)?;
+        self.names.remember(&ban.caller, given);
+        Some(ban.caller.to_string())
+    }
+}
+
+impl Entry {
+    fn log(&self, action: &str, author: &Author, has_changed: &Result<bool, LimiterError>) {
+        let Self { policy, caller, terms, span, note } = self;
+        let (by, peer) = (&*author.name, author.peer.map(tracing::field::display));
+        let seconds = span.map(|span| span.as_secs());
+        match has_changed {
+            Ok(changed) => {
+                tracing::info!(target: "tower_quota::admin", action, policy, caller, terms, seconds, note, by, peer, changed, "admin change")
+            }
+            // The store may have made the change and lost its answer.
+            Err(LimiterError::Store(error)) => {
+                tracing::warn!(target: "tower_quota::admin", action, policy, caller, terms, seconds, note, by, peer, %error, "admin change not confirmed")
+            }
+            Err(_) => {}
+        }
+    }
+}
