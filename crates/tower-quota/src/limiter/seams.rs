@@ -6,6 +6,8 @@
 //! | `adjust` | Before the store | Change a limit, or forbid | orders |
 //! | `enter`, `free_seats` | After the store, and at the response | Delay or shed | shedding |
 //! | `decided`, `answered`, `streamed`, `settled`, `ended` | After the decision, and at the end | Only watch | usage, events |
+//!
+//! An observer from outside the crate watches the whole decision, in [`observed`](super::observed).
 
 use smallvec::SmallVec;
 use tower_quota_core::{Answer, Charge, Cost, Outcome, Reply};
