@@ -18,6 +18,7 @@ in_every_store! {
     unblock_lifts_the_block_and_keeps_the_spending
     why_lists_each_policy_that_has_a_key_with_the_refusing_first
     whatever_is_shown_of_a_caller_leads_back_to_it
+    a_listed_subnet_is_banned_whole_and_reports_agree_with_the_layer
 }
 
 const HOUR: Option<Duration> = Some(Duration::from_secs(3600));
@@ -213,7 +214,7 @@ async fn why_lists_each_policy_that_has_a_key_with_the_refusing_first(place: &Pl
     // An address stands in for the tenant only where it has been seen to.
     assert_eq!(why(&["ip=192.0.2.1"]).await, [usual("by-ip"), usual("all")]);
     assert_eq!(app.admitted(&get("/"), 2).await, 1);
-    assert_eq!(why(&["ip=192.0.2.1"]).await[0], rate(true, LimitSource::Policy));
+    assert_eq!(why(&["ip=192.0.2.1", "plan=free"]).await[0], rate(true, LimitSource::Policy));
     for values in [&["acme"][..], &["tenat=acme"], &["ip=nobody"], &["tenant=a", "tenant=b"]] {
         assert!(app.limiter.why(values).await.is_err(), "{values:?}");
     }
@@ -260,6 +261,48 @@ async fn whatever_is_shown_of_a_caller_leads_back_to_it(place: &Place) {
             assert!(app.limiter.find_caller("p", values).await.is_err(), "{values:?}");
         }
     }
+}
+
+async fn a_listed_subnet_is_banned_whole_and_reports_agree_with_the_layer(place: &Place) {
+    let app = place.app(
+        &[
+            format!("{TENANTS}exempt = {{ ips = '203.0.113.5' }}\n"),
+            one("limit = '9/day'; ipv4_prefix = 24; label = 'ip'"),
+            policy("single", "limit = '9/day'"),
+            policy(
+                "idle",
+                "limit = '1/day'; key = 'tenant'; mode = 'off'; plans.unpaid = 'blocked'",
+            ),
+            policy(
+                "planned",
+                "limit = '1/day'; key = 'tenant'; plans.pro = '5/day'; missing = 'skip'",
+            ),
+        ]
+        .concat(),
+    );
+    let on = |plan| of("acme").from("203.0.113.9").with(Identity::new().with("plan", plan));
+    assert_eq!(app.admitted(&on("pro"), 3).await, 3);
+    assert!(app.limiter.why(&["tenant=acme"]).await.unwrap().iter().all(|usage| !usage.is_refused));
+    assert_eq!(app.send(&on("unpaid")).await.why(), "403 blocked idle");
+    app.limiter.ban_everywhere("plan=Trial", None).await.unwrap();
+    assert_eq!(app.send(&on("tRIAL")).await.why(), "403 banned *");
+
+    app.limiter.flush().await.unwrap();
+    let shown = app.limiter.all_usage("p").await.unwrap()[0].caller.to_string();
+    assert_eq!(shown, "ip=203.0.113.0/24");
+    assert_eq!(app.remaining("p", app.limiter.find_caller("p", &[&shown]).await.unwrap()).await, 6);
+    assert!(app.limiter.find_caller("single", &[&shown]).await.is_err());
+    app.limiter.ban_everywhere(&shown, None).await.unwrap();
+    assert_eq!(
+        (status(&app, &on("pro")).await, status(&app, &get("/").from("203.0.113.5")).await),
+        (403, 200)
+    );
+    assert_eq!(app.limiter.all_usage("p").await.unwrap()[0].orders[0].kind, OrderKind::Ban);
+    assert_eq!(app.limiter.why(&["ip=203.0.113.5"]).await.unwrap(), []);
+
+    let fingerprint = app.limiter.usage("single", ME).await.unwrap().caller.to_string();
+    let error = app.limiter.ban_everywhere(&fingerprint, None).await.unwrap_err();
+    assert!(error.to_string().contains("several lengths"), "{error}");
 }
 
 #[tokio::test]

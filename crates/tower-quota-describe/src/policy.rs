@@ -61,7 +61,7 @@ pub fn policy(policy: &Policy, settings: &Settings) -> Vec<String> {
         ));
     }
     sentences.push(match (policy.mode, policy.advertise) {
-        (Mode::Off, _) => "It is off.".to_owned(),
+        (Mode::Off, _) => "It is off, but for its bans, blocked plans and meter.".to_owned(),
         _ if policy.limits().all(|limit| limit.is_unlimited()) => {
             "It is never in the headers.".to_owned()
         }

@@ -74,7 +74,7 @@ pub fn usage_json(usage: &Usage) -> Value {
     json!({
         "policy": usage.policy,
         "mode": usage.mode.name(),
-        "refused": usage.is_refused,
+        "refused": (usage.is_refused || usage.allowance.is_some()).then_some(usage.is_refused),
         "seen": usage.is_seen,
         "caller": caller_json(&usage.caller),
         "limit": usage.allowance.map(|allowance| allowance.to_string()),

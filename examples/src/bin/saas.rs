@@ -37,7 +37,7 @@ async fn main() -> Result<(), examples::Error> {
                 .allow_headers([header::AUTHORIZATION])
                 .expose_headers(limiter.exposed_headers()),
         )
-        .layer(limit.only(["per-ip"])?)
+        .layer(limit.before_auth())
         .layer(middleware::map_request(authenticate))
         .layer(limit);
     let app = Router::new()

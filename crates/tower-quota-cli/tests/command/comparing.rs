@@ -193,6 +193,7 @@ fn diff_reports_a_change_to_any_setting() {
         ("lease", "", "false", "true"),
         ("mode", "", "'shadow'", "'enforce'"),
         ("mode", "", "'off'", "'enforce'"),
+        ("mode", "plans.unpaid = 'blocked'", "'shadow'", "'off'"),
         ("before_auth", "", "false", "true"),
         ("advertise", "", "true", "false"),
         ("local", "", "true", "false"),

@@ -90,10 +90,18 @@ pub fn changes(old: &Settings, new: &Settings) -> Vec<Change> {
     changes.0
 }
 
-/// Without shadow policies, without a prefix that only repeats the file's, and with plans in lower case.
+/// With only the blocked callers of a policy that is off, without shadow policies, without a prefix that only repeats the file's, and with plans in lower case.
 fn as_clients_see_it(settings: &Settings) -> Settings {
     let mut settings = settings.clone();
-    settings.policies.retain(|policy| policy.mode == Mode::Enforce);
+    settings.policies.retain_mut(|policy| {
+        if policy.mode == Mode::Off {
+            policy.limit = policy.limit.unlimited();
+            policy.plans.retain(|_, given| *given == Allowance::Blocked);
+            policy.overrides.0.retain(|_, given| *given == Allowance::Blocked);
+            return !(policy.plans.is_empty() && policy.overrides.0.is_empty());
+        }
+        policy.mode == Mode::Enforce
+    });
     for policy in &mut settings.policies {
         policy.ipv6_prefix.take_if(|bits| *bits == settings.client_ip.ipv6_prefix);
         policy.plans =

@@ -250,7 +250,7 @@ settings! {
         /// Whether it refuses, as it does by default, only reports, or is off.
         mode: Mode = Mode::Enforce,
             kind: Keyword(Mode::ALL.map(|one| (one.name(), one))),
-            about: "A shadow policy only reports. One that is off only meters.",
+            about: "A shadow policy only reports. One that is off keeps only its bans, blocked plans and meter.",
             diff: (Mode, IfTighter),
             builder: [mode(mode: Mode) = mode];
 
@@ -318,7 +318,7 @@ pub enum Mode {
     Enforce,
     /// It counts and reports as if enforcing, but never refuses, delays or shows in a response.
     Shadow,
-    /// It limits nobody and reports nothing. Its `meter` goes on.
+    /// It limits nobody and reports nothing. Its bans, its blocked plans and its `meter` go on.
     Off,
 }
 

@@ -4,14 +4,16 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use smallvec::SmallVec;
 use tower_quota_core::KeyPart;
 
 use super::Matcher;
 use super::facts::RequestFacts;
 use super::request::{Head, View};
-use crate::config::Source;
-use crate::syntax::address::SortedRanges;
+use crate::config::{PLAN, Source};
+use crate::syntax::address::{Prefixes, SortedRanges};
 use crate::syntax::pattern::Patterns;
+use crate::syntax::spelling::any_case;
 use crate::syntax::word;
 
 /// Stands for the policy of a ban everywhere. No policy can have this name.
@@ -43,6 +45,16 @@ impl Blocklist {
         Self { ranges: SortedRanges::new(ranges), values }
     }
 
+    /// For a range, whether its first address is in one.
+    pub(crate) fn has(&self, banned: &Banned) -> bool {
+        match banned {
+            Banned::Range(range) => self.ranges.hold(range.addr()),
+            Banned::Value(name, value) => {
+                self.values.get(name).is_some_and(|all| all.contains(value))
+            }
+        }
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.ranges.is_empty() && self.values.is_empty()
     }
@@ -56,7 +68,7 @@ impl Matcher {
         let has_value = |(name, banned): (&String, &HashSet<u64>)| {
             // An address has a fingerprint as `ip`, and also where it stands in for an identity.
             address.is_some_and(|address| {
-                self.fingerprints_of(address).any(|one| banned.contains(&one))
+                self.fingerprints_of(name, address).any(|one| banned.contains(&one))
             }) || self.has_any_of(&view, name, banned)
         };
         (address.is_some_and(|address| list.ranges.hold(address))
@@ -74,11 +86,35 @@ impl Matcher {
         })
     }
 
-    /// One for each length of prefix that the policies have.
-    pub(crate) fn fingerprints_of(&self, address: IpAddr) -> impl Iterator<Item = u64> {
-        self.prefixes
-            .iter()
+    /// Those that an address has as the part `name` of a key.
+    pub(crate) fn fingerprints_of(&self, name: &str, address: IpAddr) -> impl Iterator<Item = u64> {
+        self.prefixes_under(name)
+            .into_iter()
             .map(move |prefixes| self.fingerprint(KeyPart::Address(prefixes.key(address))))
+    }
+
+    /// The different prefixes of the policies whose key has the part `name`.
+    pub(crate) fn prefixes_under(&self, name: &str) -> SmallVec<[Prefixes; 4]> {
+        let mut all = SmallVec::new();
+        for selector in &self.selectors {
+            let has_part =
+                selector.policy.definition.key.iter().any(|part| word::same(part.name(), name));
+            if has_part && !all.contains(&selector.prefixes) {
+                all.push(selector.prefixes);
+            }
+        }
+        all
+    }
+
+    /// Whether every request from `address` is exempt from `policy`, or with none, from all policies.
+    pub(crate) fn exempts(&self, address: IpAddr, policy: Option<&str>) -> bool {
+        self.exemptions.iter().any(|(exemption, _)| {
+            let is_named =
+                |name: &String| policy.is_some_and(|policy| name.eq_ignore_ascii_case(policy));
+            (exemption.paths.is_empty() && exemption.methods.is_empty())
+                && exemption.ips.iter().any(|range| range.contains(&address.to_canonical()))
+                && (exemption.policies.is_empty() || exemption.policies.iter().any(is_named))
+        })
     }
 
     pub(crate) fn fingerprint(&self, part: KeyPart<'_>) -> u64 {
@@ -94,6 +130,8 @@ impl Matcher {
         let has_one = |patterns: &Patterns| {
             let mut is_found = false;
             view.each_value(name, source, patterns, |value| {
+                is_found |= word::same(name, PLAN)
+                    && banned.contains(&self.fingerprint(KeyPart::Value(any_case(&value))));
                 is_found |= banned.contains(&self.fingerprint(KeyPart::Value(value)));
             });
             is_found

@@ -1,6 +1,7 @@
 //! A caller's name, in a form that is safe to keep and to show.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use tower_quota_core::ledger::OVERFLOW;
 use tower_quota_core::{Counters, KeyHash, KeyPart};
@@ -44,7 +45,7 @@ impl Label {
             let text = if key == OVERFLOW { OTHERS.to_owned() } else { fingerprint(key) };
             vec![text; policy.definition.key.iter().filter(|part| **part != Key::Global).count()]
         });
-        Self(part_names(policy).zip(texts).collect())
+        Self::with_texts(policy, texts)
     }
 
     pub(crate) fn new(policy: &ActivePolicy, key: &[KeyPart<'_>], counters: &dyn Counters) -> Self {
@@ -61,7 +62,20 @@ impl Label {
                 *text += &rest;
             }
         }
-        Self(part_names(policy).zip(texts).collect())
+        Self::with_texts(policy, texts)
+    }
+
+    /// The address of a policy's own prefix gets its length, or a ban everywhere would take it for less.
+    pub(super) fn address(policy: &ActivePolicy, address: IpAddr) -> String {
+        policy.own_prefix(address).map_or(address.to_string(), |bits| format!("{address}/{bits}"))
+    }
+
+    pub(crate) fn with_texts(policy: &ActivePolicy, texts: Vec<String>) -> Self {
+        let with_length = |(name, text): (String, String)| match text.parse() {
+            Ok(address) if name == Key::Ip.name() => (name, Self::address(policy, address)),
+            _ => (name, text),
+        };
+        Self(part_names(policy).zip(texts).map(with_length).collect())
     }
 
     /// Any other value is shown with its fingerprint, so no caller can choose one that passes for another's.

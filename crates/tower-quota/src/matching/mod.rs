@@ -39,7 +39,6 @@ use crate::config::{Exemption, Settings, Source};
 use crate::extension::Identity;
 use crate::lock;
 use crate::policies::ActivePolicy;
-use crate::syntax::address::Prefixes;
 use crate::syntax::pattern::{Index, Patterns};
 
 /// The most warnings that are remembered, in case an app makes up names without end.
@@ -53,8 +52,6 @@ pub(crate) struct Matcher {
     by_path: Index,
     exemptions: Vec<(Exemption, Patterns)>,
     identities: Vec<(String, Source)>,
-    /// Each that some policy has.
-    prefixes: Vec<Prefixes>,
     finder: ClientFinder,
     grpc_methods: Arc<GrpcMethods>,
     warned: Mutex<HashSet<String>>,
@@ -68,13 +65,10 @@ impl Matcher {
         counters: Arc<dyn Counters>,
         grpc_methods: Arc<GrpcMethods>,
     ) -> Self {
-        let (mut selectors, mut by_path, mut prefixes) = (Vec::new(), Index::default(), Vec::new());
+        let (mut selectors, mut by_path) = (Vec::new(), Index::default());
         for policy in policies {
             let selector = Selector::new(policy, needs(policy), settings, &selectors);
             by_path.insert(&selector.patterns, policy.index);
-            if !prefixes.contains(&selector.prefixes) {
-                prefixes.push(selector.prefixes);
-            }
             selectors.push(selector);
         }
         let with_patterns =
@@ -85,7 +79,6 @@ impl Matcher {
             by_path,
             exemptions: settings.exemptions.iter().map(with_patterns).collect(),
             identities: settings.identities.clone(),
-            prefixes,
             finder: ClientFinder::new(&settings.client_ip),
             grpc_methods,
             warned: Mutex::default(),

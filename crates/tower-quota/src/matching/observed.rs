@@ -101,7 +101,9 @@ impl Matcher {
             let fingerprint = || self.long_fingerprint(part, &key);
             let (name, text, value) = match (part, policy) {
                 (KeyPart::Address(address), _) if !name.starts_with(Key::Manual.name()) => {
-                    (Key::Ip.name().to_owned(), address.to_string(), None)
+                    let text = policy
+                        .map_or(address.to_string(), |policy| Label::address(policy, *address));
+                    (Key::Ip.name().to_owned(), text, None)
                 }
                 (KeyPart::Address(address), _) => (name, address.to_string(), Some(fingerprint())),
                 (KeyPart::Value(bytes), Some(policy))

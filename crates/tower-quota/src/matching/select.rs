@@ -198,11 +198,12 @@ impl Matcher {
         let facts = RequestFacts::new(self, &view);
         let explain = |selector: &Selector| {
             facts.applies(selector)?;
-            if selector.policy.is_off() && !selector.policy.forbids {
-                return Err(Skip::Off);
-            }
             let Account { charge, allowance, is_charged, key, .. } =
-                self.account(&facts, selector)?;
+                self.account(&facts, selector).map_err(|skip| match skip {
+                    Skip::Fault(Fault::IdentityAmbiguous(_)) => skip,
+                    _ if selector.policy.is_off() => Skip::Off,
+                    _ => skip,
+                })?;
             let Charge { limit, cost, priority, .. } = charge;
             match allowance {
                 Allowance::Blocked => Err(Skip::Blocked),

@@ -16,8 +16,8 @@ use tower_quota_core::{Charge, Clock, KeyHash, Micros, Record, Records, StoreErr
 
 use self::effect::KnownEffects;
 pub(crate) use self::effect::OrderEffect;
-pub(crate) use self::general::Switches;
 use self::general::{GENERAL, KnownGeneral};
+pub(crate) use self::general::{General, Switches};
 pub use self::order::{Order, OrderKind};
 pub(crate) use self::order::{granted, system_time};
 use crate::matching::{EVERYWHERE, Label};

@@ -1,6 +1,7 @@
 //! A policy in force, as every part of the limiter knows it. Each part keeps what else it needs itself.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::net::IpAddr;
 use std::sync::atomic::AtomicBool;
 
 use tower_quota_core::{Algorithm, Counters, Limit, Micros, Period, Rule};
@@ -31,7 +32,7 @@ pub(crate) struct ActivePolicy {
     pub(crate) unit: String,
     /// Admitted responses show it.
     pub(crate) is_advertised: bool,
-    /// It refuses banned and blocked callers. A switch can bring that about, but never ends it.
+    /// It refuses banned and blocked callers, as all do but those that the file has in shadow mode.
     pub(crate) forbids: bool,
     /// How long a request may wait for charges in flight to be refunded.
     pub(crate) refund_wait: Micros,
@@ -56,7 +57,7 @@ impl ActivePolicy {
             id: counters.hash(&[(*name).into(), (*rule.key).into()]).0[0],
             name_hash: NameHash::of(&name),
             definition: Policy { overrides: <_>::default(), mode, ..policy.clone() },
-            forbids: policy.mode == Mode::Enforce || mode == Mode::Enforce,
+            forbids: policy.mode != Mode::Shadow || mode == Mode::Enforce,
             limit: policy.effective_limit(),
             unit: policy.effective_unit().to_owned(),
             is_advertised: policy.advertise && !rule.shadow && !policy.is_adaptive(),
@@ -73,6 +74,14 @@ impl ActivePolicy {
     #[inline]
     pub(crate) fn name(&self) -> &str {
         &self.definition.name
+    }
+
+    /// The length of prefix that it sets itself for an address of this kind.
+    pub(crate) fn own_prefix(&self, address: IpAddr) -> Option<u8> {
+        match address {
+            IpAddr::V4(_) => self.definition.ipv4_prefix.filter(|&bits| bits < 32),
+            IpAddr::V6(_) => self.definition.ipv6_prefix,
+        }
     }
 
     #[inline]

@@ -124,7 +124,7 @@ impl Responder {
         Refusal::logged(self, Cause::BannedEverywhere)
     }
 
-    /// `None` under a policy that the file does not enforce.
+    /// `None` under a policy that the file has in shadow mode, which only reports it.
     pub(crate) fn forbidden(self: &Arc<Self>, index: usize, why: Forbidden) -> Option<Refusal> {
         let policy = self.policy(index);
         if !policy.forbids {

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use tower_quota_core::{KeyHash, KeyPart, Micros};
 
-use super::values::named;
+use super::values::{address_in, named};
 use super::{Noted, Snapshot};
-use crate::config::{Key, Mode, as_read};
+use crate::config::{Key, Mode, PLAN, as_read};
 use crate::limiter::{Limiter, LimiterError};
 use crate::matching::{Banned, EVERYWHERE, Fingerprint, Label};
-use crate::orders::{Order, OrderKind, Subject};
+use crate::orders::{General, Order, OrderKind, Subject};
 use crate::syntax::address::{Prefixes, is_within, parse_range};
+use crate::syntax::spelling::any_case;
 use crate::syntax::word::{self, quote};
 
 /// These too are in force on every instance within a second, and are kept in Redis or the store file.
@@ -123,22 +124,38 @@ impl Snapshot {
 
     /// The bans everywhere that a request with these values would meet.
     pub(super) fn bans_everywhere_of(&self, values: &[(String, String)]) -> Vec<Order> {
-        let address = values
-            .iter()
-            .find(|(name, _)| Key::from(&**name) == Key::Ip)
-            .and_then(|(_, text)| text.parse().ok());
-        let by_address: Vec<_> =
-            address.into_iter().flat_map(|address| self.matcher.fingerprints_of(address)).collect();
-        let own: Vec<_> =
-            values.iter().filter_map(|(name, text)| self.banned(name, text).ok()).collect();
+        let (latest, address) = (self.orders.general(), address_in(values));
+        let General { blocklist, orders, .. } = &*latest.general;
+        if blocklist.is_empty()
+            || address.is_some_and(|address| self.matcher.exempts(address, None))
+        {
+            return Vec::new();
+        }
+        let is_address =
+            |name: &str, text: &str| Key::from(name) == Key::Ip && parse_range(text).is_ok();
+        let others = values.iter().filter(|(name, text)| !is_address(name, text));
+        let mut own: Vec<_> =
+            others.filter_map(|(name, text)| self.banned(name, text).ok()).collect();
+        if let Some(address) = address {
+            own.push(Banned::Range(address.into()));
+            let identities = self.source.settings().identities.iter().map(|(name, _)| &**name);
+            for name in identities.chain([Key::Ip.name()]) {
+                own.extend(
+                    self.matcher
+                        .fingerprints_of(name, address)
+                        .map(|one| Banned::Value(word::canonical(name), one)),
+                );
+            }
+        }
+        // An export asks this of every caller, and few are banned.
+        if !own.iter().any(|one| blocklist.has(one)) {
+            return Vec::new();
+        }
         let is_met = |banned: &Banned| match banned {
-            _ if own.contains(banned) => true,
             Banned::Range(range) => address.is_some_and(|address| is_within(address, &[*range])),
-            Banned::Value(_, fingerprint) => by_address.contains(fingerprint),
+            Banned::Value(..) => own.contains(banned),
         };
-        let latest = self.orders.general();
-        let met =
-            latest.general.orders.iter().filter(|(_, banned)| banned.as_ref().is_some_and(is_met));
+        let met = orders.iter().filter(|(_, banned)| banned.as_ref().is_some_and(is_met));
         met.map(|(order, _)| order.clone()).collect()
     }
 
@@ -146,6 +163,16 @@ impl Snapshot {
         let settings = self.source.settings();
         let (name, text) = named(settings, value)?;
         let banned = self.banned(&name, &text)?;
+        // A subnet has the fingerprint of its first address.
+        if Key::from(&*name) == Key::Ip
+            && matches!(banned, Banned::Value(..))
+            && self.matcher.prefixes_under(&name).len() > 1
+        {
+            let cause = "the policies have prefixes of several lengths, so a fingerprint does not say how many addresses are meant";
+            return Err(LimiterError::Values(format!(
+                "{cause}; give the address, or ban it under one policy"
+            )));
+        }
         let is_labelled = settings
             .policies
             .iter()
@@ -168,10 +195,12 @@ impl Snapshot {
         let value = |fingerprint| Ok(Banned::Value(word::canonical(name), fingerprint));
         match (Key::from(name), Fingerprint::ending(text)) {
             (Key::Ip | Key::Identity(_), Some(fingerprint)) => value(fingerprint.part()),
-            (Key::Identity(_), None) => value(
-                self.matcher
-                    .fingerprint(KeyPart::Value(as_read(text, settings.source(name)).into())),
-            ),
+            (Key::Identity(_), None) => {
+                let read = as_read(text, settings.source(name));
+                let read =
+                    if word::same(name, PLAN) { any_case(&read) } else { read.as_slice().into() };
+                value(self.matcher.fingerprint(KeyPart::Value(read)))
+            }
             (Key::Ip, None) => match (text.parse::<IpAddr>(), parse_range(text)) {
                 (Ok(address), _) => Ok(Banned::Range(
                     Prefixes { v4: 32, v6: settings.client_ip.ipv6_prefix }.range(address),

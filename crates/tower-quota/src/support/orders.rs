@@ -214,9 +214,9 @@ impl Noted<'_> {
         let found = snapshot.as_given(policy, &caller.into())?;
         let index = found.charge.policy;
         require(
-            snapshot.source.settings().policies[index].mode == Mode::Enforce
+            snapshot.source.settings().policies[index].mode != Mode::Shadow
                 || self.limiter.mode(policy).await? == Mode::Enforce,
-            "a shadow policy refuses nobody, nor does one that the file has off; ban the caller under another, or everywhere",
+            "a shadow policy refuses nobody; ban the caller under another, or everywhere",
         )?;
         let order = snapshot.order(&found, OrderKind::Ban, snapshot.after(span)?);
         self.give(&snapshot, snapshot.orders.subject(&found.charge), order, Micros::ZERO).await

@@ -35,7 +35,7 @@ pub struct Usage {
     pub allowance: Option<Allowance>,
     /// Where `allowance` comes from.
     pub limit_source: LimitSource,
-    /// Whether a request would be refused now.
+    /// Whether a request would be refused now. Spending does not make it so while `allowance` is unknown.
     pub is_refused: bool,
     /// `None` if it is unlimited and not metered. If it is banned or blocked, nothing remains.
     pub standing: Option<Standing>,
@@ -50,7 +50,7 @@ pub struct Usage {
     /// How often the policy has refused it in this period, or today if the period is shorter. `None`
     /// unless the policy has `label` or `meter`.
     pub refusals: Option<u64>,
-    /// Its grants, override and ban. [`Limiter::usage`] adds its bans everywhere, and the policy's switch.
+    /// Its grants, override and bans. [`Limiter::usage`] adds the policy's switch.
     pub orders: Vec<Order>,
     /// Whether the store has anything on it. If not, it has never been seen, or not since its quota refilled.
     pub is_seen: bool,
@@ -129,7 +129,8 @@ impl Limiter {
         let mut asked: VecDeque<_> = unasked.by_ref().take(ASKED_AHEAD).collect();
         while let Some((caller, account)) = asked.pop_front() {
             asked.extend(unasked.next());
-            let (usage, is_recent) = snapshot.report(caller, account).await?;
+            let (mut usage, is_recent) = snapshot.report(caller, account).await?;
+            usage.add_bans(snapshot.bans_everywhere_of(&usage.caller.0));
             let has_spent = usage
                 .standing
                 .as_ref()
@@ -205,11 +206,8 @@ impl Snapshot {
             account = self.books.keeper.account(book, key, found.note.clone(), days).await?;
         }
         let (mut usage, _) = self.report(self.ask(found), &account).await?;
-        let bans = self.bans_everywhere_of(values);
-        if !bans.is_empty() {
-            usage.forbid();
-        }
-        usage.orders.extend(bans.into_iter().chain(self.switch_of(policy)));
+        usage.add_bans(self.bans_everywhere_of(values));
+        usage.orders.extend(self.switch_of(policy));
         Ok(usage)
     }
 
@@ -287,7 +285,9 @@ impl Snapshot {
             mode: policy.definition.mode,
             caller: found.label,
             limit_source: if is_overridden { LimitSource::Override } else { found.source },
-            is_refused: outcome.verdict.is_refusal() && !policy.rule.shadow,
+            is_refused: outcome.verdict.is_refusal()
+                && !policy.rule.shadow
+                && (found.is_plan_known || is_overridden),
             allowance: (found.is_plan_known || is_overridden).then_some(effect.allowance),
             standing,
             period: None,
@@ -338,6 +338,13 @@ impl Usage {
             orders,
             is_seen: true,
         })
+    }
+
+    fn add_bans(&mut self, bans: Vec<Order>) {
+        if !bans.is_empty() {
+            self.forbid();
+        }
+        self.orders.extend(bans);
     }
 
     fn forbid(&mut self) {

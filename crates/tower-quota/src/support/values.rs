@@ -1,6 +1,7 @@
 //! From the values that a person types or pastes to a caller.
 
 use std::collections::HashSet;
+use std::net::IpAddr;
 
 use tower_quota_core::{Day, KeyHash};
 
@@ -9,6 +10,7 @@ use crate::config::{Key, Missing, Settings};
 use crate::limiter::{Limiter, LimiterError};
 use crate::matching::{Caller, Fault, Fingerprint, Label, part_names};
 use crate::policies::ActivePolicy;
+use crate::syntax::address::parse_range;
 use crate::syntax::word::{self, quote};
 
 /// The text of one part of a key.
@@ -92,6 +94,23 @@ pub(super) fn named(settings: &Settings, value: &str) -> Result<(String, String)
     }
 }
 
+/// The value of `ip`, or the first address of its range.
+pub(super) fn address_in(values: &[(String, String)]) -> Option<IpAddr> {
+    let (_, text) = values.iter().find(|(name, _)| Key::from(&**name) == Key::Ip)?;
+    Some(parse_range(text).ok()?.addr())
+}
+
+/// A range stands for an address only under a policy to which it is one caller.
+fn as_one_caller(policy: &ActivePolicy, name: &str, text: String) -> Option<String> {
+    match parse_range(&text) {
+        Ok(range) if Key::from(name) == Key::Ip && text.contains('/') => {
+            let bits = policy.own_prefix(range.addr()).unwrap_or(range.max_prefix_len());
+            (range.prefix_len() >= bits).then(|| range.addr().to_string())
+        }
+        _ => Some(text),
+    }
+}
+
 /// The parts of the policy's key, and the places of the named values that they took. `None` if one is missing.
 pub(super) fn fit(
     policy: &ActivePolicy,
@@ -107,13 +126,14 @@ pub(super) fn fit(
             Some(by_name[index].1.clone())
         };
         let part = match take(&name).or_else(|| bare.next().map(str::to_owned)) {
-            Some(text) => Part { text, stands_in: false },
+            Some(text) => Part { text: as_one_caller(policy, &name, text)?, stands_in: false },
             None if policy.definition.key == [Key::Manual] => {
                 return (!parts.is_empty()).then_some((parts, used));
             }
-            None if takes_address && matches!(Key::from(&*name), Key::Identity(_)) => {
-                Part { text: take(Key::Ip.name())?, stands_in: true }
-            }
+            None if takes_address && matches!(Key::from(&*name), Key::Identity(_)) => Part {
+                text: as_one_caller(policy, Key::Ip.name(), take(Key::Ip.name())?)?,
+                stands_in: true,
+            },
             None => return None,
         };
         parts.push(part);
@@ -133,7 +153,7 @@ impl Snapshot {
         if fingerprints.is_empty() {
             let caller = |Part { text, stands_in }| match stands_in {
                 true => text
-                    .parse::<std::net::IpAddr>()
+                    .parse::<IpAddr>()
                     .map(Caller::from)
                     .map_err(|_| LimiterError::Caller(Fault::WrongCaller)),
                 false => Ok(Caller::from(text)),
@@ -143,8 +163,7 @@ impl Snapshot {
                 .try_fold(Caller::default(), |all, part| Ok(all.and(caller(part)?)))
                 .map(Some);
         }
-        let label =
-            Label(part_names(policy).zip(parts.iter().map(|part| part.text.clone())).collect());
+        let label = Label::with_texts(policy, parts.iter().map(|part| part.text.clone()).collect());
         let found = match fingerprints.iter().find_map(|fingerprint| fingerprint.key(parts.len())) {
             Some(key) => Some((key, self.without_unlabelled(policy, label))),
             None => self.search(policy, &label).await?,
