@@ -3,6 +3,7 @@
 //! In a queue, every request is late and each is later than the last. A service that is only slower has its
 //! requests late too, but by the same time again and again, and it answers as many as arrive.
 
+use super::routes::Routes;
 use super::witnesses::Witnesses;
 use crate::time::Micros;
 
@@ -186,7 +187,7 @@ impl Run {
         }
     }
 
-    pub(super) fn finding(&self, are_baselines_known: bool, now: Micros) -> Option<Finding> {
+    pub(super) fn finding(&self, routes: &Routes, now: Micros) -> Option<Finding> {
         if !self.is_believed() {
             return None;
         }
@@ -202,8 +203,13 @@ impl Run {
             since / (length - mark.length) < (1.2 + 2.0 / before.sqrt()) * before / mark.length;
         // By chance, the first answers of a service with a long tail are late one after another, but not in order.
         let is_queue =
-            is_in_order || self.score >= 2.0 * BELIEVED && (are_baselines_known || is_steady);
-        if is_queue && is_behind && self.busier > 0.6 && self.time > 1.4 * self.first {
+            is_in_order || self.score >= 2.0 * BELIEVED && (routes.are_known() || is_steady);
+        // A queue builds up from nothing. A run that begins with a jump may be a slowdown, in which the quickest
+        // requests end first, so that times grow for a while as well.
+        let jump = self.first / routes.heavy();
+        let builds_up = jump < 2.0 || is_steady && (jump < 4.0 || self.in_order > 0.75);
+        let is_growing = self.time > (1.4 * self.first).max(1.1 * mark.time);
+        if is_queue && is_behind && self.busier > 0.6 && is_growing && builds_up {
             return Some(Finding::Surge);
         }
 

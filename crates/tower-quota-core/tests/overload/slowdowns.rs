@@ -98,3 +98,22 @@ fn one_slow_route_gets_no_healthy_route_shed() {
         Ok(())
     });
 }
+
+#[test]
+fn a_slowdown_is_no_overload_soon_after_the_start_or_while_traffic_rises() {
+    let spreads = [Spread::Narrow, Spread::LogNormal(0.3), Spread::Exponential];
+    let shapes = spreads.map(|spread| [0.02, 0.1].map(|time| Shape(usize::MAX, time, spread)));
+    // The seconds since the start, and the requests a second before and after.
+    let cases = [
+        (1.0, 300.0, 300.0),
+        (2.0, 300.0, 300.0),
+        (4.0, 300.0, 300.0),
+        (30.0, 200.0, 320.0),
+        (30.0, 200.0, 600.0),
+    ];
+    for_cases(shapes.as_flattened(), &cases, |shape, (age, before, after), model| {
+        model.run(age, &[Flow { callers: 20, ..flow(before, shape.1) }]);
+        let slow = [Flow { callers: 20, ..flow(after, 0.5) }];
+        loses_at_most(0.02, &model.follow(5.0, 1.0, &slow)[0])
+    });
+}

@@ -104,7 +104,8 @@ impl Capacity {
             _ => u64::from(seat.ahead) < self.limit,
         };
         if baseline.is_some() && is_news {
-            let (usual, sole_caller) = (self.usual_rate * stay.time, self.company.sole_caller(now));
+            let (usual, sole_caller) =
+                (self.usual_rate() * stay.time, self.company.sole_caller(now));
             self.run.hang_up(stay, usual, seat.arrival.key, sole_caller, now);
             self.act_on_run(now);
         }

@@ -41,7 +41,9 @@ pub(super) struct Capacity {
     /// The mean work while all is well.
     healthy_work: f64,
     /// Arrivals in a microsecond, over some seconds in which all was well.
-    usual_rate: f64,
+    mean_rate: f64,
+    /// The part of those seconds that the process has seen. The rest count as having had no arrivals.
+    rate_coverage: f64,
     /// Counts that wrap around. `endings` leaves out quick requests and bystanders.
     arrivals: u32,
     arrivals_before_round: u32,

@@ -46,7 +46,7 @@ impl Capacity {
         } else if self.is_quick(stay.time) {
             return weight;
         } else if is_late {
-            self.run.answer_late(stay, weight, self.usual_rate * stay.time, now);
+            self.run.answer_late(stay, weight, self.usual_rate() * stay.time, now);
             self.act_on_run(now);
         } else {
             self.run.answer_on_time(weight, now);
@@ -61,7 +61,7 @@ impl Capacity {
     }
 
     pub(super) fn act_on_run(&mut self, now: Micros) {
-        let Some(finding) = self.run.finding(self.routes.are_known(), now) else { return };
+        let Some(finding) = self.run.finding(&self.routes, now) else { return };
         let (work, is_open) = (self.run.work(), matches!(self.phase, Phase::Open));
         let [first, latest] =
             [self.run.first, self.run.time].map(|time| time / self.routes.heavy());
@@ -104,12 +104,26 @@ impl Capacity {
             return self.limit_to(work, [1.0, self.round.slowdown()], true, now);
         }
         if !self.run.is_believed() && (work > self.healthy_work || !self.is_crowded(work, CROWD)) {
-            let memory = (4.0 * self.routes.heavy()).max(1e6);
+            let memory = self.memory();
             self.healthy_work += (work - self.healthy_work) * (length / memory).min(1.0);
             let rate = f64::from(self.arrivals.wrapping_sub(self.arrivals_before_round)) / length;
-            self.usual_rate += (rate - self.usual_rate) * (length / memory / 4.0).min(1.0);
+            let part = (length / memory / 4.0).min(1.0);
+            self.mean_rate += (rate - self.mean_rate) * part;
+            self.rate_coverage += (1.0 - self.rate_coverage) * part;
         }
         (self.round, self.arrivals_before_round) = (Round::new(now), self.arrivals);
+    }
+
+    /// Arrivals in a microsecond while all is well. The load that a process starts with is the usual one once
+    /// the service has kept up with it for some times a request's time. Until then it is a surge.
+    pub(super) fn usual_rate(&self) -> f64 {
+        let has_kept_up = self.rate_coverage * 4.0 * self.memory() > 7.0 * self.routes.heavy();
+        if has_kept_up { self.mean_rate / self.rate_coverage } else { self.mean_rate }
+    }
+
+    /// For how many microseconds the healthy work is remembered. The rate is remembered four times as long.
+    fn memory(&self) -> f64 {
+        (4.0 * self.routes.heavy()).max(1e6)
     }
 
     pub(super) fn is_crowded(&self, work: f64, excess: f64) -> bool {
