@@ -60,11 +60,20 @@ async fn jwts_are_told_apart_by_whom_they_speak_for() {
         (json!({"sub": "a"}), "store_hash", false),
         (json!({"sub": "a"}), "https://acme.example/tenantId", false),
         (json!({"iss": "a"}), "made_up", false),
+        (json!({"iss": "a"}), "account_sid", false),
+        (json!({"iss": "a"}), "sid", true),
+        (json!({"iss": "a"}), "user_session_id", true),
+        (json!({"iss": "a"}), "session.user_id", false),
+        (json!({"sub": "a"}), "session.user_id", false),
+        (json!({"iss": "a"}), "session.id", true),
         (json!({}), "access_key", false),
     ] {
         let [a, b] = [1, 2].map(|value| {
             let mut claims = claims.clone();
-            claims[name] = value.into();
+            match name.strip_prefix("session.") {
+                Some(inner) => claims["session"][inner] = value.into(),
+                None => claims[name] = value.into(),
+            }
             jwt(&claims)
         });
         assert_eq!(

@@ -16,10 +16,10 @@ const SIGNER: &str = "oauth_consumer_key oauth_token keyid id username client_to
 const SIGNATURE: &str = "signature oauth_signature mac response";
 
 /// A claim with one of these words in its name is about one token or one request.
-const PASSING: &str = "iat exp nbf jti uti aio rh sid nonce time timestamp ts date expires issued \
+const PASSING: &str = "iat exp nbf jti uti aio rh nonce time timestamp ts date expires issued \
                        session request trace qsh htm htu ath";
-/// So is one with these, unless it names an owner too, as `store_hash` does.
-const OFTEN_PASSING: &str = "hash digest uri url path method";
+/// So is one with these, unless it names an owner too, as `store_hash` and `account_sid` do.
+const OFTEN_PASSING: &str = "sid hash digest uri url path method";
 /// A claim with one of these words in its name says whose quota is spent.
 const OWNER: &str = "iss sub act azp cid oid tid uid acct app application client user username email \
                      tenant org organization organisation account installation install workspace team \
@@ -69,11 +69,11 @@ fn keep_claims(
             [Some(word), word.strip_suffix("id"), word.strip_suffix('s')].into_iter().flatten()
         });
         let has_word_in = |list| stems.clone().any(|stem| is_in(list, stem));
-        if has_word_in(PASSING) || has_word_in(OFTEN_PASSING) && !has_word_in(OWNER) {
-            continue;
-        }
-        let (path, counts) = (format!("{path}/{name}"), keeps_all || has_word_in(OWNER));
+        let is_owner = has_word_in(OWNER);
+        let passes = has_word_in(PASSING) || has_word_in(OFTEN_PASSING) && !is_owner;
+        let (path, counts) = (format!("{path}/{name}"), !passes && (keeps_all || is_owner));
         match value {
+            // An object that passes, such as a session, may still name its owner.
             Value::Object(inner) => keep_claims(inner, &path, counts, kept),
             _ if counts => drop(kept.insert(format!("{path}={value}"))),
             _ => {}
