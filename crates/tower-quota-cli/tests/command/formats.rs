@@ -270,3 +270,19 @@ fn a_rate_counts_a_request_when_it_began_but_a_rounded_time_stays_in_its_second(
     assert_eq!(refused(first, r#""msec":1772445660,"request_time":0.2"#), 0);
     assert_eq!(refused(first, r#""msec":1772445660,"request_time":3.2"#), 1);
 }
+
+#[test]
+fn a_uwsgi_line_with_no_address_is_read() {
+    let line = "[pid: 7|app: 0|req: 1/1]  () {38 vars in 696 bytes} [Mon Mar  2 10:00:00 2026] GET /a => generated 5 bytes in 3 msecs (HTTP/1.1 200) 2 headers in 70 bytes (1 switches on core 0)\n";
+    let with_memory =
+        format!("{{address space usage: 9 bytes/0MB}} {{rss usage: 9 bytes/0MB}} {line}");
+    for line in [line, &with_memory] {
+        let report =
+            Folder::new(&one("limit = '1/day'; key = 'global'")).replay("-", line.repeat(3));
+        assert_eq!(
+            (&report["skipped_lines"], &report["refused"]),
+            (&json!(0), &json!(2)),
+            "{report}"
+        );
+    }
+}

@@ -244,6 +244,9 @@ pub(super) const FORMATS: &[Format] = &[
         layouts: &[
             text("", "[pid: $_] $remote_addr ($remote_user) {$_} [$ctime] ", UWSGI_TAIL),
             text("", "{address space $_] $remote_addr ($remote_user) {$_} [$ctime] ", UWSGI_TAIL),
+            // A request over a Unix socket has no address.
+            text("", "[pid: $_] ($remote_user) {$_} [$ctime] ", UWSGI_TAIL),
+            text("", "{address space $_] ($remote_user) {$_} [$ctime] ", UWSGI_TAIL),
         ],
         fields: &[
             (Start, &["ctime"]),
