@@ -4,7 +4,9 @@
 mod bystanders;
 mod capacity;
 mod fairness;
+mod hits;
 mod onset;
+mod patience;
 mod pile;
 mod round;
 mod routes;
@@ -74,7 +76,8 @@ pub struct Arrival {
 pub struct Seat {
     arrival: Arrival,
     since: Micros,
-    has_queued: bool,
+    /// For how long it has waited in the queue.
+    wait: Micros,
     /// `None` if it does not count toward the limit.
     generation: Option<u32>,
     /// How many were in flight when it was given, and how many had arrived and ended by then.
@@ -190,7 +193,7 @@ impl<T> Gate<T> {
         if !self.is_limiting() && self.queue.is_empty() {
             self.is_shedding = false;
             self.capacity.note_demand(false);
-            return Ok(self.seat(arrival, false, now));
+            return Ok(self.seat(arrival, Micros::ZERO, now));
         }
         self.arrive_under_load(arrival, now, waiter)
     }
@@ -202,7 +205,7 @@ impl<T> Gate<T> {
         waiter: impl FnOnce() -> T,
     ) -> Result<Seat, Place> {
         if self.in_flight < self.ceiling && !self.capacity.covers(arrival) {
-            return Ok(self.seat(arrival, false, now));
+            return Ok(self.seat(arrival, Micros::ZERO, now));
         }
         let weight = self.capacity.weight(arrival);
         self.shares.arrive(arrival, weight);
@@ -212,7 +215,7 @@ impl<T> Gate<T> {
             self.capacity.note_demand(has_to_wait);
             if !has_to_wait {
                 self.shares.admit(arrival, weight, self.capacity.usual(), now);
-                return Ok(self.seat(arrival, false, now));
+                return Ok(self.seat(arrival, Micros::ZERO, now));
             }
         }
         if self.queue.is_empty() {
@@ -226,7 +229,7 @@ impl<T> Gate<T> {
             self.shed(place);
         }
         self.serve_and_shed(now);
-        if self.is_shadow { Ok(self.seat(arrival, false, now)) } else { Err(place) }
+        if self.is_shadow { Ok(self.seat(arrival, Micros::ZERO, now)) } else { Err(place) }
     }
 
     /// Ends a request in flight.
@@ -244,7 +247,7 @@ impl<T> Gate<T> {
                 Ending::Wasted => self.shares.waste(seat.arrival, seat.since, has_hung),
                 _ => self.shares.answer(seat.arrival),
             }
-            if ending == Ending::Wasted && seat.has_queued {
+            if ending == Ending::Wasted && self.is_long_wait(seat.wait) {
                 self.note_leaver(seat.arrival, now);
             }
         }
@@ -309,9 +312,9 @@ impl<T> Gate<T> {
     }
 
     #[inline]
-    fn seat(&mut self, arrival: Arrival, has_queued: bool, now: Micros) -> Seat {
+    fn seat(&mut self, arrival: Arrival, wait: Micros, now: Micros) -> Seat {
         self.in_flight += 1;
-        self.capacity.seat(arrival, has_queued, now)
+        self.capacity.seat(arrival, wait, now)
     }
 
     fn take(&mut self, place: Place) -> Option<Waiting<T>> {
@@ -346,14 +349,14 @@ impl<T> Gate<T> {
             return false;
         };
         let is_stale = self.is_shedding
-            && now - since > Micros((1.5 * self.capacity.latency().max(BATCH)) as u64)
+            && (now - since).0 as f64 > self.capacity.longest_wait().max(1.5 * BATCH)
             && !self.shares.fits(arrival);
         if !is_stale {
             self.shares.admit(arrival, self.capacity.weight(arrival), self.capacity.usual(), now);
             self.backlog.standing.1 = self.backlog.standing.1.saturating_add(1);
         }
         if is_stale || !self.is_shadow {
-            let seat = (!is_stale).then(|| self.seat(arrival, self.is_long_wait(now - since), now));
+            let seat = (!is_stale).then(|| self.seat(arrival, now - since, now));
             self.turns.push_back(Turn { waiter, priority: arrival.priority, seat });
         }
         true

@@ -154,6 +154,12 @@ impl Routes {
         self.moments = (self.moments.0 * factor, self.moments.1 * factor * factor);
     }
 
+    /// Forgets what the route has taken so far, for `time`.
+    pub(super) fn start_over(&mut self, place: usize, time: f64) {
+        self.routes[place] = Route { baseline: time, ..Route::default() };
+        self.routes[place].add(time);
+    }
+
     /// Takes each route's latest requests for its usual ones.
     pub(super) fn accept_as_usual(&mut self) {
         for route in self.routes.iter_mut() {

@@ -101,3 +101,18 @@ fn one_callers_hang_ups_do_not_prolong_an_overload_for_the_others() {
         sheds_nothing(&model.run(20.0, &[others(0.5), stalling])[..1])
     });
 }
+
+#[test]
+fn callers_with_little_more_patience_than_a_request_takes_are_served() {
+    let shapes = [POOLS[0], POOLS[1], POOLS[6]];
+    let cases = [(0.0, 1.5), (0.0, 1.75), (0.0, 2.0), (0.0, 3.0), (50.0, 1.5), (50.0, 1.75)];
+    for_cases(&shapes, &cases, |shape, (calm, patience), model| {
+        model.run(calm * shape.1, &shape.load(0.5));
+        let flows =
+            [Flow { callers: 20, patience: Some(patience * shape.1), ..shape.load(3.0)[0] }];
+        model.run(25.0 * shape.1, &flows);
+        let answers = model.follow(275.0 * shape.1, patience * shape.1, &flows)[0].times.len();
+        let goodput = answers as f64 / (275.0 * shape.1) / shape.capacity();
+        require(goodput >= 0.8, format!("goodput {goodput:.2}"))
+    });
+}

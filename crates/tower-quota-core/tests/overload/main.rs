@@ -1,6 +1,7 @@
 //! The adaptive gate on simulated time: seeded services of many shapes, and the failures that users
 //! of other load shedders have reported. `SEEDS=100` tries more.
 
+mod caches;
 mod hang_ups;
 mod model;
 mod queue;

@@ -56,12 +56,19 @@ impl Capacity {
             return;
         }
         if let Some(baseline) = self.routes.baseline(place) {
+            if self.hits.is_hit(place, stay.time, baseline * self.least_slowdown().min(1.0)) {
+                if seat.generation.is_some() {
+                    self.round.answer(stay.time, stay.time);
+                }
+                return;
+            }
             self.bystanders.observe(place, stay.time, baseline, stay.ahead, now);
         }
         if seat.generation.is_none() {
             return;
         }
         self.newest_answered = self.newest_answered.max(seat.since);
+        self.patience.answer(stay.time + seat.wait.0 as f64);
         let is_open = matches!(self.phase, Phase::Open);
         let weight = if is_open {
             self.watch_answer(place, stay, waited.0 as f64, now)
@@ -83,19 +90,23 @@ impl Capacity {
     }
 
     fn waste(&mut self, seat: Seat, place: usize, stay: Stay, now: Micros) -> bool {
-        let baseline = self.routes.baseline(place).filter(|baseline| stay.time > 2.0 * baseline);
+        let baseline = self.routes.baseline(place).filter(|&baseline| stay.time > baseline);
         if let Some(baseline) = baseline.filter(|_| seat.since >= self.stale_before) {
             self.bystanders.observe(place, stay.time, baseline, stay.ahead, now);
         }
         if seat.generation.is_none() || seat.since < self.stale_before {
             return false;
         }
-        let has_hung =
-            baseline.is_some() && self.newest_answered - seat.since > now - self.newest_answered;
+        let has_hung = baseline.is_some_and(|baseline| stay.time > 2.0 * baseline)
+            && self.newest_answered - seat.since > now - self.newest_answered;
         if has_hung {
             self.round.leave_out(stay.time);
         } else {
             self.round.waste(stay.time);
+        }
+        if baseline.is_some() && !has_hung {
+            let time = stay.time + seat.wait.0 as f64;
+            self.patience.hang_up(time, seat.arrival.key, self.company.sole_caller(now));
         }
         let is_news = match self.phase {
             Phase::Open => true,

@@ -11,9 +11,11 @@ mod search;
 mod watch;
 
 use self::flights::{Flights, STALL};
-use self::watch::{CROWD, Stall};
+use self::watch::{CROWD, Comeback, Stall};
 use super::bystanders::Bystanders;
+use super::hits::Hits;
 use super::onset::Run;
+use super::patience::Patience;
 use super::pile::Pile;
 use super::round::{Demand, Point, Round};
 use super::routes::Routes;
@@ -27,11 +29,14 @@ const HEADROOM: f64 = 1.35;
 #[derive(Debug, Default)]
 pub(super) struct Capacity {
     routes: Routes,
+    hits: Hits,
     bystanders: Bystanders,
     pub(super) company: Company,
+    patience: Patience,
     run: Run,
     pile: Pile,
     phase: Phase,
+    comeback: Option<Comeback>,
     limit: u64,
     /// The limit is known to cost no throughput.
     is_proven: bool,
@@ -147,8 +152,28 @@ impl Capacity {
 
     /// The time of a heavy request that does not wait, in microseconds.
     pub(super) fn latency(&self) -> f64 {
-        self.routes.heavy()
-            * if matches!(self.phase, Phase::Open) { 1.0 } else { self.floor.max(0.1) }
+        self.routes.heavy() * self.least_slowdown().max(0.1)
+    }
+
+    /// How many times their baselines requests take when they do not wait.
+    #[inline]
+    fn least_slowdown(&self) -> f64 {
+        if matches!(self.phase, Phase::Open) { 1.0 } else { self.floor }
+    }
+
+    /// For how many microseconds a request may wait under overload, and still be answered before its caller leaves.
+    pub(super) fn longest_wait(&self) -> f64 {
+        let latency = self.latency();
+        (1.5 * latency).min(self.patience.time() - (self.headroom() + 0.3) * latency)
+    }
+
+    fn headroom(&self) -> f64 {
+        self.bearable(HEADROOM)
+    }
+
+    /// A limit `factor` times the knee makes requests take as many times as long. Impatient callers bear less.
+    fn bearable(&self, factor: f64) -> f64 {
+        (self.patience.time() / self.latency() - 0.4).clamp(1.1, factor)
     }
 
     #[inline]
@@ -178,7 +203,7 @@ impl Capacity {
     }
 
     #[inline]
-    pub(super) fn seat(&mut self, arrival: Arrival, has_queued: bool, now: Micros) -> Seat {
+    pub(super) fn seat(&mut self, arrival: Arrival, wait: Micros, now: Micros) -> Seat {
         let route = Routes::place(arrival);
         let (ahead, is_counted) = (self.in_flight() as u32, !self.bystanders.has(route));
         if is_counted {
@@ -191,7 +216,7 @@ impl Capacity {
         Seat {
             arrival,
             since: now,
-            has_queued,
+            wait,
             generation,
             ahead,
             arrivals: self.arrivals,
@@ -282,6 +307,7 @@ impl Capacity {
         self.healthy_work = self.round.counted_work() * slowdown;
         (self.phase, self.round, self.run) = (Phase::Open, Round::new(now), Run::new(now));
         (self.arrivals_before_round, self.pile) = (self.arrivals, Pile::default());
+        self.patience = Patience::default();
         (self.is_proven, self.demand, self.has_relief) = (false, Demand::default(), true);
     }
 }

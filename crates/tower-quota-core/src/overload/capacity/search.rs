@@ -1,6 +1,6 @@
 //! Where the limit goes after each round.
 
-use super::{Capacity, HEADROOM, Phase, Point};
+use super::{Capacity, Phase, Point};
 use crate::time::Micros;
 
 /// A probe lowers the limit by this factor, to a little below the knee.
@@ -33,7 +33,7 @@ impl Capacity {
         if !std::mem::replace(&mut self.is_proven, true) {
             return self.enter(
                 Phase::Testing(before),
-                (HEADROOM * self.knee()).min(point.in_flight),
+                (self.headroom() * self.knee()).min(point.in_flight),
                 now,
             );
         }
@@ -43,7 +43,7 @@ impl Capacity {
         if !has_lost_work && self.round.is_swamped() {
             self.descend(1, true, point, now);
         } else {
-            self.enter(Phase::Cruising(1), HEADROOM * self.knee(), now);
+            self.enter(Phase::Cruising(1), self.headroom() * self.knee(), now);
         }
     }
 
@@ -63,18 +63,19 @@ impl Capacity {
         let is_faster = point.slowdown * margin < self.floor;
         let is_full = point.in_flight > 0.85 * limit;
         let rises = std::mem::take(&mut self.rises);
-        let has_queue = point.slowdown > (1.3 + 3.0 * point.noise) * self.floor
-            && point.in_flight > 1.3 * self.knee()
+        let has_queue = point.slowdown > (self.bearable(1.3) + 3.0 * point.noise) * self.floor
+            && point.in_flight > self.bearable(1.3) * self.knee()
             && point.work < (1.3 + 2.0 * point.noise) * self.peak;
         if !self.is_proven && !has_queue {
             // More in flight can do a healthy service no harm.
             self.is_floor_sure |= point.work > (1.3 + point.noise) * self.peak;
             (self.peak, self.floor) =
                 (point.work.max(self.peak), self.floor.min((self.floor + point.slowdown) / 2.0));
-            self.enter(Phase::Cruising(0), if is_full { 2.0 * limit } else { limit }, now);
+            let raised = (self.bearable(2.0) * limit).max(limit + 1.0);
+            self.enter(Phase::Cruising(0), if is_full { raised } else { limit }, now);
         } else if !self.is_proven {
             (self.peak, self.is_proven) = (point.work, true);
-            self.enter(Phase::Cruising(0), HEADROOM * self.knee(), now);
+            self.enter(Phase::Cruising(0), self.headroom() * self.knee(), now);
         } else if self.round.queued == 0 {
             self.enter(Phase::Cruising(left), limit, now);
         } else if self.limit == 1 {
@@ -93,7 +94,7 @@ impl Capacity {
             self.floor = if is_faster { point.slowdown } else { self.floor };
             self.peak = point.work.max(self.peak);
             (self.rises, self.is_proven) = (rises + 1, self.is_proven && rises < 2);
-            let factor = if rises > 0 { 2.0 } else { 1.4 };
+            let factor = self.bearable(if rises > 0 { 2.0 } else { 1.4 });
             self.enter(
                 Phase::Cruising(if is_faster || rises > 0 { 0 } else { left }),
                 (factor * limit).max(limit + 1.0),
@@ -101,7 +102,7 @@ impl Capacity {
             );
         } else if !is_full {
             self.peak = point.work.max(self.peak);
-            self.enter(Phase::Cruising(left), limit.max(HEADROOM * self.knee()), now);
+            self.enter(Phase::Cruising(left), limit.max(self.headroom() * self.knee()), now);
         } else {
             let is_slower = point.work * margin < self.peak;
             self.peak = if is_slower || point.work > self.peak * margin {
@@ -115,9 +116,9 @@ impl Capacity {
                     self.enter(Phase::Probing(0), limit / PROBE_CUT, now)
                 }
                 _ if is_slower || !is_shedding => {
-                    self.enter(Phase::Cruising(0), limit.max(HEADROOM * self.knee()), now)
+                    self.enter(Phase::Cruising(0), limit.max(self.headroom() * self.knee()), now)
                 }
-                _ => self.enter(Phase::Cruising(left - 1), HEADROOM * self.knee(), now),
+                _ => self.enter(Phase::Cruising(left - 1), self.headroom() * self.knee(), now),
             }
         }
     }
@@ -147,7 +148,7 @@ impl Capacity {
             }
             self.enter(
                 Phase::Cruising(if is_like_before { CRUISE } else { 2 }),
-                HEADROOM * self.knee(),
+                self.headroom() * self.knee(),
                 now,
             );
         }

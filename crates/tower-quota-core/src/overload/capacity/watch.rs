@@ -1,7 +1,7 @@
 //! When a limit begins: at an overload, or when the service has stopped answering.
 
 use super::flights::STALL;
-use super::{Capacity, HEADROOM, Phase, Round};
+use super::{Capacity, Phase, Round};
 use crate::overload::onset::{Finding, Run, Stay};
 use crate::time::Micros;
 
@@ -20,6 +20,21 @@ pub(super) struct Stall {
     was_limited: bool,
 }
 
+/// What a service has answered since a stall. If it answers a trickle, and falls silent again as soon as all
+/// are let in, it does not hang: its queue is longer than its callers wait.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Comeback {
+    since: Micros,
+    /// The sum of the answers' baselines.
+    weight: f64,
+}
+
+impl Comeback {
+    fn is_recent(self, patience: f64, now: Micros) -> bool {
+        self.weight > 0.0 && ((now - self.since).0 as f64) < 4.0 * patience
+    }
+}
+
 impl Capacity {
     /// Takes in an answer from a time with no limit, and returns its weight.
     #[inline]
@@ -30,10 +45,18 @@ impl Capacity {
         waited: f64,
         now: Micros,
     ) -> f64 {
+        if let Some(baseline) = self.routes.baseline(place)
+            && let Some(miss) = self.hits.find_misses(place, stay.time - waited, baseline)
+        {
+            self.routes.start_over(place, miss);
+        }
         let usual = self.routes.baseline(place).unwrap_or(self.routes.heavy());
         let is_late = stay.time > 1.3 * usual;
         let may_have_queued = is_late && (stay.is_in_turn() || self.run.is_believed());
         let weight = self.routes.observe(place, stay.time - waited, may_have_queued, now);
+        if let Some(comeback) = &mut self.comeback {
+            comeback.weight += weight;
+        }
         let piled = self.pile.answer(stay.time, self.in_flight() as f64, now);
         if let Some(bottom) = piled.filter(|_| !self.run.is_in_order()) {
             let work = bottom.rate * self.routes.usual();
@@ -69,7 +92,12 @@ impl Capacity {
         match finding {
             Finding::HangUps if !self.is_crowded(0.0, CROWD / 4.0) && is_open => {}
             Finding::HangUps if self.run.answers < 8 || work < self.healthy_work / 8.0 => {
-                self.stall(now)
+                match self.comeback.take().filter(|back| back.is_recent(self.run.time, now)) {
+                    Some(back) if is_open => {
+                        self.limit_to(back.weight / self.run.time, as_ever, true, now)
+                    }
+                    _ => self.stall(now),
+                }
             }
             _ if !is_open => {}
             Finding::Slower => {
@@ -93,7 +121,8 @@ impl Capacity {
         (self.trusted_floor, self.is_floor_sure, self.is_proven) =
             (floor.min(1.0), false, is_proven);
         self.bystanders.decide_now();
-        let limit = if is_proven { HEADROOM * self.knee() } else { 0.6 * work * self.slowdown };
+        let limit =
+            if is_proven { self.headroom() * self.knee() } else { 0.6 * work * self.slowdown };
         self.enter(Phase::Testing(self.slowdown), limit, now);
     }
 
@@ -172,5 +201,6 @@ impl Capacity {
         let healthy_work = self.healthy_work;
         self.open(1.0, now);
         self.healthy_work = healthy_work;
+        self.comeback = stall.suspect.is_none().then_some(Comeback { since: now, weight: 0.0 });
     }
 }
