@@ -8,6 +8,8 @@ use crate::time::Micros;
 const APART: f64 = 8.0;
 /// So many requests of a route in a row have to be late before its wait is believed.
 const LATE_RUN: u32 = 4;
+/// A new route's time is known well enough for a trial after so many answers.
+const BEFORE_TRIAL: u32 = 8;
 
 #[derive(Debug)]
 pub(super) struct Bystanders {
@@ -25,6 +27,24 @@ struct Route {
     late: u32,
     score: f64,
     is_apart: bool,
+    trial: Trial,
+}
+
+/// A route that is new under a limit has no baseline that is free of waiting. So it is let past the limit once,
+/// to see if its requests then take longer than they have so far.
+#[derive(Clone, Copy, Debug)]
+enum Trial {
+    /// So many of its answers have come.
+    Due(u32),
+    /// This time stands in for its baseline.
+    Running(f64),
+    Failed,
+}
+
+impl Default for Trial {
+    fn default() -> Self {
+        Self::Due(0)
+    }
 }
 
 /// The longest that one route's requests have waited of late.
@@ -60,6 +80,7 @@ impl Bystanders {
         now: Micros,
     ) {
         let route = &mut self.routes[place];
+        let baseline = if let Trial::Running(time) = route.trial { time } else { baseline };
         let recent = if route.recent > 0.0 { route.recent } else { time };
         route.scatter += ((time - recent).abs() - route.scatter) / 32.0;
         route.recent = recent + (time - recent) / 8.0;
@@ -92,6 +113,30 @@ impl Bystanders {
             route.score = (route.score + change).clamp(0.0, 3.0 * APART);
         }
         route.is_apart = route.score >= APART || route.is_apart && route.score > 0.0;
+        if !route.is_apart && matches!(route.trial, Trial::Running(_)) {
+            route.trial = Trial::Failed;
+        }
+    }
+
+    /// Takes in that a new route has answered under a limit, where heavy requests take `latency`. One that is
+    /// about as slow is not tried: it is likely to need the same thing, and could do much harm before that showed.
+    pub(super) fn consider_trial(&mut self, place: usize, latency: f64) {
+        let route = &mut self.routes[place];
+        let Trial::Due(answers) = route.trial else { return };
+        route.trial = Trial::Due(answers.saturating_add(1));
+        if answers >= BEFORE_TRIAL && route.recent < 0.7 * latency {
+            (route.trial, route.score, route.is_apart) =
+                (Trial::Running(route.recent), APART, true);
+        }
+    }
+
+    /// For when the limit is lifted. Gives the place and the time of each route that has stood its trial.
+    pub(super) fn end_trials(&mut self, mut passed: impl FnMut(usize, f64)) {
+        for (place, route) in self.routes.iter_mut().enumerate() {
+            if let Trial::Running(time) = std::mem::take(&mut route.trial) {
+                passed(place, time);
+            }
+        }
     }
 
     /// A limit ends the wait, and with it the chance to tell. So routes that look untouched so far count as such.

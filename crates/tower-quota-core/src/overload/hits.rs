@@ -65,7 +65,8 @@ impl Hits {
         if slot.is_none() && time <= GAP * baseline {
             return None;
         }
-        let new = Suspicion { usual: baseline, misses: 0, time: 0.0, follows_usual: true, lead: 0.0 };
+        let new =
+            Suspicion { usual: baseline, misses: 0, time: 0.0, follows_usual: true, lead: 0.0 };
         let suspicion = slot.get_or_insert(new);
         if time > GAP * suspicion.usual {
             suspicion.lead = (suspicion.lead + time).min(4.0 * time);

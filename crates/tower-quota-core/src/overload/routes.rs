@@ -79,6 +79,11 @@ impl Routes {
         (route.samples > 0).then_some(route.baseline.max(1.0))
     }
 
+    /// Whether the route has had too few answers to be sure of its baseline.
+    pub(super) fn is_new(&self, place: usize) -> bool {
+        self.routes[place].samples < ENOUGH / 2
+    }
+
     /// Whether there have been enough requests to go by the baselines.
     pub(super) fn are_known(&self) -> bool {
         self.calm_samples >= ENOUGH
@@ -125,8 +130,8 @@ impl Routes {
 
     /// The same under a limit, where `time` is only an estimate of the time with no queue. Only a new route learns from it.
     pub(super) fn estimate(&mut self, place: usize, time: f64) -> f64 {
-        let route = &mut self.routes[place];
-        if route.samples < ENOUGH / 2 {
+        if self.is_new(place) {
+            let route = &mut self.routes[place];
             route.mean = route.baseline;
             route.add(time);
             route.baseline = route.mean;

@@ -1,6 +1,6 @@
 //! A service, or one route of it, that becomes slow or hangs.
 
-use crate::model::{Flow, Spread, Tally, flow};
+use crate::model::{Flow, Model, Spread, Tally, flow};
 use crate::{SHAPES, Shape, for_cases, require};
 
 fn loses_at_most(share: f64, tally: &Tally) -> Result<(), String> {
@@ -115,5 +115,44 @@ fn a_slowdown_is_no_overload_soon_after_the_start_or_while_traffic_rises() {
         model.run(age, &[Flow { callers: 20, ..flow(before, shape.1) }]);
         let slow = [Flow { callers: 20, ..flow(after, 0.5) }];
         loses_at_most(0.02, &model.follow(5.0, 1.0, &slow)[0])
+    });
+}
+
+/// Before and during an overload: a route that slows down, and one that meets a surge.
+const OVERLOADS: [[(f64, f64); 2]; 2] =
+    [[(100.0, 0.02), (100.0, 0.4)], [(20.0, 0.2), (120.0, 0.2)]];
+
+/// Overloads a route for six seconds, and returns its flow.
+fn overload(loads: [(f64, f64); 2], model: &mut Model) -> Flow {
+    let [before, during] =
+        loads.map(|(rate, time)| Flow { callers: 20, patience: Some(2.0), ..flow(rate, time) });
+    model.run(10.0, &[before]);
+    model.run(6.0, &[during]);
+    during
+}
+
+#[test]
+fn a_healthy_route_that_is_first_called_under_a_limit_is_soon_let_through() {
+    let shapes = [Spread::Narrow, Spread::LogNormal(0.3)]
+        .map(|spread| [0.002, 0.02, 0.1].map(|time| Shape(8, time, spread)));
+    for_cases(shapes.as_flattened(), &OVERLOADS, |shape, loads, model| {
+        let healthy = Flow { route: 1, is_direct: true, callers: 20, ..flow(50.0, shape.1) };
+        let flows = [healthy, overload(loads, model)];
+        model.run(4.0, &flows);
+        loses_at_most(0.02, &model.follow(30.0, 1.0, &flows)[0])
+    });
+}
+
+#[test]
+fn a_new_route_that_needs_what_is_overloaded_is_held_back_too() {
+    let shapes = [0.02, 0.1, 0.4].map(|time| Shape(8, time, Spread::Narrow));
+    for_cases(&shapes, &OVERLOADS, |shape, loads, model| {
+        let new = Flow { route: 1, callers: 20, patience: Some(2.0), ..shape.load(2.0)[0] };
+        let flows = [new, overload(loads, model)];
+        model.run(10.0, &flows);
+        let tallies = model.follow(30.0, 2.0, &flows);
+        let work = |index: usize| tallies[index].answered_within(1.5) * flows[index].seconds;
+        let busy = (work(0) + work(1)) / 30.0 / 8.0;
+        require(busy > 0.8, format!("{busy:.2} busy"))
     });
 }

@@ -74,6 +74,9 @@ impl Capacity {
             self.watch_answer(place, stay, waited.0 as f64, now)
         } else {
             self.run = Run::new(now);
+            if self.routes.is_new(place) {
+                self.bystanders.consider_trial(place, self.latency());
+            }
             let slowdown =
                 if self.samples() >= 8.0 { self.round.slowdown() } else { self.slowdown };
             self.routes.estimate(place, stay.time / slowdown)

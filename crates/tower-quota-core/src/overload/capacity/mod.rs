@@ -304,6 +304,7 @@ impl Capacity {
     /// Lifts the limit. Requests take `slowdown` times their baselines although they do not wait.
     fn open(&mut self, slowdown: f64, now: Micros) {
         self.routes.scale(slowdown, |place| self.bystanders.has(place));
+        self.bystanders.end_trials(|place, time| self.routes.start_over(place, time));
         self.healthy_work = self.round.counted_work() * slowdown;
         (self.phase, self.round, self.run) = (Phase::Open, Round::new(now), Run::new(now));
         (self.arrivals_before_round, self.pile) = (self.arrivals, Pile::default());
