@@ -118,7 +118,7 @@ impl Bystanders {
         }
     }
 
-    /// Takes in that a new route has answered under a limit, where heavy requests take `latency`. One that is
+    /// Takes in that a new, light route has answered under a limit, where heavy requests take `latency`. One that is
     /// about as slow is not tried: it is likely to need the same thing, and could do much harm before that showed.
     pub(super) fn consider_trial(&mut self, place: usize, latency: f64) {
         let route = &mut self.routes[place];

@@ -187,7 +187,12 @@ impl Run {
         }
     }
 
-    pub(super) fn finding(&self, routes: &Routes, now: Micros) -> Option<Finding> {
+    pub(super) fn finding(
+        &self,
+        routes: &Routes,
+        healthy_work: f64,
+        now: Micros,
+    ) -> Option<Finding> {
         if !self.is_believed() {
             return None;
         }
@@ -204,10 +209,12 @@ impl Run {
         // By chance, the first answers of a service with a long tail are late one after another, but not in order.
         let is_queue =
             is_in_order || self.score >= 2.0 * BELIEVED && (routes.are_known() || is_steady);
-        // A queue builds up from nothing. A run that begins with a jump may be a slowdown, in which the quickest
-        // requests end first, so that times grow for a while as well.
+        // A queue builds up from nothing, and costs no work. A run that begins otherwise may be a slowdown, in which
+        // the quickest requests end first, so that times grow for a while as well.
         let jump = self.first / routes.heavy();
-        let builds_up = jump < 2.0 || is_steady && (jump < 4.0 || self.in_order > 0.75);
+        let is_gradual = jump < if is_steady { 4.0 } else { 2.0 };
+        let builds_up =
+            is_gradual && self.work() > 0.7 * healthy_work || is_steady && self.in_order > 0.75;
         let is_growing = self.time > (1.4 * self.first).max(1.1 * mark.time);
         if is_queue && is_behind && self.busier > 0.6 && is_growing && builds_up {
             return Some(Finding::Surge);

@@ -74,7 +74,7 @@ impl Capacity {
             self.watch_answer(place, stay, waited.0 as f64, now)
         } else {
             self.run = Run::new(now);
-            if self.routes.is_new(place) {
+            if self.routes.is_new(place) && self.routes.weight(place) < 0.6 * self.routes.heavy() {
                 self.bystanders.consider_trial(place, self.latency());
             }
             let slowdown =
@@ -93,7 +93,8 @@ impl Capacity {
     }
 
     fn waste(&mut self, seat: Seat, place: usize, stay: Stay, now: Micros) -> bool {
-        let baseline = self.routes.baseline(place).filter(|&baseline| stay.time > baseline);
+        // A caller who leaves in about the usual time says nothing about the service.
+        let baseline = self.routes.baseline(place).filter(|baseline| stay.time > 1.25 * baseline);
         if let Some(baseline) = baseline.filter(|_| seat.since >= self.stale_before) {
             self.bystanders.observe(place, stay.time, baseline, stay.ahead, now);
         }

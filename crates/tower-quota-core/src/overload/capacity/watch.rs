@@ -84,7 +84,7 @@ impl Capacity {
     }
 
     pub(super) fn act_on_run(&mut self, now: Micros) {
-        let Some(finding) = self.run.finding(&self.routes, now) else { return };
+        let Some(finding) = self.run.finding(&self.routes, self.healthy_work, now) else { return };
         let (work, is_open) = (self.run.work(), matches!(self.phase, Phase::Open));
         let [first, latest] =
             [self.run.first, self.run.time].map(|time| time / self.routes.heavy());
