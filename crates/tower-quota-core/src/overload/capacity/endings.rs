@@ -56,17 +56,27 @@ impl Capacity {
             return;
         }
         if let Some(baseline) = self.routes.baseline(place) {
+            if self.hits.is_hit(place, stay.time, baseline * self.least_slowdown().min(1.0)) {
+                if seat.generation.is_some() {
+                    self.round.answer(stay.time, stay.time);
+                }
+                return;
+            }
             self.bystanders.observe(place, stay.time, baseline, stay.ahead, now);
         }
         if seat.generation.is_none() {
             return;
         }
         self.newest_answered = self.newest_answered.max(seat.since);
+        self.patience.answer(stay.time + seat.wait.0 as f64);
         let is_open = matches!(self.phase, Phase::Open);
         let weight = if is_open {
             self.watch_answer(place, stay, waited.0 as f64, now)
         } else {
             self.run = Run::new(now);
+            if self.routes.is_new(place) && self.routes.weight(place) < 0.6 * self.routes.heavy() {
+                self.bystanders.consider_trial(place, self.latency());
+            }
             let slowdown =
                 if self.samples() >= 8.0 { self.round.slowdown() } else { self.slowdown };
             self.routes.estimate(place, stay.time / slowdown)
@@ -83,19 +93,24 @@ impl Capacity {
     }
 
     fn waste(&mut self, seat: Seat, place: usize, stay: Stay, now: Micros) -> bool {
-        let baseline = self.routes.baseline(place).filter(|baseline| stay.time > 2.0 * baseline);
+        // A caller who leaves in about the usual time says nothing about the service.
+        let baseline = self.routes.baseline(place).filter(|baseline| stay.time > 1.25 * baseline);
         if let Some(baseline) = baseline.filter(|_| seat.since >= self.stale_before) {
             self.bystanders.observe(place, stay.time, baseline, stay.ahead, now);
         }
         if seat.generation.is_none() || seat.since < self.stale_before {
             return false;
         }
-        let has_hung =
-            baseline.is_some() && self.newest_answered - seat.since > now - self.newest_answered;
+        let has_hung = baseline.is_some_and(|baseline| stay.time > 2.0 * baseline)
+            && self.newest_answered - seat.since > now - self.newest_answered;
         if has_hung {
             self.round.leave_out(stay.time);
         } else {
             self.round.waste(stay.time);
+        }
+        if baseline.is_some() && !has_hung {
+            let time = stay.time + seat.wait.0 as f64;
+            self.patience.hang_up(time, seat.arrival.key, self.company.sole_caller(now));
         }
         let is_news = match self.phase {
             Phase::Open => true,
@@ -104,7 +119,8 @@ impl Capacity {
             _ => u64::from(seat.ahead) < self.limit,
         };
         if baseline.is_some() && is_news {
-            let (usual, sole_caller) = (self.usual_rate * stay.time, self.company.sole_caller(now));
+            let (usual, sole_caller) =
+                (self.usual_rate() * stay.time, self.company.sole_caller(now));
             self.run.hang_up(stay, usual, seat.arrival.key, sole_caller, now);
             self.act_on_run(now);
         }
