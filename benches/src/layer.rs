@@ -30,8 +30,20 @@ pub(crate) struct Load {
 pub(crate) const USUAL: Load = Load { keys: 10_000, threads: 1, rounds: 31 };
 
 /// Nanoseconds that each router takes more than the first, and how many requests each refused.
-/// The routers take turns round by round, so that the machine's drift falls on all alike.
 pub(crate) fn added(routers: &[Router], request: MakeRequest<'_>, load: Load) -> Vec<(f64, u32)> {
+    let results = timed(routers, request, load);
+    let more =
+        |times: &[f64]| times.iter().zip(&results[0].0).map(|(own, first)| own - first).collect();
+    results.iter().map(|(times, refused)| (median(more(times)), *refused)).collect()
+}
+
+/// Each router's nanoseconds for a request in each round, and how many requests it refused.
+/// The routers take turns round by round, so that the machine's drift falls on all alike.
+pub(crate) fn timed(
+    routers: &[Router],
+    request: MakeRequest<'_>,
+    load: Load,
+) -> Vec<(Vec<f64>, u32)> {
     for router in routers {
         let mut router = router.clone();
         (0..load.keys).for_each(|key| _ = respond(&mut router, request(key)));
@@ -40,8 +52,7 @@ pub(crate) fn added(routers: &[Router], request: MakeRequest<'_>, load: Load) ->
     let run = |thread: u32| {
         let mut results = vec![(Vec::new(), 0); routers.len()];
         for round in 0..load.rounds {
-            let mut times = Vec::new();
-            for (router, (_, refused)) in routers.iter().zip(&mut results) {
+            for (router, (times, refused)) in routers.iter().zip(&mut results) {
                 let (mut router, mut time) = (router.clone(), Duration::ZERO);
                 together.wait();
                 for batch in 0..BATCHES_A_ROUND {
@@ -57,12 +68,8 @@ pub(crate) fn added(routers: &[Router], request: MakeRequest<'_>, load: Load) ->
                 }
                 times.push(time.as_nanos() as f64 / f64::from(BATCH * BATCHES_A_ROUND));
             }
-            times
-                .iter()
-                .zip(&mut results)
-                .for_each(|(time, (added, _))| added.push(time - times[0]));
         }
-        results.into_iter().map(|(added, refused)| (median(added), refused)).collect()
+        results
     };
     thread::scope(|scope| {
         (1..load.threads).for_each(|thread| _ = scope.spawn(move || run(thread)));

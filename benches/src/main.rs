@@ -4,6 +4,7 @@
 //!
 //! With no section, it runs them all. `--write` puts the results into `docs/`.
 
+mod admin;
 mod algorithms;
 mod allocator;
 mod client;
@@ -45,6 +46,8 @@ const SECTIONS: &[(&str, Section)] = &[
     ("wrk", wrk::throughput),
     ("heap", memory::heap),
     ("flood", memory::flood),
+    ("admin", admin::cost),
+    ("admin-flood", admin::flood),
     ("file", file::beside_memory),
     ("ledger", ledger::many_callers),
     ("redis", redis::decisions),

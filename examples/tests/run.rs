@@ -84,6 +84,16 @@ async fn api_limits_by_route_tenant_and_address() {
 }
 
 #[tokio::test]
+async fn api_prints_a_link_to_its_admin_page() {
+    let mut api = Example::start(env!("CARGO_BIN_EXE_api"), None);
+    until_refused(api.get("/search")).await;
+    api.next_listener();
+    let line = api.output.next().unwrap().unwrap();
+    let token = line.strip_prefix(&format!("the admin page is at {}/#token=", api.url)).unwrap();
+    assert!(text(api.get("/api/refusals").bearer_auth(token)).await.contains("ip-route-rate"));
+}
+
+#[tokio::test]
 async fn hyper_limits_across_connections() {
     let hyper = Example::start(env!("CARGO_BIN_EXE_hyper"), None);
     assert_eq!(until_refused(hyper.get("/")).await, (3, "ip-rate".into()));

@@ -18,16 +18,16 @@ pub(crate) struct Who {
     pub(crate) values: Vec<String>,
     /// Treat each value that is an IP address as a caller who had no identity
     #[arg(long)]
-    anonymous: bool,
+    pub(crate) anonymous: bool,
     /// The caller's plan. Under a policy with `label` or `meter`, the default is the last one recorded
     #[arg(long)]
-    plan: Option<String>,
+    pub(crate) plan: Option<String>,
     /// The caller has the policy's own limit
     #[arg(long, conflicts_with = "plan")]
-    no_plan: bool,
+    pub(crate) no_plan: bool,
     /// The day on which the caller's months begin, if the policy has not recorded it
     #[arg(long, value_name = "DAY", value_parser = clap::value_parser!(u8).range(1..=31))]
-    billing_day: Option<u8>,
+    pub(crate) billing_day: Option<u8>,
     /// Print the standing as JSON
     #[arg(long)]
     pub(crate) json: bool,

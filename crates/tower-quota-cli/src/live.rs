@@ -30,7 +30,7 @@ impl Live {
             .is_some_and(|policy| policy.local);
         if settings.redis.is_none() && settings.file.path().is_none() {
             return Err(format!(
-                "these policies are {IN_MEMORY}; add `store.file` or [store.redis]"
+                "these policies are {IN_MEMORY}; add `store.file` or [store.redis], or give its admin's --url in place of the file"
             )
             .into());
         }

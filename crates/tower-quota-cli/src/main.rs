@@ -12,6 +12,7 @@ mod import;
 mod live;
 mod load;
 mod log;
+mod remote;
 mod replay;
 mod sorter;
 mod support;
@@ -91,8 +92,8 @@ fn is_closed_pipe(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::BrokenPipe
 }
 
-fn main() -> ExitCode {
-    let result = match Command::parse() {
+fn run(command: Command) -> Result<Output, Error> {
+    match command {
         Command::Check(arguments) => check::run(&arguments),
         Command::Explain(arguments) => explain::run(&arguments),
         Command::Replay(arguments) => replay::run(&arguments),
@@ -113,6 +114,13 @@ fn main() -> ExitCode {
         Command::Export(arguments) => export::run(&arguments),
         Command::Backup(arguments) => backup::run(&arguments),
         Command::Import(arguments) => import::run(&arguments),
+    }
+}
+
+fn main() -> ExitCode {
+    let result = match remote::parse() {
+        (command, Some(url)) => remote::run(&command, &url),
+        (command, None) => run(command),
     };
     let printed = result.and_then(|output| match io::stdout().write_all(output.text.as_bytes()) {
         Err(error) if !is_closed_pipe(&error) => {

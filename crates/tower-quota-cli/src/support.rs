@@ -15,60 +15,60 @@ use crate::{Error, Output, switches};
 #[derive(clap::Args)]
 pub(crate) struct Grant {
     #[command(flatten)]
-    caller: Arguments,
+    pub(crate) caller: Arguments,
     /// How many units, such as 5000 or 5k
     #[arg(long, value_name = "N", value_parser = parse_count, required_unless_present = "revoke")]
-    amount: Option<u64>,
+    pub(crate) amount: Option<u64>,
     /// Take back the caller's grants instead
     #[arg(long, conflicts_with = "amount")]
     revoke: bool,
     #[command(flatten)]
-    note: Note,
+    pub(crate) note: Note,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Override {
     #[command(flatten)]
-    who: Who,
+    pub(crate) who: Who,
     /// Such as 20/month, unlimited or blocked
     #[arg(long, required_unless_present = "lift")]
-    limit: Option<Allowance>,
+    pub(crate) limit: Option<Allowance>,
     /// How long it lasts, such as 1h; by default until it is lifted
     #[arg(long = "for", value_name = "SPAN", value_parser = parse_duration)]
-    span: Option<Duration>,
+    pub(crate) span: Option<Duration>,
     /// End the caller's override instead
     #[arg(long, conflicts_with_all = ["limit", "span"])]
     lift: bool,
     #[command(flatten)]
-    note: Note,
+    pub(crate) note: Note,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Ban {
     #[command(flatten)]
-    caller: Arguments,
+    pub(crate) caller: Arguments,
     #[command(flatten)]
-    reach: Reach,
+    pub(crate) reach: Reach,
     /// How long it lasts, such as 1h; by default until `unban`
     #[arg(long = "for", value_name = "SPAN", value_parser = parse_duration)]
-    span: Option<Duration>,
+    pub(crate) span: Option<Duration>,
     #[command(flatten)]
-    note: Note,
+    pub(crate) note: Note,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Unban {
     #[command(flatten)]
-    caller: Arguments,
+    pub(crate) caller: Arguments,
     #[command(flatten)]
-    reach: Reach,
+    pub(crate) reach: Reach,
 }
 
 #[derive(clap::Args)]
-struct Reach {
+pub(crate) struct Reach {
     /// For every request. In place of the policy, give one NAME=VALUE, such as tenant=acme or ip=192.0.2.0/24
     #[arg(long, conflicts_with_all = ["values", "anonymous", "plan", "no_plan", "billing_day", "limit"])]
-    everywhere: bool,
+    pub(crate) everywhere: bool,
 }
 
 #[derive(clap::Args)]
@@ -83,10 +83,10 @@ pub(crate) struct List {
     /// The policy file, with its `store.file` or [store.redis]
     file: PathBuf,
     /// Only those that concern this policy
-    policy: Option<String>,
+    pub(crate) policy: Option<String>,
     /// Print JSON
     #[arg(long)]
-    json: bool,
+    pub(crate) json: bool,
 }
 
 /// What a command has to know before it starts.

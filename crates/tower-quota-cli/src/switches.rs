@@ -20,18 +20,18 @@ pub(crate) struct Arguments {
     /// The policy file, with its `store.file` or [store.redis]
     file: PathBuf,
     /// The policy's name
-    policy: String,
+    pub(crate) policy: String,
     /// The mode to switch to. With none, the mode is only shown
     #[arg(value_parser = PossibleValuesParser::new(Mode::ALL.map(Mode::name)).map(|name| Mode::from_name(&name).unwrap_or_default()), ignore_case = true)]
-    mode: Option<Mode>,
+    pub(crate) mode: Option<Mode>,
     /// How long it lasts, such as 1h; by default until it is lifted
     #[arg(long = "for", value_name = "SPAN", value_parser = parse_duration, requires = "mode")]
-    span: Option<Duration>,
+    pub(crate) span: Option<Duration>,
     /// Go back to the file's mode
     #[arg(long, conflicts_with = "mode")]
-    lift: bool,
+    pub(crate) lift: bool,
     #[command(flatten)]
-    note: Note,
+    pub(crate) note: Note,
 }
 
 pub(crate) fn mode(

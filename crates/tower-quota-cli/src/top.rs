@@ -14,10 +14,10 @@ pub(crate) struct Arguments {
     /// The policy file, with its `store.file` or [store.redis]
     file: PathBuf,
     /// A policy with `label` or `meter`
-    policy: String,
+    pub(crate) policy: String,
     /// How many callers each list shows
     #[arg(short = 'n', long, default_value_t = 10)]
-    count: usize,
+    pub(crate) count: usize,
 }
 
 fn used(usage: &Usage) -> u64 {

@@ -16,10 +16,10 @@ pub(crate) struct Arguments {
     file: PathBuf,
     /// What is known of the caller, such as tenant=acme ip=192.0.2.1 plan=pro
     #[arg(value_name = "NAME=VALUE", required = true)]
-    values: Vec<String>,
+    pub(crate) values: Vec<String>,
     /// Print a list of what `status --json` prints
     #[arg(long)]
-    json: bool,
+    pub(crate) json: bool,
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {

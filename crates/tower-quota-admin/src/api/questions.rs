@@ -69,6 +69,7 @@ impl Api {
         let mut json = describe::usage_json(usage);
         json["caller"] = self.names.display(&usage.caller, given).into();
         json["values"] = values(&usage.caller, given).into();
+        json["label"] = usage.caller.to_string().into();
         json["scope"] = policy.map_or(self.scope_of_store(), |policy| self.scope_of(policy)).into();
         json["orders"] = usage.orders.iter().map(|order| self.order(order)).collect();
         let in_force = |order| format!("In force: {}.\n", describe::order(order));
@@ -180,9 +181,12 @@ fn guesses(settings: &Settings, given: Vec<String>) -> Result<Vec<Vec<String>>, 
         named.iter().filter_map(|pair| Some(pair.split_once('=')?.0)).collect();
     let mut guesses = Vec::new();
     for part in settings.policies.iter().flat_map(|policy| &policy.key) {
-        if !matches!(part, Key::Global | Key::Method)
-            && !names.iter().any(|name| is_same(name, part.name()))
-        {
+        let may_fit = match part {
+            Key::Global | Key::Method => false,
+            Key::Route => value.starts_with('/'),
+            _ => true,
+        };
+        if may_fit && !names.iter().any(|name| is_same(name, part.name())) {
             names.push(part.name());
             guesses.push([&named[..], &[format!("{}={value}", part.name())]].concat());
         }

@@ -137,7 +137,7 @@ impl Api {
     }
 
     fn callers(&self, settings: &Settings) -> Value {
-        let row = |Ranked { caller, count, share }| json!({ "caller": describe::caller_json(&caller.label), "values": caller.values, "count": count, "share": share });
+        let row = |Ranked { caller, count, share }| json!({ "caller": describe::caller_json(&caller.label), "values": caller.values, "label": caller.label.to_string(), "count": count, "share": share });
         self.statistics.read(|current| {
             let policies = settings.policies.iter().map(|policy| {
                 let [refused, spending] = [Tally::refused, Tally::spending].map(|list| {
@@ -193,6 +193,7 @@ impl Api {
         let mut json = describe::order_json(order);
         json["caller"] = self.names.display(&order.caller, &[]).into();
         json["values"] = values(&order.caller, &[]).into();
+        json["label"] = order.caller.to_string().into();
         json["text"] = describe::order(order).into();
         json
     }

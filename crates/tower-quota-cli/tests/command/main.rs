@@ -13,6 +13,7 @@ mod forwarded;
 mod logs;
 mod lookalikes;
 mod needs;
+mod remote;
 mod replaying;
 mod samples;
 mod settings;

@@ -1,0 +1,227 @@
+//! Each support command as requests, and their answers in words.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tower_quota::{Allowance, Order};
+
+use super::client::Client;
+use crate::caller::{Arguments, Who};
+use crate::support::{Ban, Grant, List, Override, Unban};
+use crate::text::{number, table};
+use crate::{Command, Error, switches, top, why};
+
+pub(super) fn run(command: &Command, client: &Client) -> Result<String, Error> {
+    let act = |endpoint, Arguments { who, limit }: &Arguments, terms| {
+        act(client, endpoint, who, *limit, terms)
+    };
+    match command {
+        Command::Why(arguments) => why(client, arguments),
+        Command::Status(caller) => status(client, caller),
+        Command::Reset(caller) => act("reset", caller, json!({})),
+        Command::Unblock(caller) => act("unblock", caller, json!({})),
+        Command::Grant(Grant { caller, amount: None, .. }) => {
+            act("revoke-grants", caller, json!({}))
+        }
+        Command::Grant(Grant { caller, amount, note, .. }) => {
+            act("grant", caller, json!({ "amount": amount, "note": note.text }))
+        }
+        Command::Override(Override { who, limit: None, .. }) => {
+            self::act(client, "lift-override", who, None, json!({}))
+        }
+        Command::Override(Override { who, limit: Some(limit), span, note, .. }) => {
+            let terms =
+                json!({ "limit": limit.to_string(), "for": written(*span), "note": note.text });
+            self::act(client, "override", who, None, terms)
+        }
+        Command::Ban(Ban { caller, reach, span, note }) => {
+            let mut terms = json!({ "for": written(*span), "note": note.text });
+            if !reach.everywhere {
+                return act("ban", caller, terms);
+            }
+            terms["value"] = caller.who.policy.clone().into();
+            let done = client.post("ban-everywhere", &terms)?;
+            Ok(if caller.who.json {
+                format!("{:#}", json!({ "banned": true }))
+            } else {
+                text(&done["message"]).to_owned()
+            })
+        }
+        Command::Unban(Unban { caller, reach }) if reach.everywhere => {
+            unban_everywhere(client, &caller.who)
+        }
+        Command::Unban(Unban { caller, .. }) => act("unban", caller, json!({})),
+        Command::Mode(arguments) => mode(client, arguments),
+        Command::List(arguments) => list(client, arguments),
+        Command::Top(arguments) => top(client, arguments),
+        _ => Err("this command needs a file, and takes no --url".into()),
+    }
+}
+
+fn written(span: Option<Duration>) -> Option<String> {
+    span.map(|span| format!("{}ms", span.as_millis()))
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn rows(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn with_caller(who: &Who, own_limit: Option<Allowance>, mut body: Value) -> Value {
+    body["policy"] = who.policy.clone().into();
+    body["values"] = who.values.clone().into();
+    body["anonymous"] = who.anonymous.into();
+    body["plan"] = who.plan.as_deref().or(who.no_plan.then_some("")).into();
+    body["own_limit"] = own_limit.map(|limit| limit.to_string()).into();
+    body["billing_day"] = who.billing_day.into();
+    body
+}
+
+fn status(client: &Client, Arguments { who, limit }: &Arguments) -> Result<String, Error> {
+    let standing = client.post("status", &with_caller(who, *limit, json!({})))?;
+    if standing["limit"].is_null() {
+        return Err(
+            "the policy has not recorded this caller's plan; give --plan NAME, or --no-plan".into(),
+        );
+    }
+    let unseen = "The store has never seen this caller, or not lately. Check how it is spelt.";
+    Ok(match who.json {
+        true => format!("{standing:#}"),
+        false if standing["seen"] == true => text(&standing["text"]).to_owned(),
+        false => format!("{}{unseen}", text(&standing["text"])),
+    })
+}
+
+fn act(
+    client: &Client,
+    endpoint: &str,
+    who: &Who,
+    own_limit: Option<Allowance>,
+    terms: Value,
+) -> Result<String, Error> {
+    let done = client.post(endpoint, &with_caller(who, own_limit, terms))?;
+    let (message, standing) = (text(&done["message"]), &done["standing"]);
+    if standing.is_null() {
+        return Err(format!("{message} But its standing cannot be read.").into());
+    }
+    Ok(if who.json {
+        format!("{standing:#}")
+    } else {
+        format!("{message}\n{}", text(&standing["text"]))
+    })
+}
+
+fn why(client: &Client, arguments: &why::Arguments) -> Result<String, Error> {
+    let answer = client.post("why", &json!({ "values": arguments.values }))?;
+    if arguments.json {
+        return Ok(format!("{:#}", answer["standings"]));
+    }
+    let standings = rows(&answer["standings"]);
+    let mut lines = match standings.iter().any(|standing| standing["refused"] == true) {
+        true => String::new(),
+        false if standings.is_empty() => {
+            "These values give a key under no policy, or are a fingerprint that none has seen."
+                .to_owned()
+        }
+        false => "No policy refuses this caller now.\n\n".to_owned(),
+    };
+    for standing in standings {
+        let verdict = if standing["refused"] == true { " refuses" } else { ":" };
+        lines += &format!("{}{verdict} {}\n", text(&standing["policy"]), text(&standing["label"]));
+        lines.extend(text(&standing["text"]).lines().map(|line| format!("  {line}\n")));
+    }
+    Ok(lines)
+}
+
+fn unban_everywhere(client: &Client, who: &Who) -> Result<String, Error> {
+    let done = client.post("unban-everywhere", &json!({ "value": who.policy }))?;
+    // An address may be in a banned range as well. A range has no standing to show.
+    let answer = client.post("why", &json!({ "values": [who.policy] })).unwrap_or_default();
+    let orders = rows(&answer["standings"][0]["orders"]).iter();
+    let left: Vec<_> = orders.filter(|order| order["policy"] == Order::EVERYWHERE).collect();
+    if who.json {
+        return Ok(format!(
+            "{:#}",
+            json!({ "lifted": done["changed"], "banned": !left.is_empty() })
+        ));
+    }
+    let left: String =
+        left.iter().map(|order| format!("Still in force: {}", order_line(order))).collect();
+    Ok(format!("{}\n{left}", text(&done["message"])))
+}
+
+/// The row of one policy in an answer that has a row for each.
+fn row_of<'a>(answer: &'a Value, field: &str, policy: &str) -> Result<&'a Value, Error> {
+    let found =
+        rows(&answer["policies"]).iter().find(|row| text(&row[field]).eq_ignore_ascii_case(policy));
+    Ok(found.ok_or_else(|| format!("the server has no policy {policy:?}"))?)
+}
+
+fn mode(client: &Client, arguments: &switches::Arguments) -> Result<String, Error> {
+    let switches::Arguments { policy, mode, span, lift, note, .. } = arguments;
+    let done = match mode {
+        Some(mode) => {
+            let terms = json!({ "policy": policy, "mode": mode.name(), "for": written(*span), "note": note.text });
+            Some(client.post("mode", &terms)?)
+        }
+        None if *lift => Some(client.post("lift-mode", &json!({ "policy": policy }))?),
+        None => None,
+    };
+    let done = done.map(|done| format!("{}\n", text(&done["message"]))).unwrap_or_default();
+    match row_of(&client.get("policies")?, "name", policy) {
+        Ok(row) => Ok(format!("{done}The mode is {}.", text(&row["mode"]))),
+        // A switch can outlive its policy.
+        Err(_) if *lift => Ok(done),
+        Err(error) => Err(error),
+    }
+}
+
+fn list(client: &Client, arguments: &List) -> Result<String, Error> {
+    let (mut orders, mut next) = (Vec::new(), Some(0));
+    while let Some(offset) = next {
+        let page = client.get(&format!("orders?offset={offset}"))?;
+        orders.extend_from_slice(rows(&page["orders"]));
+        next = page["next"].as_u64().filter(|&next| next > offset);
+    }
+    if let Some(policy) = &arguments.policy {
+        row_of(&client.get("policies")?, "name", policy)?;
+        orders.retain(|order| {
+            order["policy"] == Order::EVERYWHERE
+                || text(&order["policy"]).eq_ignore_ascii_case(policy)
+        });
+    }
+    Ok(match arguments.json {
+        true => format!("{:#}", Value::from(orders)),
+        false if orders.is_empty() => "No grant, override or ban is in force.".to_owned(),
+        false => orders.iter().map(order_line).collect(),
+    })
+}
+
+fn order_line(order: &Value) -> String {
+    match text(&order["policy"]) {
+        Order::EVERYWHERE => format!("{}\n", text(&order["text"])),
+        policy => format!("{policy}: {}: {}\n", text(&order["label"]), text(&order["text"])),
+    }
+}
+
+fn top(client: &Client, arguments: &top::Arguments) -> Result<String, Error> {
+    let answer = client.get("callers")?;
+    let lists = row_of(&answer, "policy", &arguments.policy)?;
+    let mut lines = format!("On this instance, in the last {} s.\n", answer["seconds"]);
+    for (field, heading) in
+        [("spending", ["Spends most", "Used"]), ("refused", ["Refused most", "Refused"])]
+    {
+        let row = |row: &Value| {
+            vec![text(&row["label"]).to_owned(), number(row["count"].as_u64().unwrap_or(0))]
+        };
+        let mut cells = vec![heading.map(str::to_owned).to_vec()];
+        cells.extend(rows(&lists[field]).iter().take(arguments.count).map(row));
+        if cells.len() > 1 {
+            lines += &format!("\n{}", table(&cells));
+        }
+    }
+    Ok(lines)
+}
