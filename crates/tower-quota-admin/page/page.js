@@ -27,7 +27,7 @@
  * @typedef {{policy: string, caller: Caller, values: string[], scope: Scope, mode: Mode, limit: string | null,
  *   limit_from: string | null, granted: number, used: number | null, remaining: number | null,
  *   reset: number | null, retry_after: number | null, banned: boolean, seen: boolean, orders: Order[],
- *   text: string}} Standing
+ *   refused: boolean, text: string}} Standing
  * @typedef {{scope: Scope, rows: {days: {day: string, used: number}[]}[], warnings: string[]}} Usage
  * @typedef {{policy: string, values: string[]}} Target
  * @typedef {{
@@ -315,6 +315,10 @@ function summary({ policies, store, instance, version }) {
   const [worst, ...others] = minutes.filter(({ refused }) => refused > 0).sort((a, b) => b.refused - a.refused);
   document.title = worst ? `${percent(worst.share)} refused by ${worst.policy} · tower-quota` : "tower-quota";
 
+  // A ban everywhere belongs to no policy, so its refusals are in no chart.
+  const bansRefuse = state.answers.refusals?.refusals.some(
+    ({ policy, time }) => policy === "*" && now() - Date.parse(time) < 60_000,
+  );
   let headline = el(
     "h1",
     `No ${minutes.some(({ admitted }) => admitted) ? "refusals" : "requests"} in the last minute`,
@@ -322,6 +326,8 @@ function summary({ policies, store, instance, version }) {
   if (worst) {
     const share = el("em", `refused ${percent(worst.share)}`);
     headline = el("h1", `${worst.policy} `, share, " of its requests in the last minute");
+  } else if (bansRefuse) {
+    headline = el("h1", "Only bans refused requests in the last minute");
   } else if (!state.answers.traffic) {
     headline = el("h1", "Traffic is not known");
   }
@@ -345,6 +351,7 @@ function summary({ policies, store, instance, version }) {
     el(
       "p.wrap",
       ...others.map(({ policy, share }) => badge(`${policy} refused ${percent(share)}`, "bad")),
+      worst && bansRefuse && badge("Bans are refusing requests", "bad"),
       ...switched.map(({ name, mode }) => badge(`${name} is switched to ${mode}`, "warn")),
       store.healthy ? badge(`${storeName} is up · ${latency} ms`, "good") : badge(`${storeName} is down`, "bad"),
       !canWrite() && badge("Read-only", "info"),
@@ -571,7 +578,11 @@ function refusalSection() {
   }
   const shown = [...groups.values()].slice(0, state.expanded.has("refusals") ? undefined : 7);
   const rows = shown.map(({ time, policy, caller, values, reason, status, retry_after, shadow, times }) => {
-    const facts = [policy, reason, retry_after !== null && `retry in ${duration(retry_after)}`];
+    const facts = [
+      policy === "*" ? "everywhere" : policy,
+      reason,
+      retry_after !== null && `retry in ${duration(retry_after)}`,
+    ];
     const age = now() - Date.parse(time);
     return el(
       "li",
@@ -604,15 +615,24 @@ function refusalSection() {
 
 // One caller
 
+/** @type {Record<string, string>} */
+const LIMIT_SOURCES = {
+  policy: "the policy",
+  plan: "its plan",
+  overrides: "the file's overrides",
+  app: "the app",
+  override: "an override",
+};
+
 /**
  * @param {Standing} standing
  * @returns {[text: string, tone: "" | "good" | "warn" | "bad"]}
  */
-function verdict({ banned, limit, retry_after, mode, seen }) {
-  if (banned) return ["Banned", "bad"];
-  if (limit === "blocked") return ["Blocked", "bad"];
+function verdict({ banned, limit, retry_after, mode, seen, refused }) {
+  if (refused && banned) return ["Banned", "bad"];
+  if (refused && limit === "blocked") return ["Blocked", "bad"];
   if (mode === "off") return ["Policy is off", "warn"];
-  if (retry_after !== null && mode === "shadow") return ["Would be refused", "warn"];
+  if (mode === "shadow" && (retry_after !== null || banned || limit === "blocked")) return ["Would be refused", "warn"];
   if (retry_after !== null) return [`Refused for ${duration(retry_after)}`, "bad"];
   if (limit === null) return ["Plan not known", ""];
   return seen ? ["Admitted", "good"] : ["Not seen lately", ""];
@@ -648,14 +668,14 @@ function standingCard(standing, usage) {
   const { policy, used, remaining, reset, limit, limit_from, granted } = standing;
   const [text, tone] = verdict(standing);
   const facts = [
-    limit && `Limit ${limit}${limit_from ? `, from ${limit_from}` : ""}`,
+    limit && `Limit ${limit}${limit_from ? `, from ${LIMIT_SOURCES[limit_from] ?? limit_from}` : ""}`,
     granted > 0 && `${exact(granted)} granted`,
   ];
   const card = el(
     `article.card.${tone === "bad" ? "refusing" : ""}`,
     el(
       "div",
-      el("div.row", el("h3", policy), badge(text, tone)),
+      el("div.row", el("h3", policy === "*" ? "Everywhere" : policy), badge(text, tone)),
       el("p.wrap.muted", value(fullName(standing.caller)), scopeTag(standing.scope)),
     ),
     el(
@@ -670,6 +690,7 @@ function standingCard(standing, usage) {
     usage && usageChart(usage),
     el("details", el("summary", "In words"), el("pre", standing.text.split("\n").map(visible).join("\n"))),
     canWrite() &&
+      policy !== "*" &&
       el(
         "div.wrap.actions",
         button("Grant", () => grant(standing)),
@@ -832,7 +853,7 @@ function override(standing) {
 
 /** @param {Standing} standing */
 function unblock(standing) {
-  const effect = `This lifts a block from block_for under ${standing.policy}. What it has spent is kept, so if it has nothing left it also needs a grant.`;
+  const effect = `This lifts a block from block_for under ${standing.policy}. What it has spent is kept. If that leaves no room, its next request starts a new block, so grant it more first.`;
   confirmChange({ title: question("Unblock", standing), effect, verb: "Unblock" }, () => [
     "unblock",
     targetOf(standing),
@@ -895,7 +916,7 @@ function switchMode({ name, mode, file_mode }) {
     durationField(),
     noteField(),
   ];
-  const effect = `Its mode is now ${mode}, and the file says ${file_mode}. Bans, blocked plans and metering go on in every mode.`;
+  const effect = `Its mode is now ${mode}, and the file says ${file_mode}. A switch does not affect bans, blocked plans or metering.`;
   confirmChange({ title: [`Switch ${name}?`], effect, fields, verb: "Switch", isRisky: true }, (filled) => [
     "mode",
     { policy: name, ...filled },
