@@ -21,7 +21,7 @@ const TOKEN: &str = "0123456789abcdef0123456789abcdef";
 const TOLERANCE: f64 = 1.1;
 const FLOOD: u32 = 10_000_000;
 
-fn router(setup: Setup, layer: RateLimitLayer) -> Result<Router, Error> {
+fn router(setup: Setup, layer: &RateLimitLayer) -> Result<Router, Error> {
     let mut router = hello().layer(layer.clone());
     if setup.feature == Feature::Service {
         router = router.layer(layer.only(["policy-0"])?);
@@ -34,7 +34,7 @@ fn pair(setup: Setup) -> Result<([Router; 2], Admin), Error> {
     let layer = || setup.policy_file().parse().map(RateLimitLayer::new);
     let observed = layer()?;
     let admin = Admin::builder(&observed.limiter()).token(TOKEN).show(["tenant"]).build()?;
-    Ok(([router(setup, layer()?)?, router(setup, observed)?], admin))
+    Ok(([router(setup, &layer()?)?, router(setup, &observed)?], admin))
 }
 
 pub(crate) fn cost(report: &mut Report) -> Result<(), Error> {
@@ -74,7 +74,7 @@ pub(crate) fn flood(report: &mut Report) -> Result<(), Error> {
     let file = format!("store.max_keys = 10000\n{}", setup.policy_file());
     let layer = RateLimitLayer::new(file.replace("1000/day", "1000000/day").parse()?);
     let admin = Admin::builder(&layer.limiter()).token(TOKEN).build()?;
-    let (mut router, before, mut heaps) = (router(setup, layer)?, allocator::bytes(), Vec::new());
+    let (mut router, before, mut heaps) = (router(setup, &layer)?, allocator::bytes(), Vec::new());
     let mut random = fastrand::Rng::with_seed(1);
     for key in 1..=FLOOD {
         let key_sent = if random.u32(..100) == 0 { 0 } else { key };

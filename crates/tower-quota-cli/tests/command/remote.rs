@@ -114,3 +114,36 @@ fn a_failure_says_what_to_mend() {
     }
     assert_eq!(folder.run(&format!("check p.toml --url {link}")).code, 2);
 }
+
+#[test]
+fn https_needs_a_certificate_that_is_trusted() {
+    let server = Server::start();
+    let [genuine, other] =
+        [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap());
+    let key = rustls::pki_types::PrivatePkcs8KeyDer::from(genuine.signing_key.serialize_der());
+    #[allow(deprecated, reason = "the other provider needs a large C build")]
+    let provider = rustls::crypto::ring::default_provider();
+    let config = rustls::ServerConfig::builder_with_provider(provider.into());
+    let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let config = config.with_single_cert(vec![genuine.cert.der().clone()], key.into()).unwrap();
+    let acceptor = tokio_rustls::TlsAcceptor::from(std::sync::Arc::new(config));
+    let ((listener, address), behind) = (server.runtime.block_on(listen()), server.address);
+    server.runtime.spawn(async move {
+        for _ in 0..2 {
+            if let Ok(mut outer) = acceptor.accept(listener.accept().await.unwrap().0).await {
+                let mut inner = tokio::net::TcpStream::connect(behind).await.unwrap();
+                let _ = tokio::io::copy_bidirectional(&mut outer, &mut inner).await;
+            }
+        }
+    });
+    let link = server.admin.link(&format!("https://{address}/admin"));
+    for (trusted, gets_in) in [(other, false), (genuine, true)] {
+        let folder = Folder::new("").with("roots.pem", trusted.cert.pem());
+        let output = folder
+            .command(&format!("list --url {link}"))
+            .env("SSL_CERT_FILE", "roots.pem")
+            .output()
+            .unwrap();
+        assert_eq!(output.status.success(), gets_in, "{output:?}");
+    }
+}
