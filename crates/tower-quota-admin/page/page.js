@@ -184,10 +184,10 @@ function percent(share) {
 
 /** @param {number} seconds */
 function duration(seconds) {
-  if (seconds < 90) return `${Math.max(0, Math.round(seconds))} s`;
-  if (seconds < 90 * 60) return `${Math.round(seconds / 60)} min`;
-  if (seconds < 48 * 3600) return `${Math.round(seconds / 3600)} h`;
-  return `${Math.round(seconds / 86_400)} days`;
+  if (seconds < 90) return `${Math.max(0, Math.round(seconds))}\u00a0s`;
+  if (seconds < 90 * 60) return `${Math.round(seconds / 60)}\u00a0min`;
+  if (seconds < 48 * 3600) return `${Math.round(seconds / 3600)}\u00a0h`;
+  return `${Math.round(seconds / 86_400)}\u00a0days`;
 }
 
 /**
@@ -205,6 +205,9 @@ const pairs = (caller) => Object.entries(caller).map(([name, text]) => `${name}=
 const fullName = (caller) => pairs(caller).join(" ") || "all callers";
 /** @param {Caller} caller */
 const shortName = (caller) => Object.values(caller).join(" ") || "all callers";
+
+/** @param {string} pair */
+const isRange = (pair) => /^ip=(\d+(\.\d+){3}|[\da-f]*:[\da-f:]+)\/\d+$/i.test(pair);
 
 /**
  * The /24 or /48 around an address.
@@ -351,7 +354,7 @@ function summary({ policies, store, instance, version }) {
     el(
       "p.wrap",
       ...others.map(({ policy, share }) => badge(`${policy} refused ${percent(share)}`, "bad")),
-      worst && bansRefuse && badge("Bans are refusing requests", "bad"),
+      worst && bansRefuse && badge("Bans refused requests too", "bad"),
       ...switched.map(({ name, mode }) => badge(`${name} is switched to ${mode}`, "warn")),
       store.healthy ? badge(`${storeName} is up · ${latency} ms`, "good") : badge(`${storeName} is down`, "bad"),
       !canWrite() && badge("Read-only", "info"),
@@ -398,7 +401,7 @@ function trafficChart({ step, end, since }, { policy, admitted, refused, shadow_
   const point = state.pointer?.policy === policy ? state.pointer.point : undefined;
 
   let caption = `Peak ${rate(top)}${uncounted > 0 ? ` · counting since ${clock(since)} UTC` : ""}`;
-  if (point !== undefined) {
+  if (point !== undefined && point >= uncounted) {
     const refusals = shadow[point] ? `${rate(shadow[point])} in shadow` : `${rate(refused[point])} refused`;
     caption = `${clock(start + point * step * 1000)} UTC · ${rate(admitted[point])} admitted · ${refusals}`;
   }
@@ -711,6 +714,9 @@ function callerSection({ values, standings, error, usage }) {
     draw();
   };
   const names = [...new Set(state.answers.policies?.policies.flatMap(({ key }) => key))].join(", ");
+  const whyNone = values.some(isRange)
+    ? "This is a range. Search for one of its addresses to see the limits and bans on it."
+    : `No policy has a key made of these values. The keys use: ${names}.`;
   const controls = el(
     "div.wrap",
     canWrite() && standings?.length === 0 && button("Ban everywhere", () => banEverywhere(values[0]), "risky"),
@@ -720,7 +726,7 @@ function callerSection({ values, standings, error, usage }) {
     el("div.row.heading", el("h2", value(values.join(" ") || "all callers")), controls),
     error && el("p.notice.bad", error),
     !error && !standings && el("p.muted", "Looking…"),
-    standings?.length === 0 && el("p", `No policy has a key made of these values. The keys use: ${names}.`),
+    standings?.length === 0 && el("p", whyNone),
     standings && el("div.grid", ...standings.map((each) => standingCard(each, usage.get(usageKey(each))))),
   ];
 }
@@ -738,7 +744,7 @@ async function find(values, policy) {
   byId("query", HTMLInputElement).value = values.join(" ");
   draw();
   byId("caller", HTMLElement).focus({ preventScroll: true });
-  scrollTo(0, 0);
+  byId("caller", HTMLElement).scrollIntoView();
   await readCaller(search, true);
   draw();
 }
@@ -750,7 +756,9 @@ async function find(values, policy) {
 async function readCaller(search, withUsage) {
   const { values, policy } = search;
   try {
-    const { standings } = values.length > 0 ? await api("why", { values }) : { standings: [] };
+    // A policy may have a range as its key, and then only that policy knows the caller.
+    const isCaller = values.length > 0 && !values.some(isRange);
+    const { standings } = isCaller ? await api("why", { values }) : { standings: [] };
     if (policy && policy !== "*" && !standings.some((each) => each.policy === policy)) {
       standings.unshift(await api("status", { policy, values }));
     }
@@ -1121,7 +1129,7 @@ onSubmit("order", sendChange);
 onSubmit("search", () => {
   const query = byId("query", HTMLInputElement).value.trim();
   // A value may have spaces in it, so only the next `NAME=` ends it.
-  if (query) find(query.split(/\s+(?=[\w.-]+=)/));
+  if (query) find(isRange(`ip=${query}`) ? [`ip=${query}`] : query.split(/\s+(?=[\w.-]+=)/));
 });
 onSubmit("sign-in", () => {
   const field = byId("token", HTMLInputElement);

@@ -83,12 +83,21 @@ async fn an_abuser_who_rotates_addresses_is_banned_by_range_from_a_phone() {
     page.confirm("Lift").await;
     assert_eq!(app.status("/", "", "203.0.113.200").await, 200);
 
+    page.fill("#query", "2001:db8::/32\n").await;
+    page.press("#caller", "Ban everywhere").await;
+    page.confirm("Ban").await;
+    assert_eq!(app.status("/", "", "2001:db8:7::1").await, 403);
+    page.see("#orders", "ip=2001:db8::/32").await;
+    page.press("#orders", "Lift").await;
+    page.confirm("Lift").await;
+
     app.exhaust("acme").await;
     page.see("#orders", "No ban").await;
     page.press(PER_TENANT, "Switch").await;
     page.confirm("Switch").await;
     page.see("#summary", "per-tenant is switched to shadow").await;
     assert_eq!(app.order("acme").await, 200);
+    page.see("#orders", "Switched to shadow").await;
     page.press("#orders", "Lift").await;
     page.confirm("Lift").await;
     assert_eq!(app.order("acme").await, 429);
