@@ -756,7 +756,7 @@ async function find(values, policy) {
 async function readCaller(search, withUsage) {
   const { values, policy } = search;
   try {
-    // A policy may have a range as its key, and then only that policy knows the caller.
+    // A range can be banned, but it has no standing.
     const isCaller = values.length > 0 && !values.some(isRange);
     const { standings } = isCaller ? await api("why", { values }) : { standings: [] };
     if (policy && policy !== "*" && !standings.some((each) => each.policy === policy)) {
