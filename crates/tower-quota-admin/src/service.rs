@@ -31,11 +31,31 @@ const MAX_BODY: usize = 16 * 1024;
 const BODY_TIME: Duration = Duration::from_secs(10);
 const JSON: &str = "application/json";
 
+macro_rules! script {
+    ($name:literal) => {
+        (
+            concat!("/", $name),
+            "text/javascript; charset=utf-8",
+            include_str!(concat!("../page/", $name)),
+        )
+    };
+}
+
 /// These hold no figure, so they need no token, which a browser could not send with them.
-const FILES: [(&str, &str, &str); 3] = [
+const FILES: &[(&str, &str, &str)] = &[
     ("/", "text/html; charset=utf-8", include_str!("../page/index.html")),
     ("/page.css", "text/css; charset=utf-8", include_str!("../page/page.css")),
-    ("/page.js", "text/javascript; charset=utf-8", include_str!("../page/page.js")),
+    script!("caller.js"),
+    script!("changes.js"),
+    script!("dom.js"),
+    script!("lists.js"),
+    script!("page.js"),
+    script!("parts.js"),
+    script!("policies.js"),
+    script!("server.js"),
+    script!("state.js"),
+    script!("summary.js"),
+    script!("words.js"),
 ];
 
 const HEADERS: [(&str, &str); 7] = [

@@ -215,13 +215,14 @@ fn act(
         true => "Its standing is in each server's memory.\n".to_owned(),
         false => describe::usage(policy, &usage, &plan_options(policy)),
     };
+    // After a reset, the store has nothing on a caller whom it knew.
+    let doubt = match usage.is_seen || is_hidden || *needs == Needs::Spending {
+        true => "",
+        false => "The store has never seen this caller, or not lately. Check how it is spelt.\n",
+    };
     Ok(Output::from(match done {
-        "" if usage.is_seen => standing,
-        "" => {
-            standing
-                + "The store has never seen this caller, or not lately. Check how it is spelt.\n"
-        }
-        done => format!("{done} Running servers follow within a second.\n{standing}"),
+        "" => standing + doubt,
+        done => format!("{done} Running servers follow within a second.\n{standing}{doubt}"),
     }))
 }
 

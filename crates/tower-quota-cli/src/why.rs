@@ -45,6 +45,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
             "These values give a key under no policy, or are a fingerprint that none has seen.\n"
                 .to_owned()
         }
+        false if all.iter().any(|usage| usage.allowance.is_none()) => {
+            "Whether this caller is refused depends on its plan.\n\n".to_owned()
+        }
         false if all.iter().any(is_hidden) => {
             "No policy that can be read from here refuses this caller now.\n\n".to_owned()
         }
