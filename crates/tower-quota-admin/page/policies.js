@@ -126,8 +126,25 @@ function policyCard(policy) {
   return withAttributes(card, { "aria-label": name });
 }
 
+/** Bans everywhere belong to no policy, so they have a card of their own while they refuse anything. */
+function bansCard() {
+  const { traffic, callers } = state.answers;
+  const series = traffic?.policies.find((each) => each.policy === "*");
+  if (!traffic || !series?.refused.some(Boolean)) return undefined;
+  const refused = callers?.policies.find((each) => each.policy === "*")?.refused ?? [];
+  return el(
+    "article.card",
+    el("h3", "Bans everywhere"),
+    el("dl.figures", figure("Refused / min", count(lastMinute("*").refused), "refused")),
+    trafficChart(traffic, series),
+    el("div.ranks", ranking(`Refused most, ${duration(callers?.seconds ?? 0)}`, "*", refused, "refused")),
+  );
+}
+
 /** @param {Policies} policies */
 export const policySection = ({ policies }) => [
   heading("Traffic by policy", state.answers.traffic?.scope),
-  policies.length > 0 ? el("div.grid", ...policies.map(policyCard)) : el("p.card.muted", "There are no policies."),
+  policies.length > 0
+    ? el("div.grid", ...policies.map(policyCard), bansCard())
+    : el("p.card.muted", "There are no policies."),
 ];

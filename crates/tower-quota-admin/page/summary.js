@@ -24,7 +24,6 @@ export function summary({ policies, store, instance, version }) {
   const [worst, ...others] = minutes.filter(({ refused }) => refused > 0).sort((a, b) => b.refused - a.refused);
   document.title = worst ? `${percent(worst.share)} refused by ${worst.policy} · tower-quota` : "tower-quota";
 
-  // A ban everywhere belongs to no policy, so its refusals are in no chart.
   const bansRefuse = state.answers.refusals?.refusals.some(
     ({ policy, time }) => policy === "*" && now() - Date.parse(time) < 60_000,
   );

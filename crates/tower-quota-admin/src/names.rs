@@ -3,8 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
 
-use serde_json::{Map, Value};
-use tower_quota::Label;
+use tower_quota::{Key, Label, Policy};
 
 use crate::lock;
 
@@ -51,13 +50,13 @@ impl Names {
     }
 
     /// The caller for display, with a value from `given` or from memory in place of each fingerprint that may go.
-    pub(crate) fn display(&self, label: &Label, given: &[String]) -> Map<String, Value> {
+    pub(crate) fn display(&self, label: &Label, given: &[String]) -> Label {
         let remembered = lock(&self.remembered);
         let part = |(name, text): (&str, &str)| {
             let value = fingerprint(text).filter(|_| self.shows(name)).and_then(|print| {
                 self.shown_value(name, given).or_else(|| Some(remembered.values.get(&print)?))
             });
-            (name.to_owned(), value.unwrap_or(text).into())
+            (name.to_owned(), value.unwrap_or(text).to_owned())
         };
         label.parts().map(part).collect()
     }
@@ -72,6 +71,33 @@ impl Names {
 pub(crate) fn values(label: &Label, given: &[String]) -> Vec<String> {
     let pair = |(name, text)| format!("{name}={}", value_of(name, given).unwrap_or(text));
     label.parts().map(pair).collect()
+}
+
+/// `given` with a name for each bare value, which are in the order of the policy's key.
+pub(crate) fn named(policy: &Policy, given: &[String]) -> Vec<String> {
+    let names: Vec<_> = match policy.key == [Key::Manual] {
+        true => (1..=given.len())
+            .map(|part| if part == 1 { "manual".to_owned() } else { format!("manual-{part}") })
+            .collect(),
+        false => policy
+            .key
+            .iter()
+            .filter(|part| **part != Key::Global)
+            .map(|part| part.name().to_owned())
+            .collect(),
+    };
+    let is_named = |value: &&String| {
+        let is_known = |name| {
+            names.iter().any(|own| is_same(own, name))
+                || policy.key != [Key::Manual] && is_same(name, "ip")
+        };
+        value.split_once('=').is_some_and(|(name, _)| is_known(name))
+    };
+    let unnamed = names.iter().filter(|name| value_of(name, given).is_none());
+    let paired = unnamed
+        .zip(given.iter().filter(|value| !is_named(value)))
+        .map(|(name, value)| format!("{name}={value}"));
+    given.iter().filter(is_named).cloned().chain(paired).collect()
 }
 
 fn value_of<'a>(name: &str, given: &'a [String]) -> Option<&'a str> {

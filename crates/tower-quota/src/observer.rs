@@ -72,13 +72,19 @@ impl Observation<'_> {
     pub fn key(&self) -> Option<KeyHash> {
         match self.ruling {
             Ruling::Charged(charge, _) => Some(charge.key),
-            _ => self.matcher.observed_key(self.keys, self.policy),
+            _ => match self.banned_value() {
+                Some((_, fingerprint)) => Some(KeyHash([fingerprint, 0])),
+                None => self.matcher.observed_key(self.keys, self.policy),
+            },
         }
     }
 
-    /// Who it is; under a ban everywhere, its address. Addresses appear as they are, and so do the parts that the
+    /// Who it is; under a ban everywhere, the address or the fingerprint that is banned. Addresses appear as they are, and so do the parts that the
     /// policy's `label` names or whose name `is_shown`. This takes about as long as the decision did.
     pub fn caller(&self, is_shown: impl Fn(&str) -> bool) -> Option<ObservedCaller> {
+        if let Some((name, fingerprint)) = self.banned_value() {
+            return Some(self.matcher.observed_value(name, fingerprint));
+        }
         self.matcher.observed_caller(self.keys, self.policy, &is_shown)
     }
 
@@ -121,6 +127,10 @@ impl Observation<'_> {
             Ruling::Refused(refusal) => refusal.retry_after(),
             Ruling::Charged(..) | Ruling::Seated => None,
         }
+    }
+
+    fn banned_value(&self) -> Option<(&str, u64)> {
+        if let Ruling::Refused(refusal) = self.ruling { refusal.banned_value() } else { None }
     }
 
     fn is_named_by(&self, refusal: &Refusal) -> bool {

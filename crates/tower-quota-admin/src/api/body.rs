@@ -113,3 +113,10 @@ pub(super) fn missing(name: &str) -> Failure {
 pub(super) fn wrong<E: Display>(name: &str) -> impl Fn(E) -> Failure {
     move |error| Failure::bad_request(format!("`{name}` is wrong: {error}"))
 }
+
+impl Who {
+    /// The values, each with its name. An address in place of an identity is not that identity's value.
+    pub(super) fn named(&self, policy: &tower_quota::Policy) -> Vec<String> {
+        if self.anonymous { Vec::new() } else { crate::names::named(policy, &self.values) }
+    }
+}

@@ -4,12 +4,11 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tower_quota::{Allowance, LimiterError, Mode, Order};
+use tower_quota::{Allowance, LimiterError, Mode};
 
 use super::body::{Fields, missing, wrong};
 use super::{Api, find};
 use crate::failure::Failure;
-use crate::names::{fingerprint, is_same};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Change {
@@ -148,13 +147,11 @@ impl Api {
             CallerChange::Unblock => limiter.unblock(name, own).await,
             CallerChange::Reset => limiter.reset(name, own).await.map(|()| true),
         };
+        let (label, given) = (limiter.label(name, &caller)?, who.named(policy));
+        self.names.remember(&label, &given);
+        (entry.policy, entry.caller) = (Some(policy.name.clone()), Some(label.to_string()));
         let usage = limiter.usage(name, caller).await.ok();
-        if let Some(usage) = &usage {
-            self.names.remember(&usage.caller, &who.values);
-            entry.caller = Some(usage.caller.to_string());
-        }
-        entry.policy = Some(policy.name.clone());
-        let standing = usage.map(|usage| self.standing(Some(policy), &usage, &who.values));
+        let standing = usage.map(|usage| self.standing(Some(policy), &usage, &given));
         Ok(Attempt { has_changed, standing })
     }
 
@@ -187,32 +184,17 @@ impl Api {
     ) -> Result<Attempt, Failure> {
         let given = [fields.value()?];
         fields.end()?;
+        if let Ok(label) = self.limiter.label_everywhere(&given[0]) {
+            self.names.remember(&label, &given);
+            entry.caller = Some(label.to_string());
+        }
         let noted = self.limiter.noted(entry.note.as_deref().unwrap_or_default());
         let has_changed = if change == Change::BanEverywhere {
-            let banned = noted.ban_everywhere(&given[0], entry.span).await;
-            entry.caller = self.as_banned(&given).await;
-            banned.map(|()| true)
+            noted.ban_everywhere(&given[0], entry.span).await.map(|()| true)
         } else {
-            entry.caller = self.as_banned(&given).await;
             self.limiter.unban_everywhere(&given[0]).await
         };
         Ok(Attempt { has_changed, standing: None })
-    }
-
-    /// The value as its ban has it, which for a credential is a fingerprint.
-    async fn as_banned(&self, given: &[String; 1]) -> Option<String> {
-        let (name, value) = given[0].split_once('=')?;
-        if let Some(print) = fingerprint(value) {
-            return Some(format!("{name}=#{print:016x}"));
-        }
-        if is_same(name, "ip") {
-            return Some(given[0].clone());
-        }
-        let standings = self.limiter.why(given).await.ok()?;
-        let ban =
-            standings.first()?.orders.iter().find(|order| order.policy == Order::EVERYWHERE)?;
-        self.names.remember(&ban.caller, given);
-        Some(ban.caller.to_string())
     }
 }
 

@@ -34,7 +34,7 @@ impl Api {
                 let policy = find(policies.settings(), &who.policy)?;
                 let usage =
                     self.limiter.usage(&policy.name, self.caller(policy, &who).await?).await?;
-                Ok(self.standing(Some(policy), &usage, &who.values))
+                Ok(self.standing(Some(policy), &usage, &who.named(policy)))
             }
         }
     }
@@ -67,9 +67,10 @@ impl Api {
         given: &[String],
     ) -> Value {
         let mut json = describe::usage_json(usage);
-        json["caller"] = self.names.display(&usage.caller, given).into();
+        let shown = self.names.display(&usage.caller, given);
+        json["caller"] = describe::caller_json(&shown).into();
         json["values"] = values(&usage.caller, given).into();
-        json["label"] = usage.caller.to_string().into();
+        json["label"] = shown.to_string().into();
         json["scope"] = policy.map_or(self.scope_of_store(), |policy| self.scope_of(policy)).into();
         json["orders"] = usage.orders.iter().map(|order| self.order(order)).collect();
         let in_force = |order| format!("In force: {}.\n", describe::order(order));
@@ -142,7 +143,7 @@ impl Api {
                 .iter()
                 .map(|(day, used)| json!({ "day": day.to_string(), "used": used }));
             json!({
-                "caller": self.names.display(&usage.caller, &given),
+                "caller": describe::caller_json(&self.names.display(&usage.caller, &given)),
                 "values": values(&usage.caller, &given),
                 "used": usage.used,
                 "days": days.collect::<Value>(),

@@ -90,12 +90,12 @@ impl Api {
             _ if settings.file.path().is_some() => "file",
             _ => "memory",
         };
-        // Reading the orders takes a round trip, and a flush shows whether the file can be written.
+        // A flush shows whether the file can be written.
         let probe = async {
             match kind {
                 "memory" => Ok(()),
                 "file" => self.limiter.flush().await,
-                _ => self.limiter.orders().await.map(drop),
+                _ => self.limiter.ping().await,
             }
         };
         let start = Instant::now();
@@ -115,13 +115,13 @@ impl Api {
 
     fn traffic(&self, settings: &Settings) -> Value {
         let (end, all) = self.statistics.read(|current| {
-            let points = |policy: &Policy| current.tally(&policy.name).map(Tally::points);
-            (current.end, settings.policies.iter().map(points).collect::<Vec<_>>())
+            let points = |policy| current.tally(policy).map(Tally::points);
+            (current.end, tallied(settings).map(points).collect::<Vec<_>>())
         });
-        let policies = settings.policies.iter().zip(all).map(|(policy, points)| {
+        let policies = tallied(settings).zip(all).map(|(policy, points)| {
             let points = points.unwrap_or_else(|| vec![<_>::default(); POINTS]);
             json!({
-                "policy": policy.name,
+                "policy": policy,
                 "admitted": points.iter().map(|point| point.admitted).collect::<Value>(),
                 "refused": points.iter().map(|point| point.refused).collect::<Value>(),
                 "shadow_refused": points.iter().map(|point| point.shadow_refused).collect::<Value>(),
@@ -137,33 +137,37 @@ impl Api {
     }
 
     fn callers(&self, settings: &Settings) -> Value {
-        let row = |Ranked { caller, count, share }| json!({ "caller": describe::caller_json(&caller.label), "values": caller.values, "label": caller.label.to_string(), "count": count, "share": share });
+        let row = |Ranked { caller, count, share }| {
+            let shown = self.names.display(&caller.label, &[]);
+            json!({ "caller": describe::caller_json(&shown), "values": caller.values, "label": shown.to_string(), "count": count, "share": share })
+        };
         self.statistics.read(|current| {
-            let policies = settings.policies.iter().map(|policy| {
+            let policies = tallied(settings).map(|policy| {
                 let [refused, spending] = [Tally::refused, Tally::spending].map(|list| {
-                    current.tally(&policy.name).into_iter().flat_map(list).map(row).collect::<Value>()
+                    current.tally(policy).into_iter().flat_map(list).map(row).collect::<Value>()
                 });
-                json!({ "policy": policy.name, "refused": refused, "spending": spending })
+                json!({ "policy": policy, "refused": refused, "spending": spending })
             });
             json!({ "scope": INSTANCE, "seconds": current.listed_seconds(), "policies": policies.collect::<Value>() })
         })
     }
 
     fn refusals(&self, settings: &Settings) -> Value {
-        let mut all = Vec::new();
-        self.statistics.read(|current| {
-            let names = settings.policies.iter().map(|policy| &*policy.name);
-            for name in names.chain([Order::EVERYWHERE]) {
-                let latest = current.tally(name).map(Tally::latest).unwrap_or_default();
-                all.extend(latest.into_iter().map(|refused| (name, refused)));
-            }
+        let lists: Vec<_> = self.statistics.read(|current| {
+            let latest = |name| Some((name, current.tally(name)?.latest()));
+            tallied(settings).filter_map(latest).filter(|(_, latest)| !latest.is_empty()).collect()
         });
+        // A flood under one policy must not push the others' refusals off the list.
+        let (share, mut all) = ((MAX_REFUSALS / lists.len().max(1)).max(1), Vec::new());
+        for (name, latest) in lists {
+            all.extend(latest.into_iter().take(share).map(|refused| (name, refused)));
+        }
         all.sort_by_key(|(_, refused)| Reverse(refused.time));
         let refusals = all.iter().take(MAX_REFUSALS).map(|(policy, refused)| {
             json!({
                 "time": time(refused.time),
                 "policy": policy,
-                "caller": refused.caller.as_ref().map(|caller| describe::caller_json(&caller.label)),
+                "caller": refused.caller.as_ref().map(|caller| describe::caller_json(&self.names.display(&caller.label, &[]))),
                 "values": refused.caller.as_ref().map(|caller| &caller.values),
                 "reason": refused.reason,
                 "status": refused.status.as_u16(),
@@ -190,11 +194,17 @@ impl Api {
     }
 
     pub(super) fn order(&self, order: &Order) -> Value {
-        let mut json = describe::order_json(order);
-        json["caller"] = self.names.display(&order.caller, &[]).into();
+        let mut shown = order.clone();
+        shown.caller = self.names.display(&order.caller, &[]);
+        let mut json = describe::order_json(&shown);
         json["values"] = values(&order.caller, &[]).into();
-        json["label"] = order.caller.to_string().into();
-        json["text"] = describe::order(order).into();
+        json["label"] = shown.caller.to_string().into();
+        json["text"] = describe::order(&shown).into();
         json
     }
+}
+
+/// The names under which decisions are counted.
+fn tallied(settings: &Settings) -> impl Iterator<Item = &str> {
+    settings.policies.iter().map(|policy| &*policy.name).chain([Order::EVERYWHERE])
 }

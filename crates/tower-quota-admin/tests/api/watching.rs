@@ -40,7 +40,7 @@ async fn the_chart_counts_each_decision_through_a_reload_and_a_switch() {
     for _ in 0..60 {
         counted =
             app.get("traffic").await["policies"].as_array().unwrap().iter().map(sums).collect();
-        if counted == [[3, 0, 0], [0, 0, 0], [2, 3, 1]] {
+        if counted == [[3, 0, 0], [0, 0, 0], [2, 3, 1], [0, 0, 0]] {
             let latest = &app.get("refusals").await["refusals"];
             return assert_eq!([&latest[0]["shadow"], &latest[1]["shadow"]], [true, false]);
         }
@@ -191,4 +191,32 @@ async fn a_caller_with_a_hundredth_of_a_flood_tops_the_list() {
     let first = top(&app, 0, "spending").await;
     assert_eq!(first["label"], "ip=198.18.0.0");
     assert!((0.002..0.03).contains(&first["share"].as_f64().unwrap()), "{first}");
+}
+
+#[tokio::test]
+async fn orders_show_what_may_be_shown_and_a_ban_everywhere_names_what_it_refused() {
+    let app = App::start(POLICIES).await;
+    app.post("ban", json!({ "policy": "per-tenant", "values": ["acme"] })).await;
+    app.post("ban", json!({ "policy": "per-ip", "values": ["10.0.0.9"] })).await;
+    app.post("ban-everywhere", json!({ "value": "api_key=secret" })).await;
+    let orders = app.get("orders").await;
+    let labels: Vec<_> =
+        orders["orders"].as_array().unwrap().iter().map(|order| &order["label"]).collect();
+    assert_eq!(labels[1..], ["ip=10.0.0.9", "tenant=acme"]);
+    assert!(!orders.to_string().contains("secret"));
+
+    assert_eq!(app.visit(&[("x-tenant", "acme")]).await, 403);
+    for _ in 0..120 {
+        assert_eq!(app.visit(&[("x-api-key", "secret")]).await, 403);
+    }
+    let refusals = app.get("refusals").await;
+    let refusals = refusals["refusals"].as_array().unwrap();
+    assert_eq!(
+        (&refusals[0]["values"][0], &refusals.last().unwrap()["policy"]),
+        (labels[0], &json!("per-tenant"))
+    );
+    let banned = &app.get("callers").await["policies"][3];
+    assert_eq!((&banned["policy"], &banned["refused"][0]["label"]), (&json!("*"), labels[0]));
+    let why = app.post("why", json!({ "values": refusals[0]["values"] })).await;
+    assert_eq!(why["standings"][0]["banned"], true);
 }

@@ -47,7 +47,7 @@ impl Server {
 fn each_order_reaches_a_memory_store_and_can_be_undone() {
     let server = Server::start();
     assert_eq!([(); 3].map(|()| server.status()), [200, 200, 429]);
-    assert!(server.run("why tenant=acme").starts_with("rate refuses tenant=#"));
+    assert!(server.run("why tenant=acme").starts_with("rate refuses tenant=acme"));
     let top = server.run("top rate");
     assert!(top.contains("Refused most") && top.contains("tenant=acme"), "{top}");
 

@@ -144,6 +144,12 @@ impl Limiter {
         saved.map_err(LimiterError::from).and(delivered)
     }
 
+    /// Completes once the store has answered, as for a health check.
+    pub async fn ping(&self) -> Result<(), LimiterError> {
+        // No order has such an id, so the answer is small.
+        Ok(self.0.shared.records.read(&[0; 24]).await.map(drop)?)
+    }
+
     /// The response headers that a browser's script can read only if they are exposed, for
     /// `CorsLayer::expose_headers`. They follow the `headers` setting as it is now.
     pub fn exposed_headers(&self) -> Vec<HeaderName> {

@@ -2,7 +2,7 @@
 //!
 //! | Seam | When | May | Part |
 //! |---|---|---|---|
-//! | `is_outdated`, `awaits_orders`, `is_banned_everywhere` | Around matching | Switch a mode, wait, or forbid | orders |
+//! | `is_outdated`, `awaits_orders`, `banned_everywhere` | Around matching | Switch a mode, wait, or forbid | orders |
 //! | `adjust` | Before the store | Change a limit, or forbid | orders |
 //! | `enter`, `free_seats` | After the store, and at the response | Delay or shed | shedding |
 //! | `decided`, `answered`, `streamed`, `settled`, `ended` | After the decision, and at the end | Only watch | usage, events |
@@ -16,7 +16,7 @@ use super::admit::{Decided, ask_store, resolved};
 use super::permit::Permit;
 use super::state::{RequestState, Unannounced};
 use crate::extension::Answered;
-use crate::matching::{Account, Head};
+use crate::matching::{Account, Banned, Head};
 use crate::response::Refusal;
 use crate::shedding::route_of;
 pub(super) use crate::shedding::{Arrivals, Seats};
@@ -73,9 +73,9 @@ impl RequestState {
         self.compiled.orders.load_or_go_without().await;
     }
 
-    pub(super) fn is_banned_everywhere(&self, head: &Head<'_>) -> bool {
+    pub(super) fn banned_everywhere(&self, head: &Head<'_>) -> Option<Banned> {
         let blocklist = &self.compiled.orders.general().general.blocklist;
-        !blocklist.is_empty() && self.compiled.matcher.is_banned(head, blocklist)
+        if blocklist.is_empty() { None } else { self.compiled.matcher.banned(head, blocklist) }
     }
 
     /// Applies grants and overrides to the charges, and refuses a caller who is banned or blocked.

@@ -28,8 +28,8 @@ impl Limiter {
         if state.awaits_orders() {
             return self.decide_again(state, OwnedHead::new(head), asker);
         }
-        if state.is_banned_everywhere(head) {
-            return Answer::Ready(Err(state.refuse(compiled.responder.banned_everywhere())));
+        if let Some(banned) = state.banned_everywhere(head) {
+            return Answer::Ready(Err(state.refuse(compiled.responder.banned_everywhere(banned))));
         }
         match selected {
             Ok(()) => ask(state, Some(head)),

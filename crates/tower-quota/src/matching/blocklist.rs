@@ -61,19 +61,29 @@ impl Blocklist {
 }
 
 impl Matcher {
-    /// Whether the request has an address or any value that is on the list, and is not exempt.
-    pub(crate) fn is_banned(&self, head: &Head<'_>, list: &Blocklist) -> bool {
+    /// The request's address or value that is on the list, unless the request is exempt.
+    pub(crate) fn banned(&self, head: &Head<'_>, list: &Blocklist) -> Option<Banned> {
         let view = View::new(head, &self.finder);
         let address = view.client().map(|client| client.address());
-        let has_value = |(name, banned): (&String, &HashSet<u64>)| {
+        let by_value = |(name, banned): (&String, &HashSet<u64>)| {
+            let own = self.fingerprints_in(&view, name);
+            if !own.is_empty() {
+                return own
+                    .into_iter()
+                    .find(|one| banned.contains(one))
+                    .map(|one| Banned::Value(name.clone(), one));
+            }
             // An address has a fingerprint as `ip`, and also where it stands in for an identity.
-            address.is_some_and(|address| {
+            let is_banned = |&address: &IpAddr| {
                 self.fingerprints_of(name, address).any(|one| banned.contains(&one))
-            }) || self.has_any_of(&view, name, banned)
+            };
+            address.filter(is_banned).map(|address| Banned::Range(address.into()))
         };
-        (address.is_some_and(|address| list.ranges.hold(address))
-            || list.values.iter().any(has_value))
-            && !self.is_exempt(head)
+        let found = match address.filter(|&address| list.ranges.hold(address)) {
+            Some(address) => Some(Banned::Range(address.into())),
+            None => list.values.iter().find_map(by_value),
+        };
+        found.filter(|_| !self.is_exempt(head))
     }
 
     /// Whether the request is exempt from every policy.
@@ -121,24 +131,28 @@ impl Matcher {
         self.counters.hash(&[part]).0[0]
     }
 
-    fn has_any_of(&self, view: &View<'_>, name: &str, banned: &HashSet<u64>) -> bool {
+    /// Those of every value that the request has for the identity `name`.
+    fn fingerprints_in(&self, view: &View<'_>, name: &str) -> SmallVec<[u64; 2]> {
+        let mut all = SmallVec::new();
         let Some((name, source)) =
             self.identities.iter().find(|(known, _)| word::same(known, name))
         else {
-            return false;
+            return all;
         };
-        let has_one = |patterns: &Patterns| {
-            let mut is_found = false;
+        let mut add = |patterns: &Patterns| {
             view.each_value(name, source, patterns, |value| {
-                is_found |= word::same(name, PLAN)
-                    && banned.contains(&self.fingerprint(KeyPart::Value(any_case(&value))));
-                is_found |= banned.contains(&self.fingerprint(KeyPart::Value(value)));
+                if word::same(name, PLAN) {
+                    all.push(self.fingerprint(KeyPart::Value(any_case(&value))));
+                }
+                if !value.is_empty() {
+                    all.push(self.fingerprint(KeyPart::Value(value)));
+                }
             });
-            is_found
         };
         match source {
-            Source::Path(_) => self.selectors.iter().any(|selector| has_one(&selector.patterns)),
-            _ => has_one(&Patterns::new(&[])),
+            Source::Path(_) => self.selectors.iter().for_each(|selector| add(&selector.patterns)),
+            _ => add(&Patterns::new(&[])),
         }
+        all
     }
 }

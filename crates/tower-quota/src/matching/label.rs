@@ -115,6 +115,13 @@ impl Label {
     }
 }
 
+/// From each part's name and text, as for a tool that knows the value behind a fingerprint.
+impl FromIterator<(String, String)> for Label {
+    fn from_iter<T: IntoIterator<Item = (String, String)>>(parts: T) -> Self {
+        Self(parts.into_iter().collect())
+    }
+}
+
 /// Such as `tenant=acme route=/orders`. A text is quoted where a shell needs that, so it can be pasted into a command.
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

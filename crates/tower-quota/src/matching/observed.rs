@@ -131,6 +131,16 @@ impl Matcher {
         Some(ObservedCaller { label: Label(label), values })
     }
 
+    pub(crate) fn observed_value(&self, name: &str, fingerprint: u64) -> ObservedCaller {
+        let declared = self.identities.iter().find(|(known, _)| word::same(known, name));
+        let (name, text) =
+            (declared.map_or(name, |(name, _)| name), format!("#{fingerprint:016x}"));
+        ObservedCaller {
+            values: vec![format!("{name}={text}")],
+            label: Label(vec![(name.to_owned(), text)]),
+        }
+    }
+
     /// Whether a person who types `text` names `part`. A value from a path or a query is decoded once more.
     fn reads_back(
         &self,

@@ -11,7 +11,7 @@ use super::Responder;
 use super::headers::Shown;
 use super::refusal::Refusal;
 use super::shadow::{report_shadow_refusal, report_shadow_verdict};
-use crate::matching::{Fault, Forbidden};
+use crate::matching::{Banned, Fault, Forbidden};
 use crate::telemetry;
 
 pub(super) const UNAVAILABLE: (StatusCode, &str) =
@@ -39,7 +39,7 @@ pub(super) enum Cause {
         policy: usize,
         why: Forbidden,
     },
-    BannedEverywhere,
+    BannedEverywhere(Banned),
     /// The policy is given by name, since it may not exist.
     Fault {
         policy: String,
@@ -119,9 +119,9 @@ impl Responder {
         Refusal::logged(self, Cause::Fault { policy, fault, detail })
     }
 
-    pub(crate) fn banned_everywhere(self: &Arc<Self>) -> Refusal {
+    pub(crate) fn banned_everywhere(self: &Arc<Self>, banned: Banned) -> Refusal {
         crate::telemetry::banned_everywhere();
-        Refusal::logged(self, Cause::BannedEverywhere)
+        Refusal::logged(self, Cause::BannedEverywhere(banned))
     }
 
     /// `None` under a policy that the file has in shadow mode, which only reports it.

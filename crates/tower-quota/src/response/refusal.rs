@@ -15,7 +15,7 @@ use super::cause::{
 use super::headers::{NO_STORE, write_retry_after};
 use super::ready::ReadyRefusal;
 use super::{BodyHook, Responder};
-use crate::matching::{EVERYWHERE, Forbidden, Head};
+use crate::matching::{Banned, EVERYWHERE, Forbidden, Head};
 
 /// Why a request was refused.
 ///
@@ -82,7 +82,7 @@ impl Refusal {
             | Cause::Unavailable { policy }
             | Cause::Overloaded { policy, .. }
             | Cause::Forbidden { policy, .. } => self.0.responder.policy(*policy).name(),
-            Cause::BannedEverywhere => EVERYWHERE,
+            Cause::BannedEverywhere(_) => EVERYWHERE,
             Cause::Fault { policy, .. } => policy,
         }
     }
@@ -94,6 +94,14 @@ impl Refusal {
                 .iter()
                 .for_each(|&(policy, _)| take(self.0.responder.policy(policy).name())),
             _ => take(self.policy()),
+        }
+    }
+
+    /// The name and the fingerprint of the identity that is banned everywhere, if that is the cause.
+    pub(crate) fn banned_value(&self) -> Option<(&str, u64)> {
+        match &self.0.cause {
+            Cause::BannedEverywhere(Banned::Value(name, fingerprint)) => Some((name, *fingerprint)),
+            _ => None,
         }
     }
 
@@ -120,7 +128,7 @@ impl Refusal {
             Cause::Forbidden { why, .. } => {
                 return Problem { detail: forbidden_words(*why).1, ..problem };
             }
-            Cause::BannedEverywhere => {
+            Cause::BannedEverywhere(_) => {
                 return Problem { detail: forbidden_words(Forbidden::Banned).1, ..problem };
             }
             Cause::Unavailable { .. } => {
@@ -246,7 +254,7 @@ impl Refusal {
             Cause::Verdicts { policy, verdict, .. } => verdict_terms(reason(policy), *verdict),
             Cause::Unavailable { .. } => UNAVAILABLE,
             Cause::Forbidden { why, .. } => (StatusCode::FORBIDDEN, forbidden_words(*why).0),
-            Cause::BannedEverywhere => {
+            Cause::BannedEverywhere(_) => {
                 (StatusCode::FORBIDDEN, forbidden_words(Forbidden::Banned).0)
             }
             Cause::Overloaded { policy, .. } => (StatusCode::SERVICE_UNAVAILABLE, reason(policy)),
@@ -267,7 +275,7 @@ impl Refusal {
             Cause::Verdicts { verdict, .. } => wait(*verdict),
             Cause::Unavailable { .. } => Some(Micros::SECOND),
             Cause::Overloaded { wait, .. } => Some(*wait),
-            Cause::Forbidden { .. } | Cause::BannedEverywhere | Cause::Fault { .. } => None,
+            Cause::Forbidden { .. } | Cause::BannedEverywhere(_) | Cause::Fault { .. } => None,
         }
     }
 }

@@ -58,6 +58,11 @@ impl Limiter {
         self.noted("").ban_everywhere(value, span).await
     }
 
+    /// How a ban everywhere of `value` is listed. This does not ask the store.
+    pub fn label_everywhere(&self, value: &str) -> Result<Label, LimiterError> {
+        Ok(Snapshot::of(self).read_ban(value)?.1)
+    }
+
     /// Ends the ban of exactly this value or range. Returns whether it had one.
     pub async fn unban_everywhere(&self, value: &str) -> Result<bool, LimiterError> {
         let snapshot = Snapshot::switched(self).await?;
@@ -139,7 +144,8 @@ impl Snapshot {
         if let Some(address) = address {
             own.push(Banned::Range(address.into()));
             let identities = self.source.settings().identities.iter().map(|(name, _)| &**name);
-            for name in identities.chain([Key::Ip.name()]) {
+            let is_absent = |name: &&str| !values.iter().any(|(given, _)| word::same(given, name));
+            for name in identities.filter(is_absent).chain([Key::Ip.name()]) {
                 own.extend(
                     self.matcher
                         .fingerprints_of(name, address)

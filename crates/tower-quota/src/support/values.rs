@@ -22,6 +22,11 @@ pub(super) struct Part {
 }
 
 impl Limiter {
+    /// How a caller is listed under a policy. This does not ask the store.
+    pub fn label(&self, policy: &str, caller: &Caller) -> Result<Label, LimiterError> {
+        Ok(Snapshot::of(self).as_given(policy, caller)?.label)
+    }
+
     /// The caller whom `values` name under a policy, for the methods of support.
     ///
     /// Each is a bare value, in the order of the key, or is as a [`Label`] shows it: `tenant=acme`, or a name and a
