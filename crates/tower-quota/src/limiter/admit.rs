@@ -31,7 +31,7 @@ impl Limiter {
     /// Decides under the asker's policies, less those that an outer layer has charged. The answer is pending
     /// while a remote store decides or the request is in a queue.
     pub(crate) fn decide(&self, head: &Head<'_>, asker: Asker<'_>) -> Answer<Decided> {
-        let mut state = RequestState::new(self, Some(head.extensions), asker);
+        let state = RequestState::new(self, Some(head.extensions), asker);
         let is_observed = self.open_observer().is_some();
         if is_observed || state.may_be_adjusted() {
             return match is_observed {
@@ -39,10 +39,20 @@ impl Limiter {
                 false => self.decide_under_orders(state, head, asker),
             };
         }
-        match state.select(head, asker) {
-            Ok(()) => ask(state, Some(head)),
-            Err(unmatched) => Answer::Ready(Err(state.refuse_unmatched(*unmatched))),
-        }
+        select_and_ask(state, head, asker)
+    }
+}
+
+/// The decision of a request that meets no orders.
+#[inline(always)]
+pub(super) fn select_and_ask(
+    mut state: Unannounced,
+    head: &Head<'_>,
+    asker: Asker<'_>,
+) -> Answer<Decided> {
+    match state.select(head, asker) {
+        Ok(()) => ask(state, Some(head)),
+        Err(unmatched) => Answer::Ready(Err(state.refuse_unmatched(*unmatched))),
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use tower_quota_core::Answer;
 
-use super::admit::{Decided, ask, resolved};
+use super::admit::{Decided, resolved, select_and_ask};
 use super::state::{Asker, RequestState, Unannounced};
 use super::{Limiter, Permit};
 use crate::matching::{Caller, EVERYWHERE, Head, KeySource};
@@ -39,16 +39,13 @@ impl Limiter {
     #[inline(never)]
     pub(super) fn decide_observed(
         &self,
-        mut state: Unannounced,
+        state: Unannounced,
         head: &Head<'_>,
         asker: Asker<'_>,
     ) -> Answer<Decided> {
         let answer = match state.may_be_adjusted() {
             true => self.decide_under_orders(state, head, asker),
-            false => match state.select(head, asker) {
-                Ok(()) => ask(state, Some(head)),
-                Err(unmatched) => Answer::Ready(Err(state.refuse_unmatched(*unmatched))),
-            },
+            false => select_and_ask(state, head, asker),
         };
         match answer {
             Answer::Ready(ref decided) => {

@@ -49,19 +49,10 @@ impl Label {
     }
 
     pub(crate) fn new(policy: &ActivePolicy, key: &[KeyPart<'_>], counters: &dyn Counters) -> Self {
-        let mut texts = Self::texts(policy, key, counters);
-        if !policy.definition.lists_callers() {
-            let KeyHash([first, second]) = counters.hash(key);
-            // The fingerprint of a key's only part is the first half of its hash.
-            let rest = if key.len() == 1 {
-                format!("{second:016x}")
-            } else {
-                format!("{first:016x}{second:016x}")
-            };
-            for text in &mut texts {
-                *text += &rest;
-            }
-        }
+        let texts = match policy.definition.lists_callers() {
+            true => Self::texts(policy, key, counters),
+            false => key.iter().map(|part| long_fingerprint(part, key, counters)).collect(),
+        };
         Self::with_texts(policy, texts)
     }
 
@@ -96,8 +87,7 @@ impl Label {
     ) -> Vec<String> {
         let parts = policy.definition.key.iter().filter(|part| **part != Key::Global).cycle();
         let text = |(part, value): (&Key, &KeyPart<'_>)| {
-            let is_safe =
-                policy.definition.label.iter().any(|named| word::same(named.name(), part.name()));
+            let is_safe = policy.labels(part.name());
             let fingerprint = || fingerprint(counters.hash(std::slice::from_ref(value)));
             match value {
                 // An address that stands in for an identity is not what was named.
@@ -182,4 +172,19 @@ fn for_a_shell(text: &str) -> String {
 
 fn fingerprint(key: KeyHash) -> String {
     format!("#{:016x}", key.0[0])
+}
+
+/// That of `part`, and then the hash of its whole `key`. See [`Fingerprint::key`].
+pub(super) fn long_fingerprint(
+    part: &KeyPart<'_>,
+    key: &[KeyPart<'_>],
+    counters: &dyn Counters,
+) -> String {
+    let (own, KeyHash([first, second])) =
+        (fingerprint(counters.hash(std::slice::from_ref(part))), counters.hash(key));
+    match key {
+        // The fingerprint of a key's only part is the first half of its hash.
+        [_] => format!("{own}{second:016x}"),
+        _ => format!("{own}{first:016x}{second:016x}"),
+    }
 }

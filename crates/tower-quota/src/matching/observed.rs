@@ -7,7 +7,7 @@ use tower_quota_core::{KeyHash, KeyPart};
 use super::Matcher;
 use super::caller::Caller;
 use super::facts::RequestFacts;
-use super::label::{Label, part_names};
+use super::label::{Label, long_fingerprint, part_names};
 use super::request::{Head, View};
 use super::select::Facts;
 use super::selection::KeyParts;
@@ -98,7 +98,7 @@ impl Matcher {
         };
         let (mut label, mut values) = (Vec::new(), Vec::new());
         for (name, part) in names.into_iter().zip(&key) {
-            let fingerprint = || self.long_fingerprint(part, &key);
+            let fingerprint = || long_fingerprint(part, &key, &*self.counters);
             let (name, text, value) = match (part, policy) {
                 (KeyPart::Address(address), _) if !name.starts_with(Key::Manual.name()) => {
                     let text = policy
@@ -153,14 +153,6 @@ impl Matcher {
         !text.is_empty()
             && index.is_none_or(|index| self.selectors[policy.index].key_part(index, text) == *part)
     }
-
-    fn long_fingerprint(&self, part: &KeyPart<'_>, key: &[KeyPart<'_>]) -> String {
-        let KeyHash([first, second]) = self.counters.hash(key);
-        match key {
-            [_] => format!("#{first:016x}{second:016x}"),
-            _ => format!("#{:016x}{first:016x}{second:016x}", self.fingerprint(part.clone())),
-        }
-    }
 }
 
 fn key(facts: &impl Facts, selector: &Selector) -> Option<KeyParts<'static>> {
@@ -171,5 +163,5 @@ fn key(facts: &impl Facts, selector: &Selector) -> Option<KeyParts<'static>> {
 
 fn is_labelled(policy: &ActivePolicy, name: &str) -> bool {
     let name = if policy.definition.key == [Key::Manual] { Key::Manual.name() } else { name };
-    policy.definition.label.iter().any(|part| word::same(part.name(), name))
+    policy.labels(name)
 }

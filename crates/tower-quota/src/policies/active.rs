@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use tower_quota_core::{Algorithm, Counters, Limit, Micros, Period, Rule};
 
 use crate::config::{Allowance, Mode, Policy};
+use crate::syntax::word;
 use crate::telemetry::{Instruments, Telemetry};
 
 /// Stands for a policy's name in any letter case, and is quicker to compare.
@@ -74,6 +75,11 @@ impl ActivePolicy {
     #[inline]
     pub(crate) fn name(&self) -> &str {
         &self.definition.name
+    }
+
+    /// Whether its `label` names this part of the key.
+    pub(crate) fn labels(&self, name: &str) -> bool {
+        self.definition.label.iter().any(|part| word::same(part.name(), name))
     }
 
     /// The length of prefix that it sets itself for an address of this kind.

@@ -179,8 +179,7 @@ impl Snapshot {
     /// A value that was typed beside a fingerprint is not stored, unless the policy's `label` names it.
     fn without_unlabelled(&self, policy: &ActivePolicy, mut label: Label) -> Label {
         for (name, text) in &mut label.0 {
-            let is_safe = policy.definition.label.iter().any(|part| word::same(part.name(), name));
-            if !is_safe && Fingerprint::ending(text).is_none() {
+            if !policy.labels(name) && Fingerprint::ending(text).is_none() {
                 *text = format!("#{:016x}", self.matcher.fingerprint(text.as_str().into()));
             }
         }
