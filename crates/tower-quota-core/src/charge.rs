@@ -102,6 +102,17 @@ pub struct Outcome {
     pub awaits_refunds: bool,
 }
 
+impl Outcome {
+    /// The default, as a constant.
+    pub(crate) const BLANK: Self = Self {
+        verdict: Verdict::Admitted { delay: Micros::ZERO },
+        standing: None,
+        receipt: None,
+        starts_block: false,
+        awaits_refunds: false,
+    };
+}
+
 /// An outcome with no standing and no receipt.
 impl From<Verdict> for Outcome {
     fn from(verdict: Verdict) -> Self {

@@ -65,13 +65,23 @@ impl Problem<'_> {
 
 impl ProblemHead {
     /// What [`Problem::to_json`] gives with these two members.
+    #[inline]
     pub fn to_json(&self, retry_after: Option<u64>, retry_safe: bool) -> Vec<u8> {
+        const NAME: &[u8] = b",\"retry_after\":";
         let mut digits = itoa::Buffer::new();
-        let [name, seconds] =
-            retry_after.map_or(["", ""], |seconds| [",\"retry_after\":", digits.format(seconds)]);
-        let end = if retry_safe { ",\"retry_safe\":true}" } else { "}" };
+        let seconds = retry_after.map(|seconds| digits.format(seconds).as_bytes());
+        let end: &[u8] = if retry_safe { b",\"retry_safe\":true}" } else { b"}" };
         // With no spare capacity, it becomes `Bytes` without another allocation.
-        [&self.0, name.as_bytes(), seconds.as_bytes(), end.as_bytes()].concat()
+        let length =
+            self.0.len() + seconds.map_or(0, |seconds| NAME.len() + seconds.len()) + end.len();
+        let mut json = Vec::with_capacity(length);
+        json.extend_from_slice(&self.0);
+        if let Some(seconds) = seconds {
+            json.extend_from_slice(NAME);
+            json.extend_from_slice(seconds);
+        }
+        json.extend_from_slice(end);
+        json
     }
 }
 

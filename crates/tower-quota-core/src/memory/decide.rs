@@ -39,9 +39,13 @@ impl<'a> Decision<'a> {
 
 #[inline(always)]
 pub(super) fn blank_outcomes(charges: &[Charge]) -> Vec<Outcome> {
+    // A constant is copied straight to its place. A value that is put together first stalls the copy.
+    static BLANK: [Outcome; 4] = [Outcome::BLANK; 4];
     match charges {
-        [_] => vec![Outcome::default()],
-        _ => charges.iter().map(|_| Outcome::default()).collect(),
+        [_] => vec![Outcome::BLANK],
+        _ => BLANK
+            .get(..charges.len())
+            .map_or_else(|| vec![Outcome::BLANK; charges.len()], <[_]>::to_vec),
     }
 }
 

@@ -8,6 +8,7 @@ use tower_quota_core::{Micros, Outcome, Verdict};
 
 use super::Limiter;
 use super::admit::Decided;
+use super::in_force::Handle;
 use super::permit::Permit;
 use super::state::{Asker, RequestState, Unannounced};
 use crate::matching::Caller;
@@ -120,7 +121,7 @@ impl Limiter {
     /// `None` if the caller can be admitted by the `deadline`, or if only a check can tell.
     async fn look(&self, name: &str, caller: &Caller, deadline: Micros) -> Option<Look> {
         let mut state = RequestState::new(self, None, Asker::Handler);
-        state.compiled = self.version_with([name].into_iter());
+        state.compiled = Handle::new(self.version_with([name].into_iter()));
         let matcher = &state.compiled.matcher;
         let policy = matcher.find(name).ok().filter(|policy| !policy.rule.shadow)?;
         let charge = state.adjusted(&matcher.account_of(caller, policy).ok()?)?;

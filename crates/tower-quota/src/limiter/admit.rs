@@ -30,6 +30,7 @@ impl Limiter {
 
     /// Decides under the asker's policies, less those that an outer layer has charged. The answer is pending
     /// while a remote store decides or the request is in a queue.
+    #[inline(always)]
     pub(crate) fn decide(&self, head: &Head<'_>, asker: Asker<'_>) -> Answer<Decided> {
         let state = RequestState::new(self, Some(head.extensions), asker);
         let is_observed = self.open_observer().is_some();

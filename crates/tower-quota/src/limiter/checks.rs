@@ -7,6 +7,7 @@ use tower_quota_core::Answer;
 
 use super::Limiter;
 use super::admit::{Decided, ask, resolved};
+use super::in_force::Handle;
 use super::permit::Permit;
 use super::state::{Asker, RequestState};
 use crate::matching::{Caller, Fault, Refunds};
@@ -63,7 +64,7 @@ impl Limiter {
             self.follow_switches(&mut state);
         }
         if state.compiled.has_dropped_policies {
-            state.compiled = self.version_with(checks.iter().map(|(name, _)| *name));
+            state.compiled = Handle::new(self.version_with(checks.iter().map(|(name, _)| *name)));
         }
         // Whoever holds the permit can refund the charge.
         let scope = state.scope(Refunds::Anybody);

@@ -3,7 +3,6 @@
 
 use std::sync::{Arc, OnceLock};
 
-use arc_swap::ArcSwapOption;
 use tower_quota_core::{
     Charge, Clock, Counters, End, MemoryRecords, Micros, Outcome, Receipt, Records, Reply, Store,
 };
@@ -14,7 +13,7 @@ use crate::matching::{GrpcMethods, Matcher, Needs};
 use crate::observer::{Observers, OpenObserver};
 use crate::orders::{Orders, Switches};
 use crate::policies::{ActivePolicy, Policies};
-use crate::response::{BodyHook, Responder};
+use crate::response::{BodyHookSlot, Responder};
 use crate::shedding::{Shedders, Shedding};
 use crate::telemetry::Telemetry;
 use crate::usage::{Bookkeeper, Books};
@@ -37,7 +36,7 @@ pub(crate) struct Shared {
     shedders: Shedders,
     pub(super) open_observer: OnceLock<OpenObserver>,
     pub(super) telemetry: Telemetry,
-    pub(super) body_hook: Arc<ArcSwapOption<BodyHook>>,
+    pub(super) body_hook: Arc<BodyHookSlot>,
 }
 
 impl Shared {

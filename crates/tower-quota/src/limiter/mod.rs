@@ -8,6 +8,7 @@ mod checks;
 mod compiled;
 mod error;
 mod explain;
+mod in_force;
 mod observed;
 mod per_key;
 mod permit;
@@ -26,7 +27,6 @@ use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue};
 use tower_quota_core::{Clock, MemoryStore, Store, SystemClock, Tiered};
@@ -35,6 +35,7 @@ pub(crate) use self::admit::Decided;
 pub(crate) use self::compiled::Compiled;
 use self::compiled::Shared;
 pub use self::error::LimiterError;
+use self::in_force::InForce;
 pub use self::permit::Permit;
 use self::reload::Named;
 pub(crate) use self::reload::Subset;
@@ -55,7 +56,7 @@ use crate::response::{BodyHook, Refusal};
 pub struct Limiter(Arc<Reloadable>);
 
 struct Reloadable {
-    compiled: ArcSwap<Compiled>,
+    in_force: InForce,
     shared: Arc<Shared>,
     /// The lock also puts reloads in order.
     named: Mutex<Named>,
@@ -100,16 +101,13 @@ impl LimiterBuilder {
         let store = Tiered::around(store, Arc::clone(&clock));
         let shared = Arc::new(Shared::new(store, self.may_be_remote, clock, self.event_hook));
         shared.telemetry.in_force(settings);
-        let compiled = ArcSwap::from_pointee(Compiled::new(
-            self.policies,
-            <_>::default(),
-            Arc::clone(&shared),
-        ));
+        let compiled = Compiled::new(self.policies, <_>::default(), Arc::clone(&shared));
+        let in_force = InForce::new(Arc::new(compiled));
         // This also connects to a remote store, so that the first request need not wait for that.
         if tokio::runtime::Handle::try_current().is_ok() {
             drop(shared.records.load_orders());
         }
-        Limiter(Arc::new(Reloadable { compiled, shared, named: Mutex::default() }))
+        Limiter(Arc::new(Reloadable { in_force, shared, named: Mutex::default() }))
     }
 }
 
@@ -161,13 +159,11 @@ impl Limiter {
         content_type: HeaderValue,
         body: impl Fn(&Refusal) -> Bytes + Send + Sync + 'static,
     ) {
-        let hook = BodyHook { content_type, body: Box::new(body) };
-        self.0.shared.body_hook.store(Some(Arc::new(hook)));
+        self.0.shared.body_hook.set(BodyHook { content_type, body: Box::new(body) });
     }
 
-    #[inline]
     pub(crate) fn compiled(&self) -> Arc<Compiled> {
-        self.0.compiled.load_full()
+        self.0.in_force.compiled()
     }
 }
 

@@ -54,7 +54,7 @@ impl Limiter {
             }
             Answer::Pending(decided) => {
                 let (limiter, keys) =
-                    (self.clone(), self.0.compiled.load().matcher.keep_keys(head));
+                    (self.clone(), self.0.in_force.handle().matcher.keep_keys(head));
                 Answer::Pending(Box::pin(async move {
                     let decided = decided.await;
                     limiter.report(&decided, &KeySource::Kept(&keys));
@@ -83,7 +83,7 @@ impl Limiter {
     /// A refusal does not keep its version of the policies, so they are found by name in the one in force.
     #[inline(never)]
     fn report_refusal(&self, refusal: &Refusal, keys: &KeySource<'_>, open: &OpenObserver) {
-        let compiled = self.0.compiled.load();
+        let compiled = self.0.in_force.handle();
         let (policies, matcher) = (&compiled.policies, &compiled.matcher);
         let observers = compiled.observers.get(policies, open);
         refusal.each_policy(|name| {

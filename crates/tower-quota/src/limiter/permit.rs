@@ -161,16 +161,20 @@ impl Permit {
 
     /// Starts the request. It tells inner layers what is charged and, `with_decision`, the handler where the
     /// caller stands.
+    #[inline(always)]
     pub(crate) fn announce(&self, extensions: &mut Extensions, with_decision: bool) {
         self.start();
         extensions.insert(Announced::clone(&self.state));
         if with_decision {
-            let enforced = self.decided().filter(|(policy, ..)| !policy.rule.shadow);
-            let standings = enforced.filter_map(|(policy, charge, outcome)| {
-                Standing::of(policy.name(), charge, outcome)
-            });
-            extensions.get_or_insert_default::<Decision>().standings.extend(standings);
+            self.add_decision(extensions);
         }
+    }
+
+    fn add_decision(&self, extensions: &mut Extensions) {
+        let enforced = self.decided().filter(|(policy, ..)| !policy.rule.shadow);
+        let standings = enforced
+            .filter_map(|(policy, charge, outcome)| Standing::of(policy.name(), charge, outcome));
+        extensions.get_or_insert_default::<Decision>().standings.extend(standings);
     }
 
     #[inline]

@@ -102,7 +102,7 @@ impl Limiter {
         for policy in checked.filter_map(|policy| new.matcher.find(policy.name()).ok()) {
             policy.is_checked.store(true, Relaxed);
         }
-        self.0.compiled.store(Arc::new(new));
+        self.0.in_force.replace(new);
     }
 
     /// The policies in force or, if one of `names` has been dropped, the last that had it.

@@ -9,6 +9,7 @@ use triomphe::UniqueArc;
 
 use super::abandoned::Abandoned;
 use super::compiled::Compiled;
+use super::in_force::Handle;
 use super::seams::Arrivals;
 use super::{Limiter, Subset};
 use crate::lock;
@@ -33,7 +34,7 @@ pub(super) type Announced = triomphe::Arc<RequestState>;
 /// The layer leaves it in the request's extensions for those inside.
 pub(super) struct RequestState {
     /// Inner layers of the same limiter go on with this version of the policies.
-    pub(super) compiled: Arc<Compiled>,
+    pub(super) compiled: Arc<Handle>,
     pub(super) selection: Selection,
     pub(super) arrivals: Arrivals,
     /// No handler has run for the request yet.
@@ -69,7 +70,7 @@ impl RequestState {
         let outer = extensions.and_then(Extensions::get::<Announced>);
         let (compiled, is_first, before_handler) = match outer {
             Some(outer) => outer.enter(limiter, asker),
-            None => (limiter.compiled(), true, extensions.is_some()),
+            None => (limiter.0.in_force.handle(), true, extensions.is_some()),
         };
         let outer = outer.cloned();
         UniqueArc::new(Self {
@@ -103,7 +104,7 @@ impl RequestState {
 
     /// Notes an inner request. Returns its version of the policies, whether it is the first, and whether it
     /// comes before any handler.
-    fn enter(&self, limiter: &Limiter, asker: Asker<'_>) -> (Arc<Compiled>, bool, bool) {
+    fn enter(&self, limiter: &Limiter, asker: Asker<'_>) -> (Arc<Handle>, bool, bool) {
         let layers = || std::iter::once(self).chain(self.outers());
         let (is_first, mut has_run) = (!self.has_inner.swap(true, Relaxed), false);
         for layer in layers() {
@@ -117,7 +118,7 @@ impl RequestState {
         }
         let own = layers().find(|layer| Arc::ptr_eq(&layer.compiled.shared, &limiter.0.shared));
         (
-            own.map_or_else(|| limiter.compiled(), |layer| Arc::clone(&layer.compiled)),
+            own.map_or_else(|| limiter.0.in_force.handle(), |layer| Arc::clone(&layer.compiled)),
             is_first,
             !has_run,
         )

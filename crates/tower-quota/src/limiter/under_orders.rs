@@ -7,6 +7,7 @@ use tower_quota_core::Answer;
 
 use super::Limiter;
 use super::admit::{Decided, ask, resolved};
+use super::in_force::Handle;
 use super::state::{Asker, RequestState, Unannounced};
 use crate::matching::{Caller, Head, OwnedHead, Selection};
 
@@ -81,7 +82,7 @@ impl Limiter {
     /// An inner layer keeps the version that the request began with.
     pub(super) fn follow_switches(&self, state: &mut RequestState) {
         if state.is_outdated() && !state.outers().any(|outer| state.shares_limiter(outer)) {
-            state.compiled = self.switched();
+            state.compiled = Handle::new(self.switched());
         }
     }
 }

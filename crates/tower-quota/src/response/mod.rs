@@ -6,6 +6,8 @@ mod ready;
 mod refusal;
 mod shadow;
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwapOption;
@@ -28,6 +30,25 @@ pub(crate) struct BodyHook {
     pub(crate) body: Box<dyn Fn(&Refusal) -> Bytes + Send + Sync>,
 }
 
+/// A limiter's hook, if it has one. The flag spares most refusals the cost of loading it.
+#[derive(Default)]
+pub(crate) struct BodyHookSlot {
+    is_set: AtomicBool,
+    hook: ArcSwapOption<BodyHook>,
+}
+
+impl BodyHookSlot {
+    pub(crate) fn set(&self, hook: BodyHook) {
+        self.hook.store(Some(Arc::new(hook)));
+        self.is_set.store(true, Release);
+    }
+
+    #[inline]
+    fn get(&self) -> Option<Arc<BodyHook>> {
+        if self.is_set.load(Acquire) { self.hook.load_full() } else { None }
+    }
+}
+
 /// Writes the responses under one version of the policies.
 pub(crate) struct Responder {
     wordings: Vec<Wording>,
@@ -36,7 +57,7 @@ pub(crate) struct Responder {
     /// How many policies are advertised, and the `RateLimit-Policy` of a request that meets them all.
     usual_policy_header: Option<(usize, HeaderValue)>,
     clock: Arc<dyn Clock>,
-    body_hook: Arc<ArcSwapOption<BodyHook>>,
+    body_hook: Arc<BodyHookSlot>,
 }
 
 /// What responses say of one policy.
@@ -56,7 +77,7 @@ impl Responder {
         source: &Policies,
         policies: &[Arc<ActivePolicy>],
         clock: Arc<dyn Clock>,
-        body_hook: Arc<ArcSwapOption<BodyHook>>,
+        body_hook: Arc<BodyHookSlot>,
     ) -> Self {
         let wording = |policy: &Arc<ActivePolicy>| Wording {
             policy: Arc::clone(policy),

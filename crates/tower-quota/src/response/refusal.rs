@@ -171,7 +171,7 @@ impl Refusal {
 
     #[inline(never)]
     pub(crate) fn respond(self, grpc: Option<Grpc>) -> Response<Bytes> {
-        let (mut response, hook) = (Response::new(Bytes::new()), self.0.responder.body_hook.load());
+        let (mut response, hook) = (Response::new(Bytes::new()), self.0.responder.body_hook.get());
         let ready = if grpc.is_none() && hook.is_none() { self.ready() } else { None };
         if ready.and_then(|ready| self.write_ready(ready, &mut response)).is_none() {
             self.write(&mut response, grpc, hook.as_deref(), ready);
