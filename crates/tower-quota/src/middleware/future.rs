@@ -3,7 +3,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use http::header::CONNECTION;
-use http::{HeaderValue, Request, Response};
+use http::{Extensions, HeaderValue, Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_quota_core::BoxFuture;
@@ -38,7 +38,7 @@ pin_project! {
         Waiting { decision: BoxFuture<Decided>, parked: Box<(S, Request<B>, bool)> },
         Running { #[pin] future: S::Future, permit: Option<Permit> },
         Settling { standings: PendingOutcomes, parked: Box<(Option<Permit>, S::Response)> },
-        Refused { refusal: Refusal, grpc: Option<Grpc>, closes: bool },
+        Refused { refusal: Refusal, grpc: Option<Grpc>, closes: bool, extensions: Extensions },
         Done,
     }
 }
@@ -62,13 +62,18 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     }
 
     #[inline]
-    pub(super) fn refused(refusal: Refusal, request: Request<B>) -> Self
+    pub(super) fn refused(refusal: Refusal, mut request: Request<B>) -> Self
     where
         B: Body + Send + 'static,
     {
         let refusal = refusal.redirected(Refusal::is_redirected(Head::of(&request)));
         let grpc = Grpc::of_request(request.method(), request.headers());
-        Self { state: State::Refused { refusal, grpc, closes: upload::discard(request) } }
+        // The response uses the memory of the request's extensions.
+        let mut extensions = std::mem::take(request.extensions_mut());
+        extensions.clear();
+        Self {
+            state: State::Refused { refusal, grpc, closes: upload::discard(request), extensions },
+        }
     }
 }
 
@@ -130,10 +135,11 @@ where
                     }
                 }
                 Projected::Refused { .. } => {
-                    if let Replaced::Refused { refusal, grpc, closes } =
+                    if let Replaced::Refused { refusal, grpc, closes, extensions } =
                         state.as_mut().project_replace(State::Done)
                     {
-                        let mut response = refusal.respond(grpc).map(ResponseBody::refusal);
+                        let mut response =
+                            refusal.respond(grpc, extensions).map(ResponseBody::refusal);
                         if closes {
                             response
                                 .headers_mut()

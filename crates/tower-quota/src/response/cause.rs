@@ -24,7 +24,7 @@ pub(super) enum Cause {
         policy: usize,
         verdict: Verdict,
         /// Every policy that refused, in file order.
-        violated: SmallVec<[(usize, Option<Shown>); 3]>,
+        violated: SmallVec<[(usize, Option<Shown>); 1]>,
     },
     /// The store is down, and this policy fails closed.
     Unavailable {
@@ -62,7 +62,7 @@ impl Responder {
         // A cost that is too large comes first, since no wait helps; then the longest wait.
         let gravity = |verdict| wait(verdict).map_or((true, Micros::ZERO), |wait| (false, wait));
         let mut gravest = None::<(usize, Verdict)>;
-        let mut violated = SmallVec::<[(usize, _); 3]>::new();
+        let mut violated = SmallVec::<[(usize, _); 1]>::with_capacity(charges.len());
         for (charge, outcome) in charges.iter().zip(outcomes) {
             if self.policy(charge.policy).rule.shadow {
                 report_shadow_verdict(&self.wordings[charge.policy], outcome);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
-use http::{HeaderMap, Response, StatusCode};
+use http::{Extensions, HeaderMap, Response, StatusCode};
 use tower_quota_core::{Micros, Verdict};
 use tower_quota_wire::names::FIRST_METHOD;
 use tower_quota_wire::{Grpc, PROBLEM_JSON, Problem, REDUCED_CAPACITY};
@@ -166,16 +166,17 @@ impl Refusal {
 
     /// The whole response, for a server that is not axum.
     pub fn into_http(self) -> Response<Bytes> {
-        self.respond(None)
+        self.respond(None, Extensions::new())
     }
 
     #[inline(never)]
-    pub(crate) fn respond(self, grpc: Option<Grpc>) -> Response<Bytes> {
+    pub(crate) fn respond(self, grpc: Option<Grpc>, extensions: Extensions) -> Response<Bytes> {
         let (mut response, hook) = (Response::new(Bytes::new()), self.0.responder.body_hook.get());
         let ready = if grpc.is_none() && hook.is_none() { self.ready() } else { None };
         if ready.and_then(|ready| self.write_ready(ready, &mut response)).is_none() {
             self.write(&mut response, grpc, hook.as_deref(), ready);
         }
+        *response.extensions_mut() = extensions;
         response.extensions_mut().insert(self);
         response
     }
@@ -313,7 +314,7 @@ impl axum::response::IntoResponse for Refusal {
 #[cfg(feature = "tonic")]
 impl From<Refusal> for tonic::Status {
     fn from(refusal: Refusal) -> Self {
-        let response = refusal.respond(Some(Grpc::default()));
+        let response = refusal.respond(Some(Grpc::default()), Extensions::new());
         Self::from_header_map(response.headers()).unwrap_or_else(|| Self::internal("refused"))
     }
 }
