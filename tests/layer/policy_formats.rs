@@ -128,7 +128,8 @@ fn yaml_keeps_words_and_ids_that_look_like_other_types() {
                 when: {b: [NO, 007], c: True, d: FALSE}\n  overrides: {007: 2/s, 1.10: 3/s}";
     let policies = Policies::from_text(yaml, Format::Yaml).unwrap();
     let policy = &policies.settings().policies[0];
-    let conditions: Vec<_> = policy.when.iter().map(|(_, condition)| condition.clone()).collect();
+    let conditions: Vec<_> =
+        policy.when.conditions().map(|(_, condition)| condition.clone()).collect();
     assert_eq!(
         conditions,
         [Condition::OneOf(vec!["NO".into(), "007".into()]), Condition::Present, Condition::Absent]

@@ -55,7 +55,7 @@ fn header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
-    let settings = load::offline(&arguments.file)?;
+    let settings = load::with_secrets(&arguments.file)?;
     let request = request(arguments, &settings)?;
     let clock = ManualClock::new();
     let limiter = load::in_memory(settings.clone())?.clock(clock.clone()).build();
@@ -67,6 +67,13 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
             |explanation| applies(policy, &settings, &explanation),
         );
         writeln!(text, "{}: {verdict}", policy.name)?;
+    }
+    for variable in load::secrets(&settings).filter(|variable| std::env::var_os(variable).is_none())
+    {
+        writeln!(
+            text,
+            "{variable} is not set here, so the request is taken not to have that secret."
+        )?;
     }
     let sheds = |(policy, explanation): (&Policy, Result<_, _>)| {
         (policy.is_adaptive() && policy.mode == Mode::Enforce && explanation.is_ok())
@@ -141,23 +148,31 @@ fn applies(policy: &Policy, settings: &tower_quota::Settings, explanation: &Expl
     let lease = if policy.lease { ", from a leased share while the key is busy" } else { "" };
     format!(
         "applies{}\n  keyed by {}\n  {}{zone}; {terms}{lease}{notes}",
-        if policy.mode == Mode::Shadow { ", in shadow mode" } else { "" },
+        shadow_note(policy),
         if key.is_empty() { "nothing: all callers share it" } else { &key },
         words::amount(policy, &explanation.limit),
     )
+}
+
+fn shadow_note(policy: &Policy) -> &'static str {
+    if policy.mode == Mode::Shadow { ", in shadow mode" } else { "" }
 }
 
 fn skipped(policy: &Policy, skip: &Skip) -> String {
     let why = match skip {
         Skip::Path => format!("the path is not {}", printable(&list(&policy.paths, "or"))),
         Skip::Method => format!("the method is not {}", list(&policy.methods, "or")),
-        Skip::Condition(index) => {
-            format!("it holds only where {}", words::condition(&policy.when[*index], printable))
-        }
+        Skip::Condition(index) => match policy.when.alternatives() {
+            [only] => format!("it holds only where {}", words::condition(&only[*index], printable)),
+            _ => format!("it holds only{}", words::provided(&policy.when, printable)),
+        },
         Skip::Exempt => "an exemption covers the request".to_owned(),
         Skip::Missing => "an identity of its key is absent, and `missing` is \"skip\"".to_owned(),
         Skip::Off => "it is off".to_owned(),
         Skip::Unlimited => "this caller's plan or override is unlimited".to_owned(),
+        Skip::Blocked if policy.limit.is_blocked() => {
+            return format!("applies{}: it blocks the request", shadow_note(policy));
+        }
         Skip::Blocked => return "applies: this caller's plan or override is blocked".to_owned(),
         Skip::Fault(tower_quota::Fault::NoIdentity(name)) => {
             return format!(

@@ -1,8 +1,9 @@
 //! Loading a policy file, with its offending line if it fails.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use tower_quota::{ConfigError, Limiter, LimiterBuilder, Settings};
+use tower_quota::{Condition, ConfigError, Limiter, LimiterBuilder, Policy, Settings};
 
 use crate::Error;
 
@@ -14,6 +15,28 @@ fn placeholder(_: &str) -> Option<String> {
 /// For the commands that simulate or describe a file, which need not say where spending is kept.
 pub(crate) fn offline(path: &Path) -> Result<Settings, Error> {
     Ok(Settings::read_file(path, placeholder).map_err(|error| with_line(&error))?)
+}
+
+/// As [`offline`], with the real values of those secrets in conditions that this process has.
+pub(crate) fn with_secrets(path: &Path) -> Result<Settings, Error> {
+    let settings = offline(path)?;
+    let env = |name: &str| {
+        let is_secret = secrets(&settings).any(|variable| variable == name);
+        std::env::var(name).ok().filter(|_| is_secret).or_else(|| placeholder(name))
+    };
+    Ok(Settings::read_file(path, env).map_err(|error| with_line(&error))?)
+}
+
+/// The variables that conditions name with `secret_env`.
+pub(crate) fn secrets(settings: &Settings) -> impl Iterator<Item = &str> {
+    let of_exemptions =
+        settings.exemptions.iter().flat_map(|exemption| exemption.when.conditions());
+    let all = settings.policies.iter().flat_map(Policy::conditions).chain(of_exemptions);
+    let variables = all.filter_map(|(_, condition)| match condition.without_negation().0 {
+        Condition::Secret(secret) => secret.variable(),
+        _ => None,
+    });
+    variables.collect::<BTreeSet<_>>().into_iter()
 }
 
 /// The file `new`, as it will be read once it has replaced `old`, which may be in another folder.

@@ -26,9 +26,10 @@ pub fn openapi(settings: &Settings) -> Value {
         .map(|name| (name.clone(), json!({ "$ref": format!("#/components/headers/{name}") })))
         .collect();
 
-    // An adaptive policy answers 503.
-    let public: Vec<_> =
-        crate::page::public(settings).filter(|policy| !policy.is_adaptive()).collect();
+    // An adaptive policy answers 503, and a blocked one 403.
+    let public: Vec<_> = crate::page::public(settings)
+        .filter(|policy| !policy.is_adaptive() && !policy.only_blocks())
+        .collect();
     let limit = |policy: &&Policy| {
         let amount = words::amount(policy, &policy.effective_limit());
         format!("\n- `{}`: {amount} for {}.", policy.name, printable(&words::sharers(policy)))

@@ -3,7 +3,7 @@
 
 use std::fmt::{self, Write};
 
-use tower_quota::{Allowance, Key, Mode, Policy, Settings};
+use tower_quota::{Allowance, Condition, Key, Mode, Policy, Settings};
 
 use crate::text::{list, number, printable};
 use crate::words;
@@ -42,14 +42,30 @@ fn write_page(settings: &Settings, public: &[&Policy]) -> Result<String, fmt::Er
             )?;
         }
         let mut shown = (*policy).clone();
-        let is_address = |(name, _): &(String, _)| Key::from(&**name) == Key::Ip;
-        shown.when.retain(|condition| !is_address(condition));
-        shown.costs.retain(|case| !case.when.iter().any(is_address));
-        shown.priorities.retain(|case| !case.when.iter().any(is_address));
-        let from = if shown.when == policy.when { "" } else { ", from certain addresses" };
-        writeln!(page, "- **Spent by:** {}{from}.", words::applies_to(&shown, code))?;
-        writeln!(page, "- **Counted for:** {}.", words::sharers(policy))?;
-        if !policy.effective_algorithm().counts_in_flight() && !limit.is_unlimited() {
+        let is_private = |(name, condition): &(String, Condition)| {
+            Key::from(&**name) == Key::Ip
+                || matches!(condition.without_negation().0, Condition::Secret(_))
+        };
+        let public_part =
+            |all: &Vec<_>| all.iter().filter(|one| !is_private(one)).cloned().collect();
+        shown.when = policy.when.alternatives().iter().map(public_part).collect();
+        shown.costs.retain(|case| !case.when.conditions().any(is_private));
+        shown.priorities.retain(|case| !case.when.conditions().any(is_private));
+        let from = match policy.when.conditions().find(|one| is_private(one)) {
+            Some((name, _)) if Key::from(&**name) == Key::Ip => ", from certain addresses",
+            Some(_) => ", from certain callers",
+            None => "",
+        };
+        if policy.only_blocks() {
+            writeln!(page, "- **Applies to:** {}{from}.", words::applies_to(&shown, code))?;
+        } else {
+            writeln!(page, "- **Spent by:** {}{from}.", words::applies_to(&shown, code))?;
+            writeln!(page, "- **Counted for:** {}.", words::sharers(policy))?;
+        }
+        if !policy.effective_algorithm().counts_in_flight()
+            && !limit.is_unlimited()
+            && !limit.is_blocked()
+        {
             writeln!(page, "- **Burst:** up to {} at once.", number(policy.capacity(&limit)))?;
         }
         words::terms(&shown, code).iter().try_for_each(|term| writeln!(page, "- {term}"))?;
@@ -57,10 +73,14 @@ fn write_page(settings: &Settings, public: &[&Policy]) -> Result<String, fmt::Er
     }
 
     let mut heading = "\n## Exemptions\n\n";
-    for exemption in settings.exemptions.iter().filter(|exemption| exemption.ips.is_empty()) {
+    for exemption in settings
+        .exemptions
+        .iter()
+        .filter(|exemption| exemption.ips.is_empty() && exemption.when.is_empty())
+    {
         let lifted = public
             .iter()
-            .filter(|policy| crate::reach::names(exemption, policy))
+            .filter(|policy| exemption.names(&policy.name))
             .map(|policy| code(&policy.name));
         let lifted =
             if exemption.policies.is_empty() { "any limit".to_owned() } else { list(lifted, "or") };
@@ -88,8 +108,8 @@ fn write_page(settings: &Settings, public: &[&Policy]) -> Result<String, fmt::Er
         if has_quotas { 429 } else { 503 }
     )?;
     let is_blocked = |allowance: &Allowance| *allowance == Allowance::Blocked;
-    if enforced().any(|policy| policy.plans.values().any(is_blocked)) {
-        page += "| 403 | `blocked` | Your plan does not allow the request. Do not retry. |\n";
+    if enforced().any(|policy| policy.limit.is_blocked() || policy.plans.values().any(is_blocked)) {
+        page += "| 403 | `blocked` | The request is not allowed, or not on your plan. Do not retry. |\n";
     }
     for policy in settings
         .policies

@@ -14,9 +14,14 @@ pub fn exemption(exemption: &Exemption) -> String {
     } else {
         list(&exemption.policies, "and")
     };
+    let suffix = match exemption.paths.iter().any(|path| Exemption::is_by_suffix(path)) {
+        true => " A path that goes by its suffix lifts no policy that has `paths`.",
+        false => "",
+    };
     format!(
-        "Exempt from {policies}: {}{from}.",
-        words::requests(&exemption.methods, &exemption.paths, printable)
+        "Exempt from {policies}: {}{from}{}.{suffix}",
+        words::requests(&exemption.methods, &exemption.paths, printable),
+        words::provided(&exemption.when, printable)
     )
 }
 
@@ -29,11 +34,14 @@ pub fn policy(policy: &Policy, settings: &Settings) -> Vec<String> {
                 "Allows {amount}, in each process. The rest get 503{}.",
                 words::fairness(policy)
             ),
+            false if policy.limit.is_blocked() => "Refuses with 403.".to_owned(),
             false => format!("Allows {amount} to {}.", words::sharers(policy)),
         },
         format!("Applies to {}.", words::applies_to(policy, printable)),
-        format!("Worst case: {}.", words::worst_case(policy)),
     ];
+    if !policy.limit.is_blocked() {
+        sentences.push(format!("Worst case: {}.", words::worst_case(policy)));
+    }
     sentences.extend(policy.plans.iter().map(|(plan, &allowance)| {
         format!("On the plan {}: {}.", printable(plan), words::allowance(policy, allowance))
     }));
@@ -61,8 +69,9 @@ pub fn policy(policy: &Policy, settings: &Settings) -> Vec<String> {
         ));
     }
     sentences.push(match (policy.mode, policy.advertise) {
+        (Mode::Off, _) if policy.limit.is_blocked() => "It is off, but for its bans.".to_owned(),
         (Mode::Off, _) => "It is off, but for its bans, blocked plans and meter.".to_owned(),
-        _ if policy.limits().all(|limit| limit.is_unlimited()) => {
+        _ if !policy.only_blocks() && policy.limits().all(|limit| limit.is_unlimited()) => {
             "It is never in the headers.".to_owned()
         }
         (Mode::Shadow, _) => "It only reports what it would refuse.".to_owned(),

@@ -1,14 +1,23 @@
 //! Comparing which requests two settings reach, and how much two limits admit.
 
 use http::Method;
-use tower_quota::{Condition, Exemption, Key, Limit, Period, Policy, Settings};
+use tower_quota::{Condition, Exemption, Limit, Period, Policy, Settings, When, Wildcard};
 
 /// Whether the pattern `wide` matches every path that `narrow` does. In doubt it does not.
 fn pattern_covers(wide: &str, narrow: &str) -> bool {
     let mut narrow = narrow.split('/');
     for segment in wide.split('/') {
         match (segment, narrow.next()) {
-            (rest, Some(other)) if rest.starts_with("{*") => return !other.is_empty(),
+            (rest, Some(other)) if rest.starts_with("{*") => {
+                let (suffix, last) = (
+                    rest.split_once('}').map_or("", |(_, suffix)| suffix),
+                    narrow.next_back().unwrap_or(other),
+                );
+                return !other.is_empty()
+                    && last
+                        .strip_suffix(suffix)
+                        .is_some_and(|stem| suffix.is_empty() || !stem.is_empty());
+            }
             (segment, Some(other)) if segment == other => {}
             (one, Some(other))
                 if one.starts_with('{')
@@ -37,22 +46,40 @@ fn routes_cover(wide: (&[String], &[Method]), narrow: (&[String], &[Method])) ->
 
 /// Whether `wide` applies to every request that `narrow` does.
 pub(crate) fn policy_covers(wide: &Policy, narrow: &Policy) -> bool {
-    let implied = |(name, wanted): &(String, Condition)| {
-        narrow.when.iter().filter(|(other, _)| other == name).any(|(_, given)| {
-            match (wanted, given) {
-                (Condition::OneOf(wanted), Condition::OneOf(given)) => {
-                    given.iter().all(|value| wanted.contains(value))
-                }
-                (Condition::Present, Condition::OneOf(_)) => true,
-                _ => wanted == given,
-            }
-        })
-    };
     routes_cover((&wide.paths, &wide.methods), (&narrow.paths, &narrow.methods))
-        && all_within(&wide.address_ranges(), &narrow.address_ranges(), |wide, narrow| {
-            wide.contains(narrow)
+        && when_covers(&wide.when, &narrow.when)
+}
+
+fn when_covers(wide: &When, narrow: &When) -> bool {
+    all_within(wide.alternatives(), narrow.alternatives(), |wide, narrow| {
+        wide.iter().all(|(name, wanted)| {
+            let mut given = narrow.iter().filter(|(other, _)| other.eq_ignore_ascii_case(name));
+            given.any(|(_, given)| match (wanted.without_negation(), given.without_negation()) {
+                ((wanted, false), (given, false)) => condition_covers(name, wanted, given),
+                ((unwanted, true), (excluded, true)) => condition_covers(name, excluded, unwanted),
+                _ => false,
+            })
         })
-        && wide.when.iter().filter(|(name, _)| Key::from(&**name) != Key::Ip).all(implied)
+    })
+}
+
+/// Whether every value that meets `narrow` meets `wide`. Neither is negated.
+fn condition_covers(name: &str, wide: &Condition, narrow: &Condition) -> bool {
+    let values = |condition: &Condition| match condition {
+        Condition::OneOf(values) => Some(values.iter().map(Wildcard::literal).collect()),
+        Condition::Matches(values) => Some(values.clone()),
+        _ => None,
+    };
+    if let (Some(wide), Some(narrow)) = (wide.ranges(name), narrow.ranges(name)) {
+        return all_within(&wide, &narrow, |wide, narrow| wide.contains(narrow));
+    }
+    match (values(wide), values(narrow)) {
+        // Only a wildcard of `wide` can match a star in the text of `narrow`, and it matches whatever that stands for.
+        (Some(wide), Some(narrow)) => all_within(&wide, &narrow, |wide, narrow| {
+            wide == narrow || wide.as_literal().is_none() && wide.matches(&narrow.to_string())
+        }),
+        _ => *wide == Condition::Present || wide == narrow,
+    }
 }
 
 /// Whether addresses that share a key under `narrow` also do under `wide`.
@@ -62,19 +89,25 @@ pub(crate) fn prefixes_cover(wide: (&Policy, &Settings), narrow: (&Policy, &Sett
     wide.0 <= narrow.0 && wide.1 <= narrow.1
 }
 
-pub(crate) fn names(exemption: &Exemption, policy: &Policy) -> bool {
-    exemption.policies.is_empty()
-        || exemption.policies.iter().any(|name| name.eq_ignore_ascii_case(&policy.name))
-}
-
 pub(crate) fn exempts_all_of(exemption: &Exemption, policy: &Policy) -> bool {
+    let paths: Vec<_> =
+        exemption.paths.iter().filter(|path| !Exemption::is_by_suffix(path)).cloned().collect();
     exemption.ips.is_empty()
-        && names(exemption, policy)
-        && routes_cover((&exemption.paths, &exemption.methods), (&policy.paths, &policy.methods))
+        && paths.is_empty() == exemption.paths.is_empty()
+        && when_covers(&exemption.when, &policy.when)
+        && exemption.names(&policy.name)
+        && routes_cover((&paths, &exemption.methods), (&policy.paths, &policy.methods))
 }
 
 pub(crate) fn exemption_covers(wide: &Exemption, narrow: &Exemption) -> bool {
-    routes_cover((&wide.paths, &wide.methods), (&narrow.paths, &narrow.methods))
+    // One that goes by a suffix lifts less than one that names the same file.
+    let lifts = |wide: &String, narrow: &String| {
+        pattern_covers(wide, narrow)
+            && (Exemption::is_by_suffix(narrow) || !Exemption::is_by_suffix(wide))
+    };
+    all_within(&wide.paths, &narrow.paths, lifts)
+        && routes_cover((&[], &wide.methods), (&[], &narrow.methods))
+        && when_covers(&wide.when, &narrow.when)
         && all_within(&wide.ips, &narrow.ips, |wide, narrow| wide.contains(narrow))
         && all_within(&wide.policies, &narrow.policies, |wide, narrow| {
             wide.eq_ignore_ascii_case(narrow)

@@ -1,14 +1,15 @@
 //! Valid settings that do not do what their author probably thinks.
 
 use tower_quota::{
-    Algorithm, Allowance, Key, Missing, Mode, Period, Policy, Settings, Source, StoreFile,
+    Algorithm, Allowance, Condition, Exemption, Key, Missing, Mode, Period, Policy, Settings,
+    Source, StoreFile,
 };
 
-use crate::reach::{exempts_all_of, is_slower, names, policy_covers, prefixes_cover, seconds};
+use crate::reach::{exempts_all_of, is_slower, policy_covers, prefixes_cover, seconds};
 
 /// A sentence for each valid setting that probably does not do what was meant.
 pub fn warnings(settings: &Settings) -> Vec<String> {
-    let checks = [chosen_key, chosen_plan, unreachable, forgotten, nameless];
+    let checks = [chosen_key, chosen_plan, unreachable, forgotten, nameless, blocks_all];
     let about = |policy: &Policy| {
         checks
             .iter()
@@ -17,7 +18,35 @@ pub fn warnings(settings: &Settings) -> Vec<String> {
             })
             .collect::<Vec<_>>()
     };
-    settings.policies.iter().flat_map(about).collect()
+    settings
+        .policies
+        .iter()
+        .flat_map(about)
+        .chain(settings.exemptions.iter().filter_map(exempts_anonymous))
+        .collect()
+}
+
+fn exempts_anonymous(exemption: &Exemption) -> Option<String> {
+    let is_met = |(name, condition): &(String, Condition)| {
+        Key::from(&**name) != Key::Ip && condition.holds_if_absent()
+    };
+    let all = exemption.when.alternatives().iter().find(|all| all.iter().all(is_met))?;
+    (exemption.ips.is_empty() && exemption.policies.is_empty()).then(|| {
+        format!("an exemption holds for a request with no {}, so a caller can escape every policy by not signing in; name the values that are exempt, or give it `policies`", all[0].0)
+    })
+}
+
+fn blocks_all(policy: &Policy, _: &Settings) -> Option<String> {
+    let is_for_all = policy.paths.is_empty()
+        && policy.methods.is_empty()
+        && policy.when.is_empty()
+        && policy.key != [Key::Manual];
+    let has_exceptions = !(policy.plans.is_empty() && policy.overrides.0.is_empty());
+    (policy.limit.is_blocked() && policy.mode == Mode::Enforce && is_for_all && !has_exceptions)
+        .then(|| {
+            "it refuses every request that is not exempt; give it `when`, `paths` or `methods`"
+                .to_owned()
+        })
 }
 
 /// The first part of the key whose value the caller picks.
@@ -30,7 +59,7 @@ fn chosen_part<'a>(policy: &'a Policy, settings: &Settings) -> Option<&'a str> {
 }
 
 fn chosen_key(policy: &Policy, settings: &Settings) -> Option<String> {
-    let part = chosen_part(policy, settings)?;
+    let part = chosen_part(policy, settings).filter(|_| !policy.only_blocks())?;
     let guards = |other: &Policy| {
         let bound = other.key.iter().any(|part| {
             *part == Key::Ip || settings.source(part.name()) == Some(&Source::Extension)
@@ -82,6 +111,7 @@ fn unreachable(policy: &Policy, settings: &Settings) -> Option<String> {
 fn hides(strict: &Policy, lax: &Policy, settings: &Settings) -> bool {
     let plain = |policy: &Policy| {
         !policy.is_adaptive()
+            && !policy.limit.is_blocked()
             && policy.unit.is_none()
             && policy.cost.is_none()
             && policy.costs.is_empty()
@@ -107,10 +137,13 @@ fn hides(strict: &Policy, lax: &Policy, settings: &Settings) -> bool {
         && strict.plans.is_empty()
         && strict.overrides.0.is_empty()
         && policy_covers(strict, lax)
-        && settings
-            .exemptions
-            .iter()
-            .all(|exemption| !names(exemption, strict) || names(exemption, lax));
+        && settings.exemptions.iter().all(|exemption| {
+            !exemption.names(&strict.name)
+                || exemption.names(&lax.name)
+                    && (lax.paths.is_empty()
+                        || !strict.paths.is_empty()
+                        || !exemption.paths.iter().any(|path| Exemption::is_by_suffix(path)))
+        });
 
     let limit = strict.effective_limit();
     let at_once = match strict.effective_algorithm() {

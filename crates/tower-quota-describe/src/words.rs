@@ -6,7 +6,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use tower_quota::{
-    Algorithm, Allowance, Case, Condition, Dialect, Key, Limit, Period, Policy, Settings,
+    Algorithm, Allowance, Case, Condition, Dialect, Key, Limit, Period, Policy, Settings, When,
+    Wildcard,
 };
 
 use crate::text::{counted, list, number, span};
@@ -34,6 +35,7 @@ pub fn amount(policy: &Policy, limit: &Limit) -> String {
     };
     let count = number(limit.count());
     match limit.period() {
+        _ if limit.is_blocked() => allowance(policy, Allowance::Blocked),
         _ if policy.is_adaptive() => {
             let ceiling = policy.ceiling().map(|_| format!(" and at most {count}"));
             format!(
@@ -104,16 +106,33 @@ pub fn requests(methods: &[http::Method], paths: &[String], code: Code) -> Strin
 }
 
 pub fn condition((name, condition): &(String, Condition), code: Code) -> String {
-    match condition {
-        Condition::Present => format!("{name} is present"),
-        Condition::Absent => format!("{name} is absent"),
+    let (plain, is_negated) = condition.without_negation();
+    let (is, matches) = if is_negated { ("is not", "does not match") } else { ("is", "matches") };
+    let any = |texts: Vec<String>| list(texts.iter().map(|text| code(text)), "or");
+    match plain {
+        Condition::Present => {
+            format!("{name} is {}", if is_negated { "absent" } else { "present" })
+        }
         Condition::OneOf(ranges) if Key::from(&**name) == Key::Ip => {
-            format!("the address is in {}", list(ranges.iter().map(|range| code(range)), "or"))
+            format!("the address {is} in {}", any(ranges.clone()))
         }
-        Condition::OneOf(values) => {
-            format!("{name} is {}", list(values.iter().map(|value| code(value)), "or"))
+        Condition::OneOf(values) => format!("{name} {is} {}", any(values.clone())),
+        Condition::Matches(values) => {
+            let (literals, wildcards): (Vec<_>, Vec<_>) =
+                values.iter().partition(|value| value.as_literal().is_some());
+            let parts = [(is, literals), (matches, wildcards)]
+                .into_iter()
+                .filter(|(_, values)| !values.is_empty());
+            let words = |(verb, values): (_, Vec<&Wildcard>)| {
+                format!("{verb} {}", any(values.iter().map(ToString::to_string).collect()))
+            };
+            format!("{name} {}", list(parts.map(words), if is_negated { "and" } else { "or" }))
         }
-        other => format!("{name} is {other:?}"),
+        Condition::Secret(secret) => {
+            let variable = secret.variable().map(|variable| format!(" in {}", code(variable)));
+            format!("{name} {is} the secret{}", variable.unwrap_or_default())
+        }
+        other => format!("{name} {is} {other:?}"),
     }
 }
 
@@ -124,11 +143,12 @@ pub fn applies_to(policy: &Policy, code: Code) -> String {
     requests(&policy.methods, &policy.paths, code) + &provided(&policy.when, code)
 }
 
-fn provided(when: &[(String, Condition)], code: Code) -> String {
-    match list(when.iter().map(|when| condition(when, code)), "and") {
-        when if when.is_empty() => when,
-        when => format!(" where {when}"),
-    }
+/// Such as " where page is present, or where after is present".
+pub fn provided(when: &When, code: Code) -> String {
+    let alternative = |all: &Vec<_>| {
+        format!(" where {}", list(all.iter().map(|one| condition(one, code)), "and"))
+    };
+    when.alternatives().iter().map(alternative).collect::<Vec<_>>().join(", or")
 }
 
 pub fn case<T>(case: &Case<T>, code: Code) -> String {

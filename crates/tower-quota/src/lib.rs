@@ -75,7 +75,7 @@ pub mod internal {
 pub use config::file::Format;
 pub use config::{
     Allowance, Case, ClientIp, Condition, ConfigError, Exemption, Key, Missing, Mode, Overrides,
-    Policy, Settings, Source, StoreFile,
+    Policy, Secret, Settings, Source, StoreFile, When, Wildcard,
 };
 pub use events::{Event, EventKind};
 pub use extension::{Decision, Identity, PublicPath, RunningCost, Standing};

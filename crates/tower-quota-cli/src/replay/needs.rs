@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use http::Request;
 use tower_quota::store::KeyPart;
-use tower_quota::{Algorithm, Exemption, Key, Missing, Policy, Settings, Source};
+use tower_quota::{Algorithm, Condition, Key, Missing, Policy, Settings, Source};
 
 use super::feed::Feed;
 use crate::log::{Logs, Parts, Summary};
@@ -123,25 +123,39 @@ fn own_needs(policy: &Policy, settings: &Settings) -> Parts {
         .chain(priorities)
         .chain([(&policy.methods, &policy.paths)])
         .map(|(methods, paths)| Parts::of(false, !methods.is_empty(), !paths.is_empty()));
-    let values = names(policy).map(|name| {
-        let (key, source) = (Key::from(name), settings.source(name));
-        Parts::of(
-            key == Key::Ip,
-            key == Key::Method,
-            key == Key::Route || source.is_some_and(is_in_target),
-        )
-    });
+    let values = names(policy).map(|name| needs_of_name(name, settings));
     filters.chain(values).fold(Parts::default(), |all, parts| all | parts)
 }
 
+fn needs_of_name(name: &str, settings: &Settings) -> Parts {
+    let (key, source) = (Key::from(name), settings.source(name));
+    Parts::of(
+        key == Key::Ip,
+        key == Key::Method,
+        key == Key::Route || source.is_some_and(is_in_target),
+    )
+}
+
+fn is_secret(condition: &Condition) -> bool {
+    matches!(condition.without_negation().0, Condition::Secret(_))
+}
+
+/// The names in the conditions of its exemptions. No log should hold a secret, so a request is taken not to have one.
+fn exempting_names<'a>(
+    policy: &'a Policy,
+    settings: &'a Settings,
+) -> impl Iterator<Item = &'a str> {
+    let exemptions = settings.exemptions.iter().filter(|exemption| exemption.names(&policy.name));
+    let conditions = exemptions.flat_map(|exemption| exemption.when.conditions());
+    conditions.filter(|(_, condition)| !is_secret(condition)).map(|(name, _)| name.as_str())
+}
+
 fn exemptions_needs(policy: &Policy, settings: &Settings) -> Parts {
-    let covers_it = |exemption: &&Exemption| {
-        exemption.policies.is_empty()
-            || exemption.policies.iter().any(|name| name.eq_ignore_ascii_case(&policy.name))
-    };
-    settings.exemptions.iter().filter(covers_it).fold(Parts::default(), |all, one| {
-        all | Parts::of(!one.ips.is_empty(), !one.methods.is_empty(), !one.paths.is_empty())
-    })
+    let exemptions = settings.exemptions.iter().filter(|exemption| exemption.names(&policy.name));
+    let filters = exemptions
+        .map(|one| Parts::of(!one.ips.is_empty(), !one.methods.is_empty(), !one.paths.is_empty()));
+    let values = exempting_names(policy, settings).map(|name| needs_of_name(name, settings));
+    filters.chain(values).fold(Parts::default(), |all, parts| all | parts)
 }
 
 fn absent(what: &str, field: &str) -> String {
@@ -161,8 +175,12 @@ fn lack(policy: &Policy, settings: &Settings, feed: &Feed, logs: &Summary) -> Op
         "it goes by how the live service responds to its limit, which no log shows".to_owned()
     } else if policy.key == [Key::Manual] {
         "its key comes from a handler".to_owned()
+    } else if policy.conditions().any(|(_, condition)| is_secret(condition)) {
+        "it goes by a secret, which no log shows".to_owned()
     } else if let Some(name) = names(policy).find(unfed) {
         absent(name, name)
+    } else if let Some(name) = exempting_names(policy, settings).find(unfed) {
+        absent(&format!("{name}, which an exemption needs"), name)
     } else if let Some((_, word, field)) = lacking(own_needs(policy, settings)) {
         absent(word, field)
     } else if let Some((_, word, field)) = lacking(exemptions_needs(policy, settings)) {

@@ -109,6 +109,10 @@ impl Limit {
     pub const ANY_AT_ONCE: Self =
         Self { count: MAX_COUNT, burst: MAX_COUNT, period: Period::AtOnce };
 
+    /// Stands for `"blocked"` as a policy's own limit. Nothing is ever charged under it.
+    #[doc(hidden)]
+    pub const BLOCKED: Self = Self { count: 1, burst: MAX_COUNT + 1, period: Period::Seconds(1) };
+
     /// `count` in each `period`: a whole number of seconds, up to 366 days.
     pub fn per(count: u64, period: Duration) -> Result<Self, LimitError> {
         if period > LONGEST {
@@ -159,6 +163,12 @@ impl Limit {
     #[must_use]
     pub fn unlimited(self) -> Self {
         Self { count: UNLIMITED, burst: UNLIMITED, ..self }
+    }
+
+    /// Whether it is the limit of a policy that is `"blocked"`.
+    #[inline]
+    pub fn is_blocked(&self) -> bool {
+        self.burst == Self::BLOCKED.burst
     }
 
     /// Whether it only counts.
@@ -214,6 +224,9 @@ fn in_range(count: u64) -> Result<u64, LimitError> {
 /// Writes the count and the period as a policy file would. The burst is a setting of its own.
 impl fmt::Display for Limit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_blocked() {
+            return f.write_str("blocked");
+        }
         let count =
             if self.is_unlimited() { "unlimited".to_owned() } else { self.count.to_string() };
         let seconds = match self.period {

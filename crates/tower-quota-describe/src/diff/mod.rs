@@ -94,7 +94,7 @@ pub fn changes(old: &Settings, new: &Settings) -> Vec<Change> {
 fn as_clients_see_it(settings: &Settings) -> Settings {
     let mut settings = settings.clone();
     settings.policies.retain_mut(|policy| {
-        if policy.mode == Mode::Off {
+        if policy.mode == Mode::Off && !policy.limit.is_blocked() {
             policy.limit = policy.limit.unlimited();
             policy.plans.retain(|_, given| *given == Allowance::Blocked);
             policy.overrides.0.retain(|_, given| *given == Allowance::Blocked);
@@ -133,7 +133,8 @@ fn compare_policies(changes: &mut Changes, old: &Settings, new: &Settings) {
             old.find(name).or_else(|| Some(gone.remove(gone.iter().position(is_alike)?)))
         else {
             let mut allowances = policy.plans.values().chain(policy.overrides.0.values());
-            let can_refuse = !policy.limits().all(|limit| limit.is_unlimited())
+            let can_refuse = policy.limit.is_blocked()
+                || !policy.limits().all(|limit| limit.is_unlimited())
                 || allowances.any(|allowance| *allowance == Allowance::Blocked);
             let (amount, whom) =
                 (words::amount(policy, &policy.effective_limit()), words::sharers(policy));
@@ -193,9 +194,10 @@ fn compare_exemptions(changes: &mut Changes, old: &Settings, new: &Settings) {
             let except = if is_partly_kept { ", except those that both files exempt" } else { "" };
             let some = if exemption.ips.is_empty() { "" } else { " from some addresses" };
             let requests = words::requests(&exemption.methods, &exemption.paths, printable);
+            let when = words::provided(&exemption.when, printable);
             changes.add(
                 FileAspect::Exemptions.breaks(old, new, is_tighter),
-                &format!("{requests}{some} {verb} exempt{except}"),
+                &format!("{requests}{some}{when} {verb} exempt{except}"),
             );
         }
     }

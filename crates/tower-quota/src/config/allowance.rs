@@ -77,7 +77,7 @@ impl fmt::Display for Allowance {
 
 impl From<Limit> for Allowance {
     fn from(limit: Limit) -> Self {
-        Self::Limited(limit)
+        if limit.is_blocked() { Self::Blocked } else { Self::Limited(limit) }
     }
 }
 

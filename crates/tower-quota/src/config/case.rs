@@ -2,7 +2,7 @@
 
 use http::Method;
 
-use super::key::Condition;
+use super::when::{Condition, When};
 
 /// A value for the requests that meet all the conditions given: a price, or a priority.
 ///
@@ -18,14 +18,14 @@ use super::key::Condition;
 pub struct Case<T> {
     pub paths: Vec<String>,
     pub methods: Vec<Method>,
-    pub when: Vec<(String, Condition)>,
+    pub when: When,
     pub value: T,
 }
 
 impl<T> Case<T> {
     /// Gives `value` to the requests that match. It needs at least one condition.
     pub fn new(value: T) -> Self {
-        Self { paths: Vec::new(), methods: Vec::new(), when: Vec::new(), value }
+        Self { paths: Vec::new(), methods: Vec::new(), when: When::default(), value }
     }
 
     /// Patterns; all paths by default.
@@ -39,8 +39,12 @@ impl<T> Case<T> {
     }
 
     /// Adds a condition, as [`Policy::when`](crate::Policy::when()) does.
-    pub fn when(mut self, identity: impl Into<String>, condition: Condition) -> Self {
-        self.when.push((identity.into(), condition));
-        self
+    pub fn when(self, identity: impl Into<String>, condition: Condition) -> Self {
+        Self { when: self.when.and(identity, condition), ..self }
+    }
+
+    /// Begins another alternative, as [`Policy::or_when`](crate::Policy::or_when) does.
+    pub fn or_when(self, identity: impl Into<String>, condition: Condition) -> Self {
+        Self { when: self.when.or(identity, condition), ..self }
     }
 }

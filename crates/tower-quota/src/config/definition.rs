@@ -14,15 +14,17 @@ use super::aspect::PolicyAspect;
 use super::case::Case;
 use super::file::field::{Field, Read};
 use super::file::node::Node;
-use super::key::{Condition, Key, Missing};
+use super::key::{Key, Missing};
 use super::kind::{
     Capacity, Count, Custom, Filter, Flag, Keyword, List, NAME, Optional, Span, TEXT,
 };
+use super::read_when::WHEN;
 use super::table::{self, Section, settings};
 use super::values::{
-    ABOUT_FAILURE, ABOUT_METHODS, ABOUT_PATHS, ABOUT_WHEN, CaseOf, KEY, LIMIT, METHODS, ON_FAILURE,
-    OVERRIDES, PATHS, PERCENT, PLANS, STATUSES, WHEN,
+    ABOUT_FAILURE, ABOUT_METHODS, ABOUT_PATHS, ABOUT_WHEN, CaseOf, KEY, METHODS, ON_FAILURE,
+    OVERRIDES, PATHS, PERCENT, PLANS, POLICY_LIMIT, STATUSES,
 };
+use super::when::{self, Condition};
 
 const COST: Count<&str> = Count(0, MAX_COUNT, "write a number from 0 to 1,000,000,000,000");
 
@@ -56,8 +58,8 @@ settings! {
 
         /// What a caller may spend, unless a plan or an override says otherwise.
         limit: Limit = Limit::ANY_AT_ONCE,
-            kind: LIMIT,
-            about: "A count and a period, or a number for concurrency. For adaptive it is an optional ceiling.",
+            kind: POLICY_LIMIT,
+            about: "A count and a period, a number for concurrency, or blocked. For adaptive it is an optional ceiling.",
             diff: (Limits, IfTighter),
             builder: [none];
 
@@ -128,8 +130,9 @@ settings! {
             diff: (Requests, IfTighter),
             builder: [methods(methods: impl IntoIterator<Item = Method>) = methods.into_iter().collect()];
 
-        /// Conditions on identities, or on `ip` with [`Condition::OneOf`] addresses and CIDR ranges. All must hold.
-        when: Vec<(String, Condition)> = Vec::new(),
+        /// Conditions on identities, or on `ip` with [`Condition::OneOf`] addresses and CIDR ranges. All must hold,
+        /// up to the next [`or_when`](Self::or_when).
+        when: when::When = when::When::default(),
             kind: WHEN,
             about: ABOUT_WHEN,
             diff: (Requests, IfTighter),
@@ -351,6 +354,16 @@ impl Policy {
     /// ceiling, give [`Policy::new`] a [`Limit::at_once`] and set the algorithm.
     pub fn adaptive(name: impl Into<String>) -> Self {
         Self::new(name, Limit::ANY_AT_ONCE).algorithm(Algorithm::Adaptive)
+    }
+
+    /// A policy that refuses every request that it applies to, with 403.
+    pub fn blocked(name: impl Into<String>) -> Self {
+        Self::new(name, Limit::BLOCKED)
+    }
+
+    /// Begins another set of conditions. The policy applies if all of one set hold.
+    pub fn or_when(self, identity: impl Into<String>, condition: Condition) -> Self {
+        Self { when: self.when.or(identity, condition), ..self }
     }
 
     pub(super) fn read(field: &Field<'_>) -> Read<Self> {

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use ipnet::IpNet;
 use tower_quota_core::{Algorithm, Limit, MAX_COUNT, Micros, Period, Rule};
 use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
 
 use super::allowance::Allowance;
 use super::definition::{Mode, Policy};
-use super::key::{Condition, Key, ranges_in};
+use super::key::Key;
 use super::requests::ClientIp;
 use super::settings::Settings;
+use super::when::Condition;
 use crate::syntax::spelling::any_case;
 use crate::syntax::word;
 
@@ -81,11 +81,6 @@ impl Policy {
         (self.ipv4_prefix.unwrap_or(32), self.ipv6_prefix.unwrap_or(client_ip.ipv6_prefix))
     }
 
-    /// The ranges that `when.ip` confines it to; none if it applies to every address.
-    pub fn address_ranges(&self) -> Vec<IpNet> {
-        ranges_in(&self.when)
-    }
-
     /// The price of a request that nothing else prices.
     pub fn effective_cost(&self) -> u64 {
         self.cost.unwrap_or(1)
@@ -106,6 +101,9 @@ impl Policy {
             if self.is_adaptive() {
                 return "overloaded".to_owned();
             }
+            if self.only_blocks() {
+                return "blocked".to_owned();
+            }
             let parts: Vec<_> = self.key.iter().map(|part| word::canonical(part.name())).collect();
             parts.join("-") + if self.is_concurrency() { "-concurrency" } else { "-rate" }
         })
@@ -115,6 +113,8 @@ impl Policy {
     pub fn effective_title(&self) -> &str {
         self.title.as_deref().unwrap_or(if self.is_adaptive() {
             "Temporarily reduced capacity"
+        } else if self.only_blocks() {
+            "Forbidden"
         } else {
             "Quota exceeded"
         })
@@ -126,6 +126,9 @@ impl Policy {
             _ if self.is_adaptive() => {
                 "The service is overloaded. Send the request again after the time in Retry-After."
             }
+            _ if self.only_blocks() => {
+                "This request is not allowed. Sending it again will not help."
+            }
             true => "Too many requests are in progress. Send this one again when one has finished.",
             false => "The quota is spent. Send the request again after the time in Retry-After.",
         })
@@ -136,10 +139,13 @@ impl Policy {
         self.effective_algorithm().capacity(limit, self.effective_max_wait().into())
     }
 
-    /// The policy's own limit, then those of its plans and overrides.
+    /// The policy's own limit unless it is `blocked`, then those of its plans and overrides.
     pub fn limits(&self) -> impl Iterator<Item = Limit> {
         let others = self.plans.values().chain(self.overrides.0.values());
-        [self.effective_limit()].into_iter().chain(others.filter_map(|allowance| allowance.limit()))
+        [self.effective_limit().into()]
+            .into_iter()
+            .chain(others.copied())
+            .filter_map(Allowance::limit)
     }
 
     /// Whether it sheds load under a limit that it finds by itself.
@@ -154,8 +160,17 @@ impl Policy {
 
     /// Every condition that it has: its own, and those of its prices and priorities.
     pub fn conditions(&self) -> impl Iterator<Item = &(String, Condition)> {
-        let costs = self.costs.iter().flat_map(|case| &case.when);
-        self.when.iter().chain(costs).chain(self.priorities.iter().flat_map(|case| &case.when))
+        let cases = self
+            .costs
+            .iter()
+            .map(|case| &case.when)
+            .chain(self.priorities.iter().map(|case| &case.when));
+        [&self.when].into_iter().chain(cases).flat_map(|when| when.conditions())
+    }
+
+    /// Whether it is `blocked`, and no plan or override has a limit. Its `reason`, `title` and `detail` are then those of its 403.
+    pub fn only_blocks(&self) -> bool {
+        self.limits().next().is_none()
     }
 
     /// What a store is told of it. Two policies share their spending if their rules have one

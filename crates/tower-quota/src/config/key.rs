@@ -1,10 +1,9 @@
 use std::fmt;
 
 use http::HeaderName;
-use ipnet::IpNet;
 
 use crate::syntax::spelling::{extracted, host};
-use crate::syntax::{address, word};
+use crate::syntax::word;
 
 /// The identity whose value selects from a policy's `plans`.
 pub(crate) const PLAN: &str = "plan";
@@ -105,25 +104,4 @@ pub enum Missing {
     Skip,
     /// The request is refused with 400.
     Reject,
-}
-
-/// What an identity must be for a policy to apply.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Condition {
-    /// It has some value.
-    Present,
-    /// It has none.
-    Absent,
-    /// It has exactly one of these.
-    OneOf(Vec<String>),
-}
-
-/// The ranges that the condition on `ip` lists.
-pub(crate) fn ranges_in(when: &[(String, Condition)]) -> Vec<IpNet> {
-    let values = when.iter().filter_map(|(name, condition)| match condition {
-        Condition::OneOf(values) if Key::from(&**name) == Key::Ip => Some(values),
-        _ => None,
-    });
-    values.flatten().filter_map(|text| address::parse_range(text).ok()).collect()
 }

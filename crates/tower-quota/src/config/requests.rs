@@ -8,8 +8,10 @@ use ipnet::IpNet;
 use super::aspect::Breaks::{IfTighter, When};
 use super::aspect::FileAspect;
 use super::kind::{Count, Custom, Filter, List, Optional, TEXT};
+use super::read_when::WHEN;
 use super::table::{self, Section, settings};
 use super::values::{ABOUT_METHODS, ABOUT_PATHS, HEADER, METHODS, PATHS, RANGE};
+use super::when;
 use crate::syntax::address;
 
 settings! {
@@ -71,6 +73,13 @@ settings! {
         ips: Vec<IpNet> = Vec::new(),
             kind: Filter(RANGE),
             about: "Addresses or ranges of clients.",
+            diff: (Exemptions, IfTighter),
+            builder: [none];
+
+        /// Conditions that a caller cannot meet at will: on `ip`, on `extension` identities, or a [`Secret`](crate::Secret).
+        when: when::When = when::When::default(),
+            kind: WHEN,
+            about: "Conditions on ip, on identities that callers cannot forge, or with secret_env.",
             diff: (Exemptions, IfTighter),
             builder: [none];
 
@@ -142,6 +151,20 @@ impl ClientIp {
     /// The header that is read, with the default filled in.
     pub fn effective_header(&self) -> HeaderName {
         self.header.clone().unwrap_or(HeaderName::from_static("x-forwarded-for"))
+    }
+}
+
+impl Exemption {
+    /// Whether it can lift the policy with this name.
+    pub fn names(&self, policy: &str) -> bool {
+        self.policies.is_empty()
+            || self.policies.iter().any(|name| name.eq_ignore_ascii_case(policy))
+    }
+
+    /// Whether one of its `paths` goes by a suffix at any depth, as `/{*rest}.css` does. Such a path lifts no
+    /// policy that has `paths` of its own.
+    pub fn is_by_suffix(path: &str) -> bool {
+        path.contains("{*") && !path.ends_with('}')
     }
 }
 

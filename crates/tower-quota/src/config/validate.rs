@@ -7,13 +7,14 @@ use tower_quota_wire::Dialects;
 use super::error::{ConfigError, Place};
 use super::key::{Key, Source};
 use super::kind::NAME_RULE;
-use super::requests::{ClientIp, Exemption};
+use super::requests::ClientIp;
 use super::settings::{Settings, StoreFile};
 use super::table;
+use super::validate_exemption::check_exemption;
 use super::validate_policy::check_policy;
 use crate::syntax::address;
-use crate::syntax::path::Forms;
-use crate::syntax::word::{self, quote};
+
+use crate::syntax::word;
 
 const MAX_IDENTITIES: usize = 1000;
 
@@ -122,42 +123,6 @@ fn check_identities(identities: &[(String, Source)]) -> Result<(), ConfigError> 
                 !name.is_empty() && !name.contains(|c: char| c.is_whitespace() || c.is_control()),
                 "write one name after the colon, like \"query:api_key\"",
             )?;
-        }
-    }
-    Ok(())
-}
-
-fn check_exemption(
-    exemption: &Exemption,
-    settings: &Settings,
-    place: &Place,
-) -> Result<(), ConfigError> {
-    let Exemption { paths, methods, ips, policies } = exemption;
-    place.require(
-        !(paths.is_empty() && methods.is_empty() && ips.is_empty()),
-        "this would exempt every request; give it `paths`, `methods` or `ips`",
-    )?;
-    for (index, path) in paths.iter().enumerate() {
-        let forms = Forms::new(path);
-        place.setting("paths").item(index).require(
-            forms.is_normal() && path.is_ascii(),
-            format_args!(
-                "only a normal path can be exempt, and {} is not; drop trailing slashes and escape only what a URL must",
-                quote(path)
-            ),
-        )?;
-    }
-    for (index, name) in policies.iter().enumerate() {
-        let manual = settings.find(name).is_some_and(|policy| policy.key == [Key::Manual]);
-        place
-            .setting("policies")
-            .item(index)
-            .require(!manual, "a manual policy never sees the request; drop it from this list")?;
-        if settings.find(name).is_none() {
-            let known: Vec<_> = settings.policies.iter().map(|policy| &*policy.name).collect();
-            let message =
-                format!("there is no policy {}; {}", quote(name), word::suggest(name, &known));
-            return Err(place.setting("policies").item(index).error(message));
         }
     }
     Ok(())

@@ -1,18 +1,19 @@
 //! Validation of what chooses a policy's requests and makes their keys.
 
-use std::collections::HashSet;
-
 use tower_quota_core::Priority;
 
 use super::case::Case;
 use super::definition::Policy;
 use super::error::{Checked, Place};
-use super::key::{Condition, Key, PLAN, Source};
+use super::key::{Key, PLAN, Source};
 use super::settings::Settings;
 use super::validate_policy::forbid;
+use super::when::{Condition, When};
 use crate::syntax::address;
 use crate::syntax::pattern::Pattern;
 use crate::syntax::word::{self, quote};
+
+const SHORTEST_SECRET: usize = 16;
 
 pub(super) fn check_key(
     policy: &Policy,
@@ -102,22 +103,29 @@ fn declared(
     }
 }
 
-fn check_when(
-    when: &[(String, Condition)],
+/// Each condition with its name and its place.
+fn placed<'a>(
+    when: &'a When,
+    place: &'a Place,
+) -> impl Iterator<Item = (&'a str, &'a Condition, Place)> {
+    when.alternatives().iter().enumerate().flat_map(move |(index, all)| {
+        all.iter().map(move |(name, condition)| {
+            (&**name, condition, place.setting("when").item(index).setting(name))
+        })
+    })
+}
+
+pub(super) fn check_when(
+    when: &When,
     settings: &Settings,
     patterns: &[Pattern],
     place: &Place,
 ) -> Checked {
-    let mut conditioned = HashSet::new();
-    for (name, condition) in when {
-        let place = place.setting("when").setting(name);
-        match (Key::from(&**name), condition) {
+    for (name, condition, place) in placed(when, place) {
+        let plain = condition.without_negation().0;
+        match (Key::from(name), plain) {
             (Key::Identity(_), _) => declared(name, &[Key::Ip], settings, patterns, &place)?,
             (Key::Ip, Condition::OneOf(values)) => {
-                place.require(
-                    conditioned.insert(Key::Ip.name()),
-                    "this is given twice; write one list",
-                )?;
                 for (index, text) in values.iter().enumerate() {
                     let unusable = |fix| {
                         place.item(index).error(format_args!("cannot use {}: {fix}", quote(text)))
@@ -137,12 +145,65 @@ fn check_when(
                     .error("this has no value to compare; a condition is on `ip` or an identity"));
             }
         }
-        if let Condition::OneOf(values) = condition {
-            let usable = !values.is_empty() && !values.iter().any(String::is_empty);
-            place.require(usable, "an empty value counts as absent; write false for that")?;
+        check_values(plain, settings.source(name), &place)?;
+    }
+    for (index, all) in when.alternatives().iter().enumerate() {
+        let lists =
+            all.iter().filter(|(name, one)| one.ranges(name).is_some() && !one.holds_if_absent());
+        place
+            .setting("when")
+            .item(index)
+            .setting(Key::Ip.name())
+            .require(lists.count() < 2, "this is given twice; write one list")?;
+    }
+    Ok(())
+}
+
+fn check_values(condition: &Condition, source: Option<&Source>, place: &Place) -> Checked {
+    let texts = match condition {
+        Condition::OneOf(values) => values.clone(),
+        Condition::Matches(values) => values.iter().map(ToString::to_string).collect(),
+        Condition::Secret(secret) => {
+            place.require(
+                source != Some(&Source::Host),
+                "a host is no secret; read it from a header",
+            )?;
+            return place.require(
+                secret.bytes.trim_ascii().len() >= SHORTEST_SECRET,
+                "a secret needs at least 16 bytes, so that it cannot be guessed; `openssl rand -hex 16` makes one",
+            );
+        }
+        _ => return Ok(()),
+    };
+    place.require(
+        !texts.is_empty() && !texts.iter().any(String::is_empty),
+        "an empty value counts as absent; write false for that",
+    )?;
+    match texts.iter().find(|text| source == Some(&Source::Host) && (text.starts_with('.') || text.contains('/'))) {
+        Some(text) => Err(place.error(format_args!(
+            "{} is not a host; write one like \"api.example.com\", or \"*.example.com\" for those under a domain", quote(text)
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// For conditions that are to a caller's advantage. `gain` is what it could do by meeting one at will.
+pub(super) fn forbid_forgeable(
+    when: &When,
+    settings: &Settings,
+    place: &Place,
+    gain: &str,
+) -> Checked {
+    for (name, condition, place) in placed(when, place) {
+        let is_secret = matches!(condition.without_negation(), (Condition::Secret(_), false));
+        if let Some(source) =
+            settings.source(name).filter(|source| **source != Source::Extension && !is_secret)
+        {
+            return Err(place.error(format_args!(
+                "this is read from `{source}`, so a caller could {gain}; use an `extension` identity, or {{ secret_env = \"NAME\" }}"
+            )));
         }
     }
-
     Ok(())
 }
 
@@ -178,14 +239,8 @@ pub(super) fn check_priorities(
             "a queue in Redis has no priorities; set `local = true`",
         )?;
         check_case(case, settings, patterns, &place.item(index), "drop it")?;
-        for (name, _) in case.when.iter().filter(|_| case.value > Priority::Low) {
-            if let Some(source) =
-                settings.source(name).filter(|source| **source != Source::Extension)
-            {
-                return Err(place.item(index).setting("when").setting(name).error(format_args!(
-                    "this is read from `{source}`, so a caller could raise its own priority; use an `extension` identity"
-                )));
-            }
+        if case.value > Priority::Low {
+            forbid_forgeable(&case.when, settings, &place.item(index), "raise its own priority")?;
         }
     }
     Ok(())

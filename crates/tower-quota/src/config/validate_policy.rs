@@ -27,8 +27,11 @@ pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) 
     check_key(policy, settings, &patterns, place)?;
     check_before_auth(policy, settings, place)?;
     check_prefixes(policy, settings, place)?;
+    check_blocked(policy, place)?;
     check_algorithm(policy, place)?;
-    check_limit(policy, &policy.limit, &place.setting("limit"))?;
+    if !policy.limit.is_blocked() {
+        check_limit(policy, &policy.limit, &place.setting("limit"))?;
+    }
     for (setting, chosen_by, allowances) in
         [("plans", PLAN, &policy.plans), ("overrides", policy.key[0].name(), &policy.overrides.0)]
     {
@@ -59,6 +62,38 @@ pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) 
         place,
         "a local policy never uses Redis; drop this setting",
     )
+}
+
+fn check_blocked(policy: &Policy, place: &Place) -> Checked {
+    const USED: [&str; 19] = [
+        "name",
+        "limit",
+        "key",
+        "ipv4_prefix",
+        "ipv6_prefix",
+        "paths",
+        "methods",
+        "when",
+        "missing",
+        "plans",
+        "overrides",
+        "label",
+        "mode",
+        "before_auth",
+        "advertise",
+        "local",
+        "reason",
+        "title",
+        "detail",
+    ];
+    let is_unused = |name| match policy.only_blocks() {
+        true => !USED.contains(&name),
+        false => name == "burst" || name == "algorithm" && policy.is_adaptive(),
+    };
+    let rows = Policy::ROWS.iter().filter(|_| policy.limit.is_blocked());
+    let unused: Vec<_> =
+        rows.map(|row| (row.name, (row.is_set)(policy) && is_unused(row.name))).collect();
+    forbid(&unused, place, "a blocked policy counts nothing, so it ignores this setting; drop it")
 }
 
 fn check_prefixes(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
@@ -227,7 +262,7 @@ fn check_costs(
             "this unit needs a `cost`: what a request is charged when nothing else prices it",
         )?;
     }
-    let capacity = policy.limits().map(|limit| policy.capacity(&limit)).min().unwrap_or(0);
+    let capacity = policy.limits().map(|limit| policy.capacity(&limit)).min().unwrap_or(u64::MAX);
     let fits = |cost: u64, place: Place| {
         let raise = match policy.effective_algorithm() {
             Algorithm::TokenBucket => "burst",

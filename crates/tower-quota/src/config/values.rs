@@ -14,8 +14,9 @@ use super::case::Case;
 use super::error::{Checked, Place};
 use super::file::field::{Field, Read};
 use super::file::node::Node;
-use super::key::{Condition, Key, Source};
-use super::kind::{Custom, Filter, Keyword, Kind, List, TEXT};
+use super::key::{Key, Source};
+use super::kind::{Custom, Filter, Keyword, Kind, TEXT};
+use super::read_when::WHEN;
 use super::table::object;
 use crate::syntax::address;
 use crate::syntax::pattern::Pattern;
@@ -23,8 +24,7 @@ use crate::syntax::word::{self, quote};
 
 pub(super) const ABOUT_PATHS: &str = "axum patterns, such as /users/{id} or /v1/{*rest}.";
 pub(super) const ABOUT_METHODS: &str = "Such as POST. GET covers HEAD.";
-pub(super) const ABOUT_WHEN: &str =
-    "Conditions on identities, and address ranges under ip. All must hold.";
+pub(super) const ABOUT_WHEN: &str = "Conditions on identities, and address ranges under ip. All of a table must hold, and any one table of a list.";
 pub(super) const ABOUT_FAILURE: &str =
     "While Redis is down: count in this process, admit, or answer 503.";
 
@@ -51,8 +51,16 @@ pub(super) const ON_FAILURE: Keyword<OnFailure, 3> = Keyword([
     ("closed", OnFailure::Closed),
 ]);
 pub(super) const LIMIT: Custom<Limit> = Custom {
-    schema: || json!({ "type": ["string", "integer"], "examples": ["120/min", "5/15min", "1000/day", "5M/month", "unlimited/month", 10] }),
+    schema: || json!({ "type": ["string", "integer"], "examples": ["120/min", "5/15min", "1000/day", "5M/month", "unlimited/month", "blocked", 10] }),
     ..Custom::text(|field| field.parse(str::parse))
+};
+/// A policy's own limit can also be `blocked`.
+pub(super) const POLICY_LIMIT: Custom<Limit> = Custom {
+    read: |field| match field.text() {
+        Ok(text) if text.eq_ignore_ascii_case("blocked") => Ok(Limit::BLOCKED),
+        _ => LIMIT.read(field),
+    },
+    ..LIMIT
 };
 pub(super) const PLANS: Custom<BTreeMap<String, Allowance>> =
     Custom { schema: allowances_schema, ..Custom::text(|field| allowances(field, Place::setting)) };
@@ -60,8 +68,6 @@ pub(super) const OVERRIDES: Custom<Overrides> = Custom {
     schema: allowances_schema,
     ..Custom::text(|field| allowances(field, Place::entry).map(Overrides))
 };
-pub(super) const WHEN: Custom<Vec<(String, Condition)>> =
-    Custom { schema: when_schema, ..Custom::text(when) };
 pub(super) const PERCENT: Custom<u16> = Custom {
     read: percent,
     check: |percent, place| {
@@ -108,7 +114,8 @@ impl<T, K: Kind<T>> Kind<Case<T>> for CaseOf<K> {
         case.paths = field.get("paths")?.map_or(Ok(Vec::new()), |paths| PATHS.read(&paths))?;
         case.methods =
             field.get("methods")?.map_or(Ok(Vec::new()), |methods| METHODS.read(&methods))?;
-        case.when = field.get("when")?.map_or(Ok(Vec::new()), |conditions| when(&conditions))?;
+        case.when =
+            field.get("when")?.map(|when| WHEN.read(&when)).transpose()?.unwrap_or_default();
         Ok(case)
     }
 
@@ -123,7 +130,7 @@ impl<T, K: Kind<T>> Kind<Case<T>> for CaseOf<K> {
         for (name, mut schema, about) in [
             ("paths", PATHS.schema(None), ABOUT_PATHS),
             ("methods", METHODS.schema(None), ABOUT_METHODS),
-            ("when", when_schema(), ABOUT_WHEN),
+            ("when", WHEN.schema(None), ABOUT_WHEN),
         ] {
             schema["description"] = about.into();
             properties.insert(name.to_owned(), schema);
@@ -154,13 +161,6 @@ fn allowances_schema() -> Value {
         &["limit"],
     );
     json!({ "type": "object", "additionalProperties": { "anyOf": [limit, with_burst, { "type": "null" }] } })
-}
-
-fn when_schema() -> Value {
-    let mut values =
-        List(Custom { schema: || json!({ "type": ["string", "integer"] }), ..TEXT }).schema(None);
-    values["description"] = "The values that it may have.".into();
-    json!({ "type": "object", "additionalProperties": { "anyOf": [{ "type": ["boolean", "null"] }, values] } })
 }
 
 fn header_name(text: &str) -> Result<HeaderName, &'static str> {
@@ -222,22 +222,6 @@ fn allowance(field: &Field<'_>) -> Read<Allowance> {
         }
         _ => field.parse(str::parse),
     }
-}
-
-fn condition(field: &Field<'_>) -> Read<Condition> {
-    match field.node {
-        Node::Flag(true) => Ok(Condition::Present),
-        Node::Flag(false) => Ok(Condition::Absent),
-        _ => field.filter(Field::string).map(Condition::OneOf),
-    }
-}
-
-fn when(field: &Field<'_>) -> Read<Vec<(String, Condition)>> {
-    let optional = |field: &Field<'_>| {
-        (!matches!(field.node, Node::Empty)).then(|| condition(field)).transpose()
-    };
-    let conditions = field.map(Place::setting, optional)?.into_iter();
-    Ok(conditions.filter_map(|(name, condition)| Some((name, condition?))).collect())
 }
 
 fn percent(field: &Field<'_>) -> Read<u16> {

@@ -1,7 +1,7 @@
 //! The identities and addresses that are banned everywhere, and whether a request has one of them.
 
 use std::collections::{HashMap, HashSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use smallvec::SmallVec;
@@ -9,8 +9,8 @@ use tower_quota_core::KeyPart;
 
 use super::Matcher;
 use super::facts::RequestFacts;
-use super::request::{Head, View};
-use crate::config::{PLAN, Source};
+use super::request::{ClientFinder, Head, View};
+use crate::config::{ClientIp, Exemption, PLAN, Source};
 use crate::syntax::address::{Prefixes, SortedRanges};
 use crate::syntax::pattern::Patterns;
 use crate::syntax::spelling::any_case;
@@ -91,8 +91,10 @@ impl Matcher {
         let view = View::new(head, &self.finder);
         let facts = RequestFacts::new(self, &view);
         let mut exemptions = self.exemptions.iter().enumerate();
-        exemptions.any(|(index, (exemption, _))| {
-            exemption.policies.is_empty() && facts.is_exempt_by(index)
+        exemptions.any(|(index, exemption)| {
+            exemption.definition.policies.is_empty()
+                && !exemption.is_by_suffix
+                && facts.is_exempt_by(index)
         })
     }
 
@@ -118,12 +120,16 @@ impl Matcher {
 
     /// Whether every request from `address` is exempt from `policy`, or with none, from all policies.
     pub(crate) fn exempts(&self, address: IpAddr, policy: Option<&str>) -> bool {
-        self.exemptions.iter().any(|(exemption, _)| {
-            let is_named =
-                |name: &String| policy.is_some_and(|policy| name.eq_ignore_ascii_case(policy));
-            (exemption.paths.is_empty() && exemption.methods.is_empty())
-                && exemption.ips.iter().any(|range| range.contains(&address.to_canonical()))
-                && (exemption.policies.is_empty() || exemption.policies.iter().any(is_named))
+        let mut bare = http::Request::new(());
+        bare.extensions_mut().insert(SocketAddr::new(address, 0));
+        let (head, direct) = (Head::of(&bare), ClientFinder::new(&ClientIp::default()));
+        self.exemptions.iter().any(|exemption| {
+            let Exemption { paths, methods, when, policies, .. } = &exemption.definition;
+            paths.is_empty()
+                && methods.is_empty()
+                && when.conditions().all(|(name, condition)| condition.ranges(name).is_some())
+                && policy.map_or(policies.is_empty(), |policy| exemption.definition.names(policy))
+                && exemption.covers(&View::new(&head, &direct))
         })
     }
 

@@ -1,55 +1,134 @@
 //! `when`, and the entries of `costs` and `priorities`, prepared for requests.
 
+use std::hash::{BuildHasher, RandomState};
+
 use http::Method;
 use ipnet::IpNet;
 
-use crate::config::{Case, Condition, PLAN, Settings, Source, as_read, ranges_in};
+use crate::config::{Case, Condition, PLAN, Settings, Source, When, Wildcard, as_read};
 use crate::syntax::pattern::Patterns;
-use crate::syntax::spelling::any_case;
+use crate::syntax::spelling::{any_case, host};
+use crate::syntax::wildcard::Pieces;
 use crate::syntax::word;
 
+/// A `when`: all the tests of one alternative have to pass.
+pub(super) struct Tests(Vec<Vec<Test>>);
+
 /// One condition of `when`.
-pub(super) enum Test {
+pub(super) struct Test {
+    pub(super) subject: Subject,
+    pub(super) is_negated: bool,
+}
+
+pub(super) enum Subject {
     Address(Vec<IpNet>),
-    Presence { name: String, source: Source, wanted: bool },
-    OneOf { name: String, source: Source, values: Vec<Vec<u8>>, ignores_case: bool },
+    Identity { name: String, source: Source, wanted: Wanted },
+}
+
+pub(super) enum Wanted {
+    Any,
+    OneOf { values: Vec<Pieces>, ignores_case: bool },
+    Secret { bytes: Vec<u8>, hasher: RandomState, hash: u64 },
 }
 
 pub(super) struct ActiveCase<T> {
     pub(super) patterns: Patterns,
     pub(super) methods: Vec<Method>,
-    pub(super) tests: Vec<Test>,
+    pub(super) tests: Tests,
     pub(super) value: T,
 }
 
-pub(super) fn tests(when: &[(String, Condition)], settings: &Settings) -> Vec<Test> {
-    let test =
-        |(name, condition): &(String, Condition)| match (settings.source(name).cloned(), condition)
-        {
-            (None, _) => Test::Address(ranges_in(when)),
-            (Some(source), Condition::OneOf(values)) => {
-                let ignores_case = word::same(name, PLAN);
-                let read = |value: &String| match as_read(value, Some(&source)) {
-                    value if ignores_case => any_case(&value).into_owned(),
-                    value => value,
-                };
-                let values = values.iter().map(read).collect();
-                Test::OneOf { name: name.clone(), source, values, ignores_case }
-            }
-            (Some(source), _) => Test::Presence {
-                name: name.clone(),
-                source,
-                wanted: *condition == Condition::Present,
-            },
+impl Tests {
+    pub(super) fn new(when: &When, settings: &Settings) -> Self {
+        let test = |(name, condition): &(String, Condition)| {
+            let (plain, is_negated) = condition.without_negation();
+            let subject = match settings.source(name) {
+                None => Subject::Address(condition.ranges(name).unwrap_or_default()),
+                Some(source) => Subject::Identity {
+                    name: name.clone(),
+                    source: source.clone(),
+                    wanted: Wanted::new(plain, name, source),
+                },
+            };
+            Test { subject, is_negated }
         };
-    when.iter().map(test).collect()
+        Self(when.alternatives().iter().map(|all| all.iter().map(test).collect()).collect())
+    }
+
+    /// `None` if they hold. Otherwise the index of the test that has failed in the first alternative.
+    #[inline]
+    pub(super) fn failure<E>(
+        &self,
+        mut passes: impl FnMut(&Test) -> Result<bool, E>,
+    ) -> Result<Option<usize>, E> {
+        let mut first = None;
+        'alternatives: for all in &self.0 {
+            for (index, test) in all.iter().enumerate() {
+                if !passes(test)? {
+                    first = first.or(Some(index));
+                    continue 'alternatives;
+                }
+            }
+            return Ok(None);
+        }
+        Ok(first)
+    }
+}
+
+impl Wanted {
+    fn new(condition: &Condition, name: &str, source: &Source) -> Self {
+        let values = match condition {
+            Condition::OneOf(values) => values.iter().map(Wildcard::literal).collect(),
+            Condition::Matches(values) => values.clone(),
+            Condition::Secret(secret) => {
+                let (bytes, hasher) = (secret.bytes.trim_ascii(), RandomState::new());
+                let bytes = str::from_utf8(bytes)
+                    .map_or(bytes.to_vec(), |text| as_read(text, Some(source)));
+                return Self::Secret { hash: hasher.hash_one(&*bytes), hasher, bytes };
+            }
+            _ => return Self::Any,
+        };
+        let ignores_case = word::same(name, PLAN);
+        let prepare = |value: &Wildcard| {
+            let pieces = match value.as_literal() {
+                Some(text) => vec![as_read(text, Some(source))],
+                None if *source == Source::Host => host(value.to_string().as_bytes())
+                    .split(|&byte| byte == b'*')
+                    .map(<[u8]>::to_vec)
+                    .collect(),
+                None => value.0.iter().map(|piece| piece.clone().into_bytes()).collect(),
+            };
+            Pieces::new(
+                pieces
+                    .iter()
+                    .map(|piece| if ignores_case { any_case(piece) } else { piece.into() }),
+            )
+        };
+        Self::OneOf { values: values.iter().map(prepare).collect(), ignores_case }
+    }
+
+    /// An empty value is an absent one, which meets nothing.
+    pub(super) fn is_met_by(&self, value: &[u8]) -> bool {
+        match self {
+            _ if value.is_empty() => false,
+            Self::Any => true,
+            Self::OneOf { values, ignores_case } => {
+                let value = if *ignores_case { any_case(value) } else { value.into() };
+                values.iter().any(|one| one.matches(&value))
+            }
+            // The bytes are compared only if a keyed hash agrees, so the time does not tell how many of them are right.
+            Self::Secret { bytes, hasher, hash } => {
+                value.len() == bytes.len() && hasher.hash_one(value) == *hash && value == bytes
+            }
+        }
+    }
 }
 
 pub(super) fn cases<T: Copy>(cases: &[Case<T>], settings: &Settings) -> Vec<ActiveCase<T>> {
     let prepare = |case: &Case<T>| ActiveCase {
         patterns: Patterns::new(&case.paths),
         methods: case.methods.clone(),
-        tests: tests(&case.when, settings),
+        tests: Tests::new(&case.when, settings),
         value: case.value,
     };
     cases.iter().map(prepare).collect()

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use tower_quota_core::{Cost, KeyPart, Priority};
 use tower_quota_wire::Grpc;
 
-use super::conditions::{ActiveCase, Test};
+use super::conditions::{ActiveCase, Subject, Test, Wanted};
 use super::readings::{Choices, Readings};
 use super::request::{Client, Routing, Value, View};
 use super::select::Facts;
@@ -17,7 +17,6 @@ use crate::config::{Allowance, Key, Missing, PLAN, Source};
 use crate::extension::Identity;
 use crate::syntax::address::is_within;
 use crate::syntax::pattern::{breadth, has_rest};
-use crate::syntax::spelling::any_case;
 
 /// The route of every path that no pattern matches.
 const UNMATCHED: &str = "unmatched";
@@ -66,43 +65,37 @@ impl<'a> RequestFacts<'a> {
         if tried & bit != 0 {
             return met & bit != 0;
         }
-        let ((exemption, patterns), request) = (&self.matcher.exemptions[index], self.request);
-        let has_path = || patterns.cover(request.path().sent) && request.path().is_normal();
-        let has_address = || {
-            let client = request.client().filter(|client| !client.is_proxy);
-            client.is_some_and(|client| {
-                exemption.ips.iter().any(|range| range.contains(&client.address()))
-            })
-        };
-        let is_met = request.method_in(&exemption.methods)
-            && (patterns.is_empty() || has_path())
-            && (exemption.ips.is_empty() || has_address());
+        let is_met = self.matcher.exemptions[index].covers(self.request);
         self.exemptions.set((tried | bit, if is_met { met | bit } else { met }));
         is_met
     }
 
-    fn holds(&self, selector: &Selector, test: &Test) -> Result<bool, Fault> {
-        let is_met = |name, source, meets: &dyn Fn(&[u8]) -> bool| {
-            let mut results = Choices::new();
-            self.request
-                .each_value(name, source, &selector.patterns, |value| results.add(meets(&value)));
-            self.readings.pick(results).unwrap_or(false)
-        };
-        Ok(match test {
-            Test::Address(ranges) => is_within(self.client()?.address(), ranges),
-            Test::Presence { name, source, wanted } => {
-                is_met(name, source, &|value| !value.is_empty()) == *wanted
-            }
-            Test::OneOf { name, source, values, ignores_case } => {
-                if *source == Source::Extension && self.request.identity.is_none() {
+    fn passes(&self, selector: &Selector, test: &Test) -> Result<bool, Fault> {
+        let is_met = match &test.subject {
+            Subject::Address(ranges) => is_within(self.client()?.address(), ranges),
+            Subject::Identity { name, source, wanted } => {
+                let needs_value = !test.is_negated && !matches!(wanted, Wanted::Any);
+                if needs_value && *source == Source::Extension && self.request.identity.is_none() {
                     warn_of_no_identity(selector);
                 }
-                is_met(name, source, &|value| {
-                    let value = if *ignores_case { any_case(value) } else { value.into() };
-                    values.iter().any(|one| **one == *value)
-                })
+                let mut results = Choices::new();
+                self.request.each_value(name, source, &selector.patterns, |value| {
+                    results.add(wanted.is_met_by(&value))
+                });
+                self.readings.pick(results).unwrap_or(false)
             }
-        })
+        };
+        Ok(is_met != test.is_negated)
+    }
+
+    /// Whether the policy is for this caller, whatever the request's path and method are.
+    #[inline]
+    pub(super) fn is_for_caller(&self, selector: &Selector) -> Result<(), Skip> {
+        if selector.exemptions.iter().any(|&index| self.is_exempt_by(index)) {
+            return Err(Skip::Exempt);
+        }
+        let failure = selector.conditions.failure(|test| self.passes(selector, test))?;
+        failure.map_or(Ok(()), |index| Err(Skip::Condition(index)))
     }
 
     /// The value of the first of `cases` that matches. If the path's forms differ in that, `worse`
@@ -121,9 +114,7 @@ impl<'a> RequestFacts<'a> {
                 .iter()
                 .filter(|case| self.request.method_in(&case.methods) && case.patterns.cover(form))
             {
-                if case.tests.iter().try_fold(true, |all, test| {
-                    Ok::<_, Fault>(all && self.holds(selector, test)?)
-                })? {
+                if case.tests.failure(|test| self.passes(selector, test))?.is_none() {
                     value = case.value;
                     break;
                 }
@@ -220,15 +211,7 @@ impl Facts for RequestFacts<'_> {
         if !self.request.method_in(&selector.policy.definition.methods) {
             return Err(Skip::Method);
         }
-        if selector.exemptions.iter().any(|&index| self.is_exempt_by(index)) {
-            return Err(Skip::Exempt);
-        }
-        for (index, test) in selector.conditions.iter().enumerate() {
-            if !self.holds(selector, test)? {
-                return Err(Skip::Condition(index));
-            }
-        }
-        Ok(())
+        self.is_for_caller(selector)
     }
 
     #[inline(always)]

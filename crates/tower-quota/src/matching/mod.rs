@@ -3,6 +3,7 @@
 mod blocklist;
 mod caller;
 mod conditions;
+mod exemption;
 mod facts;
 mod grpc_methods;
 mod label;
@@ -22,6 +23,7 @@ use tower_quota_core::{Cost, Counters};
 
 pub(crate) use self::blocklist::{Banned, Blocklist, EVERYWHERE};
 pub use self::caller::Caller;
+use self::exemption::ActiveExemption;
 pub(crate) use self::grpc_methods::GrpcMethods;
 pub use self::label::Label;
 pub(crate) use self::label::{Fingerprint, part_names};
@@ -35,11 +37,11 @@ pub(crate) use self::selection::{Account, Charges, Selection};
 pub(crate) use self::selector::{Needs, Selector};
 pub(crate) use self::skip::Forbidden;
 pub use self::skip::{Fault, NoSuchPolicy, Skip};
-use crate::config::{Exemption, Settings, Source};
+use crate::config::{Settings, Source};
 use crate::extension::Identity;
 use crate::lock;
 use crate::policies::ActivePolicy;
-use crate::syntax::pattern::{Index, Patterns};
+use crate::syntax::pattern::Index;
 
 /// The most warnings that are remembered, in case an app makes up names without end.
 const MAX_WARNINGS: usize = 64;
@@ -50,7 +52,7 @@ pub(crate) struct Matcher {
     /// Only for hashing keys.
     counters: Arc<dyn Counters>,
     by_path: Index,
-    exemptions: Vec<(Exemption, Patterns)>,
+    exemptions: Vec<ActiveExemption>,
     identities: Vec<(String, Source)>,
     finder: ClientFinder,
     grpc_methods: Arc<GrpcMethods>,
@@ -66,18 +68,17 @@ impl Matcher {
         grpc_methods: Arc<GrpcMethods>,
     ) -> Self {
         let (mut selectors, mut by_path) = (Vec::new(), Index::default());
+        let exemptions = ActiveExemption::all_of(settings);
         for policy in policies {
-            let selector = Selector::new(policy, needs(policy), settings, &selectors);
+            let selector = Selector::new(policy, needs(policy), settings, &exemptions, &selectors);
             by_path.insert(&selector.patterns, policy.index);
             selectors.push(selector);
         }
-        let with_patterns =
-            |exemption: &Exemption| (exemption.clone(), Patterns::new(&exemption.paths));
         Self {
             selectors,
             counters,
             by_path,
-            exemptions: settings.exemptions.iter().map(with_patterns).collect(),
+            exemptions,
             identities: settings.identities.clone(),
             finder: ClientFinder::new(&settings.client_ip),
             grpc_methods,

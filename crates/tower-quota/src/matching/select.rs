@@ -206,7 +206,11 @@ impl Matcher {
                 })?;
             let Charge { limit, cost, priority, .. } = charge;
             match allowance {
-                Allowance::Blocked => Err(Skip::Blocked),
+                Allowance::Blocked
+                    if !(selector.policy.is_off() && selector.policy.limit.is_blocked()) =>
+                {
+                    Err(Skip::Blocked)
+                }
                 _ if selector.policy.is_off() => Err(Skip::Off),
                 _ if is_charged => Ok(Explanation { key: key.into_vec(), limit, cost, priority }),
                 _ => Err(Skip::Unlimited),

@@ -8,7 +8,8 @@ use http::Method;
 use tower_quota_core::{Charge, KeyHash, KeyPart, Micros, Priority};
 use tower_quota_wire::REQUESTS;
 
-use super::conditions::{ActiveCase, Test, cases, tests};
+use super::conditions::{ActiveCase, Tests, cases};
+use super::exemption::ActiveExemption;
 use super::request::Client;
 use crate::config::{Allowance, Key, PLAN, Settings, Source, as_read};
 use crate::policies::ActivePolicy;
@@ -48,8 +49,7 @@ pub(crate) struct Selector {
     pub(super) prefixes: Prefixes,
     /// The methods beyond the usual ones that have a key of their own.
     methods: Vec<Method>,
-    /// One for each of the policy's `when`.
-    pub(super) conditions: Vec<Test>,
+    pub(super) conditions: Tests,
     /// The indices of the exemptions that skip it.
     pub(super) exemptions: Vec<usize>,
     /// By their names in lower case.
@@ -72,6 +72,7 @@ impl Selector {
         active: &Arc<ActivePolicy>,
         needs: Needs,
         settings: &Settings,
+        exemptions: &[ActiveExemption],
         earlier: &[Self],
     ) -> Self {
         let policy = &settings.policies[active.index];
@@ -95,12 +96,12 @@ impl Selector {
                 && other.methods == methods
                 && (!by_pattern || definition.paths == policy.paths)
         };
-        let skips_it = |index: &usize| {
-            let names = &settings.exemptions[*index].policies;
-            names.is_empty() || names.iter().any(|name| name.eq_ignore_ascii_case(&policy.name))
+        let skips_it = |&index: &usize| {
+            let exemption = &exemptions[index];
+            exemption.definition.names(&policy.name)
+                && (policy.paths.is_empty() || !exemption.is_by_suffix)
         };
-        let exemptions: Vec<_> = (0..settings.exemptions.len()).filter(skips_it).collect();
-
+        let exemptions: Vec<_> = (0..exemptions.len()).filter(skips_it).collect();
         let mut usual =
             Charge::new(active.index, KeyHash::default(), active.limit, policy.effective_cost());
         usual.refundable = !active.is_concurrency()
@@ -116,6 +117,7 @@ impl Selector {
                 && exemptions.is_empty(),
             varies: needs.accounts
                 || active.is_off()
+                || active.limit.is_blocked()
                 || !(policy.plans.is_empty()
                     && policy.overrides.0.is_empty()
                     && policy.costs.is_empty()
@@ -129,9 +131,11 @@ impl Selector {
             patterns: Patterns::new(&policy.paths),
             costs: cases(&policy.costs, settings),
             priorities: cases(&policy.priorities, settings),
-            conditions: tests(&policy.when, settings),
+            conditions: Tests::new(&policy.when, settings),
             exemptions,
-            plan_source: source(PLAN).filter(|_| !policy.plans.is_empty()),
+            // A manual policy needs no declared plan, since the handler gives it.
+            plan_source: (!policy.plans.is_empty())
+                .then(|| source(PLAN).unwrap_or(Source::Extension)),
             plans: policy
                 .plans
                 .iter()
@@ -231,6 +235,6 @@ impl Selector {
     #[inline]
     pub(super) fn planned(&self, plan: Option<&[u8]>) -> Allowance {
         let listed = plan.and_then(|plan| self.plans.get(&*any_case(plan)));
-        listed.copied().unwrap_or(Allowance::Limited(self.policy.limit))
+        listed.copied().unwrap_or(self.policy.limit.into())
     }
 }

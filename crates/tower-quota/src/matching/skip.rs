@@ -14,7 +14,7 @@ pub enum Skip {
     Path,
     /// The method is not among its `methods`.
     Method,
-    /// The condition at this index of its `when` does not hold.
+    /// Its `when` does not hold. In the first alternative, the condition at this index does not.
     Condition(usize),
     /// An exemption covers the request.
     Exempt,
@@ -24,7 +24,7 @@ pub enum Skip {
     Unlimited,
     /// Its mode is off.
     Off,
-    /// The caller's plan or override is blocked. Unless it is a shadow policy, the request is refused.
+    /// The policy, or the caller's plan or override, is blocked. Unless it is a shadow policy, the request is refused.
     Blocked,
     /// It cannot be applied. Unless it is a shadow policy, the request is refused.
     Fault(Fault),

@@ -61,7 +61,10 @@ impl ActivePolicy {
             forbids: policy.mode != Mode::Shadow || mode == Mode::Enforce,
             limit: policy.effective_limit(),
             unit: policy.effective_unit().to_owned(),
-            is_advertised: policy.advertise && !rule.shadow && !policy.is_adaptive(),
+            is_advertised: policy.advertise
+                && !rule.shadow
+                && !policy.is_adaptive()
+                && !policy.only_blocks(),
             refund_wait: match policy.waits_for_refunds() && !rule.shadow {
                 true => policy.effective_max_wait().into(),
                 false => Micros::ZERO,
@@ -98,6 +101,12 @@ impl ActivePolicy {
     #[inline]
     pub(crate) fn is_concurrency(&self) -> bool {
         self.rule.algorithm.counts_in_flight()
+    }
+
+    /// Whether it refuses a caller who is blocked, or else banned. To block is all that a policy with
+    /// `limit = "blocked"` does, so there that follows the mode.
+    pub(crate) fn refuses_forbidden(&self, is_blocked: bool) -> bool {
+        self.forbids && !(is_blocked && self.limit.is_blocked() && self.rule.shadow)
     }
 
     /// Whether it is a leaky bucket that makes requests wait.

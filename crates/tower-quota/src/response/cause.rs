@@ -127,12 +127,26 @@ impl Responder {
     /// `None` under a policy that the file has in shadow mode, which only reports it.
     pub(crate) fn forbidden(self: &Arc<Self>, index: usize, why: Forbidden) -> Option<Refusal> {
         let policy = self.policy(index);
-        if !policy.forbids {
-            report_shadow_refusal(policy, forbidden_words(why).0, None);
+        let reason = self.forbidden_reason(index, why);
+        if !policy.refuses_forbidden(why == Forbidden::Blocked) {
+            report_shadow_refusal(policy, reason, None);
             return None;
         }
-        policy.instruments.refused(forbidden_words(why).0);
+        policy.instruments.refused(reason);
         Some(Refusal::logged(self, Cause::Forbidden { policy: index, why }))
+    }
+
+    /// Whether a 403 is what the policy's own `reason`, `title` and `detail` are for.
+    pub(super) fn has_own_words(&self, policy: usize, why: Forbidden) -> bool {
+        why == Forbidden::Blocked && self.policy(policy).definition.only_blocks()
+    }
+
+    pub(super) fn forbidden_reason(&self, policy: usize, why: Forbidden) -> &str {
+        if self.has_own_words(policy, why) {
+            &self.wordings[policy].reason
+        } else {
+            forbidden_words(why).0
+        }
     }
 
     /// The wait is from one to three seconds, so that those who are shed do not return as one.

@@ -276,7 +276,10 @@ pub(super) fn usual_policy_header(policies: &[&Arc<ActivePolicy>]) -> Option<Hea
     let mut quotas = Vec::new();
     for policy in policies {
         let limit = policy.limit;
-        if limit.period() == Period::Month || policy.rule.timezone.is_some() || limit.is_unlimited()
+        if limit.is_blocked()
+            || limit.period() == Period::Month
+            || policy.rule.timezone.is_some()
+            || limit.is_unlimited()
         {
             return None;
         }

@@ -125,6 +125,14 @@ impl Refusal {
         };
         let (wording, violated) = match cause {
             Cause::Fault { detail, .. } => return Problem { detail, ..problem },
+            Cause::Forbidden { policy, why } if responder.has_own_words(*policy, *why) => {
+                let definition = &responder.policy(*policy).definition;
+                return Problem {
+                    title: definition.effective_title(),
+                    detail: definition.effective_detail(),
+                    ..problem
+                };
+            }
             Cause::Forbidden { why, .. } => {
                 return Problem { detail: forbidden_words(*why).1, ..problem };
             }
@@ -254,7 +262,9 @@ impl Refusal {
         match &self.0.cause {
             Cause::Verdicts { policy, verdict, .. } => verdict_terms(reason(policy), *verdict),
             Cause::Unavailable { .. } => UNAVAILABLE,
-            Cause::Forbidden { why, .. } => (StatusCode::FORBIDDEN, forbidden_words(*why).0),
+            Cause::Forbidden { policy, why } => {
+                (StatusCode::FORBIDDEN, self.0.responder.forbidden_reason(*policy, *why))
+            }
             Cause::BannedEverywhere(_) => {
                 (StatusCode::FORBIDDEN, forbidden_words(Forbidden::Banned).0)
             }

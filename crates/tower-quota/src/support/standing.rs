@@ -13,7 +13,7 @@ use super::pages::{Cursor, Page};
 use crate::config::{Allowance, Mode};
 use crate::extension::Standing;
 use crate::limiter::{Limiter, LimiterError};
-use crate::matching::{Caller, Label, part_names};
+use crate::matching::{Caller, Forbidden, Label, part_names};
 use crate::orders::{Order, OrderEffect, OrderKind, system_time};
 use crate::usage::{Account, Book, Note, Part, Profile, REFUSED, Sighting, USED, window_end};
 
@@ -299,7 +299,7 @@ impl Snapshot {
         };
         if effect.charged.is_err() {
             usage.forbid();
-            usage.is_refused = policy.forbids;
+            usage.is_refused = policy.refuses_forbidden(effect.charged == Err(Forbidden::Blocked));
         }
         let Some(book) = self.books.of(policy.index) else { return Ok((usage, false)) };
         let since = match sighting.period.is_dated() {

@@ -4,4 +4,5 @@ pub(crate) mod address;
 pub(crate) mod path;
 pub(crate) mod pattern;
 pub(crate) mod spelling;
+pub(crate) mod wildcard;
 pub(crate) mod word;

@@ -35,6 +35,14 @@ impl<'a> Forms<'a> {
         [Some(self.sent), self.tidy.as_deref(), self.decoded.as_deref()].into_iter().flatten()
     }
 
+    /// Whether some readers take the path to end before its last character, as a servlet does at `;`, or a server behind a
+    /// proxy that decodes `%3F`. What follows is then the caller's free choice.
+    pub(crate) fn may_end_early(&self) -> bool {
+        let is_end = |c: char| c.is_control() || c.is_whitespace() || ";?#".contains(c);
+        let decoded = self.decoded.as_deref().unwrap_or_default();
+        self.sent.contains(is_end) || decoded.contains(|c| c != ' ' && is_end(c))
+    }
+
     /// Whether every reader sees the same segments: only what has to be escaped is.
     pub(crate) fn is_normal(&self) -> bool {
         let needless = |escape: &str| {

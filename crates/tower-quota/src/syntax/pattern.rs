@@ -1,4 +1,4 @@
-//! axum's path patterns. A router finds the one best match; policies overlap and need them all.
+//! axum's path patterns, and a suffix after `{*rest}`. A router finds the one best match; policies overlap and need them all.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -21,7 +21,7 @@ pub(crate) struct Pattern {
 enum Segment {
     Literal(String),
     Parameter { prefix: String, name: String, suffix: String },
-    Rest { prefix: String, name: String },
+    Rest { prefix: String, name: String, suffix: String },
 }
 
 impl Pattern {
@@ -77,9 +77,11 @@ impl Pattern {
             rest = rest.strip_prefix('/')?;
             match segment {
                 Segment::Literal(text) => rest = rest.strip_prefix(text.as_str())?,
-                Segment::Rest { prefix, name } => {
-                    let value =
-                        rest.strip_prefix(prefix.as_str()).filter(|value| !value.is_empty())?;
+                Segment::Rest { prefix, name, suffix } => {
+                    let value = rest
+                        .strip_prefix(prefix.as_str())?
+                        .strip_suffix(suffix.as_str())
+                        .filter(|value| !value.is_empty())?;
                     return Some(if name == wanted { (value, true) } else { captured });
                 }
                 Segment::Parameter { prefix, name, suffix } => {
@@ -107,7 +109,10 @@ impl Segment {
         let mut segment = self.clone();
         let (before, after) = match &mut segment {
             Self::Literal(text) => return literals(&path::decode(text)).collect(),
-            Self::Rest { prefix, .. } => (split_prefix(prefix), String::new()),
+            Self::Rest { prefix, suffix, .. } => {
+                *suffix = path::decode(suffix).into_owned();
+                (split_prefix(prefix), String::new())
+            }
             Self::Parameter { prefix, suffix, .. } => {
                 *suffix = path::decode(suffix).into_owned();
                 (split_prefix(prefix), suffix.split_off(suffix.find('/').unwrap_or(suffix.len())))
@@ -117,8 +122,7 @@ impl Segment {
     }
 
     fn parse(text: &str) -> Result<Self, &'static str> {
-        const FOREIGN: &str =
-            "is in another router's syntax; write {id} for one segment and {*rest} for the rest";
+        const FOREIGN: &str = "is in another router's syntax; write {id} for one segment and {*rest} for the rest, as in /{*rest}.css";
         let literal = |text: &str| match text.contains(['{', '}', '*', '<', '>', '[', '^']) {
             true => Err(FOREIGN),
             false => Ok(text.to_owned()),
@@ -132,9 +136,7 @@ impl Segment {
         let (name, suffix) = tail.split_once('}').ok_or("has a \"{\" that is never closed")?;
         let (prefix, suffix) = (literal(prefix)?, literal(suffix)?);
         match name.strip_prefix('*') {
-            Some(name) if is_name(name) && suffix.is_empty() => {
-                Ok(Self::Rest { prefix, name: name.into() })
-            }
+            Some(name) if is_name(name) => Ok(Self::Rest { prefix, name: name.into(), suffix }),
             None if is_name(name) => Ok(Self::Parameter { prefix, name: name.into(), suffix }),
             _ => Err(FOREIGN),
         }
@@ -142,11 +144,13 @@ impl Segment {
 }
 
 /// Orders patterns that match one path: segment by segment, a literal comes before a parameter
-/// and a parameter before a `{*rest}`.
+/// and a parameter before a `{*rest}`, of which one with a suffix comes first.
 pub(crate) fn breadth(pattern: &str) -> impl Iterator<Item = u8> {
-    pattern
-        .split('/')
-        .map(|segment| u8::from(segment.contains('{')) + u8::from(segment.contains("{*")))
+    pattern.split('/').map(|segment| {
+        u8::from(segment.contains('{'))
+            + u8::from(segment.contains("{*"))
+            + u8::from(has_rest(segment))
+    })
 }
 
 /// Whether a pattern ends in a `{*rest}`, which can be nowhere else.
