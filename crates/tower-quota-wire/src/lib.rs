@@ -32,4 +32,4 @@ pub use problem::{PROBLEM_JSON, Problem, ProblemHead, QUOTA_EXCEEDED, REDUCED_CA
 pub use read::{
     Fields, Pushback, QuotaShape, Reach, Reader, RefusalShape, Reported, Signal, Vendor,
 };
-pub use write::{CONCURRENT_REQUESTS, Quota, REQUESTS};
+pub use write::{CONCURRENT_REQUESTS, CONTENT_BYTES, Quota, REQUESTS};

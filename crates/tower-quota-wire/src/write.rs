@@ -12,6 +12,8 @@ use crate::names::{DRAFT_6, RATELIMIT, RATELIMIT_POLICY, RATELIMIT_WAIT, X_RATEL
 pub const REQUESTS: &str = "requests";
 /// The unit of a concurrency policy.
 pub const CONCURRENT_REQUESTS: &str = "concurrent-requests";
+/// The unit of a policy that counts the bytes of bodies.
+pub const CONTENT_BYTES: &str = "content-bytes";
 
 /// The largest integer that a structured field can hold.
 const MAX_INTEGER: u64 = 999_999_999_999_999;

@@ -2,13 +2,13 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+
 use std::time::Duration;
 
 use tower_quota_core::{Charge, Cost, Limit, Outcome, Verdict};
 
-use crate::config::Allowance;
-use crate::lock;
+use crate::config::{Allowance, PLAN};
+use crate::policies::ActivePolicy;
 use crate::syntax::word;
 
 /// Who is calling, according to the app's own authentication. Insert it into the request's
@@ -69,6 +69,12 @@ impl Identity {
         self.values.iter().find(|(known, _)| word::same(known, name)).map(|(_, value)| &**value)
     }
 
+    /// Its one value besides the plan, if it has just one.
+    pub(crate) fn only_value(&self) -> Option<&str> {
+        let mut values = self.values.iter().filter(|(name, _)| !word::same(name, PLAN));
+        values.next().filter(|_| values.next().is_none()).map(|(_, value)| &**value)
+    }
+
     pub(crate) fn limit(&self, policy: &str) -> Option<Allowance> {
         self.limits
             .iter()
@@ -117,79 +123,13 @@ impl PublicPath {
     }
 }
 
-/// The price of a streamed response so far. Put a clone in the response's extensions and add to
-/// it while streaming; what it has grown by is spent about once a second, and the total is settled
-/// when the body ends or the client goes away.
-#[derive(Clone, Debug)]
-pub struct RunningCost(Arc<Mutex<Progress>>);
-
-#[derive(Debug, Default)]
-struct Progress {
-    total: Cost,
-    /// In each unit, the total at which the caller's quota is spent.
-    ceiling: Cost,
-    /// The stream asks about that, so it is worth keeping up to date.
-    is_watched: bool,
-}
-
-impl RunningCost {
-    /// A total that starts at `so_far`. Name every unit here, if only with 0: a policy in any
-    /// other unit is settled when the response's head is sent.
-    pub fn new(so_far: Cost) -> Self {
-        Self(Arc::new(Mutex::new(Progress { total: so_far, ..Progress::default() })))
-    }
-
-    /// Adds `amount` to the total in `unit`.
-    pub fn add(&self, unit: &str, amount: u64) {
-        let total = &mut lock(&self.0).total;
-        let sum = total.get(unit).unwrap_or(0).saturating_add(amount);
-        *total = std::mem::take(total).with(unit.to_owned(), sum);
-    }
-
-    /// How much more the caller may spend in `unit`, under the tightest policy. `None` if nothing
-    /// limits it, or the response has not left the layer yet.
-    ///
-    /// What is added here counts at once. The caller's other requests count within about a second.
-    pub fn remaining(&self, unit: &str) -> Option<u64> {
-        let mut progress = lock(&self.0);
-        progress.is_watched = true;
-        Some(
-            progress
-                .ceiling
-                .get(unit)
-                .filter(|&most| most < u64::MAX)?
-                .saturating_sub(progress.total.get(unit)?),
-        )
-    }
-
-    /// Whether the stream should stop: nothing [remains](Self::remaining) in one of its units, or
-    /// the caller has been banned.
-    pub fn is_spent(&self) -> bool {
-        let mut progress = lock(&self.0);
-        progress.is_watched = true;
-        progress.ceiling.iter().any(|(unit, ceiling)| progress.total.get(unit) >= Some(ceiling))
-    }
-
-    pub(crate) fn total(&self) -> Cost {
-        lock(&self.0).total.clone()
-    }
-
-    pub(crate) fn is_watched(&self) -> bool {
-        lock(&self.0).is_watched
-    }
-
-    pub(crate) fn set_ceiling(&self, ceiling: Cost) {
-        lock(&self.0).ceiling = ceiling;
-    }
-}
-
 /// What a response says of its request's price.
 #[derive(Clone, Copy)]
 pub(crate) struct Answered<'a> {
     /// A gRPC status counts as the HTTP one that it stands for.
     pub(crate) status: u16,
     pub(crate) cost: Option<&'a Cost>,
-    /// The total so far of its [`RunningCost`].
+    /// What its body has cost so far, if that goes on growing.
     pub(crate) running: Option<&'a Cost>,
     /// Whether it prices the policy with this index. Some wait for a gRPC response's trailers.
     pub(crate) concerns: &'a dyn Fn(usize) -> bool,
@@ -201,13 +141,13 @@ impl Answered<'_> {
         Self { status, cost: None, running: None, concerns: &|_| true }
     }
 
-    pub(crate) fn price(&self, unit: &str) -> Option<u64> {
-        self.cost?.get(unit)
+    pub(crate) fn price(&self, policy: &ActivePolicy, charge: &Charge) -> Option<u64> {
+        policy.price(self.cost?, charge)
     }
 
-    /// Whether the price in `unit` is known only when the body ends.
-    pub(crate) fn streams(&self, unit: &str) -> bool {
-        self.running.is_some_and(|total| total.get(unit).is_some())
+    /// Whether the price under `policy` is known only when the body ends.
+    pub(crate) fn streams(&self, policy: &ActivePolicy) -> bool {
+        self.running.is_some_and(|total| policy.is_priced_by(total))
     }
 }
 

@@ -51,6 +51,7 @@ mod orders;
 mod policies;
 mod response;
 mod shedding;
+mod stream;
 mod support;
 mod syntax;
 mod telemetry;
@@ -74,20 +75,24 @@ pub mod internal {
 
 pub use config::file::Format;
 pub use config::{
-    Allowance, Case, ClientIp, Condition, ConfigError, Exemption, Key, Missing, Mode, Overrides,
-    Policy, Secret, Settings, Source, StoreFile, When, Wildcard,
+    Allowance, Case, ClientIp, Condition, ConfigError, CountBytes, Exemption, Key, Missing, Mode,
+    Overrides, Policy, Secret, Settings, Source, StoreFile, When, Wildcard,
 };
 pub use events::{Event, EventKind};
-pub use extension::{Decision, Identity, PublicPath, RunningCost, Standing};
+pub use extension::{Decision, Identity, PublicPath, Standing};
 #[cfg(feature = "watch")]
 pub use limiter::Watch;
-pub use limiter::{Limiter, LimiterBuilder, LimiterError, Permit};
+pub use limiter::{ClientAddress, Limiter, LimiterBuilder, LimiterError, Permit, SocketPermit};
 pub use matching::{Caller, Explanation, Fault, Label, NoSuchPolicy, ObservedCaller, Skip};
-pub use middleware::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
+pub use middleware::{
+    CountBytesLayer, CountBytesService, CountedBody, RateLimit, RateLimitLayer, ResponseBody,
+    ResponseFuture,
+};
 pub use observer::{Observation, Observed, Observer};
 pub use orders::{Order, OrderKind};
 pub use policies::Policies;
 pub use response::Refusal;
+pub use stream::RunningCost;
 pub use support::{Cursor, DailyUsage, LimitSource, Noted, Page, Usage};
 pub use tower_quota_core::{
     Algorithm, Clock, Cost, Day, InvalidDay, Limit, LimitError, ManualClock, MemoryStore,

@@ -11,8 +11,9 @@ use tower_quota_core::{Algorithm, Limit, MAX_COUNT, OnFailure, Priority, TimeZon
 use super::allowance::{Allowance, Overrides};
 use super::aspect::Breaks::{Always, IfTighter, Never, When};
 use super::aspect::PolicyAspect;
+use super::bytes::CountBytes;
 use super::case::Case;
-use super::file::field::{Field, Read};
+use super::file::field::{Field, Read, Surroundings};
 use super::file::node::Node;
 use super::key::{Key, Missing};
 use super::kind::{
@@ -162,6 +163,13 @@ settings! {
             diff: (Unit, Always),
             builder: [unit(unit: impl Into<String>) = Some(unit.into())];
 
+        /// Whose bodies it counts the bytes of, in place of requests; none by default. The limit is then in bytes.
+        count_bytes: Option<CountBytes> = None,
+            kind: Optional(Keyword([("request", CountBytes::Request), ("response", CountBytes::Response), ("both", CountBytes::Both)])),
+            about: "Count the bytes of bodies, under a limit such as 100MB/day.",
+            only: is_rate,
+            diff: (Unit, Always),
+            builder: [count_bytes(counted: CountBytes) = Some(counted)];
         /// Prices by route. The first that matches counts.
         costs: Vec<Case<u64>> = Vec::new(),
             kind: List(CaseOf { name: "cost", example: "5", value: COST }),
@@ -372,7 +380,11 @@ impl Policy {
             Some(Node::Text(name)) => field.place.clone().in_policy(name),
             _ => field.place.clone(),
         };
-        let field = Field { place, ..*field };
+        let surroundings = Surroundings {
+            counts_bytes: field.get("count_bytes")?.is_some(),
+            ..field.surroundings
+        };
+        let field = Field { place, surroundings, ..*field };
         let policy: Self = table::read(&field, &[])?;
         field.need("name", "\"per-ip\"")?;
         if !policy.is_adaptive() {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tower_quota_core::{Algorithm, Limit, MAX_COUNT, Micros, Period, Rule};
-use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
+use tower_quota_wire::{CONCURRENT_REQUESTS, CONTENT_BYTES, REQUESTS};
 
 use super::allowance::Allowance;
 use super::definition::{Mode, Policy};
@@ -90,6 +90,7 @@ impl Policy {
     pub fn effective_unit(&self) -> &str {
         match self.unit.as_deref() {
             _ if self.is_concurrency() => CONCURRENT_REQUESTS,
+            _ if self.count_bytes.is_some() => CONTENT_BYTES,
             Some(unit) if !unit.eq_ignore_ascii_case(REQUESTS) => unit,
             _ => REQUESTS,
         }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tower_quota_core::{Limit, LimitError, MAX_COUNT};
+use tower_quota_core::{Limit, LimitError, MAX_COUNT, parse_count};
 
 use super::error::{Checked, Place};
 use super::file::field::{Field, Read};
@@ -49,7 +49,7 @@ pub(super) struct Capacity;
 
 impl Kind<u64> for Capacity {
     fn read(&self, field: &Field<'_>) -> Read<u64> {
-        field.count()
+        field.amount(parse_count)
     }
 
     fn check(&self, count: &u64, place: &Place) -> Checked {
@@ -57,7 +57,7 @@ impl Kind<u64> for Capacity {
     }
 
     fn schema(&self, _: Option<&u64>) -> Value {
-        Count(1, MAX_COUNT, "").schema(None::<&u64>)
+        json!({ "type": ["integer", "string"], "minimum": 1, "maximum": MAX_COUNT })
     }
 }
 

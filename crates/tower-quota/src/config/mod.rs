@@ -3,6 +3,7 @@
 
 mod allowance;
 mod aspect;
+mod bytes;
 mod case;
 mod definition;
 mod effective;
@@ -28,6 +29,7 @@ mod when;
 pub(crate) use allowance::StoredAllowance;
 pub use allowance::{Allowance, Overrides};
 pub use aspect::{FileAspect, PolicyAspect};
+pub use bytes::CountBytes;
 pub use case::Case;
 pub use definition::{Mode, Policy};
 pub use error::ConfigError;

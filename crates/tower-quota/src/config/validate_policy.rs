@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use tower_quota_core::{Algorithm, Limit, Period};
 use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
 
+use super::bytes::check_bytes;
 use super::definition::Policy;
 use super::error::{Checked, Place};
 use super::key::{Key, Missing, PLAN, Source, as_read};
@@ -29,6 +30,7 @@ pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) 
     check_prefixes(policy, settings, place)?;
     check_blocked(policy, place)?;
     check_algorithm(policy, place)?;
+    check_bytes(policy, place)?;
     if !policy.limit.is_blocked() {
         check_limit(policy, &policy.limit, &place.setting("limit"))?;
     }
@@ -258,7 +260,7 @@ fn check_costs(
             "set algorithm = \"concurrency\" instead",
         )?;
         place.require(
-            unit == REQUESTS || policy.cost.is_some(),
+            unit == REQUESTS || policy.cost.is_some() || policy.count_bytes.is_some(),
             "this unit needs a `cost`: what a request is charged when nothing else prices it",
         )?;
     }

@@ -51,8 +51,8 @@ pub(super) const ON_FAILURE: Keyword<OnFailure, 3> = Keyword([
     ("closed", OnFailure::Closed),
 ]);
 pub(super) const LIMIT: Custom<Limit> = Custom {
-    schema: || json!({ "type": ["string", "integer"], "examples": ["120/min", "5/15min", "1000/day", "5M/month", "unlimited/month", "blocked", 10] }),
-    ..Custom::text(|field| field.parse(str::parse))
+    schema: || json!({ "type": ["string", "integer"], "examples": ["120/min", "5/15min", "1000/day", "5M/month", "100MB/day", "unlimited/month", "blocked", 10] }),
+    ..Custom::text(|field| field.amount(str::parse))
 };
 /// A policy's own limit can also be `blocked`.
 pub(super) const POLICY_LIMIT: Custom<Limit> = Custom {
@@ -154,7 +154,7 @@ fn check_method(method: &Method, place: &Place) -> Checked {
 fn allowances_schema() -> Value {
     let (limit, burst) = (
         (LIMIT.schema)(),
-        json!({ "type": "integer", "minimum": 1, "maximum": MAX_COUNT, "description": "The bucket's capacity." }),
+        json!({ "type": ["integer", "string"], "minimum": 1, "maximum": MAX_COUNT, "description": "The bucket's capacity." }),
     );
     let with_burst = object(
         Map::from_iter([("limit".into(), limit.clone()), ("burst".into(), burst)]),
@@ -216,11 +216,11 @@ fn allowance(field: &Field<'_>) -> Read<Allowance> {
             let plain = LIMIT.read(&field.need("limit", "\"100/min\"")?)?;
             let Some(burst) = field.get("burst")? else { return Ok(plain.into()) };
             plain
-                .with_burst(burst.count()?)
+                .with_burst(burst.amount(parse_count)?)
                 .map(Allowance::from)
                 .map_err(|error| burst.place.error(error))
         }
-        _ => field.parse(str::parse),
+        _ => field.amount(str::parse),
     }
 }
 

@@ -49,7 +49,11 @@ impl Limiter {
     ) -> Result<Permit, Refusal> {
         let (compiled, caller) = (self.version_with([name].into_iter()), caller.into());
         let deadline = compiled.now() + LONGEST_WAIT.min(patience.into());
-        let found = compiled.matcher.find(name).ok();
+        let found = compiled
+            .matcher
+            .find(name)
+            .ok()
+            .filter(|policy| !compiled.matcher.resolve(&caller, policy).is_exempt());
         let Some((policy, account)) = found
             .and_then(|policy| Some((policy, compiled.matcher.account_of(&caller, policy).ok()?)))
         else {

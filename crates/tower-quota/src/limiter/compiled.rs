@@ -1,7 +1,7 @@
 //! One version of the policies, prepared for requests. A request keeps the one that it began
 //! with, which is what makes a reload atomic.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use tower_quota_core::{
     Charge, Clock, Counters, End, MemoryRecords, Micros, Outcome, Receipt, Records, Reply, Store,
@@ -15,9 +15,11 @@ use crate::orders::{Orders, Switches};
 use crate::policies::{ActivePolicy, Policies};
 use crate::response::{BodyHookSlot, Responder};
 use crate::shedding::{Shedders, Shedding};
+use crate::stream::Balance;
 use crate::telemetry::Telemetry;
 use crate::usage::{Bookkeeper, Books};
 
+use super::Reloadable;
 use super::per_key::{KeyLock, PerKey};
 use super::refund_queue::RefundQueues;
 
@@ -31,6 +33,9 @@ pub(crate) struct Shared {
     pub(crate) clock: Arc<dyn Clock>,
     pub(super) delivery: Arc<Delivery>,
     pub(super) acquire_locks: PerKey<KeyLock>,
+    pub(super) balances: PerKey<Balance>,
+    /// For a socket, which outlives its request.
+    pub(super) limiter: OnceLock<Weak<Reloadable>>,
     pub(super) refund_queues: Arc<RefundQueues>,
     grpc_methods: Arc<GrpcMethods>,
     shedders: Shedders,
@@ -56,6 +61,8 @@ impl Shared {
             clock,
             delivery: Arc::new(Delivery::new(hook)),
             acquire_locks: PerKey::default(),
+            balances: PerKey::default(),
+            limiter: OnceLock::new(),
             refund_queues: Arc::default(),
             grpc_methods: Arc::default(),
             shedders: Shedders::default(),

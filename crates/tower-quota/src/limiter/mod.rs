@@ -5,6 +5,7 @@ mod abandoned;
 mod acquire;
 mod admit;
 mod checks;
+mod client_address;
 mod compiled;
 mod error;
 mod explain;
@@ -16,22 +17,26 @@ mod refund_queue;
 mod reload;
 mod running;
 mod seams;
+mod sent;
 mod settle;
+mod socket;
 mod state;
 mod trailers;
 mod under_orders;
+mod upload;
 #[cfg(feature = "watch")]
 mod watch;
 
 use std::any::Any;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue};
 use tower_quota_core::{Clock, MemoryStore, Store, SystemClock, Tiered};
 
 pub(crate) use self::admit::Decided;
+pub use self::client_address::ClientAddress;
 pub(crate) use self::compiled::Compiled;
 use self::compiled::Shared;
 pub use self::error::LimiterError;
@@ -40,7 +45,9 @@ pub use self::permit::Permit;
 use self::reload::Named;
 pub(crate) use self::reload::Subset;
 pub(crate) use self::running::PendingOutcomes;
+pub use self::socket::SocketPermit;
 pub(crate) use self::state::Asker;
+pub(crate) use self::upload::Upload;
 #[cfg(feature = "watch")]
 pub use self::watch::Watch;
 use crate::events::{Event, EventHook};
@@ -102,12 +109,12 @@ impl LimiterBuilder {
         let shared = Arc::new(Shared::new(store, self.may_be_remote, clock, self.event_hook));
         shared.telemetry.in_force(settings);
         let compiled = Compiled::new(self.policies, <_>::default(), Arc::clone(&shared));
-        let in_force = InForce::new(Arc::new(compiled));
+
         // This also connects to a remote store, so that the first request need not wait for that.
         if tokio::runtime::Handle::try_current().is_ok() {
             drop(shared.records.load_orders());
         }
-        Limiter(Arc::new(Reloadable { in_force, shared, named: Mutex::default() }))
+        Limiter::around(Arc::new(compiled))
     }
 }
 
@@ -121,6 +128,19 @@ impl Limiter {
     pub fn builder(policies: Policies) -> LimiterBuilder {
         let may_be_remote = policies.settings().has_redis();
         LimiterBuilder { policies, clock: None, store: None, may_be_remote, event_hook: None }
+    }
+
+    fn around(compiled: Arc<Compiled>) -> Self {
+        let (shared, in_force) = (Arc::clone(&compiled.shared), InForce::new(compiled));
+        let limiter = Arc::new(Reloadable { in_force, shared, named: Mutex::default() });
+        limiter.shared.limiter.get_or_init(|| Arc::downgrade(&limiter));
+        Self(limiter)
+    }
+
+    /// The limiter that made `compiled`. If every handle to it is gone, nobody can reload it, so a new one does as well.
+    fn of(compiled: &Arc<Compiled>) -> Self {
+        let known = compiled.shared.limiter.get().and_then(Weak::upgrade);
+        known.map_or_else(|| Self::around(Arc::clone(compiled)), Self)
     }
 
     /// The policies in force.

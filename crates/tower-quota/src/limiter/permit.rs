@@ -1,6 +1,7 @@
 //! An admitted request, from the decision until its response begins. [`settle`](super::settle) has the rest.
 
 use std::fmt;
+use std::sync::Arc;
 
 use http::{Extensions, HeaderMap, Response};
 use tower_quota_core::{Answer, Charge, Micros, Outcome, Verdict};
@@ -10,6 +11,7 @@ use super::running::{Running, gather};
 use super::seams::Seats;
 use super::state::{Announced, RequestState};
 use super::trailers::AwaitedStatus;
+use super::upload::Upload;
 use crate::extension::{Decision, Standing};
 use crate::policies::ActivePolicy;
 use crate::response::{Outgoing, Shown};
@@ -45,6 +47,7 @@ pub(super) struct Extras {
     pub(super) seats: Seats,
     pub(super) running: Option<Box<Running>>,
     pub(super) awaited: Option<Box<AwaitedStatus>>,
+    pub(super) upload: Option<Arc<Upload>>,
     /// The gRPC method that was not known to exist has answered.
     pub(super) has_confirmed_method: bool,
     /// For the charges that the request has under other keys of the same policies.

@@ -1,29 +1,55 @@
 //! Paying for a streamed response as its cost grows, and telling the stream what is left.
 
-use std::sync::Mutex;
-use std::task::{Context, Poll};
+use std::sync::{Arc, Mutex};
+use std::task::Context;
 
-use tower_quota_core::{Adjust, BoxFuture, Clock, Cost, Micros, Outcome, Reply};
+use tower_quota_core::{Adjust, BoxFuture, Charge, Clock, Cost, Micros, Outcome, Reply};
 
 use super::seams::Streams;
 use super::state::RequestState;
-use crate::extension::RunningCost;
-use crate::policies::ActivePolicy;
+use crate::policies::{ActivePolicy, SENT};
+use crate::stream::{Draw, RunningCost};
 
 const INTERVAL: Micros = Micros::SECOND;
 
 /// Newer outcomes that a remote store has yet to send, each with the index of its charge.
 pub(crate) type PendingOutcomes = BoxFuture<Vec<(usize, Outcome)>>;
 
+pub(super) type Replies = Vec<(usize, Reply<Outcome>)>;
+
+/// What a response's body has cost so far.
+#[derive(Clone)]
+pub(super) struct Spending {
+    pub(super) cost: Option<RunningCost>,
+    /// Its bytes, if a policy counts them as they go.
+    pub(super) sent: Option<u64>,
+}
+
+impl Spending {
+    /// `None` if the body costs nothing more.
+    pub(super) fn total(&self) -> Option<Cost> {
+        let total = self.cost.as_ref().map(RunningCost::total);
+        match self.sent {
+            Some(sent) => Some(total.unwrap_or_default().with(SENT, sent)),
+            None => total,
+        }
+    }
+}
+
 /// The mutexes are never locked. They only let a body that holds this be `Sync`.
 pub(super) struct Running {
-    cost: RunningCost,
+    spending: Spending,
     pub(super) streams: Streams,
     /// That of the response's head.
     status: u16,
     /// For each charge, what has been spent beyond its cost so far.
     pub(super) paid: Vec<u64>,
+    /// For each charge that limits the running cost.
+    draws: Vec<Option<Arc<Draw>>>,
+    began: Micros,
     due: Micros,
+    /// The quota ran out, and was paid for at once, since the last payment that was due.
+    has_paid_early: bool,
     timer: Option<Mutex<BoxFuture<()>>>,
     /// The standings that were asked for after the last payment.
     standings: Option<Mutex<PendingOutcomes>>,
@@ -31,105 +57,140 @@ pub(super) struct Running {
 
 impl Running {
     pub(super) fn new(
-        cost: RunningCost,
+        spending: Spending,
         streams: Streams,
         status: u16,
         state: &RequestState,
-        outcomes: &[Outcome],
     ) -> Box<Self> {
-        let due = state.compiled.now() + INTERVAL;
-        let running = Self {
-            cost,
+        let (began, charges) = (state.compiled.now(), state.selection.charges.len());
+        Box::new(Self {
+            spending,
             streams,
             status,
-            paid: vec![0; outcomes.len()],
-            due,
+            paid: vec![0; charges],
+            draws: vec![None; charges],
+            began,
+            due: began + INTERVAL,
+            has_paid_early: false,
             timer: None,
             standings: None,
-        };
-        running.set_ceiling(state, outcomes.iter().copied().enumerate());
-        Box::new(running)
+        })
     }
 
-    /// About once a second, spends what the cost has grown beyond the charges that are open.
+    /// Joins the caller's other streams, and pays for a body's `declared` length. The head has to wait for the
+    /// replies, since the standings of the admission leave out all that has been spent since.
+    pub(super) fn begin(
+        &mut self,
+        state: &RequestState,
+        outcomes: &[Outcome],
+        declared: Option<u64>,
+    ) -> Replies {
+        let (compiled, mut replies) = (&state.compiled, Vec::new());
+        let named = self.spending.cost.as_ref().map(RunningCost::total).unwrap_or_default();
+        let whole = declared.map(|length| Cost::new(SENT, length)).unwrap_or_default();
+        for (index, policy, charge) in open_charges(state, outcomes, self.status) {
+            if let Some(cost) = self.spending.cost.as_ref().filter(|_| policy.is_priced_by(&named))
+            {
+                if !policy.rule.shadow {
+                    let balance = compiled.shared.balances.get_or_add(policy, charge.key);
+                    let draw = Arc::new(Draw::new(balance, &policy.unit, charge, &outcomes[index]));
+                    cost.draw_on(Arc::clone(&draw));
+                    replies.push((index, ask(state, charge, &draw)));
+                    self.draws[index] = Some(draw);
+                }
+            } else if let Some(price) = policy.price(&whole, charge) {
+                self.pay_up_to(price, state, index);
+                replies
+                    .extend(policy.is_advertised.then(|| (index, compiled.counters.peek(charge))));
+            }
+        }
+        replies
+    }
+
+    pub(super) fn count_sent(&mut self, bytes: usize) {
+        if let Some(sent) = &mut self.spending.sent {
+            *sent += bytes as u64;
+        }
+    }
+
+    /// About once a second, spends what the cost has grown beyond the charges that are open. Once the quota has run
+    /// out it does so at once, so that the store admits no further stream.
     pub(super) fn poll(
         &mut self,
         state: &RequestState,
         outcomes: &[Outcome],
         cx: &mut Context<'_>,
     ) {
-        if self.poll_due(&*state.compiled.shared.clock, cx) {
-            self.pay(state, outcomes);
+        let is_due = self.poll_due(&*state.compiled.shared.clock, cx);
+        let has_run_out = || self.spending.cost.as_ref().is_some_and(RunningCost::has_run_out);
+        if is_due || !self.has_paid_early && has_run_out() {
+            self.has_paid_early = !is_due;
+            self.pay(state, outcomes, is_due);
         }
         let asked = self.standings.as_mut().and_then(|standings| standings.get_mut().ok());
-        if let Some(Poll::Ready(standings)) = asked.map(|standings| standings.as_mut().poll(cx)) {
+        if asked.is_some_and(|standings| standings.as_mut().poll(cx).is_ready()) {
             self.standings = None;
-            self.set_ceiling(state, standings.into_iter());
         }
     }
 
     pub(super) fn total(&self) -> Cost {
-        self.cost.total()
+        self.spending.total().unwrap_or_default()
     }
 
     /// Whether it is the price under `policy`. One that counts only failures has none while the stream goes well.
     pub(super) fn pays_for(&self, policy: &ActivePolicy) -> bool {
-        policy.counts(self.status) && self.total().get(&policy.unit).is_some()
+        policy.counts(self.status) && policy.is_priced_by(&self.total())
     }
 
-    /// The body has ended. Returns the total.
+    /// The body has ended. Gives back what was paid for bytes that were never sent, and returns the total.
     pub(super) fn finish(&mut self, state: &RequestState, outcomes: &[Outcome]) -> Cost {
-        let total = self.cost.total();
-        state.compiled.matcher.warn_of_unknown_units(&total);
+        for draw in self.draws.iter().flatten() {
+            draw.stop();
+        }
+        let (compiled, total) = (&state.compiled, self.total());
+        compiled.matcher.warn_of_unknown_units(&total);
+        for (index, policy, charge) in open_charges(state, outcomes, self.status) {
+            let owed = policy.price(&total, charge).map(|price| price.saturating_sub(charge.cost));
+            if let Some(owed) = owed.filter(|&owed| owed < self.paid[index]) {
+                let amount = std::mem::replace(&mut self.paid[index], owed) - owed;
+                let (mut settled, age) = (*charge, compiled.now() - self.began);
+                settled.refundable = false;
+                drop(compiled.counters.adjust(&settled, Adjust::Refund { amount, age }));
+            }
+        }
         state.streamed(outcomes, &mut self.streams, &total);
         total
     }
 
-    fn pay(&mut self, state: &RequestState, outcomes: &[Outcome]) {
-        let (RequestState { compiled, selection, .. }, total, mut peeks) =
-            (state, self.cost.total(), Vec::new());
-        for (index, (charge, outcome)) in selection.charges.iter().zip(outcomes).enumerate() {
-            let price = total.get(&compiled.policies[charge.policy].unit);
-            let is_open =
-                outcome.receipt.is_some() && compiled.policies[charge.policy].counts(self.status);
-            let Some(price) = price.filter(|_| is_open) else { continue };
-            let owed = price.saturating_sub(charge.cost).saturating_sub(self.paid[index]);
-            if owed > 0 {
-                drop(compiled.counters.adjust(charge, Adjust::spend(owed)));
-                self.paid[index] += owed;
-                drop(state.ended((charge, outcome), price, None));
+    fn pay(&mut self, state: &RequestState, outcomes: &[Outcome], is_due: bool) {
+        let (total, mut peeks) = (self.total(), Vec::new());
+        let asks = is_due && self.spending.cost.as_ref().is_some_and(RunningCost::is_watched);
+        for (index, policy, charge) in open_charges(state, outcomes, self.status) {
+            let Some(price) = policy.price(&total, charge) else { continue };
+            if self.pay_up_to(price, state, index) {
+                drop(state.ended((charge, &outcomes[index]), price, None));
             }
-            peeks.extend(self.cost.is_watched().then(|| (index, compiled.counters.peek(charge))));
+            let draw = self.draws[index].as_ref().filter(|_| asks);
+            peeks.extend(draw.map(|draw| (index, ask(state, charge, draw))));
         }
         state.streamed(outcomes, &mut self.streams, &total);
-        self.standings = (!peeks.is_empty()).then(|| gather(peeks).into());
+        if !peeks.is_empty() {
+            self.standings = Some(gather(peeks).into());
+        }
     }
 
-    /// The standings count all that has been paid. With none, as in an outage, the old ceiling stays.
-    fn set_ceiling(&self, state: &RequestState, standings: impl Iterator<Item = (usize, Outcome)>) {
-        let (total, mut ceiling) = (self.cost.total(), Cost::default());
-        for (index, outcome) in standings {
-            let charge = &state.selection.charges[index];
-            let policy = &state.compiled.policies[charge.policy];
-            let Some(standing) = outcome
-                .standing
-                .filter(|_| !policy.rule.shadow && total.get(&policy.unit).is_some())
-            else {
-                continue;
-            };
-            let most = match () {
-                () if state.is_forbidden(charge) => 0,
-                () if charge.limit.is_unlimited() => u64::MAX,
-                () => {
-                    charge.cost.saturating_add(self.paid[index]).saturating_add(standing.remaining)
-                }
-            };
-            let most = ceiling.get(&policy.unit).map_or(most, |other| other.min(most));
-            ceiling = ceiling.with(policy.unit.clone(), most);
+    /// Returns whether anything was owed.
+    fn pay_up_to(&mut self, price: u64, state: &RequestState, index: usize) -> bool {
+        let charge = &state.selection.charges[index];
+        let owed = price.saturating_sub(charge.cost).saturating_sub(self.paid[index]);
+        let spend = || drop(state.compiled.counters.adjust(charge, Adjust::spend(owed)));
+        match &self.draws[index] {
+            _ if owed == 0 => return false,
+            Some(draw) => draw.pay(owed, spend),
+            None => spend(),
         }
-        if ceiling != Cost::default() {
-            self.cost.set_ceiling(ceiling);
-        }
+        self.paid[index] += owed;
+        true
     }
 
     /// Whether it is time to pay. The task is woken when it next is, should the stream be idle then.
@@ -150,8 +211,37 @@ impl Running {
     }
 }
 
+impl Drop for Running {
+    fn drop(&mut self) {
+        for (draw, &paid) in self.draws.iter().zip(&self.paid) {
+            if let Some(draw) = draw {
+                draw.close(paid);
+            }
+        }
+    }
+}
+
+/// The charges that have not ended and that a response with `status` keeps, each with its index.
+fn open_charges<'a>(
+    state: &'a RequestState,
+    outcomes: &'a [Outcome],
+    status: u16,
+) -> impl Iterator<Item = (usize, &'a ActivePolicy, &'a Charge)> {
+    state.selection.charges.iter().enumerate().filter_map(move |(index, charge)| {
+        let policy = &*state.compiled.policies[charge.policy];
+        (outcomes[index].receipt.is_some() && policy.counts(status))
+            .then_some((index, policy, charge))
+    })
+}
+
+/// Brings what a stream may still spend up to date.
+fn ask(state: &RequestState, charge: &Charge, draw: &Draw) -> Reply<Outcome> {
+    draw.set_forbidden(state.forbidden(charge, charge.limit.into()).is_some());
+    draw.ask(|| state.compiled.counters.peek(charge))
+}
+
 /// A reply that fails is left out, so the older standing stays.
-pub(super) fn gather(replies: Vec<(usize, Reply<Outcome>)>) -> PendingOutcomes {
+pub(super) fn gather(replies: Replies) -> PendingOutcomes {
     Box::pin(async {
         let mut outcomes = Vec::new();
         for (index, reply) in replies {

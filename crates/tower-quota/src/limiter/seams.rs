@@ -5,7 +5,7 @@
 //! | `is_outdated`, `awaits_orders`, `banned_everywhere` | Around matching | Switch a mode, wait, or forbid | orders |
 //! | `adjust` | Before the store | Change a limit, or forbid | orders |
 //! | `enter`, `free_seats` | After the store, and at the response | Delay or shed | shedding |
-//! | `decided`, `answered`, `streamed`, `settled`, `ended` | After the decision, and at the end | Only watch | usage, events |
+//! | `decided`, `answered`, `streamed`, `uploaded`, `settled`, `ended` | After the decision, and at the end | Only watch | usage, events |
 //!
 //! An observer from outside the crate watches the whole decision, in [`observed`](super::observed).
 
@@ -15,8 +15,9 @@ use tower_quota_core::{Answer, Charge, Cost, Outcome, Reply};
 use super::admit::{Decided, ask_store, resolved};
 use super::permit::Permit;
 use super::state::{RequestState, Unannounced};
+use crate::config::Allowance;
 use crate::extension::Answered;
-use crate::matching::{Account, Banned, Head};
+use crate::matching::{Account, Banned, Forbidden, Head};
 use crate::response::Refusal;
 use crate::shedding::route_of;
 pub(super) use crate::shedding::{Arrivals, Seats};
@@ -108,9 +109,9 @@ impl RequestState {
         self.compiled.orders.adjust(account.charge, account.allowance).ok()?
     }
 
-    /// Whether the caller of an admitted charge has been banned or blocked since.
-    pub(super) fn is_forbidden(&self, charge: &Charge) -> bool {
-        self.compiled.orders.adjust(*charge, charge.limit.into()).is_err()
+    /// Why the caller of a charge is refused now, whatever it has spent.
+    pub(super) fn forbidden(&self, charge: &Charge, allowance: Allowance) -> Option<Forbidden> {
+        self.compiled.orders.adjust(*charge, allowance).err()
     }
 
     #[inline]
@@ -136,8 +137,13 @@ impl RequestState {
         self.compiled.books.streamed(&self.selection, outcomes, streams, total);
     }
 
-    /// The request is over with no response, at this price in each unit.
-    pub(super) fn settled(&self, outcomes: &[Outcome], price: impl Fn(&str) -> Option<u64>) {
+    /// The request's body has had `bytes` more than it was charged for.
+    pub(super) fn uploaded(&self, outcomes: &[Outcome], bytes: u64) {
+        self.compiled.books.uploaded(&self.selection, outcomes, bytes);
+    }
+
+    /// The request is over with no response, at this price for each charge.
+    pub(super) fn settled(&self, outcomes: &[Outcome], price: impl Fn(&Charge) -> Option<u64>) {
         self.compiled.books.settled(&self.selection, outcomes, price);
     }
 

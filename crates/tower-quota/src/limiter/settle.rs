@@ -2,30 +2,38 @@
 
 use std::task::Context;
 
+use bytes::Bytes;
 use http::{Extensions, HeaderMap, Response, StatusCode};
-use tower_quota_core::{Adjust, Answer, Cost, End, Micros, Outcome, Reply};
+use http_body::Frame;
+use tower_quota_core::{Adjust, Answer, Charge, Cost, End, Micros, Outcome, Reply};
 use tower_quota_wire::{Grpc, effective_status};
 
 use super::permit::{Permit, Stage, delay};
-use super::running::{PendingOutcomes, Running, gather};
+use super::running::{PendingOutcomes, Replies, Running, Spending, gather};
 use super::seams::{Streams, is_billed_at_end};
+use super::sent::Sent;
 use super::state::RequestState;
-use crate::extension::{Answered, RunningCost};
+use crate::extension::Answered;
+use crate::policies::{ActivePolicy, SENT};
 use crate::response::Refusal;
+use crate::stream::RunningCost;
+
+/// The final price of a charge, if it is not what was charged.
+type Price<'a> = &'a dyn Fn(&ActivePolicy, &Charge) -> Option<u64>;
 
 impl Permit {
     /// Gives each charge whose unit `cost` names that final price, and keeps the others as they are.
     pub fn settle_with(mut self, cost: &Cost) {
         self.state.compiled.matcher.warn_of_unknown_units(cost);
-        self.settle_all(&|unit| cost.get(unit));
+        self.settle_all(&|policy, charge| policy.price(cost, charge));
     }
 
     /// Replaces each charge by its final price. 0 refunds it.
     pub fn settle(mut self, price: u64) {
-        self.settle_all(&|_| Some(price));
+        self.settle_all(&|_, _| Some(price));
     }
 
-    fn settle_all(&mut self, price: &dyn Fn(&str) -> Option<u64>) {
+    fn settle_all(&mut self, price: Price<'_>) {
         if let Some(further) = self.further() {
             further.settle_all(price);
         }
@@ -34,7 +42,10 @@ impl Permit {
 
     /// Ends the charges whose price the response's status and `Cost` decide.
     #[inline]
-    pub(crate) fn settle_by<B>(&mut self, response: &Response<B>) -> Option<PendingOutcomes> {
+    pub(crate) fn settle_by<B: 'static>(
+        &mut self,
+        response: &Response<B>,
+    ) -> Option<PendingOutcomes> {
         let extensions = response.extensions();
         let names_no_price =
             || extensions.get::<Cost>().is_none() && extensions.get::<RunningCost>().is_none();
@@ -46,7 +57,12 @@ impl Permit {
             self.stage = Stage::Over;
             return None;
         }
-        self.settle_each_charge(response.status(), response.headers(), extensions)
+        self.settle_each_charge(
+            response.status(),
+            response.headers(),
+            extensions,
+            self.sent_with(response),
+        )
     }
 
     fn settle_each_charge(
@@ -54,6 +70,7 @@ impl Permit {
         status: StatusCode,
         headers: &HeaderMap,
         extensions: &Extensions,
+        sent: Sent,
     ) -> Option<PendingOutcomes> {
         if !self.state.handler_ran() {
             // A handler that answers although its sub-request was refused has run.
@@ -64,13 +81,24 @@ impl Permit {
             self.state.start();
         }
         if let Some(further) = self.further() {
-            drop(further.settle_each_charge(status, headers, extensions));
+            drop(further.settle_each_charge(status, headers, extensions, sent));
         }
         self.count_admission();
         self.stage = Stage::Priced;
-        let (cost, running) = (extensions.get::<Cost>(), extensions.get::<RunningCost>());
-        let (so_far, meant) = (running.map(RunningCost::total), effective_status(status, headers));
+        let (own, cost) = (extensions.get::<Cost>(), extensions.get::<RunningCost>().cloned());
+        let (with_bytes, spending, declared) = match sent {
+            Sent::Uncounted => (None, Spending { cost, sent: None }, None),
+            Sent::Known(length) => (
+                Some(own.cloned().unwrap_or_default().with(SENT, length)),
+                Spending { cost, sent: None },
+                None,
+            ),
+            Sent::Streamed(declared) => (None, Spending { cost, sent: Some(0) }, declared),
+        };
+        let (cost, so_far, meant) =
+            (with_bytes.as_ref().or(own), spending.total(), effective_status(status, headers));
         let answer = Answered { cost, running: so_far.as_ref(), ..Answered::with_status(meant) };
+        self.warn_of_slots_left_behind(status);
         self.free_seats(meant);
         if let Some(cost) = cost {
             self.state.compiled.matcher.warn_of_unknown_units(cost);
@@ -84,18 +112,27 @@ impl Permit {
             |policy| awaited.as_ref().is_none_or(|awaited| !awaited.policies.contains(&policy));
         let answer = Answered { concerns: &concerns, ..answer };
         let streams = self.bill(answer);
-        if let Some(cost) = running {
-            self.extras().running =
-                Some(Running::new(cost.clone(), streams, meant, &self.state, &self.outcomes));
+        if let Some(upload) = self.upload().filter(|_| meant < 400) {
+            upload.begin_billing();
         }
-        let pending = self.end_answered(answer);
+        let mut replies = self.end_answered(answer);
+        if so_far.is_some() {
+            let mut running = Running::new(spending, streams, meant, &self.state);
+            for (index, reply) in running.begin(&self.state, &self.outcomes, declared) {
+                match reply {
+                    Answer::Ready(newer) => self.update(newer.map(|newer| (index, newer))),
+                    reply => replies.push((index, reply)),
+                }
+            }
+            self.extras().running = Some(running);
+        }
         if awaited.is_some() {
             self.extras().awaited = awaited;
         }
-        if running.is_none() && !self.needed_until_body_ends() {
+        if so_far.is_none() && !self.needed_until_body_ends() {
             self.stage = Stage::Over;
         }
-        pending
+        (!replies.is_empty()).then(|| gather(replies))
     }
 
     /// Tells the ledger of an answer, and returns what is billed later.
@@ -110,19 +147,20 @@ impl Permit {
     }
 
     /// Ends the charges that an answer prices. Returns the standings that a remote store has yet to send.
-    pub(super) fn end_answered(&mut self, answer: Answered<'_>) -> Option<PendingOutcomes> {
+    pub(super) fn end_answered(&mut self, answer: Answered<'_>) -> Replies {
         let (is_confirmed, mut pending) = (self.has_confirmed_method(), Vec::new());
         for index in 0..self.outcomes.len() {
             let charge = &self.state.selection.charges[index];
             let policy = &self.state.compiled.policies[charge.policy];
             let price = match policy.counts(answer.status) {
                 _ if charge.is_slot() || !(answer.concerns)(charge.policy) => continue,
-                true if answer.streams(&policy.unit) => continue,
-                true => answer.price(&policy.unit).unwrap_or(charge.cost),
+                true if answer.streams(policy) => continue,
+                true => answer.price(policy, charge).unwrap_or(charge.cost),
                 false => 0,
             };
             // A shadow policy may not delay a response, and a hidden one has no need to.
-            let is_shown = policy.is_advertised && price != charge.cost;
+            let has_uploaded = policy.counts_request_bytes() && self.upload().is_some();
+            let is_shown = policy.is_advertised && (price != charge.cost || has_uploaded);
             let (reply, is_shown) =
                 match is_confirmed.then(|| self.move_to_own_method(index, price)).flatten() {
                     Some(reply) => (Some(reply), true),
@@ -134,7 +172,7 @@ impl Permit {
                 _ => {}
             }
         }
-        (!pending.is_empty()).then(|| gather(pending))
+        pending
     }
 
     /// Moves a charge from a gRPC service's shared key to that of the method which has now answered.
@@ -194,6 +232,17 @@ impl Permit {
         }
     }
 
+    /// The body has given this frame.
+    pub(crate) fn watch(&mut self, frame: &Frame<Bytes>) {
+        if let Some(further) = self.further() {
+            further.watch(frame);
+        }
+        if let Some(running) = self.extras.as_mut().and_then(|extras| extras.running.as_mut()) {
+            running.count_sent(frame.data_ref().map_or(0, Bytes::len));
+        }
+        self.watch_for_status(frame);
+    }
+
     pub(super) fn running_total(&self) -> Option<Cost> {
         self.running().map(Running::total)
     }
@@ -225,20 +274,25 @@ impl Permit {
         self.state.ended((charge, &self.outcomes[index]), price.saturating_add(paid), reply)
     }
 
-    /// Ends all that is open. With no `price` in its unit, a charge stays as it is.
-    fn end_all(&mut self, price: impl Fn(&str) -> Option<u64>) {
+    /// Ends all that is open. With no `price`, a charge stays as it is.
+    fn end_all(&mut self, price: Price<'_>) {
         // Whoever asked for a permit in a handler lets go of it when the work is done.
         if self.state.in_handler {
             self.free_seats(200);
         }
         if std::mem::replace(&mut self.stage, Stage::Over) == Stage::Admitted {
             self.count_admission();
-            self.state.settled(&self.outcomes, &price);
+            self.state.settled(&self.outcomes, |charge| {
+                let policy = &self.state.compiled.policies[charge.policy];
+                // An upload whose client has gone is billed as one that failed.
+                let is_unbilled = policy.definition.count_bytes.is_some() && !self.state.in_handler;
+                price(policy, charge).or(is_unbilled.then_some(0))
+            });
         }
         for index in 0..self.outcomes.len() {
             let charge = &self.state.selection.charges[index];
             let paid = self.running().map_or(0, |running| running.paid[index]);
-            let price = price(&self.state.compiled.policies[charge.policy].unit);
+            let price = price(&self.state.compiled.policies[charge.policy], charge);
             self.end(index, price.map_or(charge.cost, |price| price.saturating_sub(paid)));
         }
     }
@@ -273,12 +327,13 @@ impl Permit {
             return self.take_back();
         }
         self.further();
+        self.hand_slots_to_socket();
         self.give_up_on_status();
         self.excuse_unanswered();
         let running = self.extras.as_mut().and_then(|extras| extras.running.as_mut());
         match running.map(|running| running.finish(&self.state, &self.outcomes)) {
-            Some(total) => self.end_all(|unit| total.get(unit)),
-            None => self.end_all(|_| None),
+            Some(total) => self.end_all(&|policy, charge| policy.price(&total, charge)),
+            None => self.end_all(&|_, _| None),
         }
     }
 

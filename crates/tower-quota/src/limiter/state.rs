@@ -2,7 +2,7 @@
 //! refunds the outer charges, and the headers are written once.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use http::Extensions;
 use triomphe::UniqueArc;
@@ -11,6 +11,7 @@ use super::abandoned::Abandoned;
 use super::compiled::Compiled;
 use super::in_force::Handle;
 use super::seams::Arrivals;
+use super::socket::Slots;
 use super::{Limiter, Subset};
 use crate::lock;
 use crate::matching::Selection;
@@ -57,6 +58,8 @@ pub(super) struct Reports {
     /// What the inner layers have for the headers, in file order.
     shown: Vec<Shown>,
     pub(super) abandoned: Option<Box<Abandoned>>,
+    /// Where the request's slots go when its response ends.
+    pub(super) socket: Option<Weak<Slots>>,
 }
 
 impl RequestState {

@@ -38,7 +38,7 @@ impl Permit {
             .filter(|&index| {
                 let policy = &self.state.compiled.policies[index];
                 // A stream that is paid for as it goes keeps what it has spent.
-                policy.goes_by_status() && !(policy.counts(OK) && answer.streams(&policy.unit))
+                policy.goes_by_status() && !(policy.counts(OK) && answer.streams(policy))
             })
             .peekable();
         policies.peek()?;
@@ -50,10 +50,7 @@ impl Permit {
         }))
     }
 
-    pub(crate) fn watch_for_status(&mut self, frame: &Frame<Bytes>) {
-        if let Some(further) = self.further() {
-            further.watch_for_status(frame);
-        }
+    pub(super) fn watch_for_status(&mut self, frame: &Frame<Bytes>) {
         let Some(mut awaited) = self.take_awaited() else { return };
         let had_message = awaited.ending.has_message();
         let status = match frame.data_ref() {
@@ -121,7 +118,7 @@ impl Permit {
                 (&self.state.compiled, &self.state.compiled.policies[charge.policy]);
             if policy.counts(status) {
                 charge.refundable = false;
-                let price = cost.get(&policy.unit).unwrap_or(charge.cost);
+                let price = policy.price(&cost, &charge).unwrap_or(charge.cost);
                 drop(compiled.counters.adjust(&charge, Adjust::spend(price)));
             }
         }

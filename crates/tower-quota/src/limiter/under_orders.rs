@@ -3,13 +3,15 @@
 
 use std::sync::Arc;
 
-use tower_quota_core::Answer;
+use tower_quota_core::{Answer, Charge};
 
 use super::Limiter;
 use super::admit::{Decided, ask, resolved};
 use super::in_force::Handle;
 use super::state::{Asker, RequestState, Unannounced};
-use crate::matching::{Caller, Head, OwnedHead, Selection};
+use crate::config::Allowance;
+use crate::matching::{Caller, Forbidden, Head, OwnedHead, Selection};
+use crate::response::Refusal;
 
 impl Limiter {
     #[inline(never)]
@@ -84,5 +86,20 @@ impl Limiter {
         if state.is_outdated() && !state.outers().any(|outer| state.shares_limiter(outer)) {
             state.compiled = Handle::new(self.switched());
         }
+    }
+}
+
+impl RequestState {
+    /// The 403 for the caller of `charge`, if it is banned or blocked now.
+    pub(super) fn refusal_if_forbidden(
+        &self,
+        charge: &Charge,
+        allowance: Allowance,
+    ) -> Option<Refusal> {
+        let policy = &self.compiled.policies[charge.policy];
+        let why = self
+            .forbidden(charge, allowance)
+            .filter(|&why| policy.refuses_forbidden(why == Forbidden::Blocked))?;
+        self.compiled.responder.forbidden(charge.policy, why)
     }
 }

@@ -2,44 +2,67 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 use tower_quota_core::{KeyHash, KeyPart};
 
 use super::label::Label;
-use super::request::Value;
+use super::request::{OwnedHead, Value};
 use super::select::Facts;
 use super::selection::KeyParts;
 use super::selector::Selector;
 use super::skip::{Fault, Skip};
 use crate::config::{Allowance, Key, Policy, Source, as_read};
+use crate::extension::Identity;
 
 /// Whose quota is meant: a value for each part of the policy's key but `global`, in order.
 ///
 /// Text and addresses convert to it. `Caller::default()` has no part, as a `global` key needs.
+///
+/// So does an [`&Identity`](Identity). It gives each identity in the key its value, and brings its plan, its own limit
+/// and its billing day. Add the address with [`and`](Self::and) if a key may need it. For a `manual` key, it stands for
+/// its one value besides `plan`.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Caller {
-    parts: SmallVec<[Part; 2]>,
-    plan: Option<String>,
-    limit: Option<Allowance>,
+    pub(super) parts: SmallVec<[Part; 2]>,
+    /// What gives the plan, the limit and the dates that are not set here.
+    pub(super) terms: Option<Arc<Identity>>,
+    /// It stands for a request that the policy is not for.
+    pub(super) is_exempt: bool,
+    pub(super) plan: Option<String>,
+    pub(super) limit: Option<Allowance>,
     cost: Option<u64>,
-    billing_day: Option<u8>,
+    pub(super) billing_day: Option<u8>,
 }
 
 #[derive(Clone)]
-enum Part {
+pub(super) enum Part {
     Text(String),
     Address(IpAddr),
     /// The whole key, which support has found by a fingerprint.
     Known(Box<(KeyHash, Label)>),
+    // These two stand for values that depend on the policy, and `Matcher::resolve` replaces them.
+    Identity(Arc<Identity>),
+    Request(Arc<OwnedHead>),
+    /// As it was read from a request.
+    Read(KeyPart<'static>),
+    /// Why there is no key.
+    Skip(Box<Skip>),
 }
 
 impl Caller {
     /// Adds the next part of a compound key.
     pub fn and(mut self, next: impl Into<Self>) -> Self {
-        self.parts.extend(next.into().parts);
-        self
+        let next = next.into();
+        self.parts.extend(next.parts);
+        Self { terms: self.terms.or(next.terms), ..self }
+    }
+
+    /// Takes the plan, the own limit and the billing day from `identity`, and nothing for the key.
+    pub fn terms_of(self, identity: &Identity) -> Self {
+        Self { terms: Some(Arc::new(identity.clone())), ..self }
     }
 
     /// The plan that selects the limit; none by default. One that the policy does not list, such as
@@ -79,6 +102,14 @@ impl Caller {
         Self::of(Part::Known(Box::new((key, label))))
     }
 
+    pub(crate) fn of_request(request: Arc<OwnedHead>) -> Self {
+        Self::of(Part::Request(request))
+    }
+
+    pub(crate) fn is_exempt(&self) -> bool {
+        self.is_exempt
+    }
+
     pub(crate) fn known(&self) -> Option<(KeyHash, &Label)> {
         if let [Part::Known(known)] = &self.parts[..] { Some((known.0, &known.1)) } else { None }
     }
@@ -87,8 +118,14 @@ impl Caller {
     pub(crate) fn named_texts(&self, names: impl Iterator<Item = String>) -> Vec<(String, String)> {
         let named = |(part, name): (&Part, String)| match part {
             Part::Text(text) => vec![(name, text.clone())],
-            Part::Address(address) => vec![(Key::Ip.name().to_owned(), address.to_string())],
+            Part::Read(KeyPart::Value(value)) => {
+                vec![(name, String::from_utf8_lossy(value).into_owned())]
+            }
+            Part::Address(address) | Part::Read(KeyPart::Address(address)) => {
+                vec![(Key::Ip.name().to_owned(), address.to_string())]
+            }
             Part::Known(known) => known.1.0.clone(),
+            Part::Identity(_) | Part::Request(_) | Part::Skip(_) => Vec::new(),
         };
         self.parts.iter().zip(names).flat_map(named).collect()
     }
@@ -116,10 +153,13 @@ impl Caller {
 
 impl Facts for Caller {
     fn applies(&self, _: &Selector) -> Result<(), Skip> {
-        Ok(())
+        if self.is_exempt { Err(Skip::Exempt) } else { Ok(()) }
     }
 
     fn key<'a>(&'a self, selector: &'a Selector, key: &mut KeyParts<'a>) -> Result<(), Skip> {
+        if let [Part::Skip(skip)] = &self.parts[..] {
+            return Err(Skip::clone(skip));
+        }
         let names = selector.policy.definition.key.iter().enumerate();
         let mut names: SmallVec<[_; 2]> = names.filter(|(_, name)| **name != Key::Global).collect();
         if selector.policy.definition.key == [Key::Manual] {
@@ -131,7 +171,10 @@ impl Facts for Caller {
         for ((index, name), part) in names.into_iter().zip(&self.parts) {
             key.push(match part {
                 Part::Address(address) => KeyPart::Address(selector.prefixes.key(*address)),
-                Part::Known(_) => return Err(Fault::WrongCaller.into()),
+                Part::Read(part) => part.clone(),
+                Part::Known(_) | Part::Identity(_) | Part::Request(_) | Part::Skip(_) => {
+                    return Err(Fault::WrongCaller.into());
+                }
                 Part::Text(text) if *name == Key::Ip && text.parse::<IpAddr>().is_err() => {
                     return Err(Fault::WrongCaller.into());
                 }
@@ -189,6 +232,19 @@ impl From<&String> for Caller {
 impl From<IpAddr> for Caller {
     fn from(address: IpAddr) -> Self {
         Self::of(Part::Address(address))
+    }
+}
+
+impl From<&Identity> for Caller {
+    fn from(identity: &Identity) -> Self {
+        identity.clone().into()
+    }
+}
+
+impl From<Identity> for Caller {
+    fn from(identity: Identity) -> Self {
+        let identity = Arc::new(identity);
+        Self { terms: Some(Arc::clone(&identity)), ..Self::of(Part::Identity(identity)) }
     }
 }
 

@@ -33,6 +33,8 @@ pub(super) struct RequestFacts<'a> {
     pub(super) has_unconfirmed_method: Cell<bool>,
     /// Makes keys as they would be if the method were known to exist.
     pub(super) assumes_method_exists: Cell<bool>,
+    /// A charge is for a body that may be longer than it has said.
+    pub(super) is_open_ended: Cell<bool>,
 }
 
 impl<'a> RequestFacts<'a> {
@@ -57,6 +59,7 @@ impl<'a> RequestFacts<'a> {
             readings: Readings::default(),
             has_unconfirmed_method: false.into(),
             assumes_method_exists: false.into(),
+            is_open_ended: false.into(),
         }
     }
 
@@ -132,6 +135,20 @@ impl<'a> RequestFacts<'a> {
     #[inline(always)]
     fn address(&self, selector: &Selector) -> Result<KeyPart<'a>, Fault> {
         Ok(selector.address_key(self.client()?))
+    }
+
+    /// The request's length, unless the app gives its `own`, and one for the first byte of the response.
+    fn bytes(&self, selector: &Selector, own: Option<u64>) -> Result<u64, Fault> {
+        let length = match own {
+            _ if !selector.policy.counts_request_bytes() => 0,
+            Some(own) => own,
+            None => {
+                let (length, is_open_ended) = self.request.head.body_bytes()?;
+                self.is_open_ended.set(is_open_ended);
+                length
+            }
+        };
+        Ok(length.saturating_add(selector.policy.counts_response_bytes().into()))
     }
 
     fn route<'p>(&'p self, selector: &'p Selector) -> Result<&'p str, Fault> {
@@ -272,6 +289,7 @@ impl Facts for RequestFacts<'_> {
     fn cost(&self, selector: &Selector) -> Result<u64, Fault> {
         let usual = selector.policy.definition.effective_cost();
         match self.cost.and_then(|cost| cost.get(&selector.policy.unit)) {
+            own if selector.policy.definition.count_bytes.is_some() => self.bytes(selector, own),
             Some(cost) => Ok(cost),
             None if selector.costs.is_empty() => Ok(usual),
             None => self.choose(selector, &selector.costs, usual, u64::max),

@@ -10,12 +10,14 @@ mod label;
 mod observed;
 mod readings;
 mod request;
+mod resolve;
 mod select;
 mod selection;
 mod selector;
 mod skip;
 
 use std::collections::HashSet;
+use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
@@ -29,18 +31,18 @@ pub use self::label::Label;
 pub(crate) use self::label::{Fingerprint, part_names};
 pub(crate) use self::observed::KeySource;
 pub use self::observed::ObservedCaller;
-use self::request::ClientFinder;
-pub(crate) use self::request::{Head, OwnedHead};
+pub(crate) use self::request::{BodyLength, Head, Measured, OwnedHead};
+use self::request::{ClientFinder, View};
 pub use self::select::Explanation;
 pub(crate) use self::select::{Refunds, Scope, Unmatched};
-pub(crate) use self::selection::{Account, Charges, Selection};
+pub(crate) use self::selection::{Account, Charges, MethodKind, Selection};
 pub(crate) use self::selector::{Needs, Selector};
 pub(crate) use self::skip::Forbidden;
 pub use self::skip::{Fault, NoSuchPolicy, Skip};
 use crate::config::{Settings, Source};
 use crate::extension::Identity;
 use crate::lock;
-use crate::policies::ActivePolicy;
+use crate::policies::{ActivePolicy, SENT};
 use crate::syntax::pattern::Index;
 
 /// The most warnings that are remembered, in case an app makes up names without end.
@@ -95,9 +97,15 @@ impl Matcher {
         found.ok_or_else(|| NoSuchPolicy::new(name, self.policies().map(ActivePolicy::name)))
     }
 
+    /// The address that the policies go by, or why there is none.
+    pub(crate) fn client_address(&self, head: &Head<'_>) -> Result<IpAddr, Fault> {
+        let view = View::new(head, &self.finder);
+        view.client().map(|client| client.address()).ok_or_else(|| view.no_client())
+    }
+
     /// A misspelt unit would otherwise leave a policy at its fixed price in silence.
     pub(crate) fn warn_of_unknown_units(&self, cost: &Cost) {
-        for (unit, _) in cost.iter() {
+        for (unit, _) in cost.iter().filter(|&(unit, _)| unit != SENT) {
             let priced = |policy: &ActivePolicy| {
                 !policy.is_concurrency() && policy.unit.eq_ignore_ascii_case(unit)
             };
@@ -117,7 +125,7 @@ impl Matcher {
         }
     }
 
-    fn first_warning(&self, kind: &str, name: &str) -> bool {
+    pub(crate) fn first_warning(&self, kind: &str, name: &str) -> bool {
         let mut warned = lock(&self.warned);
         warned.len() < MAX_WARNINGS && warned.insert(format!("{kind} {name}"))
     }

@@ -67,7 +67,8 @@ impl Matcher {
             (KeySource::Checks(checks), selector) => {
                 let selector = selector?;
                 let is_own = |name: &str| name.eq_ignore_ascii_case(selector.policy.name());
-                key(&checks.iter().find(|(name, _)| is_own(name))?.1, selector)
+                let (_, caller) = checks.iter().find(|(name, _)| is_own(name))?;
+                key(&*self.resolve(caller, &selector.policy), selector)
             }
             (KeySource::Kept(kept), Some(selector)) => {
                 let own = kept.keys.iter().find(|(name, _)| *name == selector.policy.name_hash);

@@ -10,7 +10,7 @@ use super::caller::Caller;
 use super::facts::RequestFacts;
 use super::grpc_methods::UnconfirmedGrpcMethod;
 use super::request::{Head, Value, View};
-use super::selection::{Account, KeyParts, Selection};
+use super::selection::{Account, KeyParts, MethodKind, Selection};
 use super::selector::Selector;
 use super::skip::{Fault, Skip};
 use crate::config::{Allowance, Source};
@@ -125,6 +125,7 @@ impl Matcher {
         }
         if scope.refunds != Refunds::Nobody || !selection.is_plain {
             self.mark_refundable(scope.refunds, selection);
+            note_bodies(&facts, selection);
         }
         Ok(())
     }
@@ -144,6 +145,7 @@ impl Matcher {
                 selection.merge(own, !selector.policy.definition.is_adaptive());
             }
         }
+        note_bodies(facts, selection);
         // A refusal under a further key takes the earlier charges back, as one by an inner layer does.
         let mut next = Some(selection);
         while let Some(selection) = next {
@@ -165,7 +167,12 @@ impl Matcher {
     ) -> Result<(), Unmatched> {
         // Each policy has a caller of its own, so no hash can be used again.
         let mut own = Selection::new();
-        self.consider(caller, &self.selectors[policy.index], scope, &mut own)?;
+        self.consider(
+            &*self.resolve(caller, policy),
+            &self.selectors[policy.index],
+            scope,
+            &mut own,
+        )?;
         selection.charges.append(&mut own.charges);
         selection.accounts.append(&mut own.accounts);
         selection.is_plain &= own.is_plain;
@@ -178,7 +185,7 @@ impl Matcher {
         caller: &Caller,
         policy: &ActivePolicy,
     ) -> Result<Account, Fault> {
-        let selector = &self.selectors[policy.index];
+        let (selector, caller) = (&self.selectors[policy.index], &*self.resolve(caller, policy));
         let account = match caller.known() {
             // The file's overrides are the only values that a hash can be traced to.
             Some((hash, _)) => {
@@ -191,6 +198,20 @@ impl Matcher {
         };
         account
             .map_err(|skip| if let Skip::Fault(fault) = skip { fault } else { Fault::WrongCaller })
+    }
+
+    /// The request's account under each policy that applies to it and can be applied.
+    pub(crate) fn accounts_of(&self, head: &Head<'_>) -> Vec<Account> {
+        let view = View::new(head, &self.finder);
+        let facts = RequestFacts::new(self, &view);
+        let mut accounts = Vec::new();
+        loop {
+            let applying = self.selectors.iter().filter(|selector| facts.applies(selector).is_ok());
+            accounts.extend(applying.filter_map(|selector| self.account(&facts, selector).ok()));
+            if !facts.readings.advance() {
+                return accounts;
+            }
+        }
     }
 
     pub(crate) fn explain(&self, head: Head<'_>) -> Vec<Result<Explanation, Skip>> {
@@ -364,6 +385,11 @@ impl Matcher {
         );
         (selection.unconfirmed, selection.is_plain) = (Some(Box::new(method)), false);
     }
+}
+
+fn note_bodies(facts: &RequestFacts<'_>, selection: &mut Selection) {
+    selection.is_open_ended = facts.is_open_ended.get();
+    selection.method = MethodKind::of(facts.request.head.method);
 }
 
 #[inline(always)]

@@ -1,5 +1,6 @@
 //! What a request asks of the policies that apply to it.
 
+use http::Method;
 use smallvec::SmallVec;
 use tower_quota_core::{Charge, KeyPart, Outcome};
 
@@ -15,11 +16,35 @@ pub(crate) struct Selection {
     /// The request needs nothing but the store's verdict, so the fields below are empty, no charge
     /// has to be ended, and no policy can make it wait.
     pub(crate) is_plain: bool,
+    /// A policy counts the request's body, which may be longer than was charged.
+    pub(crate) is_open_ended: bool,
+    /// It is noted only for a request that is not plain.
+    pub(crate) method: MethodKind,
     /// For the policies that are watched, and for those under which the caller has no limit to be charged.
     pub(crate) accounts: Vec<Account>,
     pub(crate) unconfirmed: Option<Box<UnconfirmedGrpcMethod>>,
     /// What other [readings](super::readings) of the request ask of the same policies under other keys.
     pub(crate) further: Option<Box<Selection>>,
+}
+
+/// The methods whose responses are not as they look.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum MethodKind {
+    Other,
+    /// The body is not sent.
+    Head,
+    /// A success opens a tunnel.
+    Connect,
+}
+
+impl MethodKind {
+    pub(super) fn of(method: &Method) -> Self {
+        match *method {
+            Method::HEAD => Self::Head,
+            Method::CONNECT => Self::Connect,
+            _ => Self::Other,
+        }
+    }
 }
 
 /// One caller under one policy, before any order is applied.
@@ -42,6 +67,8 @@ impl Selection {
         Self {
             charges: Charges::new(),
             is_plain: true,
+            is_open_ended: false,
+            method: MethodKind::Other,
             accounts: Vec::new(),
             unconfirmed: None,
             further: None,

@@ -118,6 +118,7 @@ impl Selector {
             varies: needs.accounts
                 || active.is_off()
                 || active.limit.is_blocked()
+                || active.counts_request_bytes()
                 || !(policy.plans.is_empty()
                     && policy.overrides.0.is_empty()
                     && policy.costs.is_empty()

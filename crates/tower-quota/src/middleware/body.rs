@@ -68,7 +68,7 @@ impl<B: Body> Body for ResponseBody<B> {
                     ready!(polled).map(|frame| frame.map(|frame| frame.map_data(into_bytes)));
                 if let Some(permit) = held {
                     if let Some(Ok(frame)) = &frame {
-                        permit.watch_for_status(frame);
+                        permit.watch(frame);
                     }
                     // Let go before the last frame leaves, so a client that has it all finds its slot free.
                     if !matches!(&frame, Some(Ok(frame)) if frame.is_data()) || body.is_end_stream()

@@ -11,7 +11,7 @@ use tower_quota_wire::Grpc;
 use tower_service::Service;
 
 use super::body::ResponseBody;
-use super::upload;
+use super::{counted, discard};
 use crate::limiter::{Decided, PendingOutcomes, Permit};
 use crate::matching::Head;
 use crate::response::Refusal;
@@ -55,7 +55,7 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
         }
     }
 
-    /// The permit has been [announced](Permit::announce) to the request that `future` answers.
+    /// The permit has been [announced](announce) to the request that `future` answers.
     #[inline(always)]
     pub(super) fn running(future: S::Future, permit: Permit) -> Self {
         Self { state: State::Running { future, permit: Some(permit) } }
@@ -72,7 +72,7 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
         let mut extensions = std::mem::take(request.extensions_mut());
         extensions.clear();
         Self {
-            state: State::Refused { refusal, grpc, closes: upload::discard(request), extensions },
+            state: State::Refused { refusal, grpc, closes: discard::discard(request), extensions },
         }
     }
 }
@@ -81,6 +81,7 @@ impl<S, RequestBody, B> Future for ResponseFuture<S, RequestBody>
 where
     S: Service<Request<RequestBody>, Response = Response<B>>,
     RequestBody: Body + Send + 'static,
+    B: 'static,
 {
     type Output = Result<Response<ResponseBody<B>>, S::Error>;
 
@@ -96,8 +97,8 @@ where
                     {
                         let (mut inner, mut request, with_decision) = *parked;
                         let next = match decided {
-                            Ok(permit) => {
-                                permit.announce(request.extensions_mut(), with_decision);
+                            Ok(mut permit) => {
+                                announce(&mut permit, &mut request, with_decision);
                                 Self::running(inner.call(request), permit)
                             }
                             Err(refusal) => Self::refused(refusal, request),
@@ -108,6 +109,9 @@ where
                 Projected::Running { future, permit } => {
                     let answer = ready!(future.poll(cx));
                     let open = permit.as_mut().expect("ResponseFuture polled after completion");
+                    if let Some((refusal, grpc)) = open.refused_upload() {
+                        return Poll::Ready(Ok(stop_upload(permit, refusal, grpc)));
+                    }
                     let response = match answer {
                         Ok(response) => response,
                         Err(error) => {
@@ -154,6 +158,33 @@ where
     }
 }
 
+/// Readies an admitted request for the inner service.
+#[inline(always)]
+pub(super) fn announce<B: 'static>(
+    permit: &mut Permit,
+    request: &mut Request<B>,
+    with_decision: bool,
+) {
+    permit.announce(request.extensions_mut(), with_decision);
+    if permit.awaits_upload() {
+        counted::count(request, permit);
+    }
+}
+
+/// The handler has seen only that the body failed, so the refusal takes the place of its answer.
+#[cold]
+fn stop_upload<B>(
+    permit: &mut Option<Permit>,
+    refusal: Refusal,
+    grpc: Option<Grpc>,
+) -> Response<ResponseBody<B>> {
+    let response = refusal.respond(grpc, Extensions::new());
+    if let Some(mut permit) = permit.take() {
+        drop(permit.settle_by(&response));
+    }
+    response.map(ResponseBody::refusal)
+}
+
 /// Takes the permit out. It is left where it is until then, since moving it is a good part of the work.
 #[inline(always)]
 fn finish<B>(permit: &mut Option<Permit>, mut response: Response<B>) -> Response<ResponseBody<B>> {
@@ -168,7 +199,7 @@ fn finish<B>(permit: &mut Option<Permit>, mut response: Response<B>) -> Response
 impl Permit {
     /// Does for a handler's response what the layer does for its own policies: settles by
     /// `count_statuses` and `Cost`, adds the headers, and holds a slot until the body ends.
-    pub async fn finish<B>(mut self, response: Response<B>) -> Response<ResponseBody<B>> {
+    pub async fn finish<B: 'static>(mut self, response: Response<B>) -> Response<ResponseBody<B>> {
         if let Some(standings) = self.settle_by(&response) {
             self.update(standings.await);
         }

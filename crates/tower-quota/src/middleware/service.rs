@@ -7,7 +7,7 @@ use tower_quota_core::Answer;
 use tower_service::Service;
 
 use super::body::ResponseBody;
-use super::future::ResponseFuture;
+use super::future::{ResponseFuture, announce};
 use super::layer::LayerConfig;
 use crate::limiter::Asker;
 use crate::matching::Head;
@@ -26,6 +26,7 @@ impl<S, RequestBody, B> Service<Request<RequestBody>> for RateLimit<S>
 where
     S: Service<Request<RequestBody>, Response = Response<B>> + Clone,
     RequestBody: Body + Send + 'static,
+    B: 'static,
 {
     type Response = Response<ResponseBody<B>>;
     type Error = S::Error;
@@ -39,9 +40,12 @@ where
     #[inline]
     fn call(&mut self, mut request: Request<RequestBody>) -> Self::Future {
         let LayerConfig { limiter, only, with_decision } = &*self.config;
-        match limiter.decide(&Head::of(&request), only.as_ref().map_or(Asker::Layer, Asker::Only)) {
-            Answer::Ready(Ok(permit)) => {
-                permit.announce(request.extensions_mut(), *with_decision);
+        match limiter.decide(
+            &Head::of(&request).with_body(&request),
+            only.as_ref().map_or(Asker::Layer, Asker::Only),
+        ) {
+            Answer::Ready(Ok(mut permit)) => {
+                announce(&mut permit, &mut request, *with_decision);
                 ResponseFuture::running(self.inner.call(request), permit)
             }
             Answer::Ready(Err(refusal)) => ResponseFuture::refused(refusal, request),

@@ -4,11 +4,14 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 use std::sync::atomic::AtomicBool;
 
-use tower_quota_core::{Algorithm, Counters, Limit, Micros, Period, Rule};
+use tower_quota_core::{Algorithm, Charge, Cost, Counters, Limit, Micros, Period, Rule};
 
-use crate::config::{Allowance, Mode, Policy};
+use crate::config::{Allowance, CountBytes, Mode, Policy};
 use crate::syntax::word;
 use crate::telemetry::{Instruments, Telemetry};
+
+/// The unit under which a [`Cost`] holds the bytes of a response's body. No policy's unit has a space.
+pub(crate) const SENT: &str = "bytes sent";
 
 /// Stands for a policy's name in any letter case, and is quicker to compare.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -147,6 +150,28 @@ impl ActivePolicy {
         // Under `meter`, a fixed window counts an unlimited caller too, so that its periods are those of any other.
         let is_fixed = self.rule.algorithm.for_limit(&unlimited) == Algorithm::FixedWindow;
         (is_fixed && self.definition.is_metered()).then_some(unlimited)
+    }
+
+    #[inline]
+    pub(crate) fn counts_request_bytes(&self) -> bool {
+        self.definition.count_bytes.is_some_and(CountBytes::has_request)
+    }
+
+    #[inline]
+    pub(crate) fn counts_response_bytes(&self) -> bool {
+        self.definition.count_bytes.is_some_and(CountBytes::has_response)
+    }
+
+    /// The final price of `charge` that `cost` gives. The charge has paid for the first byte of a response.
+    pub(crate) fn price(&self, cost: &Cost, charge: &Charge) -> Option<u64> {
+        cost.get(&self.unit).or_else(|| {
+            let sent = self.counts_response_bytes().then(|| cost.get(SENT))??;
+            Some(charge.cost.saturating_sub(1).saturating_add(sent))
+        })
+    }
+
+    pub(crate) fn is_priced_by(&self, cost: &Cost) -> bool {
+        cost.get(&self.unit).is_some() || self.counts_response_bytes() && cost.get(SENT).is_some()
     }
 
     /// Whether it has `count_statuses`.

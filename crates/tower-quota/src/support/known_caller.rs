@@ -93,6 +93,7 @@ impl Snapshot {
         caller: &Caller,
     ) -> Result<KnownCaller, LimiterError> {
         let policy = self.matcher.find(policy)?;
+        let caller = &*self.matcher.resolve(caller, policy);
         let account = self.matcher.account_of(caller, policy).map_err(LimiterError::Caller)?;
         let is_in_file = self.matcher.selectors[policy.index].overridden(&account.key).is_some();
         let is_plan_known =
@@ -122,6 +123,7 @@ impl Snapshot {
     ) -> Result<KnownCaller, LimiterError> {
         let mut found = self.as_given(policy, caller)?;
         let policy = &self.policies[found.charge.policy];
+        let caller = &*self.matcher.resolve(caller, policy);
         self.orders.load().await?;
         let is_listed = policy.definition.lists_callers();
         if !is_listed && caller.has_own_limit() {

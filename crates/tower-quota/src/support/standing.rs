@@ -83,7 +83,8 @@ impl Limiter {
         caller: impl Into<Caller>,
     ) -> Result<Usage, LimiterError> {
         let (caller, snapshot) = (caller.into(), Snapshot::switched(self).await?);
-        let values = caller.named_texts(part_names(snapshot.matcher.find(policy)?));
+        let found = snapshot.matcher.find(policy)?;
+        let values = snapshot.matcher.resolve(&caller, found).named_texts(part_names(found));
         snapshot.usage(policy, &caller, &values).await
     }
 

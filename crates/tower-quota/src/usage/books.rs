@@ -109,14 +109,17 @@ impl Books {
         answer: Answered<'_>,
     ) -> Streams {
         let mut streams = Vec::new();
-        let is_billed =
-            |policy: &ActivePolicy| answer.status != 401 && (answer.concerns)(policy.index);
+        let is_billed = |policy: &ActivePolicy| {
+            let is_failed_transfer =
+                answer.status >= 400 && policy.definition.count_bytes.is_some();
+            answer.status != 401 && !is_failed_transfer && (answer.concerns)(policy.index)
+        };
         for (account, policy) in self.metered(selection).filter(|(_, policy)| is_billed(policy)) {
             let account =
                 moved.iter().find(|other| other.charge.policy == policy.index).unwrap_or(account);
-            let price = match answer.price(&policy.unit) {
+            let price = match answer.price(policy, &account.charge) {
                 _ if !policy.counts(answer.status) => 0,
-                _ if answer.streams(&policy.unit) => {
+                _ if answer.streams(policy) => {
                     streams.push((account.clone(), 0));
                     continue;
                 }
@@ -139,26 +142,36 @@ impl Books {
         total: &Cost,
     ) {
         for (account, billed) in &mut streams.0 {
-            let total = total.get(&self.books[account.charge.policy].0.unit).unwrap_or(0);
+            let total =
+                self.books[account.charge.policy].0.price(total, &account.charge).unwrap_or(0);
             self.add(selection, outcomes, account, USED, total.saturating_sub(*billed));
             *billed = total.max(*billed);
         }
     }
 
-    /// Bills a request that has had no response. With no `price` in a unit, it costs what it was charged.
+    /// Bills the `bytes` that a request's body has had beyond its charge.
+    pub(crate) fn uploaded(&self, selection: &Selection, outcomes: &[Outcome], bytes: u64) {
+        for (account, _) in
+            self.metered(selection).filter(|(_, policy)| policy.counts_request_bytes())
+        {
+            self.add(selection, outcomes, account, USED, bytes);
+        }
+    }
+
+    /// Bills a request that has had no response. With no `price`, it costs what it was charged.
     pub(crate) fn settled(
         &self,
         selection: &Selection,
         outcomes: &[Outcome],
-        price: impl Fn(&str) -> Option<u64>,
+        price: impl Fn(&Charge) -> Option<u64>,
     ) {
-        for (account, policy) in self.metered(selection) {
+        for (account, _) in self.metered(selection) {
             self.add(
                 selection,
                 outcomes,
                 account,
                 USED,
-                price(&policy.unit).unwrap_or(account.charge.cost),
+                price(&account.charge).unwrap_or(account.charge.cost),
             );
         }
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tower_quota_core::{parse_count, parse_duration};
 
 use super::node::Node;
+use crate::config::bytes::read_amount;
 use crate::config::{ConfigError, Place};
 use crate::syntax::word::{self, quote};
 
@@ -15,12 +16,14 @@ pub(crate) type Read<T> = Result<T, ConfigError>;
 /// Looks up an environment variable.
 pub(crate) type Env<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// What a policy file can refer to outside itself.
+/// What a value can depend on outside itself.
 #[derive(Clone, Copy)]
 pub(crate) struct Surroundings<'a> {
     pub(crate) env: Env<'a>,
     /// Where relative paths start.
     pub(crate) folder: &'a Path,
+    /// It is inside a policy with `count_bytes`.
+    pub(crate) counts_bytes: bool,
 }
 
 pub(crate) struct Field<'a> {
@@ -44,6 +47,14 @@ impl<'a> Field<'a> {
     pub(crate) fn count<T: TryFrom<u64>>(&self) -> Read<T> {
         let count = self.parse(parse_count)?;
         T::try_from(count).map_err(|_| self.place.error(format_args!("{count} is too large")))
+    }
+
+    /// A limit or a burst, which under `count_bytes` can be in bytes.
+    pub(crate) fn amount<T, E: std::fmt::Display>(
+        &self,
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Read<T> {
+        self.parse(|text| read_amount(text, self.surroundings.counts_bytes, parse))
     }
 
     pub(crate) fn duration(&self) -> Read<Duration> {

@@ -138,7 +138,12 @@ pub fn read_file_as_if_in(
     folder: &Path,
     env: Env<'_>,
 ) -> Result<Settings, ConfigError> {
-    load_with(path, &read_text(path)?, Surroundings { env, folder }, Settings::validate)
+    load_with(
+        path,
+        &read_text(path)?,
+        Surroundings { env, folder, ..in_process() },
+        Settings::validate,
+    )
 }
 
 type Finish<T> = fn(Settings) -> Result<T, ConfigError>;
@@ -149,7 +154,12 @@ pub(crate) fn load_file<T>(
     env: Env<'_>,
     finish: Finish<T>,
 ) -> Result<T, ConfigError> {
-    load_with(path, text, Surroundings { env, folder: path.parent().unwrap_or(path) }, finish)
+    load_with(
+        path,
+        text,
+        Surroundings { env, folder: path.parent().unwrap_or(path), ..in_process() },
+        finish,
+    )
 }
 
 fn load_with<T>(
@@ -198,7 +208,7 @@ fn load<T>(
 
 /// For text that is in no file.
 fn in_process() -> Surroundings<'static> {
-    Surroundings { env: &process_env, folder: Path::new("") }
+    Surroundings { env: &process_env, folder: Path::new(""), counts_bytes: false }
 }
 
 fn read(tree: &Node, surroundings: Surroundings<'_>) -> Result<Settings, ConfigError> {

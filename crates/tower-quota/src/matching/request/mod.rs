@@ -2,6 +2,7 @@
 
 mod client;
 mod forwarding;
+mod length;
 mod proxy_check;
 mod source;
 
@@ -10,6 +11,7 @@ use std::cell::{Cell, OnceCell};
 use http::{Extensions, HeaderMap, Method, Request, Uri};
 
 pub(crate) use self::client::{Client, ClientFinder};
+pub(crate) use self::length::{BodyLength, Measured};
 pub(crate) use self::source::Value;
 use super::skip::Fault;
 use crate::extension::{Identity, PublicPath};
@@ -22,6 +24,7 @@ pub(crate) struct Head<'a> {
     pub(crate) uri: &'a Uri,
     pub(crate) headers: &'a HeaderMap,
     pub(crate) extensions: &'a Extensions,
+    body: &'a dyn Measured,
     /// The app has changed the URI, so what an axum router has noted of it no longer holds.
     is_rewritten: bool,
 }
@@ -29,6 +32,7 @@ pub(crate) struct Head<'a> {
 /// A copy, for a request that has to wait before it is read.
 pub(crate) struct OwnedHead {
     request: Request<()>,
+    body: BodyLength,
     is_rewritten: bool,
 }
 
@@ -38,11 +42,15 @@ impl OwnedHead {
         (*request.method_mut(), *request.uri_mut()) = (head.method.clone(), head.uri.clone());
         (*request.headers_mut(), *request.extensions_mut()) =
             (head.headers.clone(), head.extensions.clone());
-        Self { request, is_rewritten: head.is_rewritten }
+        Self { request, body: head.body.length(), is_rewritten: head.is_rewritten }
+    }
+
+    pub(crate) fn extensions_mut(&mut self) -> &mut Extensions {
+        self.request.extensions_mut()
     }
 
     pub(crate) fn head(&self) -> Head<'_> {
-        Head { is_rewritten: self.is_rewritten, ..Head::of(&self.request) }
+        Head { body: &self.body, is_rewritten: self.is_rewritten, ..Head::of(&self.request) }
     }
 }
 
@@ -54,14 +62,30 @@ impl<'a> Head<'a> {
             uri: request.uri(),
             headers: request.headers(),
             extensions: request.extensions(),
+            body: &BodyLength::Exact(0),
             is_rewritten: false,
         }
+    }
+
+    #[cfg(feature = "axum")]
+    pub(crate) fn of_parts(parts: &'a http::request::Parts) -> Self {
+        let http::request::Parts { method, uri, headers, extensions, .. } = parts;
+        Self { method, uri, headers, extensions, body: &BodyLength::Exact(0), is_rewritten: false }
+    }
+
+    #[inline]
+    pub(crate) fn with_body(self, body: &'a dyn Measured) -> Self {
+        Self { body, ..self }
     }
 
     /// For a request that the app passes in itself, and may have given another URI.
     pub(crate) fn from_app<B>(request: &'a Request<B>) -> Self {
         let head = Self::of(request);
-        Self { is_rewritten: head.differs_from_original(), ..head }
+        Self {
+            body: BodyLength::by_head(request),
+            is_rewritten: head.differs_from_original(),
+            ..head
+        }
     }
 
     /// Whether the path differs from the original by more than the prefix that a nested router takes off.

@@ -38,6 +38,13 @@ pub(super) fn discard<B: Body + Send + 'static>(request: Request<B>) -> bool {
     is_offered
 }
 
+/// For a body that the handler has begun to read.
+pub(super) fn discard_rest(body: impl Body + Send + 'static) {
+    if let Ok(runtime) = Handle::try_current() {
+        runtime.spawn(timeout(MAX_TIME, read(body)));
+    }
+}
+
 async fn read(body: impl Body) {
     let (mut body, mut bytes) = (pin!(body), 0);
     while bytes <= MAX_BYTES {
