@@ -1,6 +1,6 @@
 //! How the bytes of a response are counted, for `count_bytes`.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 
 use http::header::CONTENT_LENGTH;
 use http::{Response, StatusCode};
@@ -35,7 +35,10 @@ impl Permit {
         match declared_length(response) {
             _ if own.is_some_and(|cost| cost.get(CONTENT_BYTES).is_some()) => Sent::Uncounted,
             _ if has_no_body => Sent::Known(0),
-            Some(length @ ..=SMALL) => Sent::Known(length),
+            // With no body here, another process sends it.
+            Some(length) if length <= SMALL || TypeId::of::<B>() == TypeId::of::<()>() => {
+                Sent::Known(length)
+            }
             length => Sent::Streamed(length),
         }
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 
 use http::{Request, StatusCode};
-use tower_quota_core::{Micros, Outcome};
+use tower_quota_core::Micros;
 
 use super::Limiter;
 use super::compiled::Compiled;
@@ -152,9 +152,10 @@ impl Permit {
             further.hand_slots_to(slots);
         }
         let charges = self.state.selection.charges.iter();
-        let outcomes = charges.zip(&mut self.outcomes).map(|(charge, outcome)| Outcome {
-            receipt: outcome.receipt.take_if(|_| charge.is_slot()),
-            ..*outcome
+        let outcomes = charges.zip(&mut self.outcomes).map(|(charge, outcome)| {
+            let mut kept = *outcome;
+            kept.receipt = outcome.receipt.take_if(|_| charge.is_slot());
+            kept
         });
         let mut kept = Self::new(self.state.clone(), outcomes.collect());
         kept.stage = Stage::Priced;

@@ -6,7 +6,7 @@
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 
-use tower_quota_core::{BoxFuture, Charge, End, Micros, Outcome, Verdict};
+use tower_quota_core::{BoxFuture, Charge, End, Outcome};
 use tower_quota_wire::Grpc;
 
 use super::permit::Permit;
@@ -226,17 +226,14 @@ impl Admitted {
 
     fn report_refusals(&self, decided: &[(Charge, Outcome)]) {
         if decided.iter().any(|(_, outcome)| outcome.verdict.is_refusal()) {
-            let newer = |(own, &admitted): (&Charge, &Outcome)| {
-                let found = decided.iter().find(|(charge, _)| charge.policy == own.policy);
-                // A shadow policy's refusal of the request itself has been reported.
-                found.map_or(
-                    Outcome { verdict: Verdict::Admitted { delay: Micros::ZERO }, ..admitted },
-                    |&(_, outcome)| outcome,
-                )
-            };
-            let all: Vec<_> =
-                self.state.selection.charges.iter().zip(&self.outcomes).map(newer).collect();
-            self.state.decided(&all, false);
+            let own = |own: &Charge| decided.iter().find(|(charge, _)| charge.policy == own.policy);
+            let all = self
+                .state
+                .selection
+                .charges
+                .iter()
+                .map(|charge| own(charge).map(|&(_, outcome)| outcome).unwrap_or_default());
+            self.state.decided(&all.collect::<Vec<_>>(), false);
         }
     }
 }
