@@ -26,12 +26,14 @@ const LIMIT_SOURCES = {
  * @param {Standing} standing
  * @returns {[text: string, tone: "" | "good" | "warn" | "bad"]}
  */
-function verdict({ banned, limit, retry_after, mode, seen, refused }) {
+function verdict({ banned, limit, remaining, retry_after, mode, seen, refused }) {
+  const isSpent = retry_after !== null || (remaining === 0 && limit?.endsWith("/lifetime"));
   if (refused && banned) return ["Banned", "bad"];
   if (refused && limit === "blocked") return ["Blocked", "bad"];
   if (mode === "off") return ["Policy is off", "warn"];
-  if (mode === "shadow" && (retry_after !== null || banned || limit === "blocked")) return ["Would be refused", "warn"];
+  if (mode === "shadow" && (isSpent || banned || limit === "blocked")) return ["Would be refused", "warn"];
   if (retry_after !== null) return [`Refused for ${duration(retry_after)}`, "bad"];
+  if (refused) return ["Spent, and does not renew", "bad"];
   if (limit === null) return ["Plan not known", ""];
   return seen ? ["Admitted", "good"] : ["Not seen lately", ""];
 }
@@ -63,11 +65,12 @@ function usageChart({ rows, warnings }) {
  * @param {Usage | undefined} usage
  */
 function standingCard(standing, usage) {
-  const { policy, used, remaining, reset, limit, limit_from, granted } = standing;
+  const { policy, used, remaining, reset, limit, limit_from, granted, offences } = standing;
   const [text, tone] = verdict(standing);
   const facts = [
     limit && `Limit ${limit}${limit_from ? `, from ${LIMIT_SOURCES[limit_from] ?? limit_from}` : ""}`,
     granted > 0 && `${exact(granted)} granted`,
+    offences !== null && offences > 0 && `${exact(offences)} recent ${offences === 1 ? "block" : "blocks"}`,
   ];
   const card = el(
     `article.card.${tone === "bad" ? "refusing" : ""}`,

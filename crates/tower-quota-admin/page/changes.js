@@ -91,7 +91,7 @@ export function override(standing) {
 
 /** @param {Standing} standing */
 export function unblock(standing) {
-  const effect = `This lifts a block from block_for under ${standing.policy}. What it has spent is kept. If that leaves no room, its next request starts a new block, so grant it more first.`;
+  const effect = `This lifts a block from block_for under ${standing.policy}, and forgets earlier ones. What it has spent is kept. If that leaves no room, its next request starts a new block, so grant it more first.`;
   confirmChange({ title: question("Unblock", standing), effect, verb: "Unblock" }, () => [
     "unblock",
     targetOf(standing),

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use tower_quota::{Allowance, Caller, Policy};
+use tower_quota::{Allowance, Caller, Day, Policy};
 
 use crate::Error;
 use crate::live::Live;
@@ -28,6 +28,9 @@ pub(crate) struct Who {
     /// The day on which the caller's months begin, if the policy has not recorded it
     #[arg(long, value_name = "DAY", value_parser = clap::value_parser!(u8).range(1..=31))]
     pub(crate) billing_day: Option<u8>,
+    /// The date from which its months, quarters and years count, such as 2026-03-15, if the policy has not recorded it
+    #[arg(long, value_name = "DATE", conflicts_with = "billing_day")]
+    pub(crate) start_date: Option<Day>,
     /// Print the standing as JSON
     #[arg(long)]
     pub(crate) json: bool,
@@ -66,6 +69,7 @@ impl Who {
             .into_iter()
             .fold(caller, Caller::plan);
         caller = self.billing_day.into_iter().fold(caller, Caller::billing_day);
+        caller = self.start_date.into_iter().fold(caller, Caller::start_date);
         Ok(own_limit.into_iter().fold(caller, Caller::limit))
     }
 }

@@ -36,8 +36,11 @@ pub(crate) fn online(path: &Path) -> Result<Settings, Error> {
 /// A limiter that cannot reach the file's Redis or its store file.
 pub(crate) fn in_memory(mut settings: Settings) -> Result<LimiterBuilder, Error> {
     settings.redis = None;
-    settings.policies.iter_mut().for_each(|policy| policy.lease = false);
-    Ok(Limiter::builder(settings.no_file().build()?))
+    for policy in &mut settings.policies {
+        (policy.lease, policy.local) = (false, false);
+    }
+    // Memory lasts as long as a simulation does.
+    Ok(Limiter::builder(settings.store_in_code().build()?))
 }
 
 fn with_line(error: &ConfigError) -> String {

@@ -67,7 +67,7 @@ pub(crate) struct Unban {
 #[derive(clap::Args)]
 pub(crate) struct Reach {
     /// For every request. In place of the policy, give one NAME=VALUE, such as tenant=acme or ip=192.0.2.0/24
-    #[arg(long, conflicts_with_all = ["values", "anonymous", "plan", "no_plan", "billing_day", "limit"])]
+    #[arg(long, conflicts_with_all = ["values", "anonymous", "plan", "no_plan", "billing_day", "start_date", "limit"])]
     pub(crate) everywhere: bool,
 }
 

@@ -40,7 +40,7 @@ pub enum Why {
     BodyNotReplayable,
     /// The server's refusal is not one that waiting helps with.
     ServerSaidNo,
-    /// The caller's own budget is spent, and it fails fast.
+    /// The caller's own budget is spent, and it fails fast or never renews.
     BudgetSpent,
     /// Its cost is more than the budget ever admits at once.
     CostExceedsBudget,

@@ -69,6 +69,9 @@ impl Ledger {
             let (why, wait) = match outcome.map(|outcome| outcome.verdict) {
                 Ok(Verdict::Admitted { .. }) => return None,
                 Ok(Verdict::Refused { .. }) if charge.is_slot() => (None, SLOT_POLL),
+                Ok(Verdict::Refused { wait }) if wait.is_endless() => {
+                    (Some(Why::BudgetSpent), Micros::ZERO)
+                }
                 Ok(Verdict::Refused { wait }) => (None, wait),
                 Ok(Verdict::TooLarge) => (Some(Why::CostExceedsBudget), Micros::ZERO),
                 Err(_) => (Some(Why::BudgetUnavailable), Micros::ZERO),

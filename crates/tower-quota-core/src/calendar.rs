@@ -1,4 +1,4 @@
-//! Where days, weeks and months begin. Stores and algorithms are only given the times that result.
+//! Where days, weeks, months, quarters and years begin. Stores and algorithms are only given the times that result.
 
 use std::fmt;
 use std::str::FromStr;
@@ -15,12 +15,16 @@ const EPOCH: Date = date(1970, 1, 1);
 const FIRST_MONDAY: i32 = 4;
 const QUARTER_HOUR: u64 = crate::time::QUARTER_HOUR.0;
 
+/// How many windows a zone remembers: 32 for periods of days, and one for each day of the month on which a
+/// month, a quarter or a year can begin, in each of its months.
+const PLACES: usize = 32 * (1 + 1 + 3 + 12);
+
 /// An IANA time zone, such as `Europe/Berlin`.
 #[derive(Clone)]
 pub struct TimeZone {
     zone: jiff::tz::TimeZone,
-    /// The last window that was worked out: for months by billing day, and then for other periods.
-    known: Arc<[AtomicU64; 64]>,
+    /// The last windows that were worked out.
+    known: Arc<[AtomicU64; PLACES]>,
 }
 
 /// No time zone has this name.
@@ -42,6 +46,35 @@ pub struct Day(pub u32);
 #[non_exhaustive]
 pub struct InvalidDay;
 
+/// Where a caller's own months, quarters and years begin. A 0 stands for the calendar's own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct BillingDate {
+    /// From 1 to 31. In a month without that day, it is the last.
+    pub day: u8,
+    /// From 1 to 12: the first month of each year, and of one of its quarters.
+    pub month: u8,
+}
+
+impl BillingDate {
+    /// How many months after the calendar's own its periods of `months` begin.
+    fn offset(self, months: u8) -> u8 {
+        self.month.saturating_sub(1) % months
+    }
+}
+
+/// The anniversary of a start date.
+impl From<Day> for BillingDate {
+    fn from(day: Day) -> Self {
+        Self { day: day.date().day() as u8, month: day.date().month() as u8 }
+    }
+}
+
+impl Day {
+    fn date(self) -> Date {
+        EPOCH.saturating_add(jiff::SignedDuration::from_hours(24 * i64::from(self.0)))
+    }
+}
+
 /// One period, in UTC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {
@@ -55,7 +88,7 @@ pub struct Window {
 
 impl TimeZone {
     fn new(zone: jiff::tz::TimeZone) -> Self {
-        Self { zone, known: Arc::new([const { AtomicU64::new(0) }; 64]) }
+        Self { zone, known: Arc::new([const { AtomicU64::new(0) }; PLACES]) }
     }
 
     /// The zone of a policy that names none.
@@ -72,45 +105,57 @@ impl TimeZone {
         Day((local / 86_400) as u32)
     }
 
-    /// The period that `utc` is in. A month begins on `billing_day`, or on the 1st if that is 0.
+    /// The period that `utc` is in. Months, quarters and years begin as `billing` says.
     #[inline]
-    pub fn window(&self, period: Period, billing_day: u8, utc: Micros) -> Window {
+    pub fn window(&self, period: Period, billing: BillingDate, utc: Micros) -> Window {
         let plain = || {
             let length = period.length().max(Micros::SECOND);
             let start = Micros(utc.0 - utc.0 % length.0);
             Window { start, end: start + length, next_end: start + length + length }
         };
+        if period == Period::Lifetime {
+            return Window { start: Micros::ZERO, end: Micros::NEVER, next_end: Micros::NEVER };
+        }
         if !period.is_dated() {
             return plain();
         }
         let days = period.length().0 / Micros::DAY.0;
-        let place = if days == 0 { u64::from(billing_day.min(31)) } else { 32 + days % 32 };
+        let place = match period.months() {
+            None => days % 32,
+            Some(months) => {
+                let first_row = [1, 2, 5][usize::from(months / 3).min(2)];
+                32 * u64::from(first_row + billing.offset(months)) + u64::from(billing.day.min(31))
+            }
+        };
         let known = &self.known[place as usize];
         let (known_days, window) = unpack(known.load(Relaxed));
         if known_days == days && (window.start..window.end).contains(&utc) {
             return window;
         }
-        let window = self.by_calendar(days as i32, billing_day, utc).unwrap_or_else(plain);
+        let window = self.by_calendar(period, billing, utc).unwrap_or_else(plain);
         if unpack(pack(days, window)) == (days, window) {
             known.store(pack(days, window), Relaxed);
         }
         window
     }
 
-    /// A period of `days`, or a month if that is 0. `None` for a time that no calendar reaches.
+    /// `None` for a time that no calendar reaches.
     #[cold]
-    fn by_calendar(&self, days: i32, billing_day: u8, utc: Micros) -> Option<Window> {
+    fn by_calendar(&self, period: Period, billing: BillingDate, utc: Micros) -> Option<Window> {
         let today = self.day(utc).0 as i32;
         // The first day of the window that is `later` than the one that today is in or before.
         let first_day = |later: i32| {
-            if days > 0 {
+            let Some(months) = period.months() else {
+                let days = (period.length().0 / Micros::DAY.0) as i32;
                 let origin = if days % 7 == 0 { FIRST_MONDAY } else { 0 };
                 let first = origin + ((today - origin).div_euclid(days) + later) * days;
                 return EPOCH.checked_add(first.days()).ok();
-            }
+            };
             let month = EPOCH.checked_add(today.days()).ok()?.first_of_month();
-            let month = month.checked_add(later.months()).ok()?;
-            month.with().day((billing_day as i8).clamp(1, month.days_in_month())).build().ok()
+            let (offset, months) = (i32::from(billing.offset(months)), i32::from(months));
+            let passed = (i32::from(month.month()) - 1 - offset).rem_euclid(months);
+            let month = month.checked_add((later * months - passed).months()).ok()?;
+            month.with().day((billing.day as i8).clamp(1, month.days_in_month())).build().ok()
         };
         // Where the clocks skip midnight, a day starts when they have.
         let start = |later| {
@@ -177,6 +222,6 @@ impl FromStr for Day {
 
 impl fmt::Display for Day {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        EPOCH.saturating_add(jiff::SignedDuration::from_hours(24 * i64::from(self.0))).fmt(f)
+        self.date().fmt(f)
     }
 }

@@ -23,12 +23,19 @@ impl End {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Adjust {
-    /// Forgets the spending and the block. Held slots stay held.
+    /// Forgets the spending, the block and the offences. Held slots stay held.
     Reset,
-    /// Lifts the block, and keeps the spending.
+    /// Lifts the block and forgets the offences, and keeps the spending.
     Unblock,
     /// Refuses the key for at least this long from now.
     Block(Micros),
+    /// Remembers at least these offences, which were counted elsewhere.
+    Offences {
+        /// How many blocks the key has had.
+        count: u16,
+        /// How long from now they are remembered.
+        span: Micros,
+    },
     /// Lets no refusal start a block for this long from now, since the key's spending includes a
     /// request that was never answered.
     Excuse(Micros),

@@ -1,5 +1,6 @@
 //! What a request asks of a store, and what the store answers.
 
+use crate::calendar::BillingDate;
 use crate::key::KeyHash;
 use crate::limit::{Limit, Period};
 use crate::priority::Priority;
@@ -27,6 +28,8 @@ pub struct Charge {
     pub priority: Priority,
     /// The day of the month on which this caller's months begin, or 0 for the calendar's own.
     pub billing_day: u8,
+    /// The month in which its years and their first quarters begin, or 0 for the calendar's own.
+    pub billing_month: u8,
     /// The last of the caller's grants to have ended.
     pub ended_grant: GrantEnd,
     /// The next of them to end. `limit` includes it.
@@ -55,6 +58,7 @@ impl Charge {
             limits_vary: false,
             priority: Priority::Normal,
             billing_day: 0,
+            billing_month: 0,
             ended_grant: GrantEnd::default(),
             open_grant: GrantEnd::default(),
         }
@@ -65,6 +69,18 @@ impl Charge {
     #[must_use]
     pub fn with_key(&self, key: KeyHash) -> Self {
         Self { key, ..*self }
+    }
+
+    /// Its billing day and month together.
+    #[inline]
+    pub fn billing_date(&self) -> BillingDate {
+        BillingDate { day: self.billing_day, month: self.billing_month }
+    }
+
+    /// Sets both.
+    #[inline]
+    pub fn set_billing_date(&mut self, date: BillingDate) {
+        (self.billing_day, self.billing_month) = (date.day, date.month);
     }
 
     /// Whether this is for a concurrency slot.
@@ -100,6 +116,8 @@ pub struct Outcome {
     /// Only charges in flight have caused this refusal, and the rule [expects](crate::Rule::expects_refunds)
     /// them to be refunded.
     pub awaits_refunds: bool,
+    /// How many blocks are remembered of the key, under a rule whose [blocks grow](crate::Rule::later_blocks).
+    pub offences: u16,
 }
 
 /// An outcome with no standing and no receipt.
@@ -123,9 +141,9 @@ pub struct Standing {
     /// The total of the window before, under a sliding window or a rule that [keeps it](crate::Rule::keeps_previous).
     pub previous: u64,
     /// If `remaining` covers the cost, the span over which to spread it; otherwise the time until
-    /// the cost fits. Zero for concurrency.
+    /// the cost fits. Zero for concurrency, and [endless](Micros::is_endless) for a lifetime.
     pub reset: Micros,
-    /// The length of the period in seconds, which varies for a month. Zero for concurrency.
+    /// The length of the period in seconds, which varies for a month. Zero for concurrency and for a lifetime.
     pub window: u32,
     /// When a fixed window ends, in UTC. Zero under other algorithms.
     pub ends: Micros,
@@ -141,7 +159,8 @@ pub enum Verdict {
     },
     /// The cost does not fit yet.
     Refused {
-        /// The exact time until it does; one second where that depends on requests in flight.
+        /// The exact time until it does; one second where that depends on requests in flight. It is
+        /// [endless](Micros::is_endless) if the quota never renews.
         wait: Micros,
     },
     /// The cost is above the capacity, so it will never fit.

@@ -69,27 +69,28 @@ impl Algorithm {
         match limit.period() {
             Period::AtOnce if self == Self::Adaptive => self,
             Period::AtOnce => Self::Concurrency,
-            Period::Month => Self::FixedWindow,
+            Period::Month | Period::Quarter | Period::Year | Period::Lifetime => Self::FixedWindow,
             Period::Seconds(_) if self.counts_in_flight() => Self::TokenBucket,
             Period::Seconds(_) => self,
         }
     }
 
-    /// The most that an idle key can spend at once. `max_wait` sizes a leaky bucket.
+    /// The most that an idle key can spend at once. `max_wait` sizes a leaky bucket, which has no burst here;
+    /// [`Rule::capacity`] knows of one.
     #[inline]
     pub fn capacity(self, limit: &Limit, max_wait: Micros) -> u64 {
-        self.for_limit(limit).own_capacity(limit, max_wait)
+        self.for_limit(limit).own_capacity(limit, 1, max_wait)
     }
 
-    /// The same, for a limit that this algorithm counts.
+    /// The same, for a limit that this algorithm counts. A leaky bucket lets `at_once` through with no delay.
     #[inline(always)]
-    pub(crate) fn own_capacity(self, limit: &Limit, max_wait: Micros) -> u64 {
+    pub(crate) fn own_capacity(self, limit: &Limit, at_once: u64, max_wait: Micros) -> u64 {
         match self {
             Self::TokenBucket => limit.burst(),
             Self::LeakyBucket => {
                 let period = u128::from(limit.period().length().0);
                 let queued = u128::from(max_wait.0) * u128::from(limit.count()) / period;
-                (1 + queued).min(MAX_COUNT.into()) as u64
+                (u128::from(at_once) + queued).min(MAX_COUNT.into()) as u64
             }
             Self::FixedWindow
             | Self::SlidingWindow
@@ -134,6 +135,8 @@ pub struct Rule {
     pub key: String,
     /// The longest time in the queue of a leaky bucket or for a concurrency slot.
     pub max_wait: Micros,
+    /// A leaky bucket lets each limit's burst through with no delay, and not only the first request.
+    pub passes_burst: bool,
     /// The most requests that wait for one key's slots.
     pub max_queue: u64,
     /// Charges in flight are expected to be refunded, so a refusal that only they cause is short.
@@ -142,15 +145,19 @@ pub struct Rule {
     pub reports_pending: bool,
     /// How long a key stays refused once its settled spending has caused a refusal.
     pub block_for: Micros,
+    /// How long its second block lasts, its third, and so on. The last repeats. With none, blocks do not grow.
+    pub later_blocks: Vec<Micros>,
+    /// Where blocks grow, a key's offences are forgotten this long after its last block has ended.
+    pub forget_after: Micros,
     /// Counted as if enforced, but its refusal stops nothing and it delays nobody.
     pub shadow: bool,
-    /// The most keys kept in memory.
+    /// The most keys kept in memory, apart from those of a lifetime.
     pub max_keys: usize,
     /// Kept in this process although the store is remote.
     pub local: bool,
     /// What decides while a remote store cannot be reached.
     pub on_failure: OnFailure,
-    /// Aligns fixed windows of days, weeks and months; UTC if there is none.
+    /// Aligns fixed windows of whole days and of calendar months; UTC if there is none.
     pub timezone: Option<TimeZone>,
     /// A fixed window's total stays readable during the next.
     pub keeps_previous: bool,
@@ -182,10 +189,13 @@ impl Rule {
             algorithm,
             key: String::new(),
             max_wait: Micros::ZERO,
+            passes_burst: false,
             max_queue: 1000,
             expects_refunds: false,
             reports_pending: false,
             block_for: Micros::ZERO,
+            later_blocks: Vec::new(),
+            forget_after: Micros::DAY,
             shadow: false,
             max_keys: DEFAULT_MAX_KEYS,
             local: false,
@@ -213,17 +223,49 @@ impl Rule {
         self.identity_under(self.algorithm)
     }
 
-    /// The identity that it would have with another algorithm. A month is always a fixed window, so a
-    /// store that keeps months under that one's identity keeps them when the algorithm changes.
+    /// The identity that it would have with another algorithm.
     pub fn identity_under(&self, algorithm: Algorithm) -> String {
         format!("{}:{algorithm}:{}", self.name.to_ascii_lowercase(), self.key)
+    }
+
+    /// The identity under which to keep the state of `period`. For one that [is always a fixed
+    /// window](Period::is_always_fixed), it outlasts a change of algorithm.
+    pub fn identity_for(&self, period: Period) -> String {
+        match period {
+            Period::Seconds(_) | Period::AtOnce => self.identity(),
+            Period::Lifetime => format!("{}:lifetime:{}", self.name.to_ascii_lowercase(), self.key),
+            _ => self.identity_under(Algorithm::FixedWindow),
+        }
+    }
+
+    /// The most that an idle key with `limit` can spend at once.
+    #[inline]
+    pub fn capacity(&self, limit: &Limit) -> u64 {
+        self.algorithm.for_limit(limit).own_capacity(limit, self.at_once(limit), self.max_wait)
+    }
+
+    /// How many units a leaky bucket lets through with no delay.
+    #[inline(always)]
+    pub fn at_once(&self, limit: &Limit) -> u64 {
+        if self.passes_burst { limit.burst() } else { 1 }
+    }
+
+    /// Whether it counts offences.
+    #[inline]
+    pub fn grows_blocks(&self) -> bool {
+        !self.later_blocks.is_empty()
+    }
+
+    /// How long a key that has `earlier` offences is blocked for its next.
+    pub fn block_after(&self, earlier: u16) -> Micros {
+        *self.later_blocks.iter().take(earlier.into()).next_back().unwrap_or(&self.block_for)
     }
 
     /// The period that a window of the charge has if it opens at the time `utc`.
     #[inline]
     pub fn window(&self, charge: &Charge, utc: Micros) -> Window {
         let zone = self.timezone.as_ref().unwrap_or_else(|| TimeZone::utc());
-        zone.window(charge.limit.period(), charge.billing_day, utc)
+        zone.window(charge.limit.period(), charge.billing_date(), utc)
     }
 
     /// For how long the state of `limit` is kept after it has expired, because the next window needs it.
@@ -235,7 +277,9 @@ impl Rule {
     #[inline(always)]
     pub(crate) fn linger_under(&self, algorithm: Algorithm, period: Period) -> Micros {
         match algorithm {
-            Algorithm::FixedWindow if self.keeps_previous => period.longest(),
+            Algorithm::FixedWindow if self.keeps_previous && period != Period::Lifetime => {
+                period.longest()
+            }
             Algorithm::FixedWindow if period.is_dated() => period.sliver(),
             _ => Micros::ZERO,
         }

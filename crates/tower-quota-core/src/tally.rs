@@ -1,6 +1,7 @@
 //! A key's spending.
 
 use crate::limit::MAX_COUNT;
+use crate::offences::Offences;
 use crate::time::Micros;
 
 /// Debt stops growing here, which keeps every figure exact in Redis's doubles too.
@@ -37,6 +38,8 @@ pub struct Seen {
     pub in_flight: u64,
     /// How long the key stays blocked.
     pub blocked_for: Micros,
+    /// Its offences, on the same clock as the tally.
+    pub offences: Offences,
     /// The store may still hold changes to this key that it has not applied.
     pub is_partial: bool,
 }

@@ -8,6 +8,9 @@ pub struct Micros(pub u64);
 /// Every time zone is a whole number of these from UTC.
 pub const QUARTER_HOUR: Micros = Micros::from_seconds(900);
 
+/// Nothing that refills takes longer than a century, so that times too are exact in Redis's doubles.
+pub(crate) const HORIZON: Micros = Micros::from_seconds(36_525 * 86_400);
+
 impl Micros {
     /// No time at all.
     pub const ZERO: Self = Self(0);
@@ -15,11 +18,19 @@ impl Micros {
     pub const SECOND: Self = Self(1_000_000);
     /// Twenty-four hours.
     pub const DAY: Self = Self::from_seconds(86_400);
+    /// The end of a lifetime in UTC: a midnight in the year 2243, which is still exact in Redis's doubles.
+    pub const NEVER: Self = Self(100_000 * Self::DAY.0);
 
     /// That many seconds.
     #[inline]
     pub const fn from_seconds(seconds: u64) -> Self {
         Self(seconds.saturating_mul(Self::SECOND.0))
+    }
+
+    /// Whether a wait or a reset is the rest of a [lifetime](crate::Period::Lifetime), and so never ends.
+    #[inline]
+    pub const fn is_endless(self) -> bool {
+        self.0 > HORIZON.0
     }
 
     /// The nearest multiple of `step`.

@@ -17,10 +17,19 @@ pub fn openapi(settings: &Settings) -> Value {
             json!({ "description": format!("Says {meaning}"), "schema": { "type": kind } }),
         );
     }
-    let retry_after = json!({ "description": "The seconds to wait before trying again.", "required": true, "schema": { "type": "integer", "minimum": 1 } });
+    let always_renews = crate::page::with_lifetimes(settings).next().is_none();
+    let retry_after = json!({ "description": "The seconds to wait before trying again.", "required": always_renews, "schema": { "type": "integer", "minimum": 1 } });
     headers.insert("Retry-After".to_owned(), retry_after);
     let finer = json!({ "description": "The same wait in milliseconds.", "schema": { "type": "integer", "minimum": 1 } });
     headers.insert("Retry-After-Ms".to_owned(), finer);
+    let mut required =
+        vec!["type", "title", "status", "detail", "reason", "policy", "violated-policies", "scope"];
+    if always_renews {
+        required.push("retry_after");
+    } else {
+        let stop = json!({ "description": "In place of Retry-After, if the quota does not renew.", "schema": { "type": "string", "const": "false" } });
+        headers.insert("X-Should-Retry".to_owned(), stop);
+    }
     let references: Map<_, _> = headers
         .keys()
         .map(|name| (name.clone(), json!({ "$ref": format!("#/components/headers/{name}") })))
@@ -48,7 +57,7 @@ pub fn openapi(settings: &Settings) -> Value {
             } },
             "schemas": { "RateLimitProblem": {
                 "type": "object",
-                "required": ["type", "title", "status", "detail", "reason", "policy", "violated-policies", "scope", "retry_after"],
+                "required": required,
                 "properties": {
                     "type": { "type": "string", "format": "uri-reference", "const": settings.problem_type },
                     "title": { "type": "string" },

@@ -3,13 +3,21 @@
 
 use std::fmt::{self, Write};
 
-use tower_quota::{Allowance, Key, Mode, Policy, Settings};
+use tower_quota::{Allowance, Key, Mode, Period, Policy, Settings};
 
 use crate::text::{list, number, printable};
 use crate::words;
 
 pub(crate) fn public(settings: &Settings) -> impl Iterator<Item = &Policy> {
     settings.policies.iter().filter(|policy| policy.advertise && policy.mode == Mode::Enforce)
+}
+
+/// The enforced policies that can refuse with no `Retry-After`.
+pub(crate) fn with_lifetimes(settings: &Settings) -> impl Iterator<Item = &Policy> {
+    settings.policies.iter().filter(|policy| {
+        policy.mode == Mode::Enforce
+            && policy.limits().any(|limit| limit.period() == Period::Lifetime)
+    })
 }
 
 /// The page that tells clients about the limits.
@@ -87,6 +95,13 @@ fn write_page(settings: &Settings, public: &[&Policy]) -> Result<String, fmt::Er
         "\n## When a request is refused\n\nThe status is {}{WHEN_REFUSED}",
         if has_quotas { 429 } else { 503 }
     )?;
+    for policy in with_lifetimes(settings) {
+        writeln!(
+            page,
+            "| 429 | `{}` | With no `Retry-After`, the quota is spent and does not renew. Do not retry. |",
+            policy.effective_reason()
+        )?;
+    }
     let is_blocked = |allowance: &Allowance| *allowance == Allowance::Blocked;
     if enforced().any(|policy| policy.plans.values().any(is_blocked)) {
         page += "| 403 | `blocked` | Your plan does not allow the request. Do not retry. |\n";

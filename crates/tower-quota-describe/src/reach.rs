@@ -98,13 +98,18 @@ pub(crate) fn exemptions_may_overlap(one: &Exemption, other: &Exemption) -> bool
 /// The period in seconds, with a month at its mean length. 1 for a limit that has none.
 pub(crate) fn seconds(limit: &Limit) -> u64 {
     match limit.period() {
-        Period::Seconds(seconds) => seconds.into(),
-        Period::Month => 2_629_746,
-        _ => 1,
+        Period::AtOnce => 1,
+        period => period
+            .months()
+            .map_or(period.longest().ceil_seconds(), |months| 2_629_746 * u64::from(months)),
     }
 }
 
 /// Whether `a` admits less than `b` in the long run.
 pub(crate) fn is_slower(a: &Limit, b: &Limit) -> bool {
+    let [a_ends, b_ends] = [a, b].map(|limit| limit.period() == Period::Lifetime);
+    if a_ends != b_ends {
+        return a_ends;
+    }
     u128::from(a.count()) * u128::from(seconds(b)) < u128::from(b.count()) * u128::from(seconds(a))
 }

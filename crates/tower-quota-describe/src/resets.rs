@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use tower_quota::{Allowance, Key, Limit, Period, Policy, Settings};
 
 use crate::text::{counted, list};
+use crate::words;
 
 /// What to say if `new` does not find the spending that `old` has kept.
 pub(crate) fn of(
@@ -36,11 +37,15 @@ pub(crate) fn of(
         .map(|(policy, file)| policy.effective_prefixes(&file.client_ip));
     let has_other_key = old.rule(old_file).key != new.rule(new_file).key;
 
-    // A month is counted in the same way under every algorithm.
-    let is_month = |limit: Limit| limit.period() == Period::Month;
-    let has_months = old.limits().any(is_month);
-    let is_recounted =
-        old.effective_algorithm() != new.effective_algorithm() && !old.limits().all(is_month);
+    // Calendar months and a lifetime are counted in the same way under every algorithm.
+    let is_fixed = |limit: &Limit| limit.period().is_always_fixed();
+    let kept: BTreeSet<_> = old
+        .limits()
+        .filter(is_fixed)
+        .map(|limit| format!("a {}", words::period(&limit).trim_start_matches("calendar ")))
+        .collect();
+    let is_recounted = old.effective_algorithm() != new.effective_algorithm()
+        && !old.limits().all(|limit| is_fixed(&limit));
 
     let everyone = || "every caller".to_owned();
     let (whose, why) = match () {
@@ -49,9 +54,9 @@ pub(crate) fn of(
         () if !is_same_store((old, old_file), (new, new_file)) => {
             (everyone(), "it moves to another store")
         }
-        () if is_recounted && !has_months => (everyone(), "the algorithm changes"),
+        () if is_recounted && kept.is_empty() => (everyone(), "the algorithm changes"),
         () if is_recounted => {
-            ("callers whose period is not a month".to_owned(), "the algorithm changes")
+            (format!("callers whose period is not {}", list(kept, "or")), "the algorithm changes")
         }
         () if differs(None, None) => {
             ("callers with the policy's own limit".to_owned(), "the period changes")

@@ -3,9 +3,11 @@
 use std::time::SystemTime;
 
 use serde_json::{Map, Value, json};
-use tower_quota::{Allowance, Label, LimitSource, Mode, Order, OrderKind, Policy, Usage};
+use tower_quota::{
+    Allowance, Label, LimitSource, Mode, Order, OrderKind, Period, Policy, Standing, Usage,
+};
 
-use crate::text::{counted, number, printable};
+use crate::text::{counted, number, printable, span};
 use crate::words;
 
 /// Lines on where a caller stands. `plan_hint` says how to give its plan, should that be unknown.
@@ -27,6 +29,12 @@ pub fn usage(policy: &Policy, usage: &Usage, plan_hint: &str) -> String {
                 _ if is_banned => format!("refused with 403{in_shadow}"),
                 Some(wait) => {
                     format!("refused for {} s more{in_shadow}", wait.as_secs_f64().ceil())
+                }
+                None if standing.as_ref().is_some_and(|standing| {
+                    is_lifetime(standing) && standing.remaining < policy.effective_cost()
+                }) =>
+                {
+                    format!("refused until the caller gets a grant or another limit{in_shadow}")
                 }
                 None => "admitted".to_owned(),
             };
@@ -63,6 +71,14 @@ pub fn usage(policy: &Policy, usage: &Usage, plan_hint: &str) -> String {
             .filter(|&refusals| refusals > 0)
             .map(|refusals| format!("Refused {}.", counted(refusals, "time"))),
     );
+    let offences = usage.standing.as_ref().map_or(0, |standing| standing.offences);
+    if let Some(next) = policy.block_after(offences.into()).filter(|_| offences > 0) {
+        let times = counted(offences.into(), "time");
+        lines.push(format!(
+            "Blocked {times} lately, so its next block lasts at least {}.",
+            span(next)
+        ));
+    }
     lines.extend(usage.orders.iter().map(|order| format!("In force: {}.", self::order(order))));
     lines.iter().map(|line| printable(line) + "\n").collect()
 }
@@ -82,13 +98,14 @@ pub fn usage_json(usage: &Usage) -> Value {
         "granted": granted(usage),
         "used": standing.map(|standing| standing.used),
         "remaining": limited.map(|standing| standing.remaining),
-        "reset": limited.map(|standing| standing.reset.as_secs_f64().ceil() as u64),
+        "reset": limited.filter(|standing| !is_lifetime(standing)).map(|standing| standing.reset.as_secs_f64().ceil() as u64),
         "retry_after": standing.and_then(|standing| standing.retry_after).map(|wait| wait.as_secs_f64().ceil() as u64),
         "period_start": usage.period.as_ref().map(|period| time(period.start)),
         "period_end": usage.period.as_ref().map(|period| time(period.end)),
         "previous_start": usage.previous_period.as_ref().map(|period| time(period.start)),
         "previous_used": standing.filter(|_| usage.period.is_some()).map(|standing| standing.previous),
         "refusals": usage.refusals,
+        "offences": standing.map(|standing| standing.offences),
         "banned": is_banned(usage),
         "orders": usage.orders.iter().map(order_json).collect::<Vec<_>>(),
     })
@@ -124,6 +141,10 @@ fn limit_source(usage: &Usage) -> (&'static str, &'static str) {
         LimitSource::Override => ("override", "an override"),
         _ => ("policy", "the policy"),
     }
+}
+
+fn is_lifetime(standing: &Standing) -> bool {
+    standing.limit.period() == Period::Lifetime
 }
 
 fn is_banned(usage: &Usage) -> bool {

@@ -129,6 +129,10 @@ fn hides(strict: &Policy, lax: &Policy, settings: &Settings) -> bool {
                     slots && limit.count() <= other.count()
                 }
                 (true, _) => false,
+                // Whatever renews spends a lifetime in the end.
+                _ if other.period() == Period::Lifetime => {
+                    limit.period() == Period::Lifetime && limit.count() <= other.count()
+                }
                 (_, Algorithm::TokenBucket | Algorithm::LeakyBucket) => {
                     !is_slower(&other, &limit) && at_once <= lax.capacity(&other)
                 }

@@ -21,6 +21,9 @@ pub fn period(limit: &Limit) -> String {
             span.strip_prefix("1 ").map_or(span.clone(), str::to_owned)
         }
         Period::Month => "calendar month".to_owned(),
+        Period::Quarter => "calendar quarter".to_owned(),
+        Period::Year => "calendar year".to_owned(),
+        Period::Lifetime => "lifetime".to_owned(),
         _ => "moment".to_owned(),
     }
 }
@@ -45,7 +48,12 @@ pub fn amount(policy: &Policy, limit: &Limit) -> String {
         _ if limit.is_unlimited() => {
             format!("any number of {unit} (counted by the {})", period(limit))
         }
-        _ if limit.burst() == limit.count() => format!("{count} {unit} per {}", period(limit)),
+        Period::Lifetime => format!("{count} {unit} in all"),
+        _ if limit.burst() == limit.count()
+            && !(policy.passes_burst() && limit.period().months().is_none()) =>
+        {
+            format!("{count} {unit} per {}", period(limit))
+        }
         _ => format!("{count} {unit} per {} (burst {})", period(limit), number(limit.burst())),
     }
 }
@@ -166,6 +174,9 @@ pub fn terms(policy: &Policy, code: Code) -> Vec<String> {
             list(policy.count_statuses.iter().map(status), "or")
         ));
     }
+    if policy.passes_burst() {
+        terms.push("A burst passes at once, and further requests at the steady rate.".to_owned());
+    }
     if !policy.effective_max_wait().is_zero() {
         terms.push(format!(
             "A request may wait up to {} for its turn.",
@@ -177,9 +188,10 @@ pub fn terms(policy: &Policy, code: Code) -> Vec<String> {
             .max_queue
             .map(|most| format!("The queue holds at most {}.", counted(most, "request"))),
     );
-    terms.extend(policy.block_for.map(|block| {
-        format!("A caller who is refused stays refused for at least {}.", span(block))
-    }));
+    terms.extend(blocks(policy));
+    if policy.limits().any(|limit| limit.period() == Period::Lifetime) {
+        terms.push("A lifetime's quota never renews: once it is spent, only a grant or another limit helps.".to_owned());
+    }
     let is_fixed =
         |limit: &Limit| policy.effective_algorithm().for_limit(limit) == Algorithm::FixedWindow;
     if policy
@@ -195,6 +207,18 @@ pub fn terms(policy: &Policy, code: Code) -> Vec<String> {
         terms.push(LEASED.to_owned());
     }
     terms
+}
+
+fn blocks(policy: &Policy) -> Option<String> {
+    let first =
+        format!("A caller who is refused stays refused for at least {}", span(policy.block_for?));
+    let Some((&last, between)) = policy.later_blocks.split_last() else { return Some(first + ".") };
+    let between: String = between.iter().map(|&block| format!(" then {},", span(block))).collect();
+    Some(format!(
+        "{first} the first time,{between} and {} each time after that. Its offences are forgotten {} after its last block has ended.",
+        span(last),
+        span(policy.effective_forget_after())
+    ))
 }
 
 const LEASED: &str = "Servers hold small shares of a busy caller's quota, so what the headers say is left is an estimate: \
@@ -230,6 +254,12 @@ pub fn worst_case(policy: &Policy) -> String {
     let (twice, all) = (number(2 * count), number(count));
     match policy.effective_algorithm() {
         _ if limit.is_unlimited() => "it only counts, so anything".to_owned(),
+        _ if limit.period() == Period::Lifetime => format!("{all} at once, and nothing after that"),
+        Algorithm::LeakyBucket if policy.passes_burst() => format!(
+            "{} at once, then {all} per {period}, evenly spaced, with {} more in the queue",
+            number(limit.burst()),
+            number(capacity - limit.burst())
+        ),
         Algorithm::TokenBucket if policy.lease => format!(
             "{} at once, and the shares that other instances took in the last second",
             number(capacity)

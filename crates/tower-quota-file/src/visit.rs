@@ -67,16 +67,12 @@ impl Unread {
 pub(crate) struct Visiting {
     unread: Arc<Unread>,
     counters: Arc<dyn Counters>,
-    /// For each rule, its identity, and then all that its months may be under.
-    identities: Vec<(String, Vec<String>)>,
+    rules: Vec<Rule>,
 }
 
 impl Visiting {
     pub(crate) fn new(unread: Arc<Unread>, counters: Arc<dyn Counters>, rules: &[Rule]) -> Self {
-        let identities = |rule: &Rule| {
-            (rule.identity(), Algorithm::ALL.map(|other| rule.identity_under(other)).into())
-        };
-        Self { unread, counters, identities: rules.iter().map(identities).collect() }
+        Self { unread, counters, rules: rules.to_vec() }
     }
 
     fn after_reading<T>(
@@ -85,10 +81,13 @@ impl Visiting {
         ask: impl FnOnce(&dyn Counters) -> Reply<T>,
     ) -> Reply<T> {
         for charge in charges {
-            let Some((own, all)) = self.identities.get(charge.policy) else { continue };
-            for identity in
-                if charge.limit.period() == Period::Month { all } else { std::slice::from_ref(own) }
-            {
+            let Some(rule) = self.rules.get(charge.policy) else { continue };
+            let identities = match charge.limit.period() {
+                // Release 0.2 kept a month under its policy's algorithm.
+                Period::Month => Algorithm::ALL.map(|other| rule.identity_under(other)).into(),
+                period => vec![rule.identity_for(period)],
+            };
+            for identity in &identities {
                 if let Err(cause) = self.unread.read(identity, Some(Saved::key(charge))) {
                     let path = lock(&self.unread.database).path.clone();
                     return Answer::Ready(Err(StoreError::new(format!(

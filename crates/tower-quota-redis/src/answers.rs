@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Buf;
 use tower_quota_core::internal::{Counter, Terms};
 use tower_quota_core::{
-    Algorithm, End, Micros, Now, Outcome, Receipt, Seen, Standing, Tally, Verdict,
+    Algorithm, End, Micros, Now, Offences, Outcome, Period, Receipt, Seen, Standing, Tally, Verdict,
 };
 
 use crate::job::{Job, JobReply, Operation};
@@ -179,12 +179,15 @@ fn read(
     });
     (outcome.receipt, outcome.starts_block) = (receipt, code == Code::StartsBlock);
     outcome.awaits_refunds = code == Code::AwaitsRefunds;
+    outcome.offences = field(Field::Offences) as u16;
     let standing = outcome.standing.insert(Standing::default());
     standing.remaining = field(Field::Remaining);
     standing.used = field(Field::Used);
     standing.previous = field(Field::Previous);
     standing.reset = Micros(reset);
-    standing.window = Micros(field(Field::Period)).ceil_seconds() as u32;
+    if charge.limit.period() != Period::Lifetime {
+        standing.window = Micros(field(Field::Period)).ceil_seconds() as u32;
+    }
     if charge.rule().reports_pending && charge.refundable {
         standing.pending = field(Field::Owned);
     }
@@ -196,6 +199,7 @@ fn read(
         tally: tally(charge, [field(Field::Spent), field(Field::Part), at, expires]),
         in_flight: field(Field::InFlight),
         blocked_for: Micros(field(Field::BlockedFor)),
+        offences: Offences { count: outcome.offences, until: Micros(field(Field::OffencesUntil)) },
         is_partial: code == Code::NoRoom,
     })
 }

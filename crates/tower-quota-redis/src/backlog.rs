@@ -4,7 +4,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use smallvec::SmallVec;
-use tower_quota_core::{Algorithm, GrantEnd, Micros};
+use tower_quota_core::{Algorithm, GrantEnd, Micros, Offences};
 
 use crate::job::{Job, Operation};
 use crate::keys::{StateId, Target};
@@ -34,6 +34,7 @@ enum Change {
     Spend { amount: u64, at: Micros, grant: GrantEnd },
     Block { until: Micros },
     Excuse { until: Micros },
+    Offences { offences: Offences, at: Micros },
     Restore(Box<Remembered>),
     Reset { at: Micros, remembered_until: Micros },
 }
@@ -61,6 +62,7 @@ impl Backlog {
             }
             Operation::Block { until } => Change::Block { until },
             Operation::Excuse { until } => Change::Excuse { until },
+            Operation::Offences { offences, at } => Change::Offences { offences, at },
             Operation::Restore(remembered) => Change::Restore(Box::new(remembered)),
             Operation::ResetAgain { at, remembered_until } => {
                 Change::Reset { at, remembered_until }
@@ -139,6 +141,7 @@ impl Backlog {
                 }
                 Change::Block { until } => Operation::Block { until },
                 Change::Excuse { until } => Operation::Excuse { until },
+                Change::Offences { offences, at } => Operation::Offences { offences, at },
                 Change::Restore(remembered) => Operation::Restore(*remembered),
                 Change::Reset { at, remembered_until } => {
                     Operation::ResetAgain { at, remembered_until }
@@ -169,6 +172,7 @@ impl Change {
             | Self::Block { until: time }
             | Self::Excuse { until: time }
             | Self::Reset { remembered_until: time, .. } => *time,
+            Self::Offences { offences, .. } => offences.until,
             Self::Restore(remembered) => remembered.counts_until(),
         }
     }
@@ -179,6 +183,14 @@ impl Change {
             (Self::Block { until }, &Self::Block { until: other })
             | (Self::Excuse { until }, &Self::Excuse { until: other }) => {
                 *until = other.max(*until);
+                return true;
+            }
+            (
+                Self::Offences { offences, at },
+                &Self::Offences { offences: other, at: other_at },
+            ) => {
+                let later = other_at.max(*at);
+                (*offences, *at) = (offences.at(later).or_more(other.at(later)), later);
                 return true;
             }
             // What a grant has paid for is forgotten when it ends, so it has a record of its own.
@@ -224,7 +236,7 @@ fn is_same_slice(charge: &Target, one: Micros, other: Micros) -> bool {
         Algorithm::TokenBucket | Algorithm::LeakyBucket => true,
         Algorithm::SlidingLog => share(period.length().0 / LOG_SLICES),
         // The open window can be from before a change of dates, and end on another day.
-        Algorithm::FixedWindow if period.is_dated() => {
+        Algorithm::FixedWindow if period.needs_calendar() => {
             share(Micros::DAY.0) && window(one) == window(other)
         }
         _ => share(period.length().0),

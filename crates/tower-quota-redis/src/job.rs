@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tokio::sync::oneshot;
-use tower_quota_core::{Algorithm, End, Micros, Outcome, Receipt};
+use tower_quota_core::{Algorithm, End, Micros, Offences, Outcome, Receipt};
 
 use crate::answers::Queued;
 use crate::keys::Target;
@@ -42,6 +42,11 @@ pub(crate) enum Operation {
     Unblock,
     Excuse {
         until: Micros,
+    },
+    /// The key was known to have them `at` that time.
+    Offences {
+        offences: Offences,
+        at: Micros,
     },
     Restore(Remembered),
     Reset {
@@ -82,10 +87,15 @@ impl Job {
 
     /// Whether it waits in the [backlog](crate::backlog), where it can be merged with others.
     pub(crate) fn is_for_backlog(&self) -> bool {
-        use Operation::{Block, Excuse, ResetAgain, Restore, Spend};
+        use Operation::{Block, Excuse, Offences, ResetAgain, Restore, Spend};
         matches!(
             self.operation,
-            Spend { .. } | Block { .. } | Excuse { .. } | Restore(_) | ResetAgain { .. }
+            Spend { .. }
+                | Block { .. }
+                | Excuse { .. }
+                | Offences { .. }
+                | Restore(_)
+                | ResetAgain { .. }
         )
     }
 

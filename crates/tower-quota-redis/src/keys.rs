@@ -22,7 +22,7 @@ pub(crate) struct NamedRule {
     pub(crate) rule: Rule,
     /// Stands for the rule's identity.
     pub(crate) id: u64,
-    /// The same for its months, which outlast a change of algorithm.
+    /// The same for its calendar months and lifetimes, which outlast a change of algorithm.
     month_id: u64,
     /// Redis has shown that several limits spend from some of its keys.
     pub(crate) needs_notes: AtomicBool,
@@ -74,7 +74,7 @@ impl Target {
     /// Equal for the charges that have one state.
     pub(crate) fn id(&self) -> StateId {
         let (policy, period) = (&self.policy, self.limit.period());
-        (if period == Period::Month { policy.month_id } else { policy.id }, self.key, period)
+        (if period.is_always_fixed() { policy.month_id } else { policy.id }, self.key, period)
     }
 
     pub(crate) fn algorithm(&self) -> Algorithm {
@@ -104,6 +104,9 @@ impl Target {
         let _ = match self.limit.period() {
             Period::Seconds(seconds) => write!(name, "{seconds}{suffix}"),
             Period::Month => write!(name, "month{suffix}"),
+            Period::Quarter => write!(name, "quarter{suffix}"),
+            Period::Year => write!(name, "year{suffix}"),
+            Period::Lifetime => write!(name, "lifetime{suffix}"),
             Period::AtOnce => write!(name, "now{suffix}"),
             other => unreachable!("core has this crate's version, but {other:?} has no name here"),
         };

@@ -38,8 +38,8 @@ fn is_plain(charge: &Target) -> bool {
 
 fn has_terms_of(a: &Target, b: &Target) -> bool {
     std::ptr::eq(a.rule(), b.rule())
-        && (a.limit, a.cost, a.refundable, a.limits_vary, a.billing_day)
-            == (b.limit, b.cost, b.refundable, b.limits_vary, b.billing_day)
+        && (a.limit, a.cost, a.refundable, a.limits_vary, a.billing_date())
+            == (b.limit, b.cost, b.refundable, b.limits_vary, b.billing_date())
         && (a.ended_grant, a.open_grant) == (b.ended_grant, b.open_grant)
 }
 
@@ -54,7 +54,7 @@ impl Array {
     fn push(&mut self, number: u64) {
         self.len += 1;
         // Writing to memory cannot fail.
-        let _ = rmp::encode::write_uint(&mut self.items, number.min(1 << 52));
+        let _ = rmp::encode::write_uint(&mut self.items, number.min(Micros::NEVER.0));
     }
 
     /// As a string, since the Lua in Redis reads no other kind of bytes.
@@ -142,9 +142,18 @@ impl<'a> Call<'a> {
             Operation::Block { until } => (Op::Block, 0, none, 0, until),
             Operation::Unblock => (Op::Unblock, 0, none, 0, now),
             Operation::Excuse { until } => (Op::Excuse, 0, none, 0, until),
-            Operation::Restore(Remembered { spent, part, at, expires, blocked, intact_until }) => {
-                (Op::Restore, intact_until.0, Receipt::new(at, expires.0, part), spent, blocked)
+            Operation::Offences { offences, at } => {
+                (Op::Offences, 0, Receipt::new(at, 0, 0), offences.count.into(), offences.until)
             }
+            Operation::Restore(Remembered {
+                spent,
+                part,
+                at,
+                expires,
+                blocked,
+                intact_until,
+                ..
+            }) => (Op::Restore, intact_until.0, Receipt::new(at, expires.0, part), spent, blocked),
             Operation::Refund { amount, at } => (Op::Refund, 0, none, amount, at),
             Operation::Reset { remembered_until } => (Op::Reset, 0, none, 0, remembered_until),
             Operation::ResetAgain { at, remembered_until } => {
@@ -183,6 +192,7 @@ impl<'a> Call<'a> {
                     || charge.limits_vary
                     || charge.policy.needs_notes.load(Relaxed)
                     || charge.rule().expects_refunds
+                    || charge.rule().grows_blocks()
                     || code > Op::Peek
                     || self.has_reset);
             let (value, notes) = (place(""), if has_notes { place(":notes") } else { 0 });
@@ -209,7 +219,8 @@ impl<'a> Call<'a> {
         let (rule, limit, (kind, sets)) = (charge.rule(), &charge.limit, shape(charge));
         let (period, grain, mut terms) =
             (charge.limit.period().length().0, grain(charge), Array::default());
-        let is_dated = charge.algorithm() == Algorithm::FixedWindow && limit.period().is_dated();
+        let is_dated =
+            charge.algorithm() == Algorithm::FixedWindow && limit.period().needs_calendar();
         let window = is_dated.then(|| rule.window(charge, self.now));
         for term in Term::ALL {
             let number = match term {
@@ -218,10 +229,19 @@ impl<'a> Call<'a> {
                 Term::Refundable => charge.refundable.into(),
                 Term::Queues => sets.contains(&":queue").into(),
                 Term::Count => limit.count(),
-                Term::Capacity => rule.algorithm.capacity(limit, rule.max_wait),
+                Term::Capacity => rule.capacity(limit),
+                Term::AtOnce => rule.at_once(limit),
                 Term::Period => period,
                 Term::Cost => charge.cost,
                 Term::BlockFor => rule.block_for.0,
+                Term::LaterBlocks if rule.grows_blocks() => {
+                    let mut blocks = Array::default();
+                    rule.later_blocks.iter().for_each(|block| blocks.push(block.0));
+                    terms.push_array(&blocks);
+                    continue;
+                }
+                Term::LaterBlocks => 0,
+                Term::ForgetAfter => rule.forget_after.0,
                 Term::Grain => grain,
                 Term::GrainsInUnit => period / grain,
                 Term::Drain => limit.count() / grain,

@@ -3,6 +3,8 @@
 //! The Lua files write them as `Term.Capacity`, and [`with_numbers`] puts the number in its place. `Term.LEN` is
 //! how many there are.
 
+use tower_quota_core::Micros;
+
 /// An enum whose variants are numbered in order from `$first`, with their names for Lua.
 macro_rules! numbered {
     ($($(#[$about:meta])* $group:ident from $first:literal { $($(#[$doc:meta])* $name:ident,)* })*) => {
@@ -53,13 +55,14 @@ numbered! {
     }
 
     /// Those before `Reset` read the key's spending, and those after `Peek` need its notes.
-    Op from 0 { Plain, Admit, Peek, Settle, Cancel, Spend, Block, Unblock, Excuse, Restore, Refund, Reset, Release, Renew, }
+    Op from 0 { Plain, Admit, Peek, Settle, Cancel, Spend, Block, Unblock, Excuse, Offences, Restore, Refund, Reset, Release, Renew, }
 
     /// Where a charge has its terms and its keys. `Notes` is 0 if it has none.
     Part from 0 { Terms, Value, Sets, Notes, }
 
     /// `Op.Restore` has a tally in `Amount`, `Generation`, `Time` and `Mark`, and in `Id` the last time at which
     /// Redis is known to have had all its data. `Op.Reset` has a `Time` if it repeats a reset from then.
+    /// `Op.Offences` has their count in `Amount`, and the `Time` at which that was known.
     Detail from 0 {
         /// Of a slot or a waiter.
         Id,
@@ -68,7 +71,7 @@ numbered! {
         Mark,
         Generation,
         Amount,
-        /// When a change was made, or a block or an excuse ends; 0 for now.
+        /// When a change was made, or a block, an excuse or the memory of offences ends; 0 for now.
         Happened,
     }
 
@@ -83,10 +86,15 @@ numbered! {
         Queues,
         Count,
         Capacity,
-        /// 0 for a month.
+        /// How many units a leaky bucket lets through with no delay.
+        AtOnce,
+        /// 0 for calendar months and a lifetime.
         Period,
         Cost,
         BlockFor,
+        /// A list, or 0 if blocks do not grow.
+        LaterBlocks,
+        ForgetAfter,
         /// The coarsest part of a unit in which a bucket's level is always whole.
         Grain,
         GrainsInUnit,
@@ -100,7 +108,7 @@ numbered! {
         TracksPending,
         Linger,
         Sliver,
-        /// These three are 0 unless the period has dates.
+        /// These three are 0 unless the window is from the calendar.
         WindowStart,
         WindowEnd,
         NextWindowEnd,
@@ -109,7 +117,7 @@ numbered! {
         CapacityAfterEndedGrant,
         OpenGrant,
         CapacityAfterOpenGrant,
-        /// From here on, for a period that has dates: the rule's number under each other algorithm.
+        /// From here on, for a window from the calendar: the rule's number under each other algorithm.
         Siblings,
     }
 
@@ -150,6 +158,9 @@ numbered! {
         Previous,
         /// The sum of the refundable charges whose owners are noted.
         Owned,
+        Offences,
+        /// When those are forgotten.
+        OffencesUntil,
     }
 
     /// The doubles of a stored state, which is also the answer to `Op.Plain`. A change needs a new layout in key names.
@@ -159,6 +170,7 @@ numbered! {
 /// `source` with a number in place of each name.
 pub(crate) fn with_numbers(source: &str) -> String {
     let mut names = names();
+    names.push(("Time.NEVER".to_owned(), Micros::NEVER.0));
     // One name can begin with another.
     names.sort_by_key(|(name, _)| std::cmp::Reverse(name.len()));
     names

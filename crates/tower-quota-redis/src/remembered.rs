@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use tower_quota_core::{Algorithm, KeyHash, Micros, Period, Seen, Tally};
+use tower_quota_core::{Algorithm, KeyHash, Micros, Offences, Period, Seen, Tally};
 
 use crate::backlog::MAX_BACKLOG;
 use crate::job::{Job, Operation};
@@ -17,7 +17,7 @@ const MAX_RESETS: usize = 10_000;
 /// Ends the name of a key in that list if only its block was lifted.
 pub(crate) const UNBLOCKED: &[u8] = b"unblocked";
 
-/// A state's tally, as the script has it, and the end of its block. Times are the server's.
+/// A state's tally, as the script has it, the end of its block, and its offences. Times are the server's.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Remembered {
     pub(crate) spent: u64,
@@ -25,6 +25,7 @@ pub(crate) struct Remembered {
     pub(crate) at: Micros,
     pub(crate) expires: Micros,
     pub(crate) blocked: Micros,
+    pub(crate) offences: Offences,
     /// A state that was written between `at` and this time has survived, and knows better.
     pub(crate) intact_until: Micros,
 }
@@ -51,7 +52,7 @@ pub(crate) struct SeenKeys {
 
 impl Remembered {
     /// Charges in flight are left out, since they may have been refunded by the time that this is needed.
-    fn of(charge: &Target, &Seen { tally, in_flight, blocked_for, .. }: &Seen) -> Self {
+    fn of(charge: &Target, &Seen { tally, in_flight, blocked_for, offences, .. }: &Seen) -> Self {
         let (spent, part) = match charge.algorithm() {
             Algorithm::TokenBucket | Algorithm::LeakyBucket => {
                 let unit = u128::from(charge.limit.period().length().0);
@@ -65,6 +66,7 @@ impl Remembered {
             at: tally.at,
             expires: tally.expires,
             blocked: if blocked_for > Micros::ZERO { tally.at + blocked_for } else { Micros::ZERO },
+            offences,
             intact_until: Micros::ZERO,
         }
     }
@@ -76,6 +78,12 @@ impl Remembered {
         };
         other.counts_until() > self.at
             && (height(self) < height(other) || self.blocked.max(self.at) < other.blocked)
+            || self.offences.count < other.offences.at(self.at).count
+    }
+
+    /// Offences outlast the spending and the block.
+    fn is_needed_until(&self) -> Micros {
+        self.counts_until().max(self.offences.until)
     }
 
     pub(crate) fn counts_until(&self) -> Micros {
@@ -89,7 +97,7 @@ impl SeenKeys {
             return;
         }
         let new = Remembered::of(charge, seen);
-        let is_worth_keeping = new.counts_until() >= new.at + SHORTEST;
+        let is_worth_keeping = new.is_needed_until() >= new.at + SHORTEST;
         let Some(key) = self.keys.get_mut(&charge.id()) else {
             let (rule, _, period) = charge.id();
             self.samples.entry((rule, period)).or_insert_with(|| charge.clone());
@@ -127,7 +135,7 @@ impl SeenKeys {
             return;
         }
         self.keys.retain(|_, key| {
-            key.latest.counts_until() > now
+            key.latest.is_needed_until() > now
                 || key.replaced.as_ref().is_some_and(|replaced| replaced.1 + DOUBT > now)
         });
         if self.keys.len() > MAX_BACKLOG * 3 / 4 {
@@ -166,9 +174,9 @@ impl SeenKeys {
 
     fn unblock(&mut self, id: StateId) {
         let Some(Key { latest, replaced, .. }) = self.keys.get_mut(&id) else { return };
-        latest.blocked = Micros::ZERO;
+        (latest.blocked, latest.offences) = Default::default();
         if let Some(replaced) = replaced {
-            replaced.0.blocked = Micros::ZERO;
+            (replaced.0.blocked, replaced.0.offences) = Default::default();
         }
     }
 
@@ -193,6 +201,14 @@ impl SeenKeys {
                 replaced.as_deref().filter(|replaced| replaced.1 + Micros::SECOND > intact_until);
             for &state in [Some(latest), replaced.map(|replaced| &replaced.0)].into_iter().flatten()
             {
+                if state.offences.until > now {
+                    let Remembered { offences, at, .. } = state;
+                    jobs.push(Job::new(
+                        Operation::Offences { offences, at },
+                        vec![charge.clone()],
+                        0,
+                    ));
+                }
                 if state.counts_until() > now {
                     jobs.push(Job::new(
                         Operation::Restore(Remembered { intact_until, ..state }),
@@ -215,26 +231,26 @@ impl SeenKeys {
     }
 }
 
-/// For how long an instance can remember the spending or the block of a key.
+/// For how long an instance can remember the spending, the block or the offences of a key.
 pub(crate) fn memory_of(charge: &Target) -> Micros {
     let (limit, period) = (&charge.limit, charge.limit.period().longest());
-    let refill = if charge.is_slot() { Micros::ZERO } else { limit.time_to_refill(limit.burst()) };
-    (period + period).max(refill).max(charge.rule().block_for)
+    let rule = charge.rule();
+    let most = limit.burst().max(rule.capacity(limit));
+    let refill = if charge.is_slot() { Micros::ZERO } else { limit.time_to_refill(most) };
+    let quiet = if rule.grows_blocks() { rule.forget_after } else { Micros::ZERO };
+    (period + period).max(refill).max(rule.block_after(u16::MAX)) + quiet
 }
 
-/// How a key is named in the list of resets: its rule, its hash, and its period in seconds, or 0 for a month.
+/// How a key is named in the list of resets: its rule, its hash, and its period's code.
 pub(crate) fn name_of(charge: &Target) -> Vec<u8> {
     let (rule, key, period) = charge.id();
-    let seconds = if let Period::Seconds(seconds) = period { seconds } else { 0 };
-    [&rule.to_be_bytes()[..], &key.to_bytes(), &seconds.to_be_bytes()].concat()
+
+    [&rule.to_be_bytes()[..], &key.to_bytes(), &period.code().to_be_bytes()].concat()
 }
 
 fn id_of(name: &[u8]) -> Option<StateId> {
     let (rule, rest) = name.split_first_chunk()?;
-    let (key, seconds) = rest.split_first_chunk()?;
-    let period = match u32::from_be_bytes(*seconds.first_chunk()?) {
-        0 => Period::Month,
-        seconds => Period::Seconds(seconds),
-    };
+    let (key, code) = rest.split_first_chunk()?;
+    let period = Period::from_code(u32::from_be_bytes(*code.first_chunk()?));
     Some((u64::from_be_bytes(*rule), KeyHash::from_bytes(*key), period))
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use smallvec::SmallVec;
 use tower_quota_core::{
     Adjust, Algorithm, Answer, Charge, Clock, Counters, End, GrantEnd, KeyHash, KeyPart, Micros,
-    Outcome, Receipt, Records, Reply, Rule, Store, StoreError, SystemClock,
+    Offences, Outcome, Receipt, Records, Reply, Rule, Store, StoreError, SystemClock,
 };
 
 use crate::admit::Request;
@@ -194,6 +194,13 @@ impl Counters for Handle {
             }
             Adjust::Block(span) => {
                 link.tell(Operation::Block { until: link.server_now() + span }, target)
+            }
+            Adjust::Offences { count, span } => {
+                let at = link.server_now();
+                link.tell(
+                    Operation::Offences { offences: Offences { count, until: at + span }, at },
+                    target,
+                )
             }
             Adjust::Spend { .. } | Adjust::Refund { .. } if charge.is_slot() => {}
             Adjust::Refund { amount, age } => {

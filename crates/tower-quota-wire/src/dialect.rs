@@ -80,8 +80,9 @@ impl Dialects {
     pub fn exposed_fields(self) -> Vec<HeaderName> {
         // An absolute reset means something only beside the server's own time.
         let date = self.x_ratelimit.then_some(header::DATE);
-        let refusals =
-            [header::RETRY_AFTER, RETRY_AFTER_MS].into_iter().chain(crate::grpc::HEADERS);
+        let refusals = [header::RETRY_AFTER, RETRY_AFTER_MS, crate::names::SHOULD_RETRY]
+            .into_iter()
+            .chain(crate::grpc::HEADERS);
         let exact = self.iter().next().map(|_| RATELIMIT_WAIT);
         self.iter().flat_map(Dialect::fields).chain(exact).chain(refusals).chain(date).collect()
     }

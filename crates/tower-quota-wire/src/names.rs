@@ -23,6 +23,9 @@ pub const X_RATELIMIT: [HeaderName; 3] = [
 pub const FIRST_METHOD: HeaderName = HeaderName::from_static("ratelimit-first-method");
 /// On a refusal: `Retry-After` in milliseconds, rounded up.
 pub const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
+/// On a refusal that no wait ends: `false`. The OpenAI and Anthropic SDKs obey it too.
+pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
+
 /// The exact wait under a spent policy, as in `"name";ms=52.632`, where whole seconds would lose quota.
 pub const RATELIMIT_WAIT: HeaderName = HeaderName::from_static("ratelimit-wait");
 /// On a gRPC refusal, which has no body: `true` stands for `retry_safe`.

@@ -31,7 +31,7 @@ pub struct Quota<'a> {
     pub unit: &'a str,
     /// The count of the caller's limit.
     pub limit: u64,
-    /// The limit's period in seconds. A concurrency policy has none.
+    /// The limit's period in seconds. A concurrency policy has none, and nor has a quota that never renews.
     pub window: Option<u32>,
     /// Whole units that can be spent now.
     pub remaining: u64,
@@ -157,7 +157,10 @@ impl Dialects {
     fn write_tightest(self, headers: &mut HeaderMap, quotas: &mut [Quota<'_>], unix_time: u64) {
         sort(quotas);
         let Some(tightest) = quotas.first() else { return };
-        let reset = if tightest.window.is_some() { tightest.reset } else { tightest.reset.max(1) };
+        let reset = match tightest.window {
+            Some(_) => Some(tightest.reset),
+            None => (tightest.unit == CONCURRENT_REQUESTS).then_some(tightest.reset.max(1)),
+        };
         if self.draft == Some(Dialect::Draft6)
             && write_three(headers, DRAFT_6, tightest, reset)
             && let Some(window) = tightest.window
@@ -166,7 +169,12 @@ impl Dialects {
             append(headers, RATELIMIT_POLICY, value);
         }
         if self.x_ratelimit {
-            write_three(headers, X_RATELIMIT, tightest, unix_time.saturating_add(reset));
+            write_three(
+                headers,
+                X_RATELIMIT,
+                tightest,
+                reset.map(|reset| unix_time.saturating_add(reset)),
+            );
         }
     }
 }
@@ -184,12 +192,14 @@ fn write_three(
     headers: &mut HeaderMap,
     names: [HeaderName; 3],
     quota: &Quota<'_>,
-    reset: u64,
+    reset: Option<u64>,
 ) -> bool {
     if names.iter().any(|name| headers.contains_key(name)) {
         return false;
     }
-    for (name, value) in names.into_iter().zip([quota.limit, quota.remaining, reset]) {
+    for (name, value) in
+        names.into_iter().zip([quota.limit, quota.remaining].into_iter().chain(reset))
+    {
         let _ = headers.try_insert(name, value.into());
     }
     true

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tower_quota_core::{Charge, Cost, Limit, Outcome, Verdict};
+use tower_quota_core::{BillingDate, Charge, Cost, Day, Limit, Micros, Outcome, Verdict};
 
 use crate::config::Allowance;
 use crate::lock;
@@ -27,7 +27,7 @@ use crate::syntax::word;
 pub struct Identity {
     values: Vec<(Cow<'static, str>, String)>,
     pub(crate) limits: Vec<(Cow<'static, str>, Allowance)>,
-    pub(crate) billing_day: Option<u8>,
+    pub(crate) billing_date: Option<BillingDate>,
 }
 
 impl Identity {
@@ -61,7 +61,17 @@ impl Identity {
     /// identity. In a month without that day they begin on its last.
     #[must_use]
     pub fn with_billing_day(self, day: u8) -> Self {
-        Self { billing_day: Some(day), ..self }
+        Self {
+            billing_date: Some(BillingDate { day, ..self.billing_date.unwrap_or_default() }),
+            ..self
+        }
+    }
+
+    /// Has this caller's months, quarters and years count from `date`, such as the day on which it signed up. The
+    /// day of the month is then its [billing day](Self::with_billing_day).
+    #[must_use]
+    pub fn with_start_date(self, date: Day) -> Self {
+        Self { billing_date: Some(date.into()), ..self }
     }
 
     /// The value of `name`.
@@ -84,7 +94,7 @@ impl fmt::Debug for Identity {
         f.debug_struct("Identity")
             .field("names", &names)
             .field("limits", &self.limits)
-            .field("billing_day", &self.billing_day)
+            .field("billing_date", &self.billing_date)
             .finish()
     }
 }
@@ -243,23 +253,27 @@ pub struct Standing {
     /// The total of the period before, under `meter` or a sliding window; otherwise 0. It is from the
     /// ledger where `used` is.
     pub previous: u64,
-    /// The `t` of the `RateLimit` header, before rounding.
+    /// The `t` of the `RateLimit` header, before rounding. Zero for a lifetime, which has none.
     pub reset: Duration,
-    /// How long until a request would be admitted, if one would be refused now.
+    /// How long until a request would be admitted, if one would be refused now and waiting helps.
     pub retry_after: Option<Duration>,
+    /// How many blocks are remembered of it, under a `block_for` that grows.
+    pub offences: u16,
 }
 
 impl Standing {
     pub(crate) fn of(policy: &str, charge: &Charge, outcome: &Outcome) -> Option<Self> {
+        let ending = |span: Micros| (!span.is_endless()).then(|| span.into());
         outcome.standing.map(|standing| Self {
             policy: policy.to_owned(),
             limit: charge.limit,
             remaining: standing.remaining,
             used: standing.used,
             previous: standing.previous,
-            reset: standing.reset.into(),
+            reset: ending(standing.reset).unwrap_or_default(),
+            offences: outcome.offences,
             retry_after: match outcome.verdict {
-                Verdict::Refused { wait } => Some(wait.into()),
+                Verdict::Refused { wait } => ending(wait),
                 _ => None,
             },
         })

@@ -59,9 +59,10 @@ mod usage;
 /// What it takes to write a [`Store`] or a [`Clock`] of your own.
 pub mod store {
     pub use tower_quota_core::{
-        Adjust, Answer, BoxFuture, Charge, Counters, End, GrantEnd, KeyHash, KeyPart,
-        MemoryRecords, Micros, Now, Orders, Outcome, Receipt, Record, Records, Reply, Rule, Seen,
-        Standing, State, Step, StoreError, Tally, Verdict, Window, ledger, queue_time, refusing,
+        Adjust, Answer, BillingDate, BoxFuture, Charge, Counters, End, GrantEnd, KeyHash, KeyPart,
+        MemoryRecords, Micros, Now, Offences, Orders, Outcome, Receipt, Record, Records, Reply,
+        Rule, Seen, Standing, State, Step, StoreError, Tally, Verdict, Window, ledger, queue_time,
+        refusing,
     };
 }
 

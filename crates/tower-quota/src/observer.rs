@@ -121,7 +121,7 @@ impl Observation<'_> {
     /// The same refusal's `Retry-After`.
     pub fn retry_after(&self) -> Option<Duration> {
         match self.ruling {
-            Ruling::Charged(_, Verdict::Refused { wait }) => {
+            Ruling::Charged(_, Verdict::Refused { wait }) if !wait.is_endless() => {
                 Some(Duration::from_secs(wait.ceil_seconds().max(1)))
             }
             Ruling::Refused(refusal) => refusal.retry_after(),

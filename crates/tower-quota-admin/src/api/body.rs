@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use tower_quota::Allowance;
+use tower_quota::{Allowance, Day};
 use tower_quota_core::parse_duration;
 
 use crate::failure::Failure;
@@ -26,6 +26,7 @@ pub(super) struct Who {
     pub(super) plan: Option<String>,
     pub(super) own_limit: Option<Allowance>,
     pub(super) billing_day: Option<u8>,
+    pub(super) start_date: Option<Day>,
 }
 
 impl Fields {
@@ -94,6 +95,7 @@ impl Fields {
             plan: self.optional("plan")?,
             own_limit: self.parsed("own_limit")?,
             billing_day: self.optional("billing_day")?,
+            start_date: self.parsed("start_date")?,
         })
     }
 

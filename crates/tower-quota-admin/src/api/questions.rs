@@ -56,6 +56,12 @@ impl Api {
             }
             caller = caller.billing_day(day);
         }
+        if let Some(date) = who.start_date {
+            if who.billing_day.is_some() {
+                return Err(wrong("start_date")("it sets the billing day; drop `billing_day`"));
+            }
+            caller = caller.start_date(date);
+        }
         Ok(who.own_limit.into_iter().fold(caller, Caller::limit))
     }
 

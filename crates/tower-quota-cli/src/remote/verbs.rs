@@ -77,6 +77,7 @@ fn with_caller(who: &Who, own_limit: Option<Allowance>, mut body: Value) -> Valu
     body["plan"] = who.plan.as_deref().or(who.no_plan.then_some("")).into();
     body["own_limit"] = own_limit.map(|limit| limit.to_string()).into();
     body["billing_day"] = who.billing_day.into();
+    body["start_date"] = who.start_date.map(|date| date.to_string()).into();
     body
 }
 

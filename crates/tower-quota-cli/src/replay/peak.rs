@@ -23,10 +23,12 @@ pub(super) struct Logged {
 /// How one policy measures its callers.
 pub(super) struct Gauge {
     algorithm: Algorithm,
-    /// Zero for a month.
+    /// Zero for calendar months and a lifetime.
     period: u64,
     /// A bucket's capacity, as the time that its rate takes to fill it.
     depth: u64,
+    /// How many units a leaky bucket lets through with no delay.
+    at_once: u64,
     counted: Vec<RangeInclusive<u16>>,
     /// These say where fixed windows begin and end, and the last answer is kept.
     calendar: (Rule, Charge),
@@ -52,6 +54,7 @@ impl Gauge {
             algorithm,
             period,
             depth,
+            at_once: if policy.passes_burst() { policy.effective_limit().burst() } else { 1 },
             counted: policy.count_statuses.clone(),
             calendar,
             last_window: Cell::default(),
@@ -170,13 +173,14 @@ impl Peak {
             }
             self.marks.push_back(point);
         }
-        // A leaky bucket holds one unit more than its depth; rounding its capacity down can take
-        // that back, so only the request that finds it empty is let off.
+        // A leaky bucket holds its burst beside its depth; rounding its capacity down can take
+        // one unit of that back, so only what fits in the burst is let off.
         let leaky = gauge.algorithm == Algorithm::LeakyBucket;
         let mut count = self.count.max(1);
         while let Some(&front) = self.marks.front() {
             let units = self.total + cost - front.1;
-            if !(leaky && units == 1) {
+            if !(leaky && units <= gauge.at_once) {
+                let units = units - (gauge.at_once - 1);
                 count =
                     count.max(scale(units, gauge.period, (time - front.0 + gauge.depth).max(1)));
             }

@@ -3,10 +3,10 @@
 //! A unit is stored as `period` parts and `count` parts drain each microsecond, so that no rate
 //! ever rounds.
 
-use super::{Earlier, HORIZON, MAX_SPENT, Tally, Terms, div_ceil};
+use super::{Earlier, MAX_SPENT, Tally, Terms, div_ceil};
 use crate::change::End;
 use crate::charge::Receipt;
-use crate::time::Micros;
+use crate::time::{HORIZON, Micros};
 
 #[inline(always)]
 pub(super) fn advance(terms: &Terms, stored: Tally, at: Micros) -> Tally {
@@ -53,6 +53,12 @@ pub(super) fn wait(terms: &Terms, tally: &Tally, cost: u64) -> Micros {
         // After a cut in the rate, the expiry set under the old rate comes first.
         excess => time_to_drain(terms, excess).min(tally.expires - tally.at),
     }
+}
+
+/// How long the next request waits in a leaky bucket: until no more than its burst is left.
+#[inline(always)]
+pub(super) fn delay(terms: &Terms, tally: &Tally) -> Micros {
+    time_to_drain(terms, tally.spent.saturating_sub(scaled(terms, terms.undelayed)))
 }
 
 #[inline(always)]

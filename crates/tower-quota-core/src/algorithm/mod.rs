@@ -19,18 +19,17 @@ use crate::rule::Rule;
 use crate::tally::{MAX_SPENT, Tally};
 use crate::time::{Micros, Now};
 
-/// No spending is remembered for longer than a century, so that times too are exact in Redis's doubles.
-const HORIZON: Micros = Micros::from_seconds(36_525 * 86_400);
-
 /// A limit as one rule applies it.
 #[derive(Clone, Copy, Debug)]
 pub struct Terms {
     pub(crate) algorithm: Algorithm,
     pub(crate) capacity: u64,
     count: u64,
+    /// How many units may be ahead of a request that a leaky bucket lets through at once.
+    undelayed: u64,
     /// Zero for concurrency.
     pub(crate) period: Micros,
-    /// For days, weeks or a month: the time to the next boundary, and from there to the one after.
+    /// For a window from the calendar: the time to the next boundary, and from there to the one after.
     ends: Option<[Micros; 2]>,
     kind: Period,
     pub(crate) keeps_previous: bool,
@@ -47,16 +46,18 @@ impl Terms {
     #[inline(always)]
     pub(crate) fn under(algorithm: Algorithm, rule: &Rule, charge: &Charge, now: Now) -> Self {
         let limit = &charge.limit;
+        let at_once = rule.at_once(limit);
         let mut terms = Self {
             algorithm,
-            capacity: algorithm.own_capacity(limit, rule.max_wait),
+            capacity: algorithm.own_capacity(limit, at_once, rule.max_wait),
             count: limit.count(),
+            undelayed: at_once - 1,
             period: limit.period().length(),
             ends: None,
             kind: limit.period(),
             keeps_previous: rule.keeps_previous && algorithm == FixedWindow,
         };
-        if algorithm == FixedWindow && limit.period().is_dated() {
+        if algorithm == FixedWindow && limit.period().needs_calendar() {
             let window = rule.window(charge, now.utc);
             terms.period = window.end - window.start;
             terms.ends = Some([window.end - now.utc, window.next_end - window.end]);
@@ -175,7 +176,7 @@ impl<const SHAPE: u8> Counter<'_, SHAPE> {
     #[inline(always)]
     pub(crate) fn delay(&self, cost: u64) -> Micros {
         let queues = shape::algorithm(SHAPE, self.terms.algorithm) == LeakyBucket && cost > 0;
-        if queues { bucket::time_to_drain(self.terms, self.tally.spent) } else { Micros::ZERO }
+        if queues { bucket::delay(self.terms, self.tally) } else { Micros::ZERO }
     }
 
     /// What to tell a caller whose requests cost `cost`.

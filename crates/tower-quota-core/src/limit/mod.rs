@@ -1,9 +1,11 @@
 mod parse;
+mod period;
 
 use std::fmt;
 use std::time::Duration;
 
 pub use parse::{parse_count, parse_duration};
+pub use period::Period;
 
 use crate::time::Micros;
 
@@ -31,49 +33,6 @@ pub struct Limit {
     period: Period,
 }
 
-/// The span that a limit's count is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Period {
-    /// This many seconds.
-    Seconds(u32),
-    /// The calendar month, always counted as a fixed window.
-    Month,
-    /// None: the count is of requests in flight.
-    AtOnce,
-}
-
-impl Period {
-    /// Its length, or zero if it has no fixed one.
-    #[inline]
-    pub fn length(self) -> Micros {
-        match self {
-            Self::Seconds(seconds) => Micros::from_seconds(seconds.into()),
-            Self::Month | Self::AtOnce => Micros::ZERO,
-        }
-    }
-
-    /// Its length, or the most that a month has.
-    #[inline]
-    pub fn longest(self) -> Micros {
-        const MONTH: Micros = Micros::from_seconds(31 * DAY as u64 + 3600);
-        if self == Self::Month { MONTH } else { self.length() }
-    }
-
-    /// Whether it is a month or whole days, which a time zone can align.
-    #[inline]
-    pub fn is_dated(self) -> bool {
-        self == Self::Month || matches!(self, Self::Seconds(seconds) if seconds % DAY == 0)
-    }
-
-    /// New dates can leave a sliver of a window. Up to this length, it is joined to the next one.
-    #[inline]
-    pub fn sliver(self) -> Micros {
-        let two_days = Micros::DAY + Micros::DAY;
-        if self == Self::Month { two_days } else { Micros(self.length().0 / 2).min(two_days) }
-    }
-}
-
 /// Why a limit, a count or a duration is not valid.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -94,7 +53,9 @@ pub enum LimitError {
     #[error("a period is a whole number of seconds; write a faster rate per second, like \"20/s\"")]
     Period,
     /// The span is above 366 days.
-    #[error("the span is too long; the most is 366 days, or one \"month\" for a limit")]
+    #[error(
+        "the span is too long; the most is 366 days, or for a limit one \"month\", \"quarter\" or \"year\""
+    )]
     TooLong,
     /// The span has no unit, or an unknown one.
     #[error("the span needs a unit of ms, s, min, hour, day or week, like \"30s\" or \"15min\"")]
@@ -145,6 +106,21 @@ impl Limit {
         Self::new(count, Period::Month)
     }
 
+    /// `count` in each calendar quarter.
+    pub fn per_quarter(count: u64) -> Result<Self, LimitError> {
+        Self::new(count, Period::Quarter)
+    }
+
+    /// `count` in each calendar year.
+    pub fn per_year(count: u64) -> Result<Self, LimitError> {
+        Self::new(count, Period::Year)
+    }
+
+    /// `count` in all. It never renews.
+    pub fn per_lifetime(count: u64) -> Result<Self, LimitError> {
+        Self::new(count, Period::Lifetime)
+    }
+
     /// `count` requests in flight, for the concurrency algorithm.
     pub fn at_once(count: u64) -> Result<Self, LimitError> {
         Self::new(count, Period::AtOnce)
@@ -168,7 +144,7 @@ impl Limit {
     }
 
     /// Sets the capacity of a token bucket. It is the count by default; a larger one lets an
-    /// idle caller send that much at once.
+    /// idle caller send that much at once. Under a leaky bucket that has a burst, it is how much passes with no delay.
     pub fn with_burst(self, burst: u64) -> Result<Self, LimitError> {
         Ok(Self { burst: in_range(burst)?, ..self })
     }
@@ -219,6 +195,9 @@ impl fmt::Display for Limit {
         let seconds = match self.period {
             Period::AtOnce => return write!(f, "{count}"),
             Period::Month => return write!(f, "{count}/month"),
+            Period::Quarter => return write!(f, "{count}/quarter"),
+            Period::Year => return write!(f, "{count}/year"),
+            Period::Lifetime => return write!(f, "{count}/lifetime"),
             Period::Seconds(seconds) => seconds,
         };
         let (length, unit) = [(DAY, "day"), (3600, "hour"), (60, "min")]

@@ -3,9 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::{DAY, LONGEST, Limit, LimitError, MAX_COUNT};
-
-const MONTH: [&str; 4] = ["mo", "mon", "month", "months"];
+use super::{DAY, LONGEST, Limit, LimitError, MAX_COUNT, Period};
 
 impl FromStr for Limit {
     type Err = LimitError;
@@ -31,11 +29,8 @@ impl FromStr for Limit {
         // Before a period, an "m" cannot be minutes.
         let whole = parse_count(&count.to_ascii_uppercase());
         let (number, unit) = split_number(period);
-        if MONTH.contains(&unit) {
-            return match number {
-                "" | "1" => Self::per_month(whole?),
-                _ => Err(LimitError::TooLong),
-            };
+        if let Some(period) = named_period(number, unit) {
+            return Self::new(whole?, period?);
         }
         let period = if number.is_empty() { unit_length(unit) } else { parse_duration(period) };
         match whole {
@@ -45,6 +40,23 @@ impl FromStr for Limit {
             }
         }
     }
+}
+
+/// `None` unless `unit` is one that has no fixed length.
+fn named_period(number: &str, unit: &str) -> Option<Result<Period, LimitError>> {
+    let period = match unit {
+        "mo" | "mon" | "month" | "months" => Period::Month,
+        "qtr" | "quarter" | "quarters" => Period::Quarter,
+        "y" | "yr" | "yrs" | "year" | "years" => Period::Year,
+        "lifetime" => Period::Lifetime,
+        _ => return None,
+    };
+    Some(match (number, period) {
+        ("" | "1", _) => Ok(period),
+        ("3", Period::Month) => Ok(Period::Quarter),
+        ("12", Period::Month) => Ok(Period::Year),
+        _ => Err(LimitError::TooLong),
+    })
 }
 
 /// The limit with a whole count that has the rate of a decimal `count`.
@@ -161,6 +173,12 @@ mod tests {
             ("7/week", "7/7day"),
             ("50000/Month", "50000/month"),
             ("3/1 month", "3/month"),
+            ("9 per Quarter", "9/quarter"),
+            ("9/3 months", "9/quarter"),
+            ("1M/yr", "1000000/year"),
+            ("9/12mo", "9/year"),
+            ("100/lifetime", "100/lifetime"),
+            ("unlimited/year", "unlimited/year"),
             ("1,000,000,000,000/366d", "1000000000000/366day"),
             ("10", "10"),
             ("5M/month", "5000000/month"),
@@ -195,6 +213,8 @@ mod tests {
             ("5/0s", Period),
             ("5/367d", TooLong),
             ("5/2months", TooLong),
+            ("5/2 years", TooLong),
+            ("0/lifetime", Zero),
             ("5/99999999999999999999999999s", TooLong),
             ("5/60", Unit),
             ("5/", Unit),

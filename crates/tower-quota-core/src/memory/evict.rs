@@ -88,6 +88,7 @@ pub(super) fn make_room(table: &Table, now: Micros) -> bool {
 #[inline]
 fn rank(entry: &mut State, now: Micros, insertions: u32) -> u64 {
     let blocked = entry.blocked_for(now) > Micros::ZERO;
+    let has_offended = entry.offences(now).count > 0;
     let rank = entry.rank();
     let mut age = insertions.wrapping_sub(rank.generation);
     if age > OLDEST + OLDEST / 2 {
@@ -101,7 +102,7 @@ fn rank(entry: &mut State, now: Micros, insertions: u32) -> u64 {
     let weight = (rank.requests | 1).ilog2().max(u32::from(rank.share) * 3 / 256);
     let class = match () {
         () if blocked => BLOCKED,
-        () if rank.share == Rank::THROTTLED && rank.requests > 1 => THROTTLED,
+        () if has_offended || rank.share == Rank::THROTTLED && rank.requests > 1 => THROTTLED,
         () if rank.share == Rank::THROTTLED => THROTTLED_BY_ONE,
         () if rank.requests >= 16 => MANY_REQUESTS,
         () => FEW_REQUESTS,

@@ -29,15 +29,15 @@ use crate::key::{KeyHash, KeyPart};
 use crate::limit::Period;
 use crate::random::random;
 use crate::records::{MemoryRecords, Records};
-use crate::rule::{Algorithm, Rule, queue_time};
+use crate::rule::{Rule, queue_time};
 use crate::state::Stepper;
 use crate::store::{Counters, Store};
 use crate::sync::{Mutex, lock};
 
 /// Keeps spending in this process. Clones share it.
 ///
-/// Each policy holds at most [`Rule::max_keys`] keys, and requests sweep out the refilled ones as
-/// they pass, so there is nothing to run or call.
+/// Each policy holds at most [`Rule::max_keys`] keys beside those of a lifetime, and requests sweep out the
+/// refilled ones as they pass, so there is nothing to run or call.
 #[derive(Clone)]
 pub struct MemoryStore(Arc<Tables>);
 
@@ -59,8 +59,16 @@ struct Tables {
 pub(crate) struct Opened {
     store: Arc<Tables>,
     rules: Arc<[Rule]>,
-    /// For each rule: its own, and that of its months, which outlasts a change of algorithm.
-    tables: Arc<[[Arc<Table>; 2]]>,
+    /// For each rule: its own, that of its calendar months, and that of its lifetimes.
+    tables: Arc<[[Arc<Table>; 3]]>,
+}
+
+/// What the tables are opened for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Store,
+    /// A copy of what a remote store has, which may evict any key.
+    Mirror,
 }
 
 impl MemoryStore {
@@ -113,12 +121,16 @@ impl MemoryStore {
         })
     }
 
-    pub(crate) fn open_tables(&self, rules: &[Rule]) -> Opened {
+    pub(crate) fn open_tables(&self, rules: &[Rule], role: Role) -> Opened {
         lock(&self.0.by_identity).retain(|_, table| table.strong_count() > 0);
         let tables = |rule: &Rule| {
-            [rule.algorithm, Algorithm::FixedWindow].map(|algorithm| {
-                let table = self.table(rule.identity_under(algorithm), rule.max_keys);
-                table.set_max_keys(rule.max_keys);
+            [Period::AtOnce, Period::Month, Period::Lifetime].map(|period| {
+                let table = self.table(rule.identity_for(period), rule.max_keys);
+                table.make_maps_for(rule.max_keys);
+                let is_capped = period != Period::Lifetime || role == Role::Mirror;
+                table
+                    .max_keys
+                    .store(if is_capped { rule.max_keys.max(1) } else { usize::MAX }, Relaxed);
                 table.gauges.open(rule, table.len.load(Relaxed));
                 table
             })
@@ -130,7 +142,7 @@ impl MemoryStore {
 
 impl Store for MemoryStore {
     fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
-        Arc::new(self.open_tables(rules))
+        Arc::new(self.open_tables(rules, Role::Store))
     }
 
     fn flush(&self) -> Reply<()> {
@@ -155,7 +167,12 @@ impl Opened {
 
     #[inline]
     fn table_of(&self, charge: &Charge) -> &Table {
-        &self.tables[charge.policy][usize::from(charge.limit.period() == Period::Month)]
+        let [own, months, lifetimes] = &self.tables[charge.policy];
+        match charge.limit.period() {
+            Period::Seconds(_) | Period::AtOnce => own,
+            Period::Lifetime => lifetimes,
+            _ => months,
+        }
     }
 
     /// Equal for the charges whose policies share their state, in any version of the policies.

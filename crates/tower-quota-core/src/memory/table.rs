@@ -80,19 +80,17 @@ impl Table {
     pub(super) fn key(charge: &Charge) -> u64 {
         let period = match charge.limit.period() {
             Period::Seconds(seconds) => u64::from(seconds),
-            Period::Month => u64::MAX,
-            Period::AtOnce => 0,
+            other => number_of(other),
         };
         charge.key.0[0] ^ period.wrapping_mul(0x9e37_79b9_7f4a_7c15)
     }
 
-    /// Sets the cap, and adds a larger set of maps if the present ones would grow too big for it.
-    pub(super) fn set_max_keys(&self, max_keys: usize) {
+    /// Adds a larger set of maps if the present ones would grow too big with this many keys.
+    pub(super) fn make_maps_for(&self, max_keys: usize) {
         let (newest, needed) = (self.newest(), maps_for(max_keys));
         if needed > newest.count {
             newest.larger.get_or_init(|| Box::new(Maps::new(needed.max(2 * newest.count))));
         }
-        self.max_keys.store(max_keys.max(1), Relaxed);
     }
 
     #[inline]
@@ -171,6 +169,13 @@ impl Table {
         let len = self.len.fetch_sub(count, Relaxed) - count;
         self.gauges.set_keys(len);
     }
+}
+
+/// Store files hold these numbers. This is out of line, so that a rate is told from the rest by one test.
+#[cold]
+#[inline(never)]
+fn number_of(period: Period) -> u64 {
+    if period == Period::Month { u64::MAX } else { period.code().into() }
 }
 
 /// The lock of a key, which the table may not have yet.

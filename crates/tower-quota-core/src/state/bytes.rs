@@ -6,6 +6,7 @@ use std::mem::take;
 
 use super::{Full, Rank, Rare, State};
 use crate::algorithm::Log;
+use crate::offences::Offences;
 use crate::tally::Tally;
 use crate::time::Micros;
 
@@ -68,6 +69,8 @@ impl State {
             words.push(rare.slower.len() as u64);
             words.extend(rare.slower.iter().flat_map(words_of));
             words.push(rare.excused_until.min(self.tally().expires).0);
+            words.extend([0; 5]);
+            words.extend([rare.offences.count.into(), rare.offences.until.0]);
         }
         words.truncate(words.iter().rposition(|&word| word != 0).map_or(0, |last| last + 1));
         words.into_iter().flat_map(u64::to_le_bytes).collect()
@@ -107,6 +110,10 @@ impl State {
                 }
                 [excused_until, ..] => state.rare_mut().excused_until = excused_until,
             }
+            state.set_offences(Offences {
+                count: words.next().try_into().ok()?,
+                until: Micros(words.next()),
+            });
         }
         state.set_tally(tally);
         (words.0.len() == 0).then_some(state)

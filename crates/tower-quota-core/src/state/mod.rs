@@ -8,6 +8,7 @@ pub(crate) use self::queue::{Queue, Waiter};
 pub use self::step::Step;
 pub(crate) use self::step::{Stepper, is_plain};
 use crate::algorithm::{Log, Terms, bucket};
+use crate::offences::Offences;
 use crate::tally::Tally;
 use crate::time::Micros;
 
@@ -95,6 +96,7 @@ struct Rare {
     queue: Queue,
     /// No block starts before this.
     excused_until: Micros,
+    offences: Offences,
 }
 
 impl State {
@@ -118,7 +120,7 @@ impl State {
         self.refills() + self.read_rank().linger()
     }
 
-    /// When all its spending will have refilled and its block have ended.
+    /// When all its spending will have refilled, its block have ended and its offences be forgotten.
     #[inline(always)]
     pub fn refills(&self) -> Micros {
         match self.0 {
@@ -152,6 +154,7 @@ impl State {
                 (moved_tally(record.settled), moved(record.blocked_until));
             if let Some(rare) = &mut record.rare {
                 rare.excused_until = moved(rare.excused_until);
+                rare.offences.until = moved(rare.offences.until);
                 for tally in &mut rare.slower {
                     *tally = moved_tally(*tally);
                 }
@@ -179,6 +182,19 @@ impl State {
     #[inline]
     pub(crate) fn blocked_for(&self, now: Micros) -> Micros {
         self.full().map_or(Micros::ZERO, |record| record.blocked_until - now)
+    }
+
+    /// The offences that are remembered at `now`.
+    #[inline]
+    pub(crate) fn offences(&self, now: Micros) -> Offences {
+        self.rare().map(|rare| rare.offences.at(now)).unwrap_or_default()
+    }
+
+    /// A key that has none gets no box for them.
+    fn set_offences(&mut self, offences: Offences) {
+        if offences.count > 0 || self.rare().is_some() {
+            self.rare_mut().offences = offences;
+        }
     }
 
     #[inline]
@@ -279,7 +295,8 @@ impl Full {
     fn refills(&self) -> Micros {
         let slower = self.rare.iter().flat_map(|rare| &rare.slower);
         let tallies = [&self.tally, &self.settled].into_iter().chain(slower);
-        tallies.map(|tally| tally.expires).fold(self.blocked_until, Micros::max)
+        let forgotten = self.rare.as_ref().map_or(Micros::ZERO, |rare| rare.offences.until);
+        tallies.map(|tally| tally.expires).fold(self.blocked_until.max(forgotten), Micros::max)
     }
 
     fn is_pinned(&self) -> bool {
@@ -289,7 +306,9 @@ impl Full {
     fn is_only_a_tally(&self) -> bool {
         !self.is_pinned()
             && self.rare.as_ref().is_none_or(|rare| {
-                rare.log.is_empty() && rare.slower.is_empty() && rare.excused_until <= self.tally.at
+                rare.log.is_empty()
+                    && rare.slower.is_empty()
+                    && rare.excused_until.max(rare.offences.until) <= self.tally.at
             })
             && self.settled == Tally::default()
             && self.blocked_until == Micros::ZERO

@@ -71,27 +71,33 @@ impl Request {
         Ok(std::mem::take(&mut self.outcomes))
     }
 
-    /// A slot counts both in the mirror and in the remote store, and so do a block and a charge
-    /// that is made in an outage.
+    /// A slot counts both in the mirror and in the remote store, and so do a block, its offence
+    /// and a charge that is made in an outage.
     fn tell_the_other_tier(&self) {
         for ((charge, outcome), place) in self.charges.iter().zip(&self.outcomes).zip(&self.places)
         {
-            let change = match (outcome.receipt, outcome.verdict) {
-                (Some(receipt), _) if charge.is_slot() => Adjust::Hold(receipt.id),
+            let tell = |change| match place {
+                Tier::Remote => self.tiers.adjust_mirror(charge, change),
+                Tier::Mirror => drop(self.tiers.remote.adjust(charge, change)),
+                Tier::Local | Tier::Lease | Tier::Open | Tier::Closed => {}
+            };
+            match (outcome.receipt, outcome.verdict) {
+                (Some(receipt), _) if charge.is_slot() => tell(Adjust::Hold(receipt.id)),
                 (Some(receipt), _)
                     if *place == Tier::Mirror
                         && charge.cost > 0
                         && !self.tiers.waits_for_its_end(charge) =>
                 {
-                    self.tiers.spending(charge, receipt, charge.cost)
+                    tell(self.tiers.spending(charge, receipt, charge.cost))
                 }
-                (_, Verdict::Refused { wait }) if outcome.starts_block => Adjust::Block(wait),
-                _ => continue,
-            };
-            match place {
-                Tier::Remote => self.tiers.adjust_mirror(charge, change),
-                Tier::Mirror => drop(self.tiers.remote.adjust(charge, change)),
-                Tier::Local | Tier::Lease | Tier::Open | Tier::Closed => {}
+                (_, Verdict::Refused { wait }) if outcome.starts_block => {
+                    tell(Adjust::Block(wait));
+                    if outcome.offences > 0 {
+                        let span = wait + self.tiers.rules[charge.policy].forget_after;
+                        tell(Adjust::Offences { count: outcome.offences, span });
+                    }
+                }
+                _ => {}
             }
         }
     }

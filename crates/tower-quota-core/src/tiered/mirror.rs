@@ -14,8 +14,10 @@ use crate::time::Micros;
 pub(super) fn observer(mirror: Opened) -> Observer {
     Observer(Some(Arc::new(move |charge: &Charge, seen: &Seen| {
         if !charge.is_slot() {
-            let may_insert =
-                seen.tally.spent > 0 || seen.tally.previous > 0 || seen.blocked_for > Micros::ZERO;
+            let may_insert = seen.tally.spent > 0
+                || seen.tally.previous > 0
+                || seen.blocked_for > Micros::ZERO
+                || seen.offences.count > 0;
             drop(
                 mirror
                     .update(&rehashed(&mirror, charge), may_insert, |mut step| step.observe(seen)),

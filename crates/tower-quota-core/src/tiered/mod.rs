@@ -21,7 +21,7 @@ use crate::change::{Adjust, End};
 use crate::charge::{Charge, Outcome, Receipt, Tier};
 use crate::clock::Clock;
 use crate::key::{KeyHash, KeyPart};
-use crate::memory::{MemoryStore, Opened};
+use crate::memory::{MemoryStore, Opened, Role};
 use crate::random::random;
 use crate::records::Records;
 use crate::rule::{Algorithm, OnFailure, Rule};
@@ -84,7 +84,8 @@ impl Tiered {
 
 impl Store for Tiered {
     fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
-        let (mirror, mut reporting) = (self.mirror.open_tables(rules), rules.to_vec());
+        let (mirror, mut reporting) =
+            (self.mirror.open_tables(rules, Role::Mirror), rules.to_vec());
         for rule in reporting.iter_mut().filter(|rule| rule.on_failure == OnFailure::Local) {
             rule.observer = mirror::observer(mirror.clone());
         }

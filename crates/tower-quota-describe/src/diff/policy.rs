@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use tower_quota::internal::PolicyAspect;
-use tower_quota::{Allowance, Key, Missing, OnFailure, Period, Policy, Settings, Source};
+use tower_quota::{
+    Algorithm, Allowance, Key, Missing, OnFailure, Period, Policy, Settings, Source,
+};
 
 use super::Changes;
 use crate::reach::{all_within, is_slower, policy_covers, prefixes_cover};
@@ -238,6 +240,13 @@ fn tightens(
         (Some(old), Some(new)) => {
             (old.period() == Period::AtOnce) != (new.period() == Period::AtOnce)
                 || is_slower(&new, &old)
+                || new_policy.passes_burst()
+                    && old_policy.passes_burst()
+                    && new.burst() < old.burst()
+                || old_policy.passes_burst()
+                    && old.burst() > 1
+                    && new_policy.effective_algorithm() == Algorithm::LeakyBucket
+                    && !new_policy.passes_burst()
                 || new_policy.capacity(&new) < old_policy.capacity(&old)
         }
     }

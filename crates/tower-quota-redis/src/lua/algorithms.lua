@@ -170,6 +170,13 @@ local leaky = {
   spend_earlier = bucket.spend_earlier, refund_earlier = bucket.refund_earlier,
 }
 
+-- How long the next request waits: until no more than the burst is left.
+---@param m Counter
+---@return number
+function leaky.delay(m)
+  return time_to_drain(m, less(m, m.spent, m.part, m.terms[Term.AtOnce] - 1, 0))
+end
+
 ---@param m Counter
 ---@param amount number
 ---@param receipt Receipt
@@ -178,7 +185,7 @@ function leaky.refund(m, amount, receipt)
 end
 
 -- Fixed windows: the tally expires when its window ends, and `part` is the total of the one before
--- if that is kept. For days, weeks or a month, the terms have the boundaries around now.
+-- if that is kept. For a window from the calendar, the terms have the boundaries around now.
 
 local fixed = {}
 

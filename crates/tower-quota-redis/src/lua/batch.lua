@@ -80,11 +80,12 @@ end
 local vacated = finish and finish()
 local keys, seconds, above, up_to = KEYS, '', 0, 0
 for key, expires in pairs(expiries) do
-  if expires > now then
+  if expires <= now then
+    call('DEL', keys[key])
+  -- A lifetime gets no TTL. For a user who may not SET, it gets one of two centuries.
+  elseif expires < Time.NEVER or redis.pcall('SET', keys[key], stored[key]).err then
     if expires <= above or expires > up_to then seconds, above, up_to = lifetime(expires) end
     call('SETEX', keys[key], seconds, stored[key])
-  else
-    call('DEL', keys[key])
   end
 end
 if vacated and vacated[1] then call('DEL', unpack(vacated)) end

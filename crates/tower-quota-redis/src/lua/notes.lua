@@ -4,12 +4,17 @@
 -- then each tally that a slower limit has left; then, if it is to come, the time before which no block
 -- starts. An owner is a process with refundable charges in
 -- flight: its name, their sum, the times of the first and the last, and the end of its hold.
+--
+-- A key's offences stand among the tallies, as their count, the time at which they are forgotten and two zeros.
+-- Release 0.2 takes that for a tally that has expired.
 
 ---@class Notes
 ---@field key integer 0 where the charge has no use for notes
 ---@field reset number
 ---@field expires number
 ---@field excused number
+---@field offences number
+---@field offences_until number
 ---@field owners number[][]
 ---@field slower number[][]
 
@@ -30,7 +35,7 @@ end
 ---@return Notes
 function notes.of(key)
   if all_notes[key] then return all_notes[key] end
-  local n, value = { key = key, reset = 0, expires = 0, excused = 0, owners = {}, slower = {} }, stored[key]
+  local n, value = { key = key, reset = 0, expires = 0, excused = 0, offences = 0, offences_until = 0, owners = {}, slower = {} }, stored[key]
   if value and #value >= 24 then
     local reset, expires, owners, start = unpack_from('<ddd', value)
     n.reset, n.expires = reset, expires
@@ -40,6 +45,7 @@ function notes.of(key)
     for place = start, #value - 31, 32 do
       local tally = { unpack_from('<dddd', value, place) }
       if tally[State.Expires] > now then n.slower[#n.slower + 1] = tally end
+      if tally[State.Expires] == 0 and tally[2] > now then n.offences, n.offences_until = tally[1], tally[2] end
     end
     if (#value - start + 1) % 32 == 8 then n.excused = unpack_from('<d', value, #value - 7) end
   end
@@ -86,6 +92,14 @@ function notes.excuse(n, time)
   notes.change(n)
 end
 
+---@param n Notes
+---@param count number
+---@param time number When they are forgotten
+function notes.set_offences(n, count, time)
+  n.offences, n.offences_until = count, time
+  notes.change(n)
+end
+
 function notes.save()
   for key, n in pairs(changed_notes) do
     local pieces = { '' }
@@ -96,6 +110,9 @@ function notes.save()
     pieces[1] = pack('<ddd', n.reset, n.expires, #pieces - 1)
     for _, tally in ipairs(n.slower) do
       pieces[#pieces + 1], expires = pack('<dddd', unpack(tally)), max(expires, tally[State.Expires])
+    end
+    if n.offences_until > now then
+      pieces[#pieces + 1], expires = pack('<dddd', n.offences, n.offences_until, 0, 0), max(expires, n.offences_until)
     end
     if n.excused > now then pieces[#pieces + 1], expires = pack('<d', n.excused), max(expires, n.excused) end
     if stored[key] or expires > now then stored[key], expiries[key] = table.concat(pieces), expires end

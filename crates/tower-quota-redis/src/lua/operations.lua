@@ -3,6 +3,7 @@
 
 local ANSWER = '<B' .. string.rep('d', Field.LEN)
 local IMPORT_SECONDS = '8640000'
+local MAX_OFFENCES = 65535
 local ALGORITHMS = {
   [Kind.Bucket] = bucket, [Kind.Leaky] = leaky, [Kind.Fixed] = fixed,
   [Kind.Sliding] = sliding, [Kind.Log] = log, [Kind.Slots] = slots,
@@ -33,7 +34,7 @@ local function judge(c, id, arrival)
   if wait > 0 or blocked > 0 then
     c.verdict, c.time = Code.Refused, max(wait, blocked)
   else
-    c.verdict, c.time = Code.Admitted, algorithm == leaky and c.cost > 0 and time_to_drain(c, c.spent, c.part) or 0
+    c.verdict, c.time = Code.Admitted, algorithm == leaky and c.cost > 0 and leaky.delay(c) or 0
   end
 end
 
@@ -64,12 +65,14 @@ local function commit(c, id)
   end
 end
 
+-- A wait that never ends starts no block, since no grant could lift that.
 ---@param c Charge
 local function decline(c)
-  local p = states[c.key]
-  local may_block = c.block_for > 0 and p[State.Blocked] <= now and c.notes.excused <= now
+  local p, n, later = states[c.key], c.notes, c.terms[Term.LaterBlocks]
+  local may_block = c.block_for > 0 and p[State.Blocked] <= now and n.excused <= now and c.time <= HORIZON
   if c.verdict == Code.Refused and may_block and not fits_without_pending(c) then
-    c.time = max(c.block_for, c.time)
+    c.time = max(later ~= 0 and later[min(n.offences, #later)] or c.block_for, c.time)
+    if later ~= 0 then notes.set_offences(n, min(n.offences + 1, MAX_OFFENCES), now + c.time + c.terms[Term.ForgetAfter]) end
     p[State.Blocked], changed[c.key], c.verdict = now + c.time, true, Code.StartsBlock
   end
 end
@@ -153,7 +156,7 @@ local function lacks_room(c)
   return full and c.algorithm ~= slots and (c.is_new or c.algorithm == log)
 end
 
--- Forgets the key's spending and block, and notes the time: for the charges still in flight, and for the
+-- Forgets the key's spending, block and offences, and notes the time: for the charges still in flight, and for the
 -- instances that remember the spending, although this server may have lost it.
 ---@param c Charge
 ---@param remembered_until number
@@ -172,7 +175,7 @@ local function reset(c, remembered_until, at)
   local refundable_until = max(p[State.Expires] + kept[c.key], pending(c) > 0 and now + PENDING_GRACE or 0)
   if c.algorithm ~= slots then n.reset, n.expires = at or max(now, n.reset + 1), max(n.expires, refundable_until, remembered_until) end
   n.owners, n.slower, n.excused = {}, {}, 0
-  notes.change(n)
+  notes.set_offences(n, 0, 0)
   states[c.key], changed[c.key] = { 0, 0, 0, 0, 0 }, true
   if keeps_previous then
     c.spent = 0
@@ -216,6 +219,8 @@ local function answer(c, arrival)
   f[Field.Spent], f[Field.Part], f[Field.InFlight], f[Field.BlockedFor] = c.spent, c.part, pending(c), blocked_for
   f[Field.Used], f[Field.Owned] = max(used - held, 0), owned(c)
   f[Field.Previous] = has_previous and max(c.part - held_before, 0) or 0
+  local grows = c.terms[Term.LaterBlocks] ~= 0
+  f[Field.Offences], f[Field.OffencesUntil] = grows and c.notes.offences or 0, grows and c.notes.offences_until or 0
   local is_held_up = c.verdict == Code.Refused and c.awaits_refunds and blocked_for == 0
   return pack(ANSWER, is_held_up and Code.AwaitsRefunds or c.verdict, unpack(f))
 end
@@ -308,8 +313,15 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
     if not no_room then states[c.key][State.Blocked], changed[c.key] = max(states[c.key][State.Blocked], happened), true end
   elseif operation == Op.Unblock then
     if states[c.key][State.Blocked] > now then states[c.key][State.Blocked], changed[c.key] = now, true end
+    notes.set_offences(c.notes, 0, 0)
   elseif operation == Op.Excuse then
     notes.excuse(c.notes, happened)
+  elseif operation == Op.Offences then
+    local n = c.notes
+    no_room = full and c.is_new and not stored[n.key]
+    if not no_room and time >= n.reset and happened > now then
+      notes.set_offences(n, max(n.offences, amount), max(n.offences_until, happened))
+    end
   elseif operation == Op.Restore then
     no_room = lacks_room(c)
     if not no_room then restore(c, { amount, generation, time, mark }, happened, (unpack_from('>I8', id))) end

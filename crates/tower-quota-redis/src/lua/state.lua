@@ -25,7 +25,7 @@ local function sibling(c, place)
   return (string.gsub(KEYS[c.key], '%x+(:%w+)$', string.format('%08x%%1', c.terms[place])))
 end
 
--- A month may be under the name that it had with another algorithm. It moves here when it is written.
+-- Calendar months or a lifetime may be under the name that they had with another algorithm. They move here when written.
 ---@param c Charge
 local function load(c)
   local key, value = c.key, stored[c.key]

@@ -11,6 +11,7 @@ use tower_quota_core::{Algorithm, Limit, MAX_COUNT, OnFailure, Priority, TimeZon
 use super::allowance::{Allowance, Overrides};
 use super::aspect::Breaks::{Always, IfTighter, Never, When};
 use super::aspect::PolicyAspect;
+use super::blocks::{FIRST_BLOCK, LATER_BLOCKS, has_longer_block, remembers_longer};
 use super::case::Case;
 use super::file::field::{Field, Read};
 use super::file::node::Node;
@@ -89,11 +90,12 @@ settings! {
             diff: (Algorithm, Never),
             builder: [algorithm(algorithm: Algorithm) = Some(algorithm)];
 
-        /// The capacity of a token bucket; the limit's count by default.
+        /// The capacity of a token bucket; the limit's count by default. For a leaky bucket, how much passes
+        /// before requests have to wait; one request by default.
         burst: Option<u64> = None,
             kind: Optional(Capacity),
-            about: "A token bucket's capacity. The default is the limit's count.",
-            only: |algorithm| algorithm == Algorithm::TokenBucket,
+            about: "A token bucket's capacity. The default is the limit's count. For a leaky bucket, how much passes with no delay.",
+            only: |algorithm| matches!(algorithm, Algorithm::TokenBucket | Algorithm::LeakyBucket),
             diff: (Limits, IfTighter),
             builder: [burst(burst: u64) = Some(burst)];
 
@@ -200,19 +202,31 @@ settings! {
             diff: (Terms, IfTighter),
             builder: [count_statuses(statuses: impl IntoIterator<Item = RangeInclusive<u16>>) = statuses.into_iter().collect()];
 
-        /// How long a refusal keeps the key refused; no longer than needed by default. Whoever can
-        /// spend another caller's key can lock that caller out.
+        /// How long a refusal keeps the key refused; no longer than needed by default. Of a list, this is the first.
         block_for: Option<Duration> = None,
-            kind: Optional(Span),
-            about: "How long a refusal keeps the key refused, such as 1h.",
+            kind: FIRST_BLOCK,
+            about: "",
             only: is_rate,
-            diff: (Terms, When(|old, new| new.block_for > old.block_for)),
-            builder: [block_for(block_for: Duration) = Some(block_for)];
-
-        /// Where its days, weeks and months begin; in UTC by default. It implies a fixed window.
+            diff: (Terms, When(has_longer_block)),
+            builder: [none];
+        /// The rest of a list for `block_for`, which [`growing_blocks`](Self::growing_blocks) sets.
+        later_blocks as "block_for": Vec<Duration> = Vec::new(),
+            kind: LATER_BLOCKS,
+            about: "How long a refusal keeps the key refused, such as 1h. A list grows with each offence, and its last entry repeats.",
+            only: is_rate,
+            diff: (Terms, When(has_longer_block)),
+            builder: [none];
+        /// Where blocks grow, how long after its last block has ended a key's offences are forgotten; a day by default.
+        forget_after: Option<Duration> = None,
+            kind: Optional(Span),
+            about: "How long after its last block has ended a key's offences are forgotten. The default is 1day.",
+            only: is_rate,
+            diff: (Terms, When(remembers_longer)),
+            builder: [forget_after(quiet: Duration) = Some(quiet)];
+        /// Where its days, weeks, months, quarters and years begin; in UTC by default. It implies a fixed window.
         timezone: Option<TimeZone> = None,
             kind: Optional(Custom::text(|field| field.parse(str::parse))),
-            about: "The IANA time zone in which its days, weeks and months begin, such as Europe/Berlin.",
+            about: "The IANA time zone in which its days, weeks, months, quarters and years begin, such as Europe/Berlin.",
             diff: (Terms, Never),
             builder: [timezone(timezone: TimeZone) = Some(timezone)];
 

@@ -37,7 +37,9 @@ impl Policy {
     pub fn days_kept(&self, wanted: Duration) -> u32 {
         let days = |span: Micros| span.0.div_ceil(Micros::DAY.0) as u32;
         let two_periods = |limit: Limit| match limit.period() {
-            Period::Month => 93,
+            // A lifetime is not read from the ledger, which only has to list its callers.
+            Period::Month | Period::Lifetime => 93,
+            period @ (Period::Quarter | Period::Year) => 3 * (days(period.longest()) - 1),
             period => 2 * days(period.length()).max(1) + days(period.sliver()),
         };
         self.limits().map(two_periods).fold(days(wanted.into()), u32::max)
@@ -46,6 +48,13 @@ impl Policy {
     /// The limit with its burst.
     pub fn effective_limit(&self) -> Limit {
         self.burst.and_then(|burst| self.limit.with_burst(burst).ok()).unwrap_or(self.limit)
+    }
+
+    /// Whether it is a leaky bucket that lets a burst through with no delay. Each of its limits then has one, which
+    /// is its count by default.
+    pub fn passes_burst(&self) -> bool {
+        let has_burst = self.burst.is_some() || self.limit.burst() != self.limit.count();
+        has_burst && self.effective_algorithm() == Algorithm::LeakyBucket
     }
 
     /// The longest time in its queue, or zero if it has none.
@@ -122,7 +131,15 @@ impl Policy {
 
     /// The `detail` of its refusals.
     pub fn effective_detail(&self) -> &str {
+        self.detail_under(self.limit.period() == Period::Lifetime)
+    }
+
+    /// The same for a caller whose own limit may be another.
+    pub(crate) fn detail_under(&self, is_lifetime: bool) -> &str {
         self.detail.as_deref().unwrap_or(match self.is_concurrency() {
+            _ if is_lifetime => {
+                "The quota is spent, and does not renew. Sending the request again will not help."
+            }
             _ if self.is_adaptive() => {
                 "The service is overloaded. Send the request again after the time in Retry-After."
             }
@@ -133,7 +150,10 @@ impl Policy {
 
     /// The most that an idle caller with `limit` can spend at once.
     pub fn capacity(&self, limit: &Limit) -> u64 {
-        self.effective_algorithm().capacity(limit, self.effective_max_wait().into())
+        let mut rule = Rule::new("", self.effective_algorithm());
+        (rule.max_wait, rule.passes_burst) =
+            (self.effective_max_wait().into(), self.passes_burst());
+        rule.capacity(limit)
     }
 
     /// The policy's own limit, then those of its plans and overrides.
@@ -172,6 +192,9 @@ impl Policy {
         rule.keeps_previous = self.is_metered();
         rule.leases = self.lease;
         rule.block_for = self.block_for.unwrap_or_default().into();
+        rule.later_blocks = self.later_blocks.iter().map(|&block| block.into()).collect();
+        rule.forget_after = self.effective_forget_after().into();
+        rule.passes_burst = self.passes_burst();
         rule.shadow = self.mode != Mode::Enforce;
         rule.max_keys = settings.max_keys;
         rule.local = self.local;

@@ -3,6 +3,7 @@
 
 mod allowance;
 mod aspect;
+mod blocks;
 mod case;
 mod definition;
 mod effective;
@@ -10,6 +11,7 @@ mod error;
 pub(crate) mod file;
 mod key;
 mod kind;
+mod lifetime;
 mod redis;
 mod requests;
 mod settings;

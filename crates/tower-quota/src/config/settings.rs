@@ -168,6 +168,12 @@ impl Settings {
         Self { file: StoreFile::Off, ..self }
     }
 
+    /// Promises that the limiter will be [given a store](crate::LimiterBuilder::store) that outlasts a restart, as
+    /// a lifetime limit needs. There is then no store file.
+    pub fn store_in_code(self) -> Self {
+        Self { file: StoreFile::InCode, ..self }
+    }
+
     /// The source of the identity `name`, if it is declared.
     pub fn source(&self, name: &str) -> Option<&Source> {
         self.identities.iter().find(|(known, _)| word::same(known, name)).map(|(_, source)| source)
@@ -197,6 +203,8 @@ pub enum StoreFile {
     Unset,
     /// `file = false`.
     Off,
+    /// There is none, and [the app gives a store](Settings::store_in_code) that outlasts a restart.
+    InCode,
     /// Where the file is.
     Path(PathBuf),
 }

@@ -12,7 +12,7 @@ use super::file::field::{Field, Read};
 ///
 /// | Column | Gives |
 /// |---|---|
-/// | `as "a.b"` | Its name in the file, if that is not the field's |
+/// | `as "a.b"` | Its name in the file, if that is not the field's. Two fields may each read a part of one setting |
 /// | `kind` | Its [`Kind`](super::kind::Kind): how it is read, its range, and its type in the schema |
 /// | `about` | Its description in the schema |
 /// | `only` | The algorithms that use it, if some do not |
@@ -133,10 +133,12 @@ fn read_under<T: Section>(prefix: &str, table: &Field<'_>, section: &mut T) -> R
     for name in names::<T>(prefix) {
         let Some(field) = table.get(name)? else { continue };
         let inner = format!("{prefix}{name}.");
-        match T::ROWS.iter().find(|row| row.name == &inner[..inner.len() - 1]) {
-            Some(row) => (row.read)(&field, section)?,
-            None => field.allow_only(&names::<T>(&inner))?,
+        let mut rows =
+            T::ROWS.iter().filter(|row| row.name == &inner[..inner.len() - 1]).peekable();
+        if rows.peek().is_none() {
+            field.allow_only(&names::<T>(&inner))?;
         }
+        rows.try_for_each(|row| (row.read)(&field, section))?;
         read_under(&inner, &field, section)?;
     }
     Ok(())

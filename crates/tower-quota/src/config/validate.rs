@@ -1,12 +1,13 @@
 //! What concerns more than one setting of the top level. Each setting's own range is in its table.
 
 use ipnet::IpNet;
-use tower_quota_core::{Micros, Period};
+use tower_quota_core::Micros;
 use tower_quota_wire::Dialects;
 
 use super::error::{ConfigError, Place};
 use super::key::{Key, Source};
 use super::kind::NAME_RULE;
+use super::lifetime::check_lifetime_store;
 use super::requests::{ClientIp, Exemption};
 use super::settings::{Settings, StoreFile};
 use super::table;
@@ -55,9 +56,9 @@ impl Settings {
     pub(crate) fn check_long_periods(self) -> Result<Self, ConfigError> {
         let has_redis = self.has_redis();
         for (index, policy) in self.policies.iter().enumerate() {
-            let long = policy.limits().find(|limit| {
-                limit.period() == Period::Month || limit.period().length() > Micros::DAY
-            });
+            let place = Place::top("policy").item(index).in_policy(&policy.name).setting("limit");
+            check_lifetime_store(policy, &self, &place)?;
+            let long = policy.limits().find(|limit| limit.period().longest() > Micros::DAY);
             if let Some(long) =
                 long.filter(|_| self.file == StoreFile::Unset && (policy.local || !has_redis))
             {
@@ -66,7 +67,7 @@ impl Settings {
                 } else {
                     "add [store.redis]"
                 };
-                return Err(Place::top("policy").item(index).in_policy(&policy.name).setting("limit").error(format_args!(
+                return Err(place.error(format_args!(
                     "{long} is kept only in memory, so each restart would forget it; set `store.file = \"quota.db\"` (feature \
                      `file`), {redis}, or set `file = false` under [store] to accept that or to give a store in code"
                 )));

@@ -23,7 +23,7 @@ pub(super) fn check_billing(policy: &Policy, settings: &Settings, place: &Place)
     });
     place.setting("timezone").require(
         policy.timezone.is_none() || has_dates || policy.is_metered(),
-        "a time zone aligns fixed windows of days, weeks or a month, and the days of `meter`; this policy has neither; drop this setting",
+        "a time zone aligns fixed windows of days, weeks or months, and the days of `meter`; this policy has neither; drop this setting",
     )?;
     check_label(policy, settings, &place.setting("label"))?;
 
@@ -95,7 +95,7 @@ pub(super) fn check_lease(policy: &Policy, settings: &Settings, place: &Place) -
     )?;
     // `file = false` also stands for a store that is given in code.
     lease.require(
-        settings.has_redis() || settings.file == StoreFile::Off,
+        settings.has_redis() || matches!(settings.file, StoreFile::Off | StoreFile::InCode),
         "a lease saves calls to Redis, and there is no [store.redis]; drop this setting",
     )?;
     forbid(

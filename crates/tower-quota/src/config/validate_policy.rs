@@ -1,15 +1,16 @@
 //! What concerns more than one setting of a policy. A setting that could have no effect is an error.
 
 use std::collections::{HashMap, HashSet};
-use std::time::Duration;
 
 use ipnet::IpNet;
 use tower_quota_core::{Algorithm, Limit, Period};
 use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
 
+use super::blocks::check_blocks;
 use super::definition::Policy;
 use super::error::{Checked, Place};
 use super::key::{Key, Missing, PLAN, Source, as_read};
+use super::lifetime::check_lifetime;
 use super::settings::Settings;
 use super::table::{self, Section};
 use super::validate_billing::{check_billing, check_lease};
@@ -28,6 +29,7 @@ pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) 
     check_before_auth(policy, settings, place)?;
     check_prefixes(policy, settings, place)?;
     check_algorithm(policy, place)?;
+    check_blocks(policy, place)?;
     check_limit(policy, &policy.limit, &place.setting("limit"))?;
     for (setting, chosen_by, allowances) in
         [("plans", PLAN, &policy.plans), ("overrides", policy.key[0].name(), &policy.overrides.0)]
@@ -53,6 +55,7 @@ pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) 
     check_costs(policy, settings, &patterns, place)?;
     check_priorities(policy, settings, &patterns, place)?;
     check_billing(policy, settings, place)?;
+    check_lifetime(policy, settings, place)?;
     check_lease(policy, settings, place)?;
     forbid(
         &[("on_failure", policy.local && policy.on_failure.is_some())],
@@ -119,10 +122,6 @@ fn check_algorithm(policy: &Policy, place: &Place) -> Checked {
     place.setting("max_queue").require(
         policy.max_queue.is_none() || !policy.effective_max_wait().is_zero(),
         "nobody waits without `max_wait`; add that, or drop this setting",
-    )?;
-    place.setting("block_for").require(
-        policy.block_for != Some(Duration::ZERO),
-        "a block of no length does nothing; drop this setting",
     )
 }
 
@@ -136,11 +135,15 @@ fn check_limit(policy: &Policy, limit: &Limit, place: &Place) -> Checked {
         ),
         _ if policy.is_concurrency() => Some("a concurrency limit is a plain number, like 10"),
         // The algorithm is then for its other periods.
-        Period::Month
-            if policy.algorithm.is_none()
-                || policy.limits().any(|other| other.period() != Period::Month) =>
+        period
+            if period.is_always_fixed()
+                && (policy.algorithm.is_none()
+                    || policy.limits().any(|other| !other.period().is_always_fixed())) =>
         {
             None
+        }
+        Period::Quarter | Period::Year | Period::Lifetime => {
+            Some("this period is always a fixed window; drop `algorithm`")
         }
         Period::Month => {
             Some("a calendar month is always a fixed window; drop `algorithm`, or write \"30d\"")
@@ -152,10 +155,15 @@ fn check_limit(policy: &Policy, limit: &Limit, place: &Place) -> Checked {
         !limit.is_unlimited() || policy.is_metered() && counted_by == Algorithm::FixedWindow,
         "only the fixed windows of a policy with `meter` can count without a limit; set `meter = true` and drop `algorithm`",
     )?;
-    place.require(
-        limit.burst() == limit.count() || counted_by == Algorithm::TokenBucket,
-        format_args!("{counted_by} has no burst; drop it"),
-    )
+    match counted_by {
+        _ if limit.burst() == limit.count() => Ok(()),
+        Algorithm::TokenBucket => Ok(()),
+        Algorithm::LeakyBucket => place.require(
+            policy.passes_burst(),
+            "a leaky bucket passes no burst unless the policy has one; set `burst` there too, if only to 1",
+        ),
+        _ => Err(place.error(format_args!("{counted_by} has no burst; drop it"))),
+    }
 }
 
 fn check_overrides(policy: &Policy, settings: &Settings, place: &Place) -> Checked {

@@ -51,7 +51,7 @@ pub(super) const ON_FAILURE: Keyword<OnFailure, 3> = Keyword([
     ("closed", OnFailure::Closed),
 ]);
 pub(super) const LIMIT: Custom<Limit> = Custom {
-    schema: || json!({ "type": ["string", "integer"], "examples": ["120/min", "5/15min", "1000/day", "5M/month", "unlimited/month", 10] }),
+    schema: || json!({ "type": ["string", "integer"], "examples": ["120/min", "5/15min", "1000/day", "5M/month", "1M/year", "100/lifetime", "unlimited/month", 10] }),
     ..Custom::text(|field| field.parse(str::parse))
 };
 pub(super) const PLANS: Custom<BTreeMap<String, Allowance>> =

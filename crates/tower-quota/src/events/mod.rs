@@ -13,8 +13,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tokio::sync::oneshot;
 use tower_quota_core::{
-    Algorithm, Answer, Charge, Clock, Counters, KeyHash, KeyPart, Limit, Micros, Outcome, Period,
-    Reply, Rule, StoreError, Verdict,
+    Algorithm, Answer, Charge, Clock, Counters, KeyHash, KeyPart, Limit, LimitError, Micros,
+    Outcome, Period, Reply, Rule, StoreError, Verdict,
 };
 
 use self::background::Background;
@@ -170,8 +170,7 @@ impl Events {
         // Estimates may yet be settled for less.
         standing.used = standing.used.saturating_sub(standing.pending);
         let (policy, used) = (&watched.policy, u128::from(standing.used));
-        let capacity =
-            u128::from(policy.rule.algorithm.capacity(&charge.limit, policy.rule.max_wait));
+        let capacity = u128::from(policy.rule.capacity(&charge.limit));
         for &percent in &policy.definition.thresholds {
             if 100 * used >= u128::from(percent) * capacity {
                 let name = format!("threshold-{percent}");
@@ -240,7 +239,7 @@ impl Events {
         let end = ends.unwrap_or_else(|| policy.rule.window(charge, now.utc).end);
         let time = if is_block { now.utc } else { end }.0 / Micros::SECOND.0;
         // Two plans' periods can end together.
-        let occasion = format!("{name}:{}:{time}", charge.limit.period().length().ceil_seconds());
+        let occasion = format!("{name}:{}:{time}", charge.limit.period().code());
         let key = self.claim_key(charge, &occasion);
         if !is_block && !self.debounce.should_send(rule, key, now.monotonic) {
             return;
@@ -252,11 +251,13 @@ impl Events {
         if is_block {
             return fire(event, hook.filter(|_| !is_full));
         }
-        let Ok(once) = Limit::per(1, claim_life(charge.limit.period()).into()) else { return };
-        let claimed = self.counters.admit(&[Charge::new(rule, key, once, 1)]).map(|claimed| {
-            claimed
-                .is_ok_and(|outcomes| outcomes.iter().all(|outcome| !outcome.verdict.is_refusal()))
-        });
+        let Ok(once) = claim_limit(charge.limit.period()) else { return };
+        let claimed =
+            self.counters.admit(&[Charge::new(rule, key, once, once.burst())]).map(|claimed| {
+                claimed.is_ok_and(|outcomes| {
+                    outcomes.iter().all(|outcome| !outcome.verdict.is_refusal())
+                })
+            });
         if !earlier.has_past() || !charge.limit.period().is_dated() {
             return self.delivery.background.run(claimed.map(|is_first| {
                 if is_first {
@@ -275,9 +276,15 @@ impl Events {
     }
 }
 
-/// Longer than any window of the period lasts, so that the window's claim is made once.
-fn claim_life(period: Period) -> Micros {
-    (period.longest() + period.longest()).min(Micros(366 * Micros::DAY.0))
+/// A limit whose burst, once spent, takes longer to come back than any window of the period lasts. So the window's
+/// claim is made once.
+fn claim_limit(period: Period) -> Result<Limit, LimitError> {
+    let longest = Micros(366 * Micros::DAY.0);
+    match period {
+        Period::Lifetime => Limit::per_lifetime(1),
+        Period::Year => Limit::per(1, longest.into())?.with_burst(2),
+        _ => Limit::per(1, (period.longest() + period.longest()).min(longest).into()),
+    }
 }
 
 fn fire(event: Event, hook: Option<Arc<EventHook>>) {

@@ -103,7 +103,7 @@ impl Compiled {
         let activate = |(index, (policy, rule))| {
             Arc::new(ActivePolicy::new(
                 index,
-                policy,
+                settings,
                 mode(policy),
                 rule,
                 &*counters,

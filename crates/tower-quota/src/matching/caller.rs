@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use smallvec::{SmallVec, smallvec};
-use tower_quota_core::{KeyHash, KeyPart};
+use tower_quota_core::{BillingDate, Day, KeyHash, KeyPart};
 
 use super::label::Label;
 use super::request::Value;
@@ -24,7 +24,7 @@ pub struct Caller {
     plan: Option<String>,
     limit: Option<Allowance>,
     cost: Option<u64>,
-    billing_day: Option<u8>,
+    billing_date: Option<BillingDate>,
 }
 
 #[derive(Clone)]
@@ -60,7 +60,16 @@ impl Caller {
 
     /// The day on which the caller's months begin, as in [`Identity::with_billing_day`](crate::Identity::with_billing_day).
     pub fn billing_day(self, day: u8) -> Self {
-        Self { billing_day: Some(day), ..self }
+        Self {
+            billing_date: Some(BillingDate { day, ..self.billing_date.unwrap_or_default() }),
+            ..self
+        }
+    }
+
+    /// The date from which the caller's months, quarters and years count, as in
+    /// [`Identity::with_start_date`](crate::Identity::with_start_date).
+    pub fn start_date(self, date: Day) -> Self {
+        Self { billing_date: Some(date.into()), ..self }
     }
 
     /// Takes each part whose text is an IP address for the address of a caller who had no identity.
@@ -143,7 +152,7 @@ impl Facts for Caller {
     }
 
     fn has_own_terms(&self) -> bool {
-        self.limit.is_some() || self.cost.is_some() || self.billing_day.is_some()
+        self.limit.is_some() || self.cost.is_some() || self.billing_date.is_some()
     }
 
     fn is_identified(&self) -> bool {
@@ -154,8 +163,8 @@ impl Facts for Caller {
         self.limit
     }
 
-    fn billing_day(&self) -> Option<u8> {
-        self.billing_day
+    fn billing_date(&self) -> Option<BillingDate> {
+        self.billing_date
     }
 
     fn plan(&self, _: &Selector, source: &Source) -> Result<Option<Value<'_>>, Fault> {

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use tower_quota_core::{Cost, KeyPart, Priority};
+use tower_quota_core::{BillingDate, Cost, KeyPart, Priority};
 use tower_quota_wire::Grpc;
 
 use super::conditions::{ActiveCase, Test};
@@ -41,7 +41,7 @@ impl<'a> RequestFacts<'a> {
     pub(super) fn new(matcher: &'a Matcher, request: &'a View<'a>) -> Self {
         let cost = request.head.extensions.get();
         let has_terms =
-            |identity: &&Identity| !identity.limits.is_empty() || identity.billing_day.is_some();
+            |identity: &&Identity| !identity.limits.is_empty() || identity.billing_date.is_some();
         let with_terms = request.identity.filter(has_terms);
         if let Some(identity) = with_terms {
             matcher.warn_of_unknown_policies(identity);
@@ -277,8 +277,8 @@ impl Facts for RequestFacts<'_> {
     }
 
     #[inline]
-    fn billing_day(&self) -> Option<u8> {
-        self.request.identity?.billing_day
+    fn billing_date(&self) -> Option<BillingDate> {
+        self.request.identity?.billing_date
     }
 
     fn plan(&self, selector: &Selector, source: &Source) -> Result<Option<Value<'_>>, Fault> {

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use tower_quota_core::{Charge, KeyHash, KeyPart, Limit, Period, Priority};
+use tower_quota_core::{BillingDate, Charge, KeyHash, KeyPart, Limit, Priority};
 
 use super::Matcher;
 use super::caller::Caller;
@@ -32,7 +32,7 @@ pub(super) trait Facts {
     /// The limit that the app has given this caller.
     fn own_limit(&self, selector: &Selector) -> Option<Allowance>;
 
-    fn billing_day(&self) -> Option<u8>;
+    fn billing_date(&self) -> Option<BillingDate>;
 
     fn plan(&self, selector: &Selector, source: &Source) -> Result<Option<Value<'_>>, Fault>;
 
@@ -417,7 +417,7 @@ fn allowance(
     };
     match facts.own_limit(selector) {
         Some(own) if in_file != Allowance::Blocked => {
-            selector.policy.accepted(own).ok_or(Fault::WrongLimit)
+            selector.policy.accepted(own).ok_or_else(|| Fault::of_limit(&selector.policy, own))
         }
         _ => Ok(in_file),
     }
@@ -442,9 +442,9 @@ fn priced(
     if !selector.priorities.is_empty() {
         charge.priority = facts.priority(selector)?;
     }
-    match facts.billing_day().filter(|_| selector.takes_billing_day) {
-        Some(day @ 1..=31) => charge.billing_day = day,
-        Some(day) if charge.limit.period() == Period::Month => {
+    match facts.billing_date().filter(|_| selector.takes_billing_day) {
+        Some(date @ BillingDate { day: 1..=31, .. }) => charge.set_billing_date(date),
+        Some(BillingDate { day, .. }) if charge.limit.period().months().is_some() => {
             return Err(Fault::WrongBillingDay(day));
         }
         _ => {}

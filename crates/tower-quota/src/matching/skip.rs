@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::config::Allowance;
+use crate::policies::ActivePolicy;
 use crate::syntax::word::quote;
 
 /// Why a policy does not apply to a request.
@@ -48,6 +50,8 @@ pub enum Fault {
     NoIdentity(String),
     /// The app gave a rate to a concurrency policy, or the reverse.
     WrongLimit,
+    /// The app gave a lifetime limit to a policy that cannot keep one, for this reason.
+    NoLifetime(String),
     /// A handler named a policy that does not exist.
     UnknownPolicy(NoSuchPolicy),
     /// A handler's caller does not fit the policy's key.
@@ -63,6 +67,17 @@ pub enum Fault {
 pub(crate) enum Forbidden {
     Banned,
     Blocked,
+}
+
+impl Fault {
+    /// Why `policy` does not accept `allowance`.
+    #[cold]
+    pub(crate) fn of_limit(policy: &ActivePolicy, allowance: Allowance) -> Self {
+        match allowance.limit().and_then(|limit| policy.obstacle_to(limit)) {
+            Some(why) if !policy.is_concurrency() => Self::NoLifetime(why.to_owned()),
+            _ => Self::WrongLimit,
+        }
+    }
 }
 
 impl From<Fault> for Skip {
@@ -100,6 +115,7 @@ impl fmt::Display for Fault {
                 "the caller's own limit is of the wrong kind; a concurrency policy takes `Limit::at_once`, \
                  an adaptive one none, and any other a rate",
             ),
+            Self::NoLifetime(why) => write!(f, "the policy cannot take the caller's own limit: {why}"),
             Self::UnknownPolicy(error) => error.fmt(f),
             Self::WrongBillingDay(day) => write!(f, "the billing day is {day}; give one from 1 to 31"),
             Self::PolicyTwice => f.write_str("`check_all` takes each policy once; use two policies, or two checks"),

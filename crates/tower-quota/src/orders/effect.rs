@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::sync::{PoisonError, RwLock};
 
 use tower_quota_core::internal::MAX_ORDERS;
-use tower_quota_core::{Algorithm, Charge, GrantEnd, KeyHash, Limit, MAX_COUNT, Micros, Period};
+use tower_quota_core::{
+    Algorithm, BillingDate, Charge, GrantEnd, KeyHash, Limit, MAX_COUNT, Micros, Period,
+};
 
 use super::Orders;
 use super::order::{Order, OrderKind, granted, utc};
@@ -28,8 +30,8 @@ pub(crate) struct OrderEffect {
 #[derive(Default)]
 pub(super) struct KnownEffects(RwLock<(u64, HashMap<Asked, Known>)>);
 
-/// A policy, a key, a limit, an allowance and a billing day.
-type Asked = (usize, KeyHash, Limit, Allowance, u8);
+/// A policy, a key, a limit, an allowance and a billing date.
+type Asked = (usize, KeyHash, Limit, Allowance, BillingDate);
 type Known = (Charged, std::ops::Range<Micros>);
 
 impl Orders {
@@ -39,7 +41,7 @@ impl Orders {
             return self.effect(charge, allowance).charged;
         }
         let (version, now) = (self.copy.version(), self.clock.now().utc);
-        let asked = (charge.policy, charge.key, charge.limit, allowance, charge.billing_day);
+        let asked = (charge.policy, charge.key, charge.limit, allowance, charge.billing_date());
         let known = {
             let (known_version, known) =
                 &*self.effects.0.read().unwrap_or_else(PoisonError::into_inner);
@@ -48,7 +50,7 @@ impl Orders {
         };
         let charged = known.unwrap_or_else(|| {
             let mut blank = Charge::new(charge.policy, charge.key, charge.limit, 0);
-            blank.billing_day = charge.billing_day;
+            blank.set_billing_date(charge.billing_date());
             let OrderEffect { charged, holds_until, .. } = self.effect(blank, allowance);
             let (known_version, known) =
                 &mut *self.effects.0.write().unwrap_or_else(PoisonError::into_inner);
@@ -114,15 +116,20 @@ impl Orders {
     }
 
     /// A grant is for one fixed window. Where its `until` is not known to be that window's end, it lapses when
-    /// the calendar starts another. Returns when that next happens.
+    /// the calendar starts another. Returns when that next happens. One for a lifetime has no end, so it counts
+    /// under no other period.
     fn drop_lapsed_grants(&self, charge: &Charge, orders: &mut Vec<Order>, now: Micros) -> Micros {
         let (rule, period) = (&self.policies[charge.policy].rule, charge.limit.period());
+        orders.retain(|order| order.period != Some(Period::Lifetime) || period == Period::Lifetime);
         if rule.algorithm.for_limit(&charge.limit) != Algorithm::FixedWindow {
             return Micros(u64::MAX);
         }
         let window = rule.window(charge, now);
         orders.retain(|order| {
-            let is_for_another_plan = period != Period::Month && period.length() != order.period;
+            let is_for_another_plan = match period {
+                Period::Month => matches!(order.period, Some(Period::Quarter | Period::Year)),
+                _ => order.period != Some(period),
+            };
             let given = if is_for_another_plan { Some(utc(order.since)) } else { order.unopened };
             granted(order) == 0 || given.is_none_or(|given| given >= window.start)
         });
@@ -131,8 +138,8 @@ impl Orders {
 
     /// Raises the charge's limit, and tells the store when it comes down again.
     fn add_grants(&self, charge: &mut Charge, ended: &[Order], in_force: &[Order]) {
-        let (limit, algorithm) =
-            (charge.limit, self.policies[charge.policy].rule.algorithm.for_limit(&charge.limit));
+        let (limit, rule) = (charge.limit, &self.policies[charge.policy].rule);
+        let algorithm = rule.algorithm.for_limit(&limit);
         if limit.is_unlimited() || charge.is_slot() {
             return;
         }
@@ -149,6 +156,9 @@ impl Orders {
         charge.limit = match (algorithm, raised(&|_| true)) {
             (_, units) if units == base => Ok(limit),
             (Algorithm::TokenBucket, units) => limit.with_burst(units),
+            (Algorithm::LeakyBucket, units) if rule.passes_burst => {
+                limit.with_count(units).and_then(|faster| faster.with_burst(limit.burst()))
+            }
             (_, units) => limit.with_count(units),
         }
         .unwrap_or(limit);

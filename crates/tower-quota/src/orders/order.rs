@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
-use tower_quota_core::{Micros, Record};
+use tower_quota_core::{Micros, Period, Record};
 
 use crate::config::{Allowance, Mode, StoredAllowance};
 use crate::matching::{EVERYWHERE, Label};
@@ -26,8 +26,8 @@ pub struct Order {
     pub until: Option<SystemTime>,
     /// What was [noted](crate::Limiter::noted) with it.
     pub note: Option<String>,
-    /// The length of the period that a grant was given for, or zero for a month or another kind of order.
-    pub(crate) period: Micros,
+    /// The period that a grant was given for.
+    pub(crate) period: Option<Period>,
     /// A time in UTC at which a grant's fixed window had yet to open, so that `until` may not be its end.
     pub(crate) unopened: Option<Micros>,
 }
@@ -72,6 +72,7 @@ struct Stored {
     note: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     r#override: Option<StoredAllowance>,
+    /// A million times its code.
     #[serde(skip_serializing_if = "Option::is_none")]
     period: Option<u64>,
     since: u64,
@@ -99,7 +100,7 @@ impl Order {
             since,
             until,
             note: None,
-            period: Micros::ZERO,
+            period: None,
             unopened: None,
         }
     }
@@ -116,7 +117,9 @@ impl Order {
         };
         match self.kind {
             OrderKind::Grant(amount) => {
-                (stored.grant, stored.period) = (Some(amount), Some(self.period.0));
+                stored.grant = Some(amount);
+                stored.period =
+                    self.period.map(|period| Micros::from_seconds(period.code().into()).0);
                 stored.unopened = self.unopened.map(|time| time.0);
             }
             OrderKind::Override(allowance) => {
@@ -151,7 +154,9 @@ impl Order {
             kind,
             since: system_time(Micros(stored.since)),
             until: stored.until.map(|until| system_time(Micros(until))),
-            period: Micros(stored.period.unwrap_or(0)),
+            period: stored.grant.map(|_| {
+                Period::from_code(Micros(stored.period.unwrap_or(0)).ceil_seconds() as u32)
+            }),
             unopened: stored.unopened.map(Micros),
         })
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 
 use tower_quota_core::{Algorithm, Counters, Limit, Micros, Period, Rule};
 
-use crate::config::{Allowance, Mode, Policy};
+use crate::config::{Allowance, Mode, Policy, Settings};
 use crate::syntax::word;
 use crate::telemetry::{Instruments, Telemetry};
 
@@ -37,21 +37,24 @@ pub(crate) struct ActivePolicy {
     pub(crate) forbids: bool,
     /// How long a request may wait for charges in flight to be refunded.
     pub(crate) refund_wait: Micros,
+    /// Why the app cannot give its callers a lifetime limit, if it cannot.
+    obstacle_to_lifetimes: Option<String>,
     /// A handler has named it in a check.
     pub(crate) is_checked: AtomicBool,
     pub(crate) instruments: Instruments,
 }
 
 impl ActivePolicy {
-    /// `policy` is as the file has it, and `mode` as it may have been switched.
+    /// The policy at `index` of `settings`, with its `mode` as that may have been switched.
     pub(crate) fn new(
         index: usize,
-        policy: &Policy,
+        settings: &Settings,
         mode: Mode,
         rule: Rule,
         counters: &dyn Counters,
         telemetry: &Telemetry,
     ) -> Self {
+        let policy = &settings.policies[index];
         let name = policy.name.to_ascii_lowercase();
         Self {
             index,
@@ -66,6 +69,7 @@ impl ActivePolicy {
                 true => policy.effective_max_wait().into(),
                 false => Micros::ZERO,
             },
+            obstacle_to_lifetimes: policy.obstacle_to_lifetimes(settings),
             is_checked: false.into(),
             instruments: telemetry.instruments(policy),
             rule,
@@ -111,6 +115,12 @@ impl ActivePolicy {
         (limit.period() == Period::AtOnce) == self.is_concurrency()
             && !self.definition.is_adaptive()
             && (!limit.is_unlimited() || self.definition.is_metered())
+            && self.obstacle_to(limit).is_none()
+    }
+
+    /// Why it cannot keep the counter of a lifetime limit, if `limit` is one.
+    pub(crate) fn obstacle_to(&self, limit: Limit) -> Option<&str> {
+        self.obstacle_to_lifetimes.as_deref().filter(|_| limit.period() == Period::Lifetime)
     }
 
     /// An allowance from the app or from support as this policy takes it, unless it is of the wrong kind.

@@ -170,8 +170,15 @@ pub(super) fn fault_terms(fault: &Fault) -> (StatusCode, &'static str) {
     }
 }
 
+/// It may be endless.
 pub(super) fn wait(verdict: Verdict) -> Option<Micros> {
     if let Verdict::Refused { wait } = verdict { Some(wait) } else { None }
+}
+
+/// The wait, if it has an end.
+#[inline]
+pub(super) fn ending(wait: Option<Micros>) -> Option<Micros> {
+    wait.filter(|wait| !wait.is_endless())
 }
 
 pub(super) fn seconds(wait: Micros) -> u64 {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use tower_quota_core::{Algorithm, Charge, Limit, Micros, Outcome, Period};
-use tower_quota_wire::names::RETRY_AFTER_MS;
+use tower_quota_wire::names::{RETRY_AFTER_MS, SHOULD_RETRY};
 use tower_quota_wire::{Dialects, Quota};
 
 use super::cause::seconds;
@@ -36,7 +36,7 @@ impl Outgoing {
     pub(crate) fn of<B>(response: &Response<B>) -> Self {
         match response.status() {
             StatusCode::TOO_MANY_REQUESTS => match response.extensions().get::<Refusal>() {
-                Some(refusal) => Self::HandlersRefusal(refusal.wait().unwrap_or_default()),
+                Some(refusal) => Self::HandlersRefusal(refusal.any_wait().unwrap_or_default()),
                 None => Self::Ordinary,
             },
             status if status.is_redirection() && status != StatusCode::NOT_MODIFIED => {
@@ -85,7 +85,7 @@ impl Shown {
             name: policy.name(),
             unit: &policy.unit,
             limit: self.limit.count(),
-            window: (self.limit.period() != Period::AtOnce).then_some(self.window),
+            window: Some(self.window).filter(|&seconds| seconds > 0),
             remaining: self.remaining,
             reset: self.reset.ceil_seconds().max(self.is_spent().into()),
             cost: self.cost,
@@ -154,8 +154,7 @@ impl Responder {
             match rule.algorithm.for_limit(limit) {
                 // Refill is lost once the bucket is full. The client needs some time to spend it, too.
                 Algorithm::TokenBucket | Algorithm::LeakyBucket => {
-                    let spare =
-                        rule.algorithm.capacity(limit, rule.max_wait).saturating_sub(shown.cost);
+                    let spare = rule.capacity(limit).saturating_sub(shown.cost);
                     limit.time_to_refill(spare) <= Micros::from_seconds(2)
                 }
                 Algorithm::FixedWindow => {
@@ -178,7 +177,9 @@ impl Responder {
             return;
         }
         let (mut waits, mut is_finer) = (Vec::new(), false);
-        for Shown { policy, reset, .. } in shown.filter(Shown::is_spent) {
+        for Shown { policy, reset, .. } in
+            shown.filter(|shown| shown.is_spent() && !shown.reset.is_endless())
+        {
             is_finer |= reset - age < Micros::from_seconds(reset.ceil_seconds().max(1));
             waits.push((self.policy(policy).name(), Duration::from(reset - age)));
         }
@@ -264,7 +265,14 @@ pub(super) fn retry_after(wait: Micros) -> [HeaderValue; 2] {
     [seconds(wait).into(), wait.0.div_ceil(1000).max(1).into()]
 }
 
+/// In place of a wait that never ends, clients are told to stop.
 pub(super) fn write_retry_after(headers: &mut HeaderMap, wait: Micros) {
+    if wait.is_endless() {
+        headers.remove(RETRY_AFTER);
+        headers.remove(RETRY_AFTER_MS);
+        headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
+        return;
+    }
     let [seconds, milliseconds] = retry_after(wait);
     headers.insert(RETRY_AFTER, seconds);
     headers.insert(RETRY_AFTER_MS, milliseconds);
@@ -276,7 +284,9 @@ pub(super) fn usual_policy_header(policies: &[&Arc<ActivePolicy>]) -> Option<Hea
     let mut quotas = Vec::new();
     for policy in policies {
         let limit = policy.limit;
-        if limit.period() == Period::Month || policy.rule.timezone.is_some() || limit.is_unlimited()
+        if limit.period().months().is_some()
+            || policy.rule.timezone.is_some()
+            || limit.is_unlimited()
         {
             return None;
         }

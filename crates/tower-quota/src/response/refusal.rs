@@ -10,7 +10,7 @@ use tower_quota_wire::names::FIRST_METHOD;
 use tower_quota_wire::{Grpc, PROBLEM_JSON, Problem, REDUCED_CAPACITY};
 
 use super::cause::{
-    Cause, UNAVAILABLE, fault_terms, forbidden_words, seconds, verdict_terms, wait,
+    Cause, UNAVAILABLE, ending, fault_terms, forbidden_words, seconds, verdict_terms, wait,
 };
 use super::headers::{NO_STORE, write_retry_after};
 use super::ready::ReadyRefusal;
@@ -159,7 +159,7 @@ impl Refusal {
         Problem {
             problem_type: &responder.problem_type,
             title: wording.policy.definition.effective_title(),
-            detail: wording.policy.definition.effective_detail(),
+            detail: wording.policy.definition.detail_under(self.wait().is_none()),
             ..problem
         }
     }
@@ -212,7 +212,7 @@ impl Refusal {
         }
         let headers = response.headers_mut();
         headers.insert(CACHE_CONTROL, NO_STORE);
-        if let Some(wait) = self.wait() {
+        if let Some(wait) = self.any_wait() {
             write_retry_after(headers, wait);
         }
         if let Cause::Verdicts { violated, verdict: Verdict::Refused { .. }, .. } = &self.0.cause {
@@ -234,9 +234,8 @@ impl Refusal {
     #[inline]
     fn ready(&self) -> Option<&ReadyRefusal> {
         let Details { responder, cause, .. } = &*self.0;
-        let Cause::Verdicts { policy, verdict: Verdict::Refused { .. }, violated } = cause else {
-            return None;
-        };
+        let Cause::Verdicts { policy, verdict, violated } = cause else { return None };
+        ending(wait(*verdict))?;
         let violated = violated.iter().map(|(policy, _)| policy);
         let make = || {
             Box::new(
@@ -270,7 +269,13 @@ impl Refusal {
         self.wait().map(seconds)
     }
 
+    /// `None` if waiting will not help.
     pub(crate) fn wait(&self) -> Option<Micros> {
+        ending(self.any_wait())
+    }
+
+    /// The same, but the endless wait of a spent lifetime is one too.
+    pub(super) fn any_wait(&self) -> Option<Micros> {
         match &self.0.cause {
             Cause::Verdicts { verdict, .. } => wait(*verdict),
             Cause::Unavailable { .. } => Some(Micros::SECOND),

@@ -3,7 +3,7 @@
 use tower_quota_core::{OnFailure, Outcome};
 
 use super::Wording;
-use super::cause::{UNAVAILABLE, fault_terms, seconds, verdict_terms, wait};
+use super::cause::{UNAVAILABLE, ending, fault_terms, seconds, verdict_terms, wait};
 use crate::matching::Fault;
 use crate::policies::ActivePolicy;
 
@@ -11,7 +11,7 @@ pub(super) fn report_shadow_verdict(Wording { policy, reason, .. }: &Wording, ou
     let (reason, retry_after) = match outcome.standing {
         None if policy.rule.on_failure == OnFailure::Closed => (UNAVAILABLE.1, Some(1)),
         _ if outcome.verdict.is_refusal() => {
-            (verdict_terms(reason, outcome.verdict).1, wait(outcome.verdict).map(seconds))
+            (verdict_terms(reason, outcome.verdict).1, ending(wait(outcome.verdict)).map(seconds))
         }
         _ => return,
     };

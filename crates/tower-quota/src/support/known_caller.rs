@@ -79,7 +79,10 @@ impl KnownCaller {
             self.charge.limit = policy.charged_limit(self.allowance).unwrap_or(policy.limit);
         }
         if self.charge.billing_day == 0 {
-            self.charge.billing_day = note.billing_day;
+            self.charge.billing_day = note.billing.day;
+        }
+        if self.charge.billing_month == 0 {
+            self.charge.billing_month = note.billing.month;
         }
         profile.texts
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tower_quota_core::{Algorithm, MAX_COUNT, Micros};
+use tower_quota_core::{Algorithm, MAX_COUNT, Micros, Period};
 
 use super::Snapshot;
 use super::known_caller::KnownCaller;
@@ -24,7 +24,7 @@ impl Limiter {
     }
 
     /// Gives a caller `amount` extra units until its fixed or sliding window ends or, under another algorithm,
-    /// for the length of one period. Grants add up.
+    /// for the length of one period. Under a lifetime they last until they are revoked. Grants add up.
     pub async fn grant(
         &self,
         policy: &str,
@@ -159,7 +159,7 @@ impl Noted<'_> {
             Algorithm::SlidingWindow => (Micros((now.0 / period.0 + 1) * period.0), period),
             _ => (now + period, Micros::ZERO),
         };
-        order.until = Some(system_time(until));
+        order.until = (limit.period() != Period::Lifetime).then(|| system_time(until));
         self.give(&snapshot, snapshot.orders.subject(&charge), order, lingers).await
     }
 
@@ -196,7 +196,7 @@ impl Noted<'_> {
                 ),
             )?;
             if !policy.accepts(limit) {
-                return Err(LimiterError::Caller(Fault::WrongLimit));
+                return Err(LimiterError::Caller(Fault::of_limit(policy, allowance)));
             }
         }
         let order = snapshot.order(&found, OrderKind::Override(allowance), snapshot.after(span)?);
@@ -240,7 +240,7 @@ impl Snapshot {
         let is_grant = matches!(kind, OrderKind::Grant(_));
         let policy = self.policies[found.charge.policy].name();
         Order {
-            period: if is_grant { found.charge.limit.period().length() } else { Micros::ZERO },
+            period: is_grant.then(|| found.charge.limit.period()),
             ..Order::new(policy, found.label.clone(), kind, self.utc(), until)
         }
     }

@@ -5,7 +5,9 @@ use std::ops::{Range, RangeInclusive};
 use std::time::SystemTime;
 
 use tower_quota_core::ledger::OVERFLOW;
-use tower_quota_core::{Adjust, Answer, Charge, Day, Micros, Outcome, Reply, StoreError, TimeZone};
+use tower_quota_core::{
+    Adjust, Answer, Charge, Day, Micros, Outcome, Period, Reply, StoreError, TimeZone,
+};
 
 use super::Snapshot;
 use super::known_caller::{KnownCaller, LimitSource};
@@ -47,7 +49,7 @@ pub struct Usage {
     pub days: Option<RangeInclusive<Day>>,
     /// The same for `standing.previous`.
     pub previous_days: Option<RangeInclusive<Day>>,
-    /// How often the policy has refused it in this period, or today if the period is shorter. `None`
+    /// How often the policy has refused it in this period, or today if the period is shorter or a lifetime. `None`
     /// unless the policy has `label` or `meter`.
     pub refusals: Option<u64>,
     /// Its grants, override and bans. [`Limiter::usage`] adds the policy's switch.
@@ -147,7 +149,7 @@ impl Limiter {
         Ok(page)
     }
 
-    /// Forgets a caller's spending and lifts its block, whichever plan it is on. Its next window goes by the
+    /// Forgets a caller's spending and offences and lifts its block, whichever plan it is on. Its next window goes by the
     /// billing day and the time zone as they are then. Its orders stay, and so does its usage in the ledger.
     pub async fn reset(&self, policy: &str, caller: impl Into<Caller>) -> Result<(), LimiterError> {
         let snapshot = Snapshot::of(self);
@@ -167,7 +169,7 @@ impl Limiter {
         Ok(())
     }
 
-    /// Lifts the block that `block_for` has put on a caller, and keeps its spending. If that still leaves no
+    /// Lifts the block that `block_for` has put on a caller, forgets its offences, and keeps its spending. If that still leaves no
     /// room, its next request starts a new block. Returns whether it was blocked.
     pub async fn unblock(
         &self,
@@ -213,11 +215,12 @@ impl Snapshot {
 
     /// Each costs nothing.
     fn charge_for_each_period(&self, found: &KnownCaller) -> impl Iterator<Item = Charge> {
-        let Charge { policy, key, limit, billing_day, .. } = found.charge;
+        let (Charge { policy, key, limit, .. }, billing) =
+            (found.charge, found.charge.billing_date());
         let own = found.allowance.limit().unwrap_or(limit);
         self.one_limit_per_period(&self.policies[policy], Some(own)).into_iter().map(move |limit| {
             let mut charge = Charge::new(policy, key, limit, 0);
-            charge.billing_day = billing_day;
+            charge.set_billing_date(billing);
             charge
         })
     }
@@ -226,7 +229,7 @@ impl Snapshot {
     fn first_day(&self, book: &Book, charge: &Charge, note: Option<&Note>) -> Day {
         let (now, period) = (self.utc(), charge.limit.period());
         let by_calendar = || {
-            let start = |time| book.zone.window(period, charge.billing_day, time).start;
+            let start = |time| book.zone.window(period, charge.billing_date(), time).start;
             book.zone.day(start(start(now) - Micros(1)))
         };
         note.map_or_else(by_calendar, |note| note.at(&book.zone, now).before(&book.zone).day)
@@ -257,7 +260,7 @@ impl Snapshot {
             now: self.utc(),
             allowance: found.allowance,
             period: charge.limit.period(),
-            billing_day: charge.billing_day,
+            billing: charge.billing_date(),
             ends: outcome.standing.and_then(|standing| window_end(charge, &standing)),
         }
     }
@@ -306,7 +309,9 @@ impl Snapshot {
             true => usage.read_periods(book, account, &sighting),
             false => {
                 let (length, now) = (sighting.period.length(), sighting.now);
-                if let Some(end) = sighting.ends.filter(|_| book.is_metered) {
+                if let Some(end) =
+                    sighting.ends.filter(|_| book.is_metered && sighting.period != Period::Lifetime)
+                {
                     usage.set_periods([end - length - length, end - length, end]);
                 }
                 let today =

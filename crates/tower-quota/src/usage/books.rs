@@ -192,7 +192,7 @@ impl Books {
             now: self.keeper.clock.now().utc,
             allowance: account.allowance,
             period: charge.limit.period(),
-            billing_day: charge.billing_day,
+            billing: charge.billing_date(),
             ends: outcome.and_then(|outcome| window_end(charge, outcome.standing.as_ref()?)),
         };
         let profile = || Profile {
@@ -212,6 +212,6 @@ impl Books {
 #[inline]
 pub(crate) fn window_end(charge: &Charge, standing: &Standing) -> Option<Micros> {
     let period = charge.limit.period();
-    let step = if period.is_dated() { QUARTER_HOUR } else { period.length() };
+    let step = if period.needs_calendar() { QUARTER_HOUR } else { period.length() };
     (standing.ends > Micros::ZERO).then(|| standing.ends.nearest(step))
 }

@@ -3,13 +3,15 @@
 //! A period ends where the next begins, so periods can neither overlap nor leave a gap.
 
 use bytes::{Buf, BufMut};
-use tower_quota_core::{Day, KeyHash, Limit, Micros, Period, TimeZone};
+use tower_quota_core::{BillingDate, Day, KeyHash, Limit, Micros, Period, TimeZone};
 
 use crate::config::Allowance;
 
 /// The most by which the store's clock is taken to be ahead of an instance's.
 const SKEW: Micros = Micros::from_seconds(600);
 const MINUTE: u64 = 60_000_000;
+const MONTHS: [(u16, Period); 3] =
+    [(0, Period::Month), (1003, Period::Quarter), (1012, Period::Year)];
 
 /// A caller as one request shows it.
 pub(crate) struct Sighting {
@@ -19,7 +21,7 @@ pub(crate) struct Sighting {
     pub(crate) allowance: Allowance,
     /// That of the limit under which it is counted.
     pub(crate) period: Period,
-    pub(crate) billing_day: u8,
+    pub(crate) billing: BillingDate,
     /// When its open window ends, if a store has said so.
     pub(crate) ends: Option<Micros>,
 }
@@ -62,9 +64,9 @@ pub(crate) struct Note {
     pub(super) next_end: Boundary,
     /// `end` is that of a store's window, and not only the calendar's.
     pub(super) is_exact: bool,
-    /// The length of the period in days, or 0 for a month.
-    pub(super) days: u16,
-    pub(crate) billing_day: u8,
+    /// It is of whole days.
+    pub(super) period: Period,
+    pub(crate) billing: BillingDate,
     /// The columns that imports have written.
     pub(super) imports: Vec<u32>,
     /// As bytes, since a merge has no need to read it.
@@ -76,15 +78,17 @@ impl Sighting {
     #[inline]
     pub(super) fn digest(&self) -> u64 {
         let (count, burst) = match self.allowance {
-            Allowance::Limited(limit) => (limit.count(), limit.burst() ^ limit.period().length().0),
+            Allowance::Limited(limit) => {
+                (limit.count(), limit.burst() ^ u64::from(limit.period().code()) << 32)
+            }
             Allowance::Unlimited => (0, 0),
             Allowance::Blocked => (0, 1),
         };
         let words = [
             count,
             burst,
-            self.period.length().0,
-            self.billing_day.into(),
+            self.period.code().into(),
+            u16::from_be_bytes([self.billing.month, self.billing.day]).into(),
             self.ends.unwrap_or_default().0,
         ];
         words
@@ -104,9 +108,10 @@ impl Boundary {
         Self { day: self.day.max(earlier.day), ..self }
     }
 
-    /// About a period of `days` later.
-    fn plus(self, days: u16) -> Self {
-        let days = if days == 0 { 28 } else { days };
+    /// About a `period` later, and not past its real end.
+    fn plus(self, period: Period) -> Self {
+        let days =
+            period.months().map_or(days_in(period), |months| u16::from(months) * 365 / 12 - 2);
         Self {
             time: self.time + Micros(u64::from(days) * Micros::DAY.0),
             day: Day(self.day.0 + u32::from(days)),
@@ -114,26 +119,34 @@ impl Boundary {
     }
 }
 
-/// A period that is not of whole days is noted as one day.
-pub(super) fn days_of(period: Period) -> u16 {
-    if period.is_dated() { (period.length().0 / Micros::DAY.0) as u16 } else { 1 }
+fn days_in(period: Period) -> u16 {
+    (period.length().0 / Micros::DAY.0) as u16
 }
 
-fn period_of(days: u16) -> Period {
-    if days == 0 { Period::Month } else { Period::Seconds(u32::from(days) * 86_400) }
+/// A period as it is stored: its days, or else what [`MONTHS`] has for it.
+fn number_of(period: Period) -> u16 {
+    MONTHS.iter().find(|(_, known)| *known == period).map_or(days_in(period), |&(number, _)| number)
+}
+
+fn period_of(number: u16) -> Period {
+    let days = Period::Seconds(u32::from(number.min(366)) * 86_400);
+    MONTHS.iter().find(|(known, _)| *known == number).map_or(days, |&(_, period)| period)
 }
 
 impl Note {
     pub(crate) fn new(zone: &TimeZone, sighting: &Sighting, profile: &Profile) -> Self {
-        let (days, ends) =
-            (days_of(sighting.period), sighting.ends.filter(|_| sighting.period.is_dated()));
+        // A period that is not of whole days is noted as one day.
+        let (period, ends) = match sighting.period.is_dated() {
+            true => (sighting.period, sighting.ends),
+            false => (Period::Seconds(86_400), None),
+        };
         // A request that has outlasted its window shows the caller as it was in that window.
         let seen = ends.map_or(sighting.now, |ends| sighting.now.min(ends - Micros(1)));
-        let window = zone.window(period_of(days), sighting.billing_day, seen);
-        let (period, end) = (period_of(days), ends.unwrap_or(window.end));
+        let window = zone.window(period, sighting.billing, seen);
+        let end = ends.unwrap_or(window.end);
         let next_end = match end == window.end {
             true => window.next_end,
-            false => zone.window(period, sighting.billing_day, end + period.sliver()).end,
+            false => zone.window(period, sighting.billing, end + period.sliver()).end,
         };
         Self {
             seen,
@@ -142,8 +155,8 @@ impl Note {
             end: Boundary::at(zone, end),
             next_end: Boundary::at(zone, next_end),
             is_exact: ends.is_some(),
-            days,
-            billing_day: sighting.billing_day,
+            period,
+            billing: sighting.billing,
             imports: Vec::new(),
             profile: profile.to_bytes(),
         }
@@ -181,7 +194,7 @@ impl Note {
             }
             return note;
         }
-        let is_same_kind = next.days == self.days;
+        let is_same_kind = next.period == self.period;
         // The store can be in the next window a moment before this instance is.
         let is_ahead = is_same_kind
             && next.is_exact
@@ -200,42 +213,34 @@ impl Note {
         if takes_end {
             // By the calendar alone, a period could be a sliver that a counter would join to the next.
             let is_sliver =
-                !next.is_exact && next.end.time <= note.start.time + period_of(next.days).sliver();
+                !next.is_exact && next.end.time <= note.start.time + next.period.sliver();
             let end = if is_sliver { next.next_end } else { next.end };
             if end.time != note.end.time {
                 note.end = end.after(note.start);
             }
             note.next_end =
-                if is_sliver { note.end.plus(next.days) } else { next.next_end.after(note.end) };
-            (note.days, note.is_exact) = (next.days, next.is_exact);
+                if is_sliver { note.end.plus(next.period) } else { next.next_end.after(note.end) };
+            (note.period, note.is_exact) = (next.period, next.is_exact);
         } else if !is_same_kind {
-            note.next_end = note.end.plus(next.days);
+            note.next_end = note.end.plus(next.period);
         }
-        Self {
-            seen: next.seen,
-            billing_day: next.billing_day,
-            profile: next.profile.clone(),
-            ..note
-        }
+        Self { seen: next.seen, billing: next.billing, profile: next.profile.clone(), ..note }
     }
 
     /// Begins the period that `next` is in. One that has been reported as begun keeps its start.
     fn turn_to(&mut self, next: &Self) {
         let Self { start, end, next_end, .. } = *self;
-        (self.before, self.start) =
-            match next.start.time <= next_end.time + period_of(next.days).sliver() {
-                _ if next.seen < next_end.time => (Before::Known(start), end),
-                true => (Before::Known(end), next_end),
-                false => (Before::Idle(next_end), next.start.after(next_end)),
-            };
+        (self.before, self.start) = match next.start.time <= next_end.time + next.period.sliver() {
+            _ if next.seen < next_end.time => (Before::Known(start), end),
+            true => (Before::Known(end), next_end),
+            false => (Before::Idle(next_end), next.start.after(next_end)),
+        };
     }
 
     /// The caller at the time `now`, by what was last seen of it.
     pub(crate) fn at(&self, zone: &TimeZone, now: Micros) -> Self {
-        let (key, allowance, period) =
-            (KeyHash::default(), Allowance::Unlimited, period_of(self.days));
-        let sighting =
-            Sighting { key, now, allowance, period, billing_day: self.billing_day, ends: None };
+        let (key, allowance, period) = (KeyHash::default(), Allowance::Unlimited, self.period);
+        let sighting = Sighting { key, now, allowance, period, billing: self.billing, ends: None };
         self.followed_by(&Self::new(zone, &sighting, &Profile::default()))
     }
 
@@ -245,9 +250,9 @@ impl Note {
         if let Before::Known(_) = self.before {
             return earliest;
         }
-        let period = period_of(self.days);
+        let period = self.period;
         let last_moment = self.start.time - period.sliver() - Micros(1);
-        Boundary::at(zone, zone.window(period, self.billing_day, last_moment).start).max(earliest)
+        Boundary::at(zone, zone.window(period, self.billing, last_moment).start).max(earliest)
     }
 
     pub(crate) fn profile(&self) -> Profile {
@@ -259,7 +264,7 @@ impl Note {
         bytes.first_chunk().copied()
     }
 
-    /// Big-endian: a format of 1, `seen`, four boundaries, flags, and then the other fields in order. A boundary
+    /// Big-endian: a format of 1, `seen`, four boundaries, flags under the billing month, and then the other fields in order. A boundary
     /// is its minutes since 1970, and by how many days its date is past that of UTC.
     pub(super) fn to_bytes(&self) -> Vec<u8> {
         let (Before::Known(before) | Before::Idle(before)) = self.before;
@@ -270,9 +275,13 @@ impl Note {
             bytes.put_u32((time.0 / MINUTE) as u32);
             bytes.put_i8(day.0.wrapping_sub((time.0 / Micros::DAY.0) as u32) as i8);
         }
-        bytes.put_u8(u8::from(self.is_exact) | u8::from(self.before == Before::Known(before)) << 1);
-        bytes.put_u16(self.days);
-        bytes.put_u8(self.billing_day);
+        bytes.put_u8(
+            u8::from(self.is_exact)
+                | u8::from(self.before == Before::Known(before)) << 1
+                | self.billing.month << 4,
+        );
+        bytes.put_u16(number_of(self.period));
+        bytes.put_u8(self.billing.day);
         bytes.put_u8(self.imports.len().min(255) as u8);
         self.imports.iter().take(255).for_each(|&column| bytes.put_u32(column));
         bytes.extend(&self.profile);
@@ -299,8 +308,8 @@ impl Note {
             end,
             next_end,
             is_exact: flags & 1 > 0,
-            days: bytes.get_u16().min(366),
-            billing_day: bytes.get_u8(),
+            period: period_of(bytes.get_u16()),
+            billing: BillingDate { day: bytes.get_u8(), month: flags >> 4 },
             imports: (0..bytes.get_u8())
                 .map(|_| bytes.try_get_u32().ok())
                 .collect::<Option<_>>()?,

@@ -4,6 +4,7 @@ use super::Stepper;
 use crate::algorithm::{Counter, Earlier};
 use crate::change::{Adjust, End};
 use crate::charge::{Outcome, Receipt};
+use crate::offences::Offences;
 use crate::rule::Algorithm;
 use crate::state::{Form, Full, Rank, Rare};
 use crate::tally::Tally;
@@ -63,7 +64,13 @@ impl Stepper<'_> {
                 let rare = record.rare.get_or_insert_default();
                 rare.excused_until = rare.excused_until.max(self.now.monotonic + span);
             }
-            Adjust::Unblock => record.blocked_until = Micros::ZERO,
+            Adjust::Offences { count, span } => {
+                self.add_offences(Offences { count, until: self.now.monotonic + span })
+            }
+            Adjust::Unblock => {
+                record.blocked_until = Micros::ZERO;
+                self.state.set_offences(Offences::default());
+            }
             Adjust::Reset => self.reset(),
             Adjust::Hold(_) => record.in_flight += 1,
             Adjust::Release(_) => {
@@ -97,7 +104,7 @@ impl Stepper<'_> {
             (Rank { generation, flags, ..Rank::default() }, in_flight);
         record.rare = rare.map(|old| Box::new(Rare { queue: old.queue, ..Rare::default() }));
         // A window that has dates closes, so that the next goes by the dates as they are then.
-        if self.terms.keeps_previous && !self.charge.limit.period().is_dated() {
+        if self.terms.keeps_previous && !self.charge.limit.period().needs_calendar() {
             self.current.spent = 0;
             self.keep();
         }

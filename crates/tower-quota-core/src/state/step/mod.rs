@@ -1,5 +1,6 @@
 //! Judging and spending one charge on one key's state.
 
+mod blocks;
 mod change;
 mod grants;
 mod observe;
@@ -9,6 +10,7 @@ pub use self::public::Step;
 use super::{Form, Full, Rank, State, Waiter};
 use crate::algorithm::{Counter, Terms, bucket, shape};
 use crate::charge::{Charge, Outcome, Receipt, Standing, Verdict};
+use crate::limit::Period;
 use crate::rule::{Algorithm, Rule};
 use crate::tally::Tally;
 use crate::time::{Micros, Now};
@@ -97,7 +99,14 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
         }
         let receipt = Receipt { generation, ..self.counter().spend(cost) };
         let standing = self.keep();
-        Outcome { verdict, standing: Some(standing), receipt: Some(receipt), ..Outcome::default() }
+        let offences = self.offences().count;
+        Outcome {
+            verdict,
+            standing: Some(standing),
+            receipt: Some(receipt),
+            offences,
+            ..Outcome::default()
+        }
     }
 
     #[inline(always)]
@@ -107,15 +116,9 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
         }
         if !Self::IS_PLAIN
             && let Verdict::Refused { wait } = &mut verdict
-            && self.rule.block_for > Micros::ZERO
-            && !self.is_slot()
-            && self.blocked_for() == Micros::ZERO
-            && self.state.rare().is_none_or(|rare| rare.excused_until <= self.now.monotonic)
-            && !self.fits_without_pending()
+            && self.starts_block(*wait)
         {
-            // The block outlasts the wait, or a try between the two would start another.
-            *wait = self.rule.block_for.max(*wait);
-            self.state.full_mut().blocked_until = self.now.monotonic + *wait;
+            *wait = self.start_block(*wait);
             return Outcome { starts_block: true, ..self.outcome(verdict) };
         }
         self.outcome(verdict)
@@ -155,7 +158,14 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
             standing.remaining = if blocked { 0 } else { standing.remaining };
             standing.reset = if self.is_slot() { Micros::ZERO } else { wait };
         }
-        Outcome { verdict, standing: Some(standing), awaits_refunds, ..Outcome::default() }
+        let offences = self.offences().count;
+        Outcome {
+            verdict,
+            standing: Some(standing),
+            awaits_refunds,
+            offences,
+            ..Outcome::default()
+        }
     }
 
     /// The counter's standing, with what only the state knows.
@@ -172,6 +182,9 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
         }
         if self.algorithm() == Algorithm::FixedWindow {
             standing.ends = self.now.utc + (self.current.expires - self.now.monotonic);
+            if self.charge.limit.period() == Period::Lifetime {
+                (standing.window, standing.ends) = (0, Micros::NEVER);
+            }
         }
         standing
     }

@@ -3,6 +3,7 @@
 use super::Stepper;
 use crate::algorithm::bucket;
 use crate::change::Adjust;
+use crate::offences::Offences;
 use crate::rule::Algorithm;
 use crate::tally::{Seen, Tally};
 use crate::time::Micros;
@@ -11,10 +12,16 @@ impl Stepper<'_> {
     pub(crate) fn seen(&mut self) -> Seen {
         self.read(None);
         let (in_flight, blocked_for) = (self.pending(), self.blocked_for());
-        Seen { tally: self.current, in_flight, blocked_for, is_partial: false }
+        Seen {
+            tally: self.current,
+            in_flight,
+            blocked_for,
+            offences: self.offences(),
+            is_partial: false,
+        }
     }
 
-    /// Replaces the spending and the block by what a remote store has.
+    /// Replaces the spending, the block and the offences by what a remote store has.
     pub(crate) fn observe(&mut self, seen: &Seen) {
         // A charge in flight may have been made in an outage, and not have been sent yet.
         let has_unsent =
@@ -22,6 +29,11 @@ impl Stepper<'_> {
         let blocked_for =
             if has_unsent { self.state.blocked_for(self.now.monotonic) } else { Micros::ZERO };
         let seen = &Seen { blocked_for: seen.blocked_for.max(blocked_for), ..*seen };
+        if !has_unsent {
+            self.state.set_offences(Offences::default());
+        }
+        let until = self.now.monotonic + (seen.offences.until - seen.tally.at);
+        self.add_offences(Offences { until, ..seen.offences });
         if has_unsent && self.current.spent > seen.tally.spent {
             return self.adjust(Adjust::Block(seen.blocked_for));
         }

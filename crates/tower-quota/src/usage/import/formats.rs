@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::Value;
 use tower_quota_core::ledger::Stored;
-use tower_quota_core::{KeyHash, Limit, Micros, Period, Record, internal};
+use tower_quota_core::{BillingDate, KeyHash, Limit, Micros, Period, Record, internal};
 
 use crate::config::{Allowance, StoredAllowance};
 use crate::usage::note::Profile;
@@ -15,7 +15,7 @@ pub(super) struct Listed {
     pub(super) seen: (u64, Option<u64>),
     pub(super) profile: Profile,
     pub(super) charged: Limit,
-    pub(super) billing_day: u8,
+    pub(super) billing: BillingDate,
 }
 
 /// A fixed window's counter. The times are in UTC.
@@ -39,7 +39,7 @@ pub(super) fn read_listed(record: &Record) -> Option<(KeyHash, Listed)> {
             is_own: false,
         },
         charged: allowance_in(&value["charged"])?.limit()?,
-        billing_day: *record.id.last()?,
+        billing: BillingDate { day: *record.id.last()?, month: 0 },
     };
     Some((KeyHash::from_bytes(*record.id.first_chunk()?), listed))
 }

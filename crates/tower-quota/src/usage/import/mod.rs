@@ -237,11 +237,11 @@ async fn find(
 
     let found = |(key, records): (KeyHash, Vec<Listed>)| {
         let (newest, zone) = (&records[0], &book.zone);
-        let (period, billing_day) = (newest.charged.period(), newest.billing_day);
+        let (period, billing) = (newest.charged.period(), newest.billing);
         let (now, allowance) = (Micros(newest.seen.0), newest.charged.into());
         let mut note = Note::new(
             zone,
-            &Sighting { key, now, allowance, period, billing_day, ends: None },
+            &Sighting { key, now, allowance, period, billing, ends: None },
             &newest.profile,
         );
         note.imports.push(book.import.column());
@@ -257,7 +257,7 @@ async fn find(
             let copied = copy.as_ref().filter(|copy| copy.end == counter.end);
             let stored = copied.and_then(|copy| copy.starts).or(counter.starts);
             let last_moment = counter.end - Micros(1);
-            let by_calendar = zone.window(listed.charged.period(), listed.billing_day, last_moment);
+            let by_calendar = zone.window(listed.charged.period(), listed.billing, last_moment);
             let starts = stored.or(Some([by_calendar.start; 2]).filter(|_| is_current));
             let Some([before, start]) = starts else { continue };
             let [before, start, end] =
@@ -268,7 +268,7 @@ async fn find(
                 let (period, now) =
                     (listed.charged.period(), Micros(newest.seen.0).min(end.time - Micros(1)));
                 let sighting =
-                    Sighting { key, now, allowance, period, billing_day, ends: Some(end.time) };
+                    Sighting { key, now, allowance, period, billing, ends: Some(end.time) };
                 let dated = Note::new(zone, &sighting, &newest.profile);
                 let before = if before == start { dated.before } else { Before::Known(before) };
                 note = Note { seen: note.seen, before, start, imports: note.imports, ..dated };
