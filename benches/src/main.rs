@@ -15,6 +15,7 @@ mod instructions;
 mod layer;
 mod leases;
 mod ledger;
+mod limits;
 mod load;
 mod memory;
 mod overload;
@@ -39,6 +40,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("refusals", layer::refusals),
     ("instructions", instructions::by_stage),
     ("extras", layer::extras),
+    ("limits", limits::each_form),
     ("release", release::beside_last),
     ("matrix", layer::matrix),
     ("policies", layer::many_policies),

@@ -183,3 +183,11 @@ async fn what_a_budget_spends_in_an_outage_is_shared_afterwards() {
         .await;
     assert_eq!(sent(shared(&server.url()), 9).await, 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_spent_budget_that_never_renews_is_not_waited_for() {
+    let (network, pacer) = (silent(), with(budget("1/lifetime")));
+    assert_eq!(network.send(&pacer, &get("/")).await.1, None);
+    let gave_up = network.send(&pacer, &get("/")).await.1.unwrap();
+    assert_eq!((gave_up.why, gave_up.reset, network.times().len()), (Why::BudgetSpent, None, 1));
+}

@@ -319,3 +319,29 @@ async fn support_does_not_go_by_an_own_limit_that_no_server_has_given_since_an_e
     limiter.check("p", "acme").await.unwrap();
     assert_eq!(left().await, 4);
 }
+
+#[test]
+fn offences_outlast_a_restart_until_they_are_forgotten() {
+    let (mut machine, file) =
+        (Machine::new(), one("limit = '1/s'; block_for = ['1min', '1h', '2h']"));
+    for (block, pause) in [(60, 600), (3600, 3600), (7200, 7200 + 86_400), (60, 0)] {
+        let api = machine.start(&file);
+        assert_eq!((api.status(&get("/")), api.send(&get("/")).retry_after()), (200, block));
+        api.advance(f64::from(pause));
+    }
+}
+
+#[test]
+fn a_lifetime_outlasts_restarts_the_cap_and_a_time_without_its_policy() {
+    let trial = one("limit = '1/lifetime'; key = 'tenant'");
+    let file = format!("store.max_keys = 10\nidentity.tenant = 'extension'\n{trial}");
+    let mut machine = Machine::new();
+    for expected in [100, 0, 0] {
+        let api = machine.start(&file);
+        let admitted = |tenant: u32| api.admitted(&get("/").tenant(&tenant.to_string()), 1);
+        assert_eq!((0..100).map(admitted).sum::<usize>(), expected);
+        api.advance(4000.0 * 86_400.0);
+        drop(api);
+        assert_eq!(machine.start(&one("limit = '1/s'")).status(&get("/")), 200);
+    }
+}

@@ -130,3 +130,20 @@ async fn a_tool_finds_each_caller_however_many_it_asks_about() {
     }
     assert_eq!(used(&tool, "1".into()).await, (0, 0));
 }
+
+#[tokio::test]
+async fn a_tool_reads_and_resets_a_year_and_a_lifetime_beside_any_algorithm() {
+    let plans = "plans = { yearly = '9/year', trial = '9/lifetime' }";
+    let (mut machine, file) =
+        (Machine::new(), one(&format!("limit = '9/min'; key = 'manual'; {plans}")));
+    let server = machine.start(&file).layer.limiter();
+    for plan in ["yearly", "trial"] {
+        let caller = || Caller::from("acme").plan(plan);
+        server.check("p", caller()).await.unwrap();
+        server.flush().await.unwrap();
+        let tool = visit(&machine, &file);
+        assert_eq!(used(&tool, caller()).await, (1, 0), "{plan}");
+        tool.reset("p", caller()).await.unwrap();
+        assert_eq!(used(&server, caller()).await, (0, 0), "{plan}");
+    }
+}

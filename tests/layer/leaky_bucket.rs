@@ -70,3 +70,39 @@ fn a_queued_permits_standing_is_as_of_its_release() {
     api.advance(2.0);
     assert_eq!(tower_quota_tests::api::now(third).unwrap().standing().unwrap().remaining, 3);
 }
+
+/// When each of twelve requests that come at once is let through.
+fn twelve_at_once(api: &Api, call: &tower_quota_tests::api::Call) -> Vec<u32> {
+    let mut queue: Vec<_> = (0..12).map(|_| api.start(call)).collect();
+    let mut times = Vec::new();
+    queue.retain_mut(|request| {
+        request.reply().inspect(|reply| times.extend((reply.status == 200).then_some(0))).is_none()
+    });
+    times.extend(release_times(api, queue));
+    times
+}
+
+#[test]
+fn a_burst_passes_at_once_then_requests_wait_and_then_they_are_refused() {
+    let api = Api::new(&one(&format!("{LEAKY}; burst = 5")));
+    assert_eq!(twelve_at_once(&api, &get("/")), [0, 0, 0, 0, 0, 5, 10, 15, 20]);
+    api.reload(&one(&format!("{LEAKY}; burst = 2")));
+    assert_eq!(
+        twelve_at_once(&api, &get("/")),
+        [0, 0, 5, 10, 15, 20],
+        "a burst may equal the count"
+    );
+    api.reload(&one(LEAKY));
+    assert_eq!(twelve_at_once(&api, &get("/")), [0, 5, 10, 15, 20]);
+}
+
+#[test]
+fn a_plan_has_its_own_burst_or_else_its_count_and_a_grant_keeps_the_burst() {
+    let plans = "plans = { slow = { limit = '1/s', burst = 3 }, fast = '5/s' }";
+    let file = one(&format!("{LEAKY}; burst = 1; {plans}"));
+    let api = Api::new(&format!("identity.plan = 'query:plan'\n{file}"));
+    assert_eq!(twelve_at_once(&api, &get("/?plan=slow")), [0, 0, 0, 10, 20]);
+    assert_eq!(twelve_at_once(&api, &get("/?plan=fast")), [0, 0, 0, 0, 0, 2, 4, 6, 8, 10, 12, 14]);
+    now(api.layer.limiter().grant("p", "192.0.2.1", 3)).unwrap();
+    assert_eq!(twelve_at_once(&api, &get("/")), [0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20]);
+}

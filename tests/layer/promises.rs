@@ -34,7 +34,7 @@ fn shape(algorithms: &'static [Algorithm]) -> impl Strategy<Value = Shape> {
         |(algorithm, count, seconds, burst, cost, route)| {
             let capacity = match algorithm {
                 Algorithm::TokenBucket => burst,
-                Algorithm::LeakyBucket => 1 + 3 * count / seconds,
+                Algorithm::LeakyBucket => leaky_burst(burst) + 3 * count / seconds,
                 _ => count,
             };
             let cost = cost.min(capacity);
@@ -51,6 +51,11 @@ fn shape(algorithms: &'static [Algorithm]) -> impl Strategy<Value = Shape> {
             }
         },
     )
+}
+
+/// Half of the leaky buckets have none.
+fn leaky_burst(burst: u64) -> u64 {
+    if burst.is_multiple_of(2) { burst } else { 1 }
 }
 
 /// One policy of any algorithm, or a mix.
@@ -81,13 +86,23 @@ impl Run {
         let (mut overrides, mut granted) = (Vec::new(), Vec::new());
         for (index, Shape { model, route }) in shapes.iter().enumerate() {
             let mut limit = Limit::per(model.count, Duration::from_secs(model.seconds)).unwrap();
-            if model.algorithm == Algorithm::TokenBucket {
-                limit = limit.with_burst(model.capacity).unwrap();
+            let burst = match model.algorithm {
+                Algorithm::TokenBucket => Some(model.capacity),
+                Algorithm::LeakyBucket => model
+                    .capacity
+                    .checked_sub(3 * model.count / model.seconds)
+                    .filter(|&burst| burst > 1),
+                _ => None,
+            };
+            if let Some(burst) = burst {
+                limit = limit.with_burst(burst).unwrap();
             }
             let name = format!("p{index}");
             let less = match model.algorithm {
                 Algorithm::TokenBucket => limit.with_burst(model.capacity - 1),
-                _ => limit.with_count(model.count - 1),
+                _ => limit
+                    .with_count(model.count - 1)
+                    .and_then(|less| less.with_burst(burst.unwrap_or(less.count()))),
             };
             let less = less.ok().filter(|less| {
                 Algorithm::capacity(model.algorithm, less, Duration::from_secs(3).into())
@@ -109,6 +124,7 @@ impl Run {
             };
             if model.algorithm == Algorithm::LeakyBucket {
                 policy = policy.max_wait(Duration::from_secs(3));
+                policy.burst = burst;
             }
             settings = settings.policy(policy.algorithm(model.algorithm).cost(model.cost));
         }

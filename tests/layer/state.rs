@@ -13,6 +13,10 @@ fn run(seed: u64, treat: impl Fn(&mut State, &mut Now)) -> Vec<String> {
     let is_monthly = rule.algorithm == Algorithm::FixedWindow && random.bool();
     (rule.keeps_previous, rule.max_wait) = (random.bool(), Micros::from_seconds(60));
     rule.block_for = Micros::from_seconds(random.choice([0, 0, 40]).unwrap());
+    if seed.is_multiple_of(2) {
+        rule.later_blocks = [50, 90].map(Micros::from_seconds).into();
+        rule.forget_after = Micros::from_seconds(200);
+    }
     let limits = [6, 15, 40, 100, 300, 900]
         .map(|count| if is_monthly { Limit::per_month(count) } else { Limit::per_minute(count) });
     let (longest_pause, has_plans) = (if is_monthly { 50 * DAY } else { 100 }, random.bool());
@@ -39,7 +43,11 @@ fn run(seed: u64, treat: impl Fn(&mut State, &mut Now)) -> Vec<String> {
         treat(&mut state, &mut now);
         format!(
             "{:?}",
-            [Some(outcome), ended].map(|one| one.map(|one| (one.verdict, one.standing)))
+            [Some(outcome), ended].map(|one| one.map(|one| (
+                one.verdict,
+                one.standing,
+                one.offences
+            )))
         )
     };
     (0..80).map(request).collect()

@@ -14,21 +14,27 @@ use crate::both;
 const STRETCH: u64 = 300_000;
 
 /// A key's hash and a receipt's contents are each store's own affair.
-fn public(decided: Decided) -> (Verdict, Standing, bool) {
-    (decided.verdict, decided.standing, decided.receipt.is_some())
+fn public(decided: Decided) -> (Verdict, Standing, bool, u16) {
+    (decided.verdict, decided.standing, decided.receipt.is_some(), decided.offences)
 }
 
-fn limit(random: &mut Rng, algorithm: Algorithm, scale: u64, seconds: u64) -> Limit {
+fn limit(random: &mut Rng, algorithm: Algorithm, scale: u64, seconds: u64, seed: u64) -> Limit {
     let count = random.u64(scale..=9 * scale);
     match algorithm {
         Algorithm::Concurrency => Limit::at_once(random.u64(1..4)),
-        Algorithm::FixedWindow if seconds == 7 => Limit::per_month(count),
+        Algorithm::FixedWindow if seconds == 7 => format!(
+            "{count}/{}",
+            ["month", "quarter", "month", "year", "lifetime"][seed as usize / 3 % 5]
+        )
+        .parse(),
         Algorithm::FixedWindow if seconds == STRETCH => Limit::per_day(count),
         Algorithm::FixedWindow if seconds == 10 * STRETCH => format!("{count}/week").parse(),
         Algorithm::FixedWindow if seconds == 60 * STRETCH => format!("{count}/30d").parse(),
-        Algorithm::TokenBucket => Limit::per(count, Duration::from_secs(seconds))
-            .unwrap()
-            .with_burst(random.u64(scale..=9 * scale)),
+        Algorithm::TokenBucket | Algorithm::LeakyBucket => {
+            Limit::per(count, Duration::from_secs(seconds))
+                .unwrap()
+                .with_burst(random.u64(scale..=9 * scale))
+        }
         _ => Limit::per(count, Duration::from_secs(seconds)),
     }
     .unwrap()
@@ -51,12 +57,21 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
         shadows.extend([rule.shadow; 2]);
         if algorithm == Algorithm::LeakyBucket {
             rule.max_wait = Micros::from_seconds(seconds * stretch);
+            rule.passes_burst = random.bool();
         }
-        if algorithm != Algorithm::Concurrency && random.u8(..3) == 0 {
-            rule.block_for = Micros::from_seconds(random.u64(1..20) * stretch);
+        if algorithm != Algorithm::Concurrency && random.u8(..5) < 2 {
+            let mut span = || Micros::from_seconds(random.u64(1..20) * stretch);
+            (rule.block_for, rule.forget_after) = (span(), span());
+            rule.later_blocks = (0..seed % 4).map(|_| span()).collect();
         }
         let limits = [(); 7].map(|()| {
-            limit(&mut random, algorithm, scale, if seconds == 7 { 7 } else { seconds * stretch })
+            limit(
+                &mut random,
+                algorithm,
+                scale,
+                if seconds == 7 { 7 } else { seconds * stretch },
+                seed,
+            )
         });
         rule.expects_refunds = algorithm != Algorithm::Concurrency && random.bool();
         rule.on_failure = OnFailure::Closed;
@@ -91,6 +106,7 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
             charge.limits_vary = seed % 4 < 2;
             charge.billing_day =
                 [0, 15, 31, 2][(seed as usize + step / 20 * (seed as usize % 2)) % 4];
+            charge.billing_month = (seed % 13) as u8;
             // In some runs a grant ends on the way, with a window.
             let period = charge.limit.period().length().0;
             if seed % 6 == 2 && period > 0 {
@@ -113,7 +129,7 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
                     .iter()
                     .any(|decided| decided.refuses && !shadows[decided.charge.policy]);
                 let shown = |charge: &Decided| match charge.verdict.is_refusal() {
-                    true => format!("{:?}", charge.verdict),
+                    true => format!("{:?} {}", charge.verdict, charge.offences),
                     false if refused => format!("{:?}", charge.receipt),
                     false => format!("{:?}", public(*charge)),
                 };
@@ -140,6 +156,13 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
                 // Redis tells a charge from before a reset by its time.
                 subject.clock.advance(Duration::from_micros(1));
                 continue;
+            }
+            13 if !one.is_slot() && random.bool() => {
+                let span = Micros::from_seconds(random.u64(..20) * stretch);
+                let offences = Adjust::Offences { count: random.u16(1..4), span };
+                let change = if random.bool() { Adjust::Unblock } else { offences };
+                subject.counters().adjust(&one, change).await.unwrap();
+                format!("{:?}", public(subject.peek(one).await))
             }
             14 if !one.is_slot() => {
                 let (amount, age) =
@@ -183,7 +206,7 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
 #[ignore = "needs Redis; run scripts/test"]
 async fn memory_and_redis_answer_alike() {
     let server = Redis::start();
-    for seed in 0..300 {
+    for seed in 0..400 {
         let [memory, redis] = both(&server);
         let (expected, actual) = (run(&memory, seed).await, run(&redis, seed).await);
         expected.iter().zip(&actual).for_each(|(memory, redis)| assert_eq!(memory, redis));

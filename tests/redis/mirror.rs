@@ -69,16 +69,25 @@ async fn run(subject: &Subject, is_down: &AtomicBool, seed: u64) -> Vec<String> 
         rule.max_wait =
             Micros::from_seconds(if algorithm == Algorithm::LeakyBucket { 50 } else { 0 });
         rule.block_for = Micros::from_seconds(random.choice([0, 0, 25]).unwrap());
+        if seed.is_multiple_of(2) && rule.block_for > Micros::ZERO {
+            rule.later_blocks = [40, 70].map(Micros::from_seconds).into();
+            rule.forget_after = Micros::from_seconds(90);
+        }
+        rule.passes_burst = seed.is_multiple_of(3);
         rule.keeps_previous = random.bool();
     });
     for step in 0..60 {
         is_down.store(random.bool(), Relaxed);
-        let mut charge = subject.charge(policy, "k", "12/min", random.u64(1..5));
+        let limit = if seed % 10 == 9 { "60/lifetime" } else { "12/min" };
+        let mut charge = subject.charge(policy, "k", limit, random.u64(1..5));
         charge.refundable = random.bool();
         let decided = subject.admit(charge).await;
         // A refusal that is reused says that nothing is left.
         let remaining = (!decided.refuses).then_some(decided.remaining);
-        answers.push(format!("seed {seed}, step {step}: {:?} {remaining:?}", decided.verdict));
+        answers.push(format!(
+            "seed {seed}, step {step}: {:?} {remaining:?} {}",
+            decided.verdict, decided.offences
+        ));
         if decided.receipt.is_some() && charge.refundable {
             subject.settle(&decided, random.u64(..7)).await;
         }
@@ -97,7 +106,7 @@ async fn run(subject: &Subject, is_down: &AtomicBool, seed: u64) -> Vec<String> 
 #[ignore = "needs Redis; run scripts/test"]
 async fn outages_change_no_answer() {
     let (server, is_down) = (Redis::start(), Arc::<AtomicBool>::default());
-    for seed in 0..100 {
+    for seed in 0..200 {
         let memory = Subject::new(|clock| MemoryStore::with_clock(Arc::new(clock)));
         let redis = unreliable(&server, &is_down);
         let (expected, actual) =

@@ -13,7 +13,8 @@ use http_body_util::BodyExt;
 use serde_json::Value;
 use tower::{Layer, Service, service_fn};
 use tower_quota::{
-    Cost, Identity, Limiter, ManualClock, MemoryStore, Policies, RateLimitLayer, ResponseBody,
+    Cost, Format, Identity, Limiter, ManualClock, MemoryStore, Policies, RateLimitLayer,
+    ResponseBody, Settings,
 };
 
 /// A request under construction, from 192.0.2.1 unless told otherwise.
@@ -80,8 +81,14 @@ pub async fn handler(request: Request<Body>) -> Result<Response<Body>, Infallibl
     Ok(response)
 }
 
-/// A file that says nothing of its store gets `file = false`, so that its periods can be long.
+/// A file that says nothing of its store gets `file = false`, so that its periods can be long. With a
+/// lifetime in it, the test has to give the store.
 pub fn policies(toml: &str) -> Policies {
+    if toml.contains("lifetime") && !toml.contains("store") {
+        let text = format!("store.file = 'unused'\n{toml}");
+        let settings = Settings::check_text(&text, Format::Toml, |_| None).unwrap();
+        return settings.store_in_code().build().unwrap();
+    }
     let choice = if toml.contains("store") { "" } else { "store.file = false\n" };
     format!("{choice}{toml}").parse().unwrap()
 }

@@ -71,7 +71,8 @@ const question = (words, { caller }) => [`${words} `, value(fullName(caller)), "
 /** @param {Standing} standing */
 export function grant(standing) {
   const amount = inputField("Extra units", { name: "amount", type: "number", min: 1, required: "" });
-  const effect = `They are added to its limit under ${standing.policy} for this period.`;
+  const span = standing.limit?.endsWith("/lifetime") ? "until they are lifted" : "for this period";
+  const effect = `They are added to its limit under ${standing.policy} ${span}.`;
   confirmChange(
     { title: question("Grant more to", standing), effect, fields: [amount, noteField()], verb: "Grant" },
     (fields) => ["grant", { ...targetOf(standing), ...fields, amount: Number(fields.amount) }],

@@ -1,7 +1,7 @@
 //! The fields and codes that Rust and the main script exchange, each defined here and nowhere else.
 //!
 //! The Lua files write them as `Term.Capacity`, and [`with_numbers`] puts the number in its place. `Term.LEN` is
-//! how many there are.
+//! how many there are, and `Time.NEVER` is the end of a lifetime.
 
 use tower_quota_core::Micros;
 

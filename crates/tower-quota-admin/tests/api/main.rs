@@ -2,6 +2,7 @@
 
 mod contract;
 mod guard;
+mod limits;
 mod switches;
 mod watching;
 
@@ -52,7 +53,7 @@ impl App {
     }
 
     async fn with(policies: &str, configure: impl FnOnce(Builder) -> Builder) -> Self {
-        let layer = RateLimitLayer::new(policies.parse().unwrap());
+        let layer = RateLimitLayer::new(tower_quota_tests::api::policies(policies));
         let limiter = layer.limiter();
         let admin = configure(Admin::builder(&limiter)).build().unwrap();
         let app = Router::new()

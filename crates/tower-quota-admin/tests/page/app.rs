@@ -35,7 +35,13 @@ key = "tenant"
 paths = ["/export"]
 limit = "1/hour"
 algorithm = "sliding-log"
-block_for = "6h"
+block_for = ["6h", "1day"]
+
+[[policy]]
+name = "trial"
+key = "global"
+paths = ["/trial"]
+limit = "1/lifetime"
 "#;
 
 pub(crate) struct App {
@@ -46,7 +52,7 @@ pub(crate) struct App {
 
 impl App {
     pub(crate) async fn start() -> Self {
-        let limiter = Limiter::new(POLICIES.parse().unwrap());
+        let limiter = Limiter::new(tower_quota_tests::api::policies(POLICIES));
         let admin = Admin::builder(&limiter).token(TOKEN).read_token(READ_TOKEN).show(["tenant"]);
         let site = Router::new().nest_service("/ops/limits", admin.build().unwrap());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();

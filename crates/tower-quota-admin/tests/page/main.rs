@@ -48,9 +48,19 @@ async fn a_limited_customer_is_found_and_helped() {
     let export = async || app.status("/export", "acme", "192.0.2.1").await;
     assert_eq!([export().await, export().await], [200, 429]);
     page.see("#caller [aria-label=export]", "for 6 h").await;
+    page.see("#caller [aria-label=export]", "1 recent block").await;
     page.press("#caller [aria-label=export]", "Unblock").await;
     page.confirm("Unblock").await;
     page.see("#caller [aria-label=export]", "Refused for 60 min").await;
+
+    assert_eq!(app.status("/trial", "acme", "192.0.2.1").await, 200);
+    page.fill("#query", "acme\n").await;
+    page.see("#caller [aria-label=trial]", "Spent, and does not renew").await;
+    page.press("#caller [aria-label=trial]", "Grant").await;
+    page.see("dialog", "until they are lifted").await;
+    page.fill("[name=amount]", "1").await;
+    page.confirm("Grant").await;
+    page.see("#caller [aria-label=trial]", "Admitted").await;
 
     let urls =
         page.evaluate("[location.href, ...performance.getEntries().map((e) => e.name)]").await;

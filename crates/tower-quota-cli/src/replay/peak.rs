@@ -54,7 +54,7 @@ impl Gauge {
             algorithm,
             period,
             depth,
-            at_once: if policy.passes_burst() { policy.effective_limit().burst() } else { 1 },
+            at_once: policy.leaky_burst(&policy.effective_limit()),
             counted: policy.count_statuses.clone(),
             calendar,
             last_window: Cell::default(),

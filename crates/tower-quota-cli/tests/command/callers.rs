@@ -463,3 +463,31 @@ async fn a_backup_of_a_running_server_is_a_store_file() {
     let ran = Folder::new(&one("limit = '1/s'")).run("backup p.toml copy.db");
     assert!(ran.code == 1 && ran.err.contains("no `store.file`"), "{}", ran.err);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn status_tells_of_a_spent_lifetime_of_offences_and_of_a_customers_own_year() {
+    let plans = "plans = { trial = '1/lifetime', yearly = '9/year' }";
+    let settings = format!("limit = '1/hour'; key = 'manual'; block_for = ['2h', '3day']; {plans}");
+    let server = Server::start("store.file = 'quota.db'", &settings).await;
+    for plan in ["", "", "trial"] {
+        drop(server.limiter.check("p", Caller::from("acme").plan(plan)).await);
+    }
+    for (line, words) in [
+        (
+            "status p.toml p acme --no-plan",
+            "Blocked 1 time lately, so its next block lasts at least 3 days.",
+        ),
+        (
+            "why p.toml manual=acme plan=trial",
+            "0 left of 1 request in all. A request would be refused until",
+        ),
+        ("grant p.toml p acme --plan trial --amount 5", "a grant of 5, until it is lifted"),
+        (
+            "grant p.toml p other --plan yearly --start-date 2020-07-15 --amount 5",
+            "-07-15T00:00:00Z (given",
+        ),
+    ] {
+        let out = server.run(line).await;
+        assert!(out.contains(words), "{line}: {out}");
+    }
+}

@@ -27,6 +27,41 @@ fn check_explain_docs_and_diff_describe_each_setting() {
             "limit = '2/day'; plans.due = 'blocked'",
             ["403", "403 Forbidden", "| 403 | `blocked`", "breaking"],
         ),
+        (
+            "limit = '2/day'; block_for = ['1day', '2day', '9day']; forget_after = '3day'",
+            [
+                "then 2 days, and 9 days each time",
+                "retry-after: 86400",
+                "forgotten 3 days after",
+                "breaking",
+            ],
+        ),
+        (
+            "limit = '2/quarter'",
+            ["per calendar quarter", "t=7776000", "per calendar quarter", "breaking"],
+        ),
+        (
+            "limit = '2/year'",
+            ["per calendar year", "t=31536000", "per calendar year", "resets the spending"],
+        ),
+        (
+            "limit = '2/lifetime'; key = 'plan'",
+            [
+                "2 at once, and nothing after",
+                "x-should-retry: false",
+                "does not renew. Do not retry",
+                "2 requests in all",
+            ],
+        ),
+        (
+            "limit = '2/s'; algorithm = 'leaky-bucket'; burst = 5; max_wait = '2s'",
+            [
+                "5 at once, then 2 per second",
+                "with 4 requests in a queue, request 10",
+                "A burst passes at once",
+                "(burst 5), 9 at once",
+            ],
+        ),
         ("limit = 'unlimited/day'", ["only counts", "None of", "any number", "0 breaking"]),
         (
             "limit = '2/day'; costs = [{ when.plan = 'due', cost = 2 }]",
@@ -61,6 +96,10 @@ fn replay_follows_the_policys_calendar_and_leaves_out_what_no_log_shows() {
         ("limit = '2/day'; timezone = 'Asia/Tokyo'", 1, 3),
         ("limit = '2/day'; meter = true; label = 'ip'; thresholds = 80; lease = true", 3, 5),
         ("limit = 'unlimited/day'", 0, 5),
+        ("limit = '2/quarter'", 3, 5),
+        ("limit = '2/year'", 3, 5),
+        ("limit = '4/lifetime'; key = 'global'", 1, 5),
+        ("limit = '1/hour'; algorithm = 'leaky-bucket'; burst = 2", 1, 1200),
     ] {
         let report = under(settings);
         assert!(
@@ -105,5 +144,27 @@ fn diff_knows_that_a_month_outlasts_a_change_of_algorithm() {
     );
     assert!(
         folder.run("diff metered.toml moved.toml").out.contains("exported only with the old file")
+    );
+}
+
+#[test]
+fn replay_lets_blocks_grow() {
+    let log = combined(&[0, 1, 100, 101, 200, 300].map(|second| Line::at(second, 1)));
+    for (blocks, refused) in [("'1min'", 2), ("['1min', '1h']", 4)] {
+        let folder = Folder::new(&file(&format!("limit = '1/min'; block_for = {blocks}")));
+        assert_eq!(folder.replay("-", &log)["policies"]["p"]["refused"], refused, "{blocks}");
+    }
+}
+
+#[test]
+fn the_schema_and_openapi_allow_a_list_of_blocks_and_a_refusal_with_no_wait() {
+    let folder = Folder::new(&file("limit = '2/lifetime'; key = 'plan'"));
+    let json = |line| serde_json::from_str::<serde_json::Value>(&folder.run(line).out).unwrap();
+    let blocks = &json("schema")["definitions"]["policy"]["properties"]["block_for"];
+    assert_eq!([&blocks["anyOf"][0]["type"], &blocks["anyOf"][1]["type"]], ["string", "array"]);
+    let components = &json("docs p.toml --openapi")["components"];
+    assert_eq!(components["headers"]["Retry-After"]["required"], false);
+    assert!(
+        !components["schemas"]["RateLimitProblem"]["required"].to_string().contains("retry_after")
     );
 }

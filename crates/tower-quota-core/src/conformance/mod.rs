@@ -8,15 +8,19 @@
 //! ```
 #![expect(missing_docs, reason = "each test's name says what it checks")]
 
+mod blocks;
 mod endings;
 mod orders;
+mod periods;
 mod rates;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use self::blocks::*;
 pub use self::endings::*;
 pub use self::orders::*;
+pub use self::periods::*;
 pub use self::rates::*;
 use crate::Algorithm::{self, FixedWindow, LeakyBucket, SlidingLog, SlidingWindow, TokenBucket};
 use crate::sync::{Mutex, lock};
@@ -56,6 +60,9 @@ macro_rules! conformance_tests {
             a_free_request_changes_nothing_that_follows
             a_shadow_rule_stops_nothing
             a_month_is_the_calendar_month
+            quarters_and_years_count_from_the_callers_date
+            a_lifetime_never_renews_and_starts_no_block
+            a_leaky_bucket_passes_its_burst_and_queues_the_rest
             fast_odd_and_huge_rates_are_exact
             a_refund_returns_only_what_still_counts
             a_cancelled_charge_costs_nothing_and_mints_nothing
@@ -76,6 +83,9 @@ macro_rules! conformance_tests {
             a_refusal_says_if_only_charges_in_flight_have_caused_it
             a_block_that_a_reload_adds_holds_for_known_keys
             a_block_on_request_only_ever_lengthens
+            blocks_grow_until_a_quiet_time_has_passed
+            lifting_a_block_or_a_reset_forgets_the_offences
+            offences_from_elsewhere_count_once
             slots_are_held_until_released
             orders_are_kept_replaced_and_deleted
         );
@@ -107,13 +117,14 @@ pub struct Decided {
     pub window: u32,
     pub standing: Standing,
     pub receipt: Option<Receipt>,
+    pub offences: u16,
 }
 
 impl Decided {
-    fn new(charge: Charge, Outcome { verdict, standing, receipt, .. }: Outcome) -> Self {
+    fn new(charge: Charge, Outcome { verdict, standing, receipt, offences, .. }: Outcome) -> Self {
         let standing @ Standing { remaining, reset, window, .. } = standing.expect("a standing");
         let refuses = verdict.is_refusal();
-        Self { charge, verdict, refuses, remaining, reset, window, standing, receipt }
+        Self { charge, verdict, refuses, remaining, reset, window, standing, receipt, offences }
     }
 }
 

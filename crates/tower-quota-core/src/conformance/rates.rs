@@ -164,3 +164,25 @@ pub async fn fast_odd_and_huge_rates_are_exact(s: &Subject) {
         assert_eq!(s.admitted(huge(1), 2).await, 1, "{algorithm}");
     }
 }
+
+pub async fn a_leaky_bucket_passes_its_burst_and_queues_the_rest(s: &Subject) {
+    let policy = s.open("p", crate::Algorithm::LeakyBucket, |rule| {
+        (rule.passes_burst, rule.max_wait) = (true, Micros::from_seconds(2))
+    });
+    let mut charge = s.charge(policy, "k", "2/s", 1);
+    charge.limit = charge.limit.with_burst(5).unwrap();
+    // In milliseconds.
+    let delays = async || {
+        let mut delays = Vec::new();
+        for _ in 0..12 {
+            if let Verdict::Admitted { delay } = s.admit(charge).await.verdict {
+                delays.push(delay.0 / 1000);
+            }
+        }
+        delays
+    };
+    assert_eq!(delays().await, [0, 0, 0, 0, 0, 500, 1000, 1500, 2000]);
+    // The burst comes back only once the queue has gone.
+    s.clock.advance(std::time::Duration::from_millis(3250));
+    assert_eq!(delays().await, [0, 0, 250, 750, 1250, 1750]);
+}

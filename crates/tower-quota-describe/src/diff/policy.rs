@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tower_quota::internal::PolicyAspect;
 use tower_quota::{
-    Algorithm, Allowance, Key, Missing, OnFailure, Period, Policy, Settings, Source,
+    Algorithm, Allowance, Key, Limit, Missing, OnFailure, Period, Policy, Settings, Source,
 };
 
 use super::Changes;
@@ -228,6 +228,14 @@ fn amount(policy: &Policy, allowance: Allowance) -> String {
     }
 }
 
+/// How much an idle caller gets through with no delay.
+fn undelayed(policy: &Policy, limit: &Limit) -> u64 {
+    match policy.effective_algorithm().for_limit(limit) {
+        Algorithm::LeakyBucket => policy.leaky_burst(limit),
+        _ => policy.capacity(limit),
+    }
+}
+
 fn tightens(
     (old_policy, old): (&Policy, Allowance),
     (new_policy, new): (&Policy, Allowance),
@@ -240,13 +248,8 @@ fn tightens(
         (Some(old), Some(new)) => {
             (old.period() == Period::AtOnce) != (new.period() == Period::AtOnce)
                 || is_slower(&new, &old)
-                || new_policy.passes_burst()
-                    && old_policy.passes_burst()
-                    && new.burst() < old.burst()
                 || old_policy.passes_burst()
-                    && old.burst() > 1
-                    && new_policy.effective_algorithm() == Algorithm::LeakyBucket
-                    && !new_policy.passes_burst()
+                    && undelayed(new_policy, &new) < undelayed(old_policy, &old)
                 || new_policy.capacity(&new) < old_policy.capacity(&old)
         }
     }

@@ -319,7 +319,7 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
   elseif operation == Op.Offences then
     local n = c.notes
     no_room = full and c.is_new and not stored[n.key]
-    if not no_room and time >= n.reset and happened > now then
+    if not no_room and time > n.reset and happened > now then
       notes.set_offences(n, max(n.offences, amount), max(n.offences_until, happened))
     end
   elseif operation == Op.Restore then

@@ -150,10 +150,20 @@ impl Policy {
 
     /// The most that an idle caller with `limit` can spend at once.
     pub fn capacity(&self, limit: &Limit) -> u64 {
+        self.sizing().capacity(limit)
+    }
+
+    /// How much of that a leaky bucket lets through with no delay.
+    pub fn leaky_burst(&self, limit: &Limit) -> u64 {
+        self.sizing().at_once(limit)
+    }
+
+    /// As much of its rule as a capacity depends on.
+    fn sizing(&self) -> Rule {
         let mut rule = Rule::new("", self.effective_algorithm());
         (rule.max_wait, rule.passes_burst) =
             (self.effective_max_wait().into(), self.passes_burst());
-        rule.capacity(limit)
+        rule
     }
 
     /// The policy's own limit, then those of its plans and overrides.
