@@ -220,3 +220,25 @@ async fn a_quiet_keys_own_refundable_charge_counts_as_used() {
     let permit = instance.0.limiter().check("p", ME).await.unwrap();
     assert_eq!(permit.standing().unwrap().used, 1);
 }
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_leased_lifetime_is_spent_whole_before_clients_are_told_to_stop() {
+    let server = Redis::start();
+    let file = one("limit = '5000/lifetime'; key = 'tenant'; lease = true");
+    let (idle, busy) = (Instance::on(&server, &file), Instance::on(&server, &file));
+    let (call, mut admitted) = (get("/").tenant("acme"), 0);
+    eventually("a share is held", async || {
+        admitted += idle.admitted(&call, 40).await;
+        accounts(&idle, "acme").await.1 > 0
+    })
+    .await;
+    eventually("the other is told to stop", async || {
+        admitted += busy.admitted(&call, 500).await;
+        let reply = busy.send(&call).await;
+        admitted += usize::from(reply.status == 200);
+        reply.field("x-should-retry") == "false"
+    })
+    .await;
+    assert_eq!(admitted, 5000);
+}

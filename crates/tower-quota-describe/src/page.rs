@@ -58,7 +58,8 @@ fn write_page(settings: &Settings, public: &[&Policy]) -> Result<String, fmt::Er
         writeln!(page, "- **Spent by:** {}{from}.", words::applies_to(&shown, code))?;
         writeln!(page, "- **Counted for:** {}.", words::sharers(policy))?;
         if !policy.effective_algorithm().counts_in_flight() && !limit.is_unlimited() {
-            writeln!(page, "- **Burst:** up to {} at once.", number(policy.capacity(&limit)))?;
+            let burst = if policy.passes_burst() { limit.burst() } else { policy.capacity(&limit) };
+            writeln!(page, "- **Burst:** up to {} at once.", number(burst))?;
         }
         words::terms(&shown, code).iter().try_for_each(|term| writeln!(page, "- {term}"))?;
         writeln!(page, "- **Reason when refused:** `{}`.", policy.effective_reason())?;

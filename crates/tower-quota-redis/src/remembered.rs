@@ -244,7 +244,6 @@ pub(crate) fn memory_of(charge: &Target) -> Micros {
 /// How a key is named in the list of resets: its rule, its hash, and its period's code.
 pub(crate) fn name_of(charge: &Target) -> Vec<u8> {
     let (rule, key, period) = charge.id();
-
     [&rule.to_be_bytes()[..], &key.to_bytes(), &period.code().to_be_bytes()].concat()
 }
 

@@ -58,7 +58,7 @@ fn check_explain_docs_and_diff_describe_each_setting() {
             [
                 "5 at once, then 2 per second",
                 "with 4 requests in a queue, request 10",
-                "A burst passes at once",
+                "up to 5 at once.\n- A burst passes at once",
                 "(burst 5), 9 at once",
             ],
         ),

@@ -223,6 +223,7 @@ settings! {
             only: is_rate,
             diff: (Terms, When(remembers_longer)),
             builder: [forget_after(quiet: Duration) = Some(quiet)];
+
         /// Where its days, weeks, months, quarters and years begin; in UTC by default. It implies a fixed window.
         timezone: Option<TimeZone> = None,
             kind: Optional(Custom::text(|field| field.parse(str::parse))),
