@@ -97,7 +97,7 @@ fn with_cors_outside_a_browser_can_read_the_refusal() {
     assert_eq!((reply.status, &*reply.field("access-control-allow-origin")), (429, "*"));
     assert_eq!(
         reply.field("access-control-expose-headers"),
-        "ratelimit,ratelimit-policy,ratelimit-wait,retry-after,retry-after-ms,grpc-status,grpc-message,grpc-retry-pushback-ms,ratelimit-retry-safe"
+        "ratelimit,ratelimit-policy,ratelimit-wait,retry-after,retry-after-ms,x-should-retry,grpc-status,grpc-message,grpc-retry-pushback-ms,ratelimit-retry-safe"
     );
 }
 

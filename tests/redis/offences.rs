@@ -36,8 +36,16 @@ async fn events_and_why_count_the_offences_and_unblock_forgets_them(place: &Plac
 
     assert!(app.limiter.unblock("p", ME).await.unwrap());
     assert_eq!(app.admitted(&get("/"), 2).await, 1);
+
+    // A caller who has sat out its block can be forgiven too.
+    app.advance(60).await;
+    assert!(!app.limiter.unblock("p", ME).await.unwrap());
+    assert_eq!(app.admitted(&get("/"), 2).await, 1);
     app.limiter.flush().await.unwrap();
-    assert_eq!(Vec::from_iter(events.try_iter()), [(60, 1), (600, 2), (86_400, 3), (60, 1)]);
+    assert_eq!(
+        Vec::from_iter(events.try_iter()),
+        [(60, 1), (600, 2), (86_400, 3), (60, 1), (60, 1)]
+    );
 }
 
 const LOCKOUT: &str = "limit = '1/day'; block_for = ['2day', '9day']; forget_after = '5day'";

@@ -32,6 +32,10 @@ impl Queued {
     }
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it is never kept, and a box would cost each request"
+)]
 pub(crate) enum Answered {
     Ran(JobReply),
     /// The job has not run: the call had no time left for it, or lacked its notes.

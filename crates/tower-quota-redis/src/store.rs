@@ -136,10 +136,12 @@ impl Opened {
     fn unblock(&self, charge: &Charge) -> Reply<()> {
         let (target, unblocked) = (self.target(charge), self.ask(Operation::Unblock, charge));
         let (name, life) = ([&name_of(&target), UNBLOCKED].concat(), memory_of(&target));
-        let records = RedisRecords(Arc::clone(&self.link));
+        let link = Arc::clone(&self.link);
         Answer::Pending(Box::pin(async move {
             unblocked.await?;
-            records.announce_reset(name, life).await
+            // Redis could lose its data before this instance has read the list.
+            lock(&link.seen_keys).reset(&name, link.server_now());
+            RedisRecords(link).announce_reset(name, life).await
         }))
     }
 

@@ -9,6 +9,8 @@ use crate::{App, TOKEN, status};
 async fn a_standing_shows_offences_and_a_spent_lifetime_and_a_grant_takes_a_start_date() {
     let app = App::start(
         r#"
+        identity.tenant = "extension"
+
         [[policy]]
         name = "p"
         key = "manual"

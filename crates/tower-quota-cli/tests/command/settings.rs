@@ -99,7 +99,7 @@ fn replay_follows_the_policys_calendar_and_leaves_out_what_no_log_shows() {
         ("limit = '2/quarter'", 3, 5),
         ("limit = '2/year'", 3, 5),
         ("limit = '4/lifetime'; key = 'global'", 1, 5),
-        ("limit = '1/hour'; algorithm = 'leaky-bucket'; burst = 2", 1, 1200),
+        ("limit = '1/hour'; algorithm = 'leaky-bucket'; burst = 2", 1, 2400),
     ] {
         let report = under(settings);
         assert!(
@@ -162,7 +162,7 @@ fn the_schema_and_openapi_allow_a_list_of_blocks_and_a_refusal_with_no_wait() {
     let json = |line| serde_json::from_str::<serde_json::Value>(&folder.run(line).out).unwrap();
     let blocks = &json("schema")["definitions"]["policy"]["properties"]["block_for"];
     assert_eq!([&blocks["anyOf"][0]["type"], &blocks["anyOf"][1]["type"]], ["string", "array"]);
-    let components = &json("docs p.toml --openapi")["components"];
+    let components = &json("docs p.toml --format openapi")["components"];
     assert_eq!(components["headers"]["Retry-After"]["required"], false);
     assert!(
         !components["schemas"]["RateLimitProblem"]["required"].to_string().contains("retry_after")

@@ -68,7 +68,7 @@ impl Sweeper {
             }
             let Round { tables, turn, .. } = &mut *round;
             let (table, next_map) = &mut tables[0];
-            let goes_on = table.upgrade().is_some_and(|table| {
+            let goes_on = table.upgrade().filter(|table| table.is_used()).is_some_and(|table| {
                 let swept = table.map_at(*next_map).map(|map| sweep(&table, map, now));
                 work += swept.map_or(1, |(seen, _)| seen + MAP_WEIGHT);
                 *next_map = (*next_map + 1) % table.map_count();

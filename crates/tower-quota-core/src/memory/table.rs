@@ -102,6 +102,11 @@ impl Table {
         self.sets().last().unwrap_or(&self.maps)
     }
 
+    /// Whether any key has ever been looked up in it.
+    pub(super) fn is_used(&self) -> bool {
+        self.sets().any(|maps| maps.maps.get().is_some())
+    }
+
     pub(super) fn map_count(&self) -> usize {
         self.sets().map(|maps| maps.count).sum()
     }

@@ -11,6 +11,7 @@ use crate::RedisStore;
 use crate::config::RedisConfig;
 use crate::job::Ticket;
 use crate::keys::{NamedRule, Target};
+use crate::protocol::Field;
 
 const SPEND: Operation = Operation::Spend { amount: 1, at: Micros::SECOND };
 const RELEASE: Operation = Operation::Release(1);
@@ -28,7 +29,7 @@ pub(crate) fn job(operation: Operation, key: u64, serial: u64) -> Job {
 
 /// What the script answers for one job, at this time of the server.
 fn answer(code: u8, now: Micros) -> Vec<u8> {
-    [&[0; 8][..], b"D", &(now.0 as f64).to_le_bytes(), &[code], &[0; 14 * 8]].concat()
+    [&[0; 8][..], b"D", &(now.0 as f64).to_le_bytes(), &[code], &[0; Field::ALL.len() * 8]].concat()
 }
 
 impl Bench {

@@ -313,7 +313,7 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
     if not no_room then states[c.key][State.Blocked], changed[c.key] = max(states[c.key][State.Blocked], happened), true end
   elseif operation == Op.Unblock then
     if states[c.key][State.Blocked] > now then states[c.key][State.Blocked], changed[c.key] = now, true end
-    notes.set_offences(c.notes, 0, 0)
+    if c.notes.offences > 0 then notes.set_offences(c.notes, 0, 0) end
   elseif operation == Op.Excuse then
     notes.excuse(c.notes, happened)
   elseif operation == Op.Offences then

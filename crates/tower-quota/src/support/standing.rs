@@ -181,12 +181,11 @@ impl Limiter {
         let mut was_blocked = false;
         for charge in snapshot.charge_for_each_period(&found).filter(|charge| !charge.is_slot()) {
             // Only a block refuses a request that costs nothing.
-            let is_refused = async || {
-                Ok::<_, StoreError>(snapshot.counters.peek(&charge).await?.verdict.is_refusal())
-            };
-            if is_refused().await? {
+            let before = snapshot.counters.peek(&charge).await?;
+            if before.verdict.is_refusal() || before.offences > 0 {
                 snapshot.counters.adjust(&charge, Adjust::Unblock).await?;
-                was_blocked |= !is_refused().await?;
+                let after = snapshot.counters.peek(&charge).await?;
+                was_blocked |= before.verdict.is_refusal() && !after.verdict.is_refusal();
             }
         }
         Ok(was_blocked)
