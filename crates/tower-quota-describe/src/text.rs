@@ -23,6 +23,23 @@ pub fn number(number: u64) -> String {
     }
 }
 
+/// Such as "100 MB" or "1 GiB", in the largest unit that divides it.
+pub fn bytes(bytes: u64) -> String {
+    let units = [
+        ("TB", 1_000_000_000_000),
+        ("GiB", 1 << 30),
+        ("GB", 1_000_000_000),
+        ("MiB", 1 << 20),
+        ("MB", 1_000_000),
+        ("KiB", 1 << 10),
+        ("kB", 1000),
+    ];
+    match units.into_iter().find(|(_, size)| bytes > 0 && bytes.is_multiple_of(*size)) {
+        Some((unit, size)) => format!("{} {unit}", number(bytes / size)),
+        None => counted(bytes, "byte"),
+    }
+}
+
 /// Such as "1 line" or "2 lines".
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{} {noun}{}", number(count), if count == 1 { "" } else { "s" })

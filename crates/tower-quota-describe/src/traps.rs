@@ -113,6 +113,7 @@ fn hides(strict: &Policy, lax: &Policy, settings: &Settings) -> bool {
         !policy.is_adaptive()
             && !policy.limit.is_blocked()
             && policy.unit.is_none()
+            && policy.count_bytes.is_none()
             && policy.cost.is_none()
             && policy.costs.is_empty()
             && policy.key != [Key::Manual]
@@ -162,6 +163,10 @@ fn hides(strict: &Policy, lax: &Policy, settings: &Settings) -> bool {
                     slots && limit.count() <= other.count()
                 }
                 (true, _) => false,
+                // Whatever renews spends a lifetime in the end.
+                _ if other.period() == Period::Lifetime => {
+                    limit.period() == Period::Lifetime && limit.count() <= other.count()
+                }
                 (_, Algorithm::TokenBucket | Algorithm::LeakyBucket) => {
                     !is_slower(&other, &limit) && at_once <= lax.capacity(&other)
                 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use tower_quota::Allowance;
+use tower_quota::Day;
 use tower_quota_core::parse_duration;
 
 use crate::failure::Failure;
@@ -24,8 +24,9 @@ pub(super) struct Who {
     pub(super) values: Vec<String>,
     pub(super) anonymous: bool,
     pub(super) plan: Option<String>,
-    pub(super) own_limit: Option<Allowance>,
+    pub(super) own_limit: Option<String>,
     pub(super) billing_day: Option<u8>,
+    pub(super) start_date: Option<Day>,
 }
 
 impl Fields {
@@ -51,6 +52,14 @@ impl Fields {
         name: &str,
     ) -> Result<Option<T>, Failure> {
         self.optional::<String>(name)?.map(|text| text.parse()).transpose().map_err(wrong(name))
+    }
+
+    /// A number, or text that only the policy can read, such as `1GB`.
+    pub(super) fn amount(&mut self) -> Result<String, Failure> {
+        match self.0.get("amount") {
+            Some(Value::String(_)) => self.required("amount"),
+            _ => self.required::<u64>("amount").map(|amount| amount.to_string()),
+        }
     }
 
     pub(super) fn span(&mut self) -> Result<Option<Duration>, Failure> {
@@ -92,8 +101,9 @@ impl Fields {
             values: self.values()?.unwrap_or_default(),
             anonymous: self.optional("anonymous")?.unwrap_or_default(),
             plan: self.optional("plan")?,
-            own_limit: self.parsed("own_limit")?,
+            own_limit: self.optional("own_limit")?,
             billing_day: self.optional("billing_day")?,
+            start_date: self.parsed("start_date")?,
         })
     }
 

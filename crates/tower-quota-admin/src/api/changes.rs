@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tower_quota::{Allowance, LimiterError, Mode};
 
-use super::body::{Fields, missing, wrong};
+use super::body::{Fields, wrong};
 use super::{Api, find};
 use crate::failure::Failure;
 
@@ -121,17 +121,19 @@ impl Api {
         entry: &mut Entry,
     ) -> Result<Attempt, Failure> {
         let (who, mut amount, mut limit) = (fields.who()?, 0, Allowance::Blocked);
+        let (limiter, policies) = (&self.limiter, self.limiter.policies());
+        let policy = find(policies.settings(), &who.policy)?;
         if change == CallerChange::Grant {
-            amount = fields.required("amount")?;
+            amount = policy.read_count(&fields.amount()?).map_err(wrong("amount"))?;
             entry.terms = Some(amount.to_string());
         }
         if change == CallerChange::Override {
-            limit = fields.parsed("limit")?.ok_or_else(|| missing("limit"))?;
+            limit = policy
+                .read_allowance(&fields.required::<String>("limit")?)
+                .map_err(wrong("limit"))?;
             entry.terms = Some(limit.to_string());
         }
         fields.end()?;
-        let (limiter, policies) = (&self.limiter, self.limiter.policies());
-        let policy = find(policies.settings(), &who.policy)?;
         let (name, caller) = (&*policy.name, self.caller(policy, &who).await?);
         let (noted, own) =
             (limiter.noted(entry.note.as_deref().unwrap_or_default()), caller.clone());

@@ -56,7 +56,18 @@ impl Api {
             }
             caller = caller.billing_day(day);
         }
-        Ok(who.own_limit.into_iter().fold(caller, Caller::limit))
+        if let Some(date) = who.start_date {
+            if who.billing_day.is_some() {
+                return Err(wrong("start_date")("it sets the billing day; drop `billing_day`"));
+            }
+            caller = caller.start_date(date);
+        }
+        let own_limit = who.own_limit.as_ref().map(|text| policy.read_allowance(text));
+        Ok(own_limit
+            .transpose()
+            .map_err(wrong("own_limit"))?
+            .into_iter()
+            .fold(caller, Caller::limit))
     }
 
     /// `given` are the values that the request named the caller by. A ban everywhere has no policy.

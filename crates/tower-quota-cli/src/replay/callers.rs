@@ -76,7 +76,7 @@ impl Callers {
     }
 
     pub(super) fn charge(&mut self, charge: &Charge, place: u64, logged: Logged, is_refused: bool) {
-        let Logged { time, status, duration } = logged;
+        let Logged { time, status, duration, .. } = logged;
         self.push(
             charge,
             Event::Charge {
@@ -146,7 +146,7 @@ fn count(events: impl Iterator<Item = Keyed>, policies: &[Policy]) -> Result<Vec
                         (caller.requests + 1, caller.refused + u64::from(is_refused));
                     peak.add(
                         &gauges[policy],
-                        Logged { time: Micros(time), status, duration: Micros(duration) },
+                        Logged { time: Micros(time), status, duration: Micros(duration), sent: 0 },
                         cost,
                     );
                 }

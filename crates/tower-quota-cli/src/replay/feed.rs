@@ -2,12 +2,16 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use http::header::{FORWARDED, HOST};
+use http::header::{CONTENT_LENGTH, FORWARDED, HOST};
 use http::{HeaderName, HeaderValue, Request, Uri};
-use tower_quota::{Algorithm, Cost, Identity, Settings, Source};
+use tower_quota::{Algorithm, Cost, CountBytes, Identity, Settings, Source};
 
 use crate::Error;
 use crate::log::{self, Entry, FIELDS, Options, Summary};
+
+/// The names in `--field` for the sizes that `count_bytes` needs.
+pub(super) const REQUEST_BYTES: &str = "request-bytes";
+pub(super) const RESPONSE_BYTES: &str = "response-bytes";
 
 pub(super) struct Feed {
     /// What each of an entry's extras is.
@@ -15,6 +19,8 @@ pub(super) struct Feed {
     /// The header that `[client_ip]` reads, and its `hops`.
     forwarded: HeaderName,
     hops: usize,
+    /// The size of the response to the request that was last filled in.
+    pub(super) sent: u64,
 }
 
 struct Extra {
@@ -31,6 +37,8 @@ enum Kind {
     Identity,
     Host,
     Cost,
+    RequestBytes,
+    ResponseBytes,
 }
 
 impl Feed {
@@ -41,20 +49,33 @@ impl Feed {
     ) -> Result<(Self, Options), Error> {
         let (mut extras, mut options) = (Vec::<Extra>::new(), Options::default());
         let mut add = |name: &str, place, given| {
-            let kind = settings.source(name).map_or(Kind::Cost, |source| {
-                if *source == Source::Host { Kind::Host } else { Kind::Identity }
-            });
+            let kind = match settings.source(name) {
+                Some(Source::Host) => Kind::Host,
+                Some(_) => Kind::Identity,
+                None if name.eq_ignore_ascii_case(REQUEST_BYTES) => Kind::RequestBytes,
+                None if name.eq_ignore_ascii_case(RESPONSE_BYTES) => Kind::ResponseBytes,
+                None => Kind::Cost,
+            };
             if !extras.iter().any(|extra| extra.name.eq_ignore_ascii_case(name)) {
                 extras.push(Extra { name: name.to_owned(), kind, given, used: given, seen: false });
                 options.extras.push(place);
             }
         };
+        let counts = |has: fn(CountBytes) -> bool| {
+            settings.policies.iter().any(|policy| policy.count_bytes.is_some_and(has))
+        };
+        let mut sizes = Vec::from_iter(
+            counts(CountBytes::has_request).then_some((REQUEST_BYTES, log::Extra::RequestBytes)),
+        );
+        sizes.extend(
+            counts(CountBytes::has_response).then_some((RESPONSE_BYTES, log::Extra::ResponseBytes)),
+        );
         for (name, path) in fields {
-            let is_unit = settings
-                .policies
-                .iter()
-                .any(|policy| policy.effective_unit().eq_ignore_ascii_case(name));
-            if settings.source(name).is_some() || is_unit {
+            let is_size = sizes.iter().any(|(size, _)| size.eq_ignore_ascii_case(name));
+            let is_unit = settings.policies.iter().any(|policy| {
+                policy.count_bytes.is_none() && policy.effective_unit().eq_ignore_ascii_case(name)
+            });
+            if settings.source(name).is_some() || is_unit || is_size {
                 add(name, log::Extra::Field(path.clone()), true);
             } else if let Some(name) = FIELDS.iter().find(|known| known.eq_ignore_ascii_case(name))
             {
@@ -63,10 +84,17 @@ impl Feed {
             } else {
                 return Err(format!(
                     "--field {name}: use {}, or an identity or unit of the file",
-                    FIELDS.join(", ")
+                    FIELDS
+                        .into_iter()
+                        .chain(sizes.iter().map(|&(size, _)| size))
+                        .collect::<Vec<_>>()
+                        .join(", ")
                 )
                 .into());
             }
+        }
+        for (name, place) in sizes {
+            add(name, place, false);
         }
         for (name, source) in &settings.identities {
             match source {
@@ -83,7 +111,10 @@ impl Feed {
         options.client_ip = settings.client_ip.clone();
         let forwarded =
             settings.client_ip.header.clone().unwrap_or(HeaderName::from_static("x-forwarded-for"));
-        Ok((Self { extras, forwarded, hops: settings.client_ip.hops.unwrap_or(0) }, options))
+        Ok((
+            Self { extras, forwarded, hops: settings.client_ip.hops.unwrap_or(0), sent: 0 },
+            options,
+        ))
     }
 
     /// Takes up the identities that the logs have by themselves.
@@ -137,6 +168,7 @@ impl Feed {
             return;
         }
         let (mut identity, mut cost) = (Identity::new(), Cost::default());
+        self.sent = 0;
         for (extra, value) in
             self.extras.iter_mut().zip(entry.extras).filter(|(extra, _)| extra.used)
         {
@@ -149,7 +181,11 @@ impl Feed {
                     .headers_mut()
                     .extend(HeaderValue::try_from(&*value).map(|host| (HOST, host))),
                 (Kind::Cost, Ok(amount)) => cost = cost.with(extra.name.clone(), amount),
-                (Kind::Cost, Err(_)) => continue,
+                (Kind::RequestBytes, Ok(bytes)) => {
+                    _ = request.headers_mut().insert(CONTENT_LENGTH, HeaderValue::from(bytes))
+                }
+                (Kind::ResponseBytes, Ok(bytes)) => self.sent = bytes,
+                (_, Err(_)) => continue,
             }
             extra.seen = true;
         }

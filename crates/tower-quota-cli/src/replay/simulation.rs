@@ -6,13 +6,14 @@ use std::task::{Context, Poll, Waker};
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use http::header::CONTENT_LENGTH;
 use http::{Request, Response, StatusCode};
 use tower_quota::store::{
     Adjust, Answer, BoxFuture, Charge, Counters, End, KeyHash, KeyPart, Micros, Outcome, Receipt,
     Reply, Rule,
 };
 use tower_quota::{
-    Algorithm, Clock, Key, Limiter, MemoryStore, Mode, Permit, Policy, Settings, Store,
+    Algorithm, Clock, CountBytes, Key, Limiter, MemoryStore, Mode, Permit, Policy, Settings, Store,
 };
 use tower_quota_describe::words;
 
@@ -50,6 +51,7 @@ impl Simulation {
         let tally = Arc::new(Mutex::new(Tally {
             callers: Callers::new(policies.clone()),
             shadows: policies.iter().map(|policy| policy.mode != Mode::Enforce).collect(),
+            counts_sent: policies.iter().map(counts_sent).collect(),
             ..Tally::default()
         }));
         let store = Observed {
@@ -63,6 +65,7 @@ impl Simulation {
         let settles = policies.iter().any(|policy| {
             policy.effective_algorithm() == Algorithm::Concurrency
                 || !policy.count_statuses.is_empty()
+                || counts_sent(policy)
         });
         Ok(Self {
             limiter,
@@ -142,10 +145,10 @@ impl Simulation {
     }
 
     fn send(&mut self, time: Micros, entry: Entry<'_>) {
-        let logged =
-            Logged { time, status: entry.status, duration: Micros(entry.duration.unwrap_or(0)) };
-        self.advance(logged.time);
+        let (status, duration) = (entry.status, Micros(entry.duration.unwrap_or(0)));
+        self.advance(time);
         self.feed.fill(&mut self.request, entry);
+        let logged = Logged { time, status, duration, sent: self.feed.sent };
         lock(&self.tally).begin(logged);
         let Some(limiter) = &self.limiter else { return };
 
@@ -208,11 +211,19 @@ impl std::task::Wake for Again {
     }
 }
 
+fn counts_sent(policy: &Policy) -> bool {
+    policy.count_bytes.is_some_and(CountBytes::has_response)
+}
+
 /// With no status in the log, the charge is kept.
 fn finish(permit: Permit, logged: Logged) {
-    if let Some(status) = logged.status.and_then(|status| StatusCode::from_u16(status).ok()) {
+    let status = logged.status.and_then(|status| StatusCode::from_u16(status).ok());
+    if let Some(status) = status.or((logged.sent > 0).then_some(StatusCode::OK)) {
         let mut response = Response::new(());
         *response.status_mut() = status;
+        if logged.sent > 0 {
+            response.headers_mut().insert(CONTENT_LENGTH, logged.sent.into());
+        }
         permit.finish(response).now_or_never();
     }
 }
@@ -275,8 +286,12 @@ impl Counters for Observed<Arc<dyn Counters>> {
                 Outcome::default()
             };
             let is_held_up = outcome.awaits_refunds && !tally.shadows[charge.policy];
+            let mut whole = *charge;
+            if tally.counts_sent[charge.policy] {
+                whole.cost = (charge.cost - 1).saturating_add(logged.sent);
+            }
             tally.callers.charge(
-                charge,
+                &whole,
                 place,
                 logged,
                 outcome.verdict.is_refusal() && !is_held_up,

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use tower_quota::{ClientIp, Key, Settings};
 
+use super::needs::is_secret;
 use super::tally::Tally;
 use crate::log::Summary;
 use crate::text::number;
@@ -49,6 +50,11 @@ pub(super) fn of(settings: &Settings, tally: &Tally, logs: &Summary) -> Vec<Stri
         _ if is_ignored && has_address_keys => warnings
             .push(format!("Most requests are counted for a proxy, not for its clients. {mend}")),
         _ => {}
+    }
+    let mut of_exemptions =
+        settings.exemptions.iter().flat_map(|exemption| exemption.when.conditions());
+    if of_exemptions.any(|(_, condition)| is_secret(condition)) {
+        warnings.push("An exemption goes by a secret, which no log shows, so the requests that had it are counted like any other.".to_owned());
     }
     if 4 * logs.long_requests > logs.requests {
         warnings.push("Many requests took over five minutes, so the duration may be in another unit. Give it with --field duration_ms=PATH or duration_us=PATH.".to_owned());

@@ -3,6 +3,7 @@
 
 mod allowance;
 mod aspect;
+mod blocks;
 mod bytes;
 mod case;
 mod definition;
@@ -11,6 +12,7 @@ mod error;
 pub(crate) mod file;
 mod key;
 mod kind;
+mod lifetime;
 mod read_when;
 mod redis;
 mod requests;

@@ -51,7 +51,7 @@ pub(super) const ON_FAILURE: Keyword<OnFailure, 3> = Keyword([
     ("closed", OnFailure::Closed),
 ]);
 pub(super) const LIMIT: Custom<Limit> = Custom {
-    schema: || json!({ "type": ["string", "integer"], "examples": ["120/min", "5/15min", "1000/day", "5M/month", "100MB/day", "unlimited/month", "blocked", 10] }),
+    schema: || json!({ "type": ["string", "integer"], "examples": ["120/min", "5/15min", "1000/day", "5M/month", "1M/year", "100/lifetime", "100MB/day", "unlimited/month", "blocked", 10] }),
     ..Custom::text(|field| field.amount(str::parse))
 };
 /// A policy's own limit can also be `blocked`.

@@ -1,7 +1,5 @@
 //! How the bytes of a response are counted, for `count_bytes`.
 
-use std::any::{Any, TypeId};
-
 use http::header::CONTENT_LENGTH;
 use http::{Response, StatusCode};
 use tower_quota_core::Cost;
@@ -23,7 +21,11 @@ pub(super) enum Sent {
 }
 
 impl Permit {
-    pub(super) fn sent_with<B: 'static>(&self, response: &Response<B>) -> Sent {
+    pub(super) fn sent_with<B>(
+        &self,
+        response: &Response<B>,
+        length: fn(&B) -> Option<u64>,
+    ) -> Sent {
         let (policies, selection) = (&self.state.compiled.policies, &self.state.selection);
         if !selection.asked().any(|charge| policies[charge.policy].counts_response_bytes()) {
             return Sent::Uncounted;
@@ -32,27 +34,13 @@ impl Permit {
         let has_no_body = selection.method == MethodKind::Head
             || response.status().is_informational()
             || [StatusCode::NO_CONTENT, StatusCode::NOT_MODIFIED].contains(&response.status());
-        match declared_length(response) {
+        let declared = || response.headers().get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok();
+        match length(response.body()).or_else(declared) {
             _ if own.is_some_and(|cost| cost.get(CONTENT_BYTES).is_some()) => Sent::Uncounted,
             _ if has_no_body => Sent::Known(0),
             // With no body here, another process sends it.
-            Some(length) if length <= SMALL || TypeId::of::<B>() == TypeId::of::<()>() => {
-                Sent::Known(length)
-            }
+            Some(length) if length <= SMALL || size_of::<B>() == 0 => Sent::Known(length),
             length => Sent::Streamed(length),
         }
     }
-}
-
-/// A server sets `Content-Length` only after every layer has run, so the usual bodies are asked too.
-fn declared_length<B: 'static>(response: &Response<B>) -> Option<u64> {
-    let body: &dyn Any = response.body();
-    #[cfg(feature = "axum")]
-    if let Some(body) = body.downcast_ref::<axum::body::Body>()
-        && let Some(length) = http_body::Body::size_hint(body).exact()
-    {
-        return Some(length);
-    }
-    let text = body.downcast_ref::<String>().map(|text| text.len() as u64);
-    text.or_else(|| response.headers().get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok())
 }

@@ -40,11 +40,12 @@ impl Permit {
         self.end_all(price);
     }
 
-    /// Ends the charges whose price the response's status and `Cost` decide.
+    /// Ends the charges whose price the response's status, `Cost` and `length` decide.
     #[inline]
-    pub(crate) fn settle_by<B: 'static>(
+    pub(crate) fn settle_by<B>(
         &mut self,
         response: &Response<B>,
+        length: fn(&B) -> Option<u64>,
     ) -> Option<PendingOutcomes> {
         let extensions = response.extensions();
         let names_no_price =
@@ -61,7 +62,7 @@ impl Permit {
             response.status(),
             response.headers(),
             extensions,
-            self.sent_with(response),
+            self.sent_with(response, length),
         )
     }
 

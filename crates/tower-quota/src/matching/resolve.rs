@@ -89,7 +89,7 @@ fn take_terms(caller: &mut Caller, identity: &Identity, policy: &ActivePolicy) {
     // With no plan at all, support would go by the last one that it has noted.
     caller.plan.get_or_insert_with(|| identity.get(PLAN).unwrap_or_default().to_owned());
     caller.limit = caller.limit.or(identity.limit(policy.name()));
-    caller.billing_day = caller.billing_day.or(identity.billing_day);
+    caller.billing_date = caller.billing_date.or(identity.billing_date);
 }
 
 fn only_value(identity: &Identity) -> Result<Part, Fault> {

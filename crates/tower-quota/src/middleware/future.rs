@@ -81,7 +81,7 @@ impl<S, RequestBody, B> Future for ResponseFuture<S, RequestBody>
 where
     S: Service<Request<RequestBody>, Response = Response<B>>,
     RequestBody: Body + Send + 'static,
-    B: 'static,
+    B: Body,
 {
     type Output = Result<Response<ResponseBody<B>>, S::Error>;
 
@@ -120,7 +120,9 @@ where
                             return Poll::Ready(Err(error));
                         }
                     };
-                    let Some(standings) = open.settle_by(&response) else {
+                    let Some(standings) =
+                        open.settle_by(&response, |body| body.size_hint().exact())
+                    else {
                         return Poll::Ready(Ok(finish(permit, response)));
                     };
                     let parked = Box::new((permit.take(), response));
@@ -180,7 +182,7 @@ fn stop_upload<B>(
 ) -> Response<ResponseBody<B>> {
     let response = refusal.respond(grpc, Extensions::new());
     if let Some(mut permit) = permit.take() {
-        drop(permit.settle_by(&response));
+        drop(permit.settle_by(&response, |body| Some(body.len() as u64)));
     }
     response.map(ResponseBody::refusal)
 }
@@ -199,8 +201,8 @@ fn finish<B>(permit: &mut Option<Permit>, mut response: Response<B>) -> Response
 impl Permit {
     /// Does for a handler's response what the layer does for its own policies: settles by
     /// `count_statuses` and `Cost`, adds the headers, and holds a slot until the body ends.
-    pub async fn finish<B: 'static>(mut self, response: Response<B>) -> Response<ResponseBody<B>> {
-        if let Some(standings) = self.settle_by(&response) {
+    pub async fn finish<B>(mut self, response: Response<B>) -> Response<ResponseBody<B>> {
+        if let Some(standings) = self.settle_by(&response, |_| None) {
             self.update(standings.await);
         }
         finish(&mut Some(self), response)

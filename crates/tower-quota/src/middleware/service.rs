@@ -26,7 +26,7 @@ impl<S, RequestBody, B> Service<Request<RequestBody>> for RateLimit<S>
 where
     S: Service<Request<RequestBody>, Response = Response<B>> + Clone,
     RequestBody: Body + Send + 'static,
-    B: 'static,
+    B: Body,
 {
     type Response = Response<ResponseBody<B>>;
     type Error = S::Error;

@@ -140,7 +140,7 @@ impl<'a> Request<'a> {
                 Some(target.as_ref()?.parse::<http::Uri>().ok()?.host()?.to_owned().into())
             }),
             Extra::Cookie(_) => value.map(values::cookie),
-            Extra::Header(_) | Extra::Field(_) => value.map(|value| values::header(value, escapes)),
+            _ => value.map(|value| values::header(value, escapes)),
         };
         let extras = picked.extras().zip(&options.extras).map(extra).collect();
         let status = picked.text(Slot::Status).and_then(values::status);

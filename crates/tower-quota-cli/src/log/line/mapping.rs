@@ -39,6 +39,10 @@ const ROLES: [Role; 11] = [
     Role::Duration(Unit::Nanoseconds),
 ];
 
+/// Where logs have the size of a body, best first. The last few of each include the headers.
+const REQUEST_BYTES: &str = "content_length RequestContentSize http.request.body.size bytes_read bytes_received cs-bytes request_length httpRequest.requestSize ClientRequestBytes";
+const RESPONSE_BYTES: &str = "body_bytes_sent DownstreamContentSize http.response.body.size size EdgeResponseBodyBytes bytes_sent sc-bytes httpRequest.responseSize EdgeResponseBytes";
+
 /// How logs are to be read.
 #[derive(Default)]
 pub(crate) struct Options {
@@ -58,6 +62,8 @@ pub(crate) enum Extra {
     Header(String),
     Cookie(String),
     Host,
+    RequestBytes,
+    ResponseBytes,
 }
 
 /// One use of a field.
@@ -123,6 +129,10 @@ impl Format {
     fn spellings(&self, field: &str) -> Vec<String> {
         let name = self.variable(field);
         self.prefixes().iter().map(|prefix| format!("{prefix}{name}")).collect()
+    }
+
+    fn any_of(&self, fields: &str) -> Vec<String> {
+        fields.split(' ').flat_map(|field| self.spellings(field)).collect()
     }
 
     /// The fields in which a header may be. Some formats write `User-Agent` as `userAgent`.
@@ -201,6 +211,10 @@ impl Mapping {
                 Extra::Cookie(name) => format.spellings(&format!("cookie_{name}")),
                 Extra::Header(header) => format.header_fields(header),
                 Extra::Host => Vec::new(),
+                Extra::RequestBytes => {
+                    [format.header_fields("content-length"), format.any_of(REQUEST_BYTES)].concat()
+                }
+                Extra::ResponseBytes => format.any_of(RESPONSE_BYTES),
             };
             fields.iter().for_each(|field| add(slot, None, field, None));
         }
