@@ -1,13 +1,19 @@
 //! The layer and the memory store, one behaviour to a file.
 
 mod axum_positions;
+mod bytes;
+#[expect(unreachable_pub, reason = "it is the manual's snippet, word for word")]
+mod chat;
 mod checks;
 mod client_address;
 mod concurrency;
+mod conditions;
 mod connections;
 mod contract;
 mod costs;
 mod events;
+mod exemptions;
+mod given_callers;
 mod growing_blocks;
 mod grpc;
 mod handlers;
@@ -33,12 +39,14 @@ mod policy_formats;
 mod promises;
 mod races;
 mod rates;
+mod recipes;
 mod refund_queue;
 mod reload;
 mod repeated_values;
 mod shadow;
 mod shares;
 mod soak;
+mod sockets;
 mod state;
 mod stated_paths;
 mod telemetry;

@@ -125,7 +125,7 @@ fn a_setting_that_could_do_nothing_or_the_wrong_thing_fails_the_load() {
         ("limit = '1/s'; paths = '/a b'", "write the path alone"),
         ("limit = '1/s'; paths = '/a?b=1'", "write the path alone"),
         (r#"limit = '1/s'; paths = "/a\u0007""#, "write the path alone"),
-        ("limit = '1/s'; paths = '/{*rest}.json'", "another router's syntax"),
+        ("limit = '1/s'; paths = '/{*rest}.{ext}'", "another router's syntax"),
         ("limit = '1/s'; paths = '/{*}'", "another router's syntax"),
         ("limit = '1/s'; paths = '/{}'", "another router's syntax"),
         (&format!("limit = '1/s'; paths = '{}'", "/a".repeat(65)), "more than 64 segments"),

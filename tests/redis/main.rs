@@ -33,8 +33,10 @@ mod selling;
 mod servers;
 mod settings;
 mod spending;
+mod streams;
 mod stress;
 mod telemetry;
+mod transfers;
 mod upgrade;
 
 use std::sync::Arc;

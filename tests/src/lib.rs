@@ -40,6 +40,7 @@ snippets! {
     keys "docs/keys.md"
     limiter "docs/limiter.md"
     login "docs/login.md"
+    recipes "docs/recipes.md"
     quotas "docs/quotas.md"
     stores "docs/stores.md"
     client "docs/client.md"

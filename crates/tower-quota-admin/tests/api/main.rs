@@ -1,6 +1,7 @@
 //! The API, over real sockets. Every answer is held to the OpenAPI document.
 
 mod contract;
+mod forms;
 mod guard;
 mod limits;
 mod switches;

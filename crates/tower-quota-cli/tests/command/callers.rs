@@ -491,3 +491,21 @@ async fn status_tells_of_a_spent_lifetime_of_offences_and_of_a_customers_own_yea
         assert!(out.contains(words), "{line}: {out}");
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn orders_under_count_bytes_take_bytes() {
+    let server =
+        Server::start("store.file = 'quota.db'", "limit = '1MB/day'; count_bytes = 'request'")
+            .await;
+    for (line, words) in [
+        ("grant p.toml p 192.0.2.1 --amount 500B", "1,000,500 bytes left"),
+        (
+            "override p.toml p 192.0.2.2 --limit 10B/day",
+            "10 bytes left of 10 bytes of uploads per day",
+        ),
+        ("status p.toml p 192.0.2.3 --limit 2GiB/day", "2 GiB left"),
+    ] {
+        let out = server.run(line).await;
+        assert!(out.contains(words), "{line}: {out}");
+    }
+}

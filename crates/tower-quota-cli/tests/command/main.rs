@@ -9,6 +9,7 @@ mod comparing;
 mod documents;
 mod events;
 mod formats;
+mod forms;
 mod forwarded;
 mod logs;
 mod lookalikes;
