@@ -15,7 +15,9 @@ mod instructions;
 mod layer;
 mod leases;
 mod ledger;
+mod conditions;
 mod limits;
+mod traffic;
 mod load;
 mod memory;
 mod overload;
@@ -41,6 +43,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("instructions", instructions::by_stage),
     ("extras", layer::extras),
     ("limits", limits::each_form),
+("conditions", conditions::each_form), ("traffic", traffic::each_form),
     ("release", release::beside_last),
     ("matrix", layer::matrix),
     ("policies", layer::many_policies),

@@ -107,7 +107,7 @@ async fn an_idle_socket_learns_of_a_ban() {
         assert_eq!(say(&mut socket).await, "hello");
         match user {
             "here" => limiter.ban("sockets", user, None).await.unwrap(),
-            "everywhere" => drop(limiter.ban_everywhere("user=everywhere", None).await.unwrap()),
+            "everywhere" => limiter.ban_everywhere("user=everywhere", None).await.unwrap(),
             _ => {
                 api.reload(&format!("{}plans.reloaded = 'blocked'", snippet("WebSockets", "toml")))
             }

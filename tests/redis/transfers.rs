@@ -10,7 +10,7 @@ use futures_util::{StreamExt, stream};
 use http::{Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use tower::{Layer, ServiceExt, service_fn};
-use tower_quota::{EventKind, ResponseBody};
+use tower_quota::{Cursor, EventKind, ResponseBody};
 use tower_quota_tests::api::{call, one, policy};
 
 use crate::place::{App, Place, RATES, in_every_store};
@@ -145,20 +145,11 @@ async fn both_bodies_are_billed_unless_the_request_fails(place: &Place) {
             .unwrap();
     }
     app.limiter.flush().await.unwrap();
-    let (today, mut billed) =
-        ("2000-01-01".parse().unwrap()..="2100-01-01".parse().unwrap(), Vec::new());
-    for policy in ["p", "all"] {
-        billed.push(
-            app.limiter
-                .usage_between(policy, ME, today.clone())
-                .await
-                .unwrap()
-                .iter()
-                .map(|day| day.used)
-                .sum::<u64>(),
-        );
-    }
-    assert_eq!(billed, [24_305, 24_000]);
+    let mut billed = Vec::new(); for policy in ["p", "all"] {
+let days = "2000-01-01".parse().unwrap()..="2100-01-01".parse().unwrap();
+let page = app.limiter.usage_between(policy, days, Cursor::default()).await.unwrap();
+billed.push(page.items.iter().map(|day| day.used).sum::<u64>()); }
+assert_eq!(billed, [24_305, 24_000]);
     assert_eq!(app.remaining("p", ME).await, 1_000_000 - 2 * 24_305);
 }
 

@@ -5,7 +5,7 @@ use std::fmt::{self, Write};
 
 use tower_quota::{Allowance, Condition, Key, Mode, Period, Policy, Settings};
 
-use crate::text::{list, number, printable};
+use crate::text::{list, printable};
 use crate::words;
 
 pub(crate) fn public(settings: &Settings) -> impl Iterator<Item = &Policy> {
