@@ -9,15 +9,14 @@ mod algorithms;
 mod allocator;
 mod client;
 mod command;
+mod conditions;
 mod contenders;
 mod file;
 mod instructions;
 mod layer;
 mod leases;
 mod ledger;
-mod conditions;
 mod limits;
-mod traffic;
 mod load;
 mod memory;
 mod overload;
@@ -27,6 +26,7 @@ mod release;
 mod replay;
 mod report;
 mod server;
+mod traffic;
 mod wrk;
 
 use std::process::ExitCode;
@@ -43,7 +43,8 @@ const SECTIONS: &[(&str, Section)] = &[
     ("instructions", instructions::by_stage),
     ("extras", layer::extras),
     ("limits", limits::each_form),
-("conditions", conditions::each_form), ("traffic", traffic::each_form),
+    ("conditions", conditions::each_form),
+    ("traffic", traffic::each_form),
     ("release", release::beside_last),
     ("matrix", layer::matrix),
     ("policies", layer::many_policies),

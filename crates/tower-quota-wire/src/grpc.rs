@@ -49,7 +49,7 @@ impl Grpc {
     pub fn write(self, headers: &mut HeaderMap, problem: &Problem<'_>) {
         let code: u16 = match problem.status {
             429 => 8,
-            400 => 3,
+            400 | 411 => 3,
             403 => 7,
             503 => 14,
             _ => 13,
