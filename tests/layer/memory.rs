@@ -248,8 +248,11 @@ fn a_sweep_reaches_every_policy() {
     let capped = Capped::new(Algorithm::TokenBucket, 1000, "1/day");
     let later = capped.subject.open("later", Algorithm::TokenBucket, |_| {});
     now(capped.subject.admit(capped.subject.charge(later, "k", "1/s", 1)));
-    capped.advance(60);
-    capped.admitted("k", 200);
+    // The first round is under way, and may have passed the key already.
+    for _ in 0..2 {
+        capped.advance(60);
+        capped.admitted("k", 200);
+    }
     assert_eq!(capped.store.keys(), 1);
 }
 

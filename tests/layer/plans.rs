@@ -115,3 +115,11 @@ fn a_callers_own_limit_can_be_unlimited_or_blocked() {
         assert_eq!([(); 3].map(|()| api.status(&call)), [status; 3], "{own}");
     }
 }
+
+#[test]
+fn a_manual_policy_takes_the_handlers_plan_with_no_identity_declared() {
+    let api = Api::new(&one("limit = '1/min'; key = 'manual'; plans.pro = '3/min'"));
+    let (limiter, caller) = (api.layer.limiter(), tower_quota::Caller::from("acme").plan("Pro"));
+    let permit = tower_quota_tests::api::now(limiter.check("p", caller)).unwrap();
+    assert_eq!(permit.standing().unwrap().remaining, 2);
+}

@@ -160,7 +160,11 @@ async fn run(subject: &Subject, seed: u64) -> Vec<String> {
             13 if !one.is_slot() && random.bool() => {
                 let span = Micros::from_seconds(random.u64(..20) * stretch);
                 let offences = Adjust::Offences { count: random.u16(1..4), span };
-                let change = if random.bool() { Adjust::Unblock } else { offences };
+                // Nothing renews a charge in flight on this clock, so its notes may outlive their expiry until they are written.
+                let is_idle = open.iter().all(|open| {
+                    (open.charge.policy / 2, open.charge.key) != (one.policy / 2, one.key)
+                });
+                let change = if random.bool() && is_idle { Adjust::Unblock } else { offences };
                 subject.counters().adjust(&one, change).await.unwrap();
                 format!("{:?}", public(subject.peek(one).await))
             }

@@ -131,7 +131,9 @@ impl Selector {
             priorities: cases(&policy.priorities, settings),
             conditions: tests(&policy.when, settings),
             exemptions,
-            plan_source: source(PLAN).filter(|_| !policy.plans.is_empty()),
+            // Only a manual policy need not declare it, since the handler gives the plan.
+            plan_source: (!policy.plans.is_empty())
+                .then(|| source(PLAN).unwrap_or(Source::Extension)),
             plans: policy
                 .plans
                 .iter()
