@@ -69,6 +69,7 @@ async fn parallel_streams_spend_the_quota_once(place: &Place) {
 
 async fn a_stream_sees_what_others_spent_since_its_admission(place: &Place) {
     let app = place.app(&one("limit = '1000/min'; unit = 'tokens'; cost = 50"));
+    app.catch_up().await;
     let (slow, mut first, second) = (open(&app, ""), [open(&app, "").await], open(&app, "").await);
     second.cost.add("tokens", 250);
     drop(second);

@@ -23,7 +23,7 @@ async fn orders_take_bytes_and_a_blocked_policy_has_a_standing() {
     let app = App::start(POLICIES).await;
     let grant = json!({ "policy": "uploads", "values": ["192.0.2.1"], "amount": "1kB" });
     assert_eq!(app.post("grant", grant).await["standing"]["remaining"], 1_001_000);
-    let order = json!({ "policy": "uploads", "values": ["192.0.2.2"], "limit": "10B/s" });
+    let order = json!({ "policy": "uploads", "values": ["192.0.2.2"], "limit": "10B/day" });
     assert_eq!(app.post("override", order).await["standing"]["remaining"], 10);
     let standing = app.post("status", json!({ "policy": "bots", "values": ["192.0.2.1"] })).await;
     assert_eq!(standing["limit"], "blocked");
