@@ -148,7 +148,7 @@ async fn both_bodies_are_billed_unless_the_request_fails(place: &Place) {
     let mut billed = Vec::new();
     for policy in ["p", "all"] {
         let days = "2000-01-01".parse().unwrap()..="2100-01-01".parse().unwrap();
-        billed.push(app.limiter.usage_by_day(policy, ME, days).await.unwrap().used());
+        billed.push(app.limiter.usage_by_day(policy, ME, days).await.unwrap().used);
     }
     assert_eq!(billed, [24_305, 24_000]);
     assert_eq!(app.remaining("p", ME).await, 1_000_000 - 2 * 24_305);
