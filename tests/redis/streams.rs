@@ -25,13 +25,14 @@ struct Stream {
     body: ResponseBody<Body>,
 }
 
-/// It is admitted at once, and its handler runs when it is awaited.
+/// Its first poll asks for admission, and a later one brings the response.
 fn open(app: &App, plan: &str) -> impl Future<Output = Stream> + use<> {
     let cost = RunningCost::new(Cost::new("tokens", 0));
     let own = cost.clone();
     let handler = move |_| {
         let endless = Body::from_stream(stream::pending::<Result<String, Infallible>>());
-        std::future::ready(Response::builder().extension(own.clone()).body(endless))
+        let response = Response::builder().extension(own.clone()).body(endless);
+        tokio::task::yield_now().map(|()| response)
     };
     let request = get("/").with(Identity::new().with("plan", plan)).request();
     let response = tower::Service::call(&mut app.layer.layer(service_fn(handler)), request);
@@ -70,7 +71,9 @@ async fn parallel_streams_spend_the_quota_once(place: &Place) {
 async fn a_stream_sees_what_others_spent_since_its_admission(place: &Place) {
     let app = place.app(&one("limit = '1000/min'; unit = 'tokens'; cost = 50"));
     app.catch_up().await;
-    let (slow, mut first, second) = (open(&app, ""), [open(&app, "").await], open(&app, "").await);
+    let mut slow = Box::pin(open(&app, ""));
+    assert!((&mut slow).now_or_never().is_none());
+    let (mut first, second) = ([open(&app, "").await], open(&app, "").await);
     second.cost.add("tokens", 250);
     drop(second);
     assert_eq!(run(&mut first), 700);
