@@ -1,6 +1,6 @@
 //! Who may ask, and from where.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+
 use std::pin::Pin;
 
 use http::StatusCode;
@@ -8,6 +8,7 @@ use http::header::{AUTHORIZATION, HOST, ORIGIN};
 use http::request::Parts;
 use http::uri::Authority;
 use subtle::ConstantTimeEq;
+use tower_quota::internal::is_fixed_host;
 
 use crate::failure::Failure;
 
@@ -48,15 +49,10 @@ pub(crate) struct Guard {
 }
 
 impl Guard {
-    /// DNS rebinding needs a name that the attacker controls, so an address or `localhost` is always safe.
     pub(crate) fn require_known_host(&self, request: &Parts) -> Result<(), Failure> {
         let is_known = |authority: Authority| {
             let host = authority.host();
-            let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
-            host.parse::<Ipv4Addr>().is_ok()
-                || bracketed.is_some_and(|host| host.parse::<Ipv6Addr>().is_ok())
-                || host.eq_ignore_ascii_case("localhost")
-                || self.hosts.iter().any(|known| known.eq_ignore_ascii_case(host))
+            is_fixed_host(host) || self.hosts.iter().any(|known| known.eq_ignore_ascii_case(host))
         };
         if authority(request).is_some_and(is_known) {
             return Ok(());

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use http::request::Parts;
 use http::uri::Authority;
 use tower_quota::Limiter;
+use tower_quota::internal::is_strong_token;
 
 use crate::access::{Access, Guard};
 use crate::api::Api;
@@ -12,8 +13,7 @@ use crate::names::Names;
 use crate::service::Admin;
 use crate::statistics::Statistics;
 
-const SHORTEST_TOKEN: usize = 32;
-const FEWEST_DISTINCT_CHARACTERS: usize = 6;
+
 
 /// Says who may use an [`Admin`], and what it shows.
 #[must_use]
@@ -145,7 +145,7 @@ impl Builder {
         }
         let mut seen = HashSet::new();
         for (token, _) in tokens {
-            if !is_strong(token) {
+            if !is_strong_token(token) {
                 return Err(BuildError::WeakToken);
             }
             if !seen.insert(token) {
@@ -171,11 +171,7 @@ impl Builder {
     }
 }
 
-fn is_strong(token: &str) -> bool {
-    token.len() >= SHORTEST_TOKEN
-        && token.bytes().all(|byte| byte.is_ascii_graphic())
-        && token.bytes().collect::<HashSet<_>>().len() >= FEWEST_DISTINCT_CHARACTERS
-}
+
 
 /// Hides the tokens.
 impl fmt::Debug for Builder {

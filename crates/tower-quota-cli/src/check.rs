@@ -28,6 +28,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
     for exemption in &settings.exemptions {
         writeln!(text, "{}\n", describe::exemption(exemption))?;
     }
+    if let Some(jwt) = &settings.jwt {
+        let needs = printable(&describe::words::tokens(jwt));
+        writeln!(text, "A token's claims count until it expires, if it has {needs}.\n")?;
+    }
     if let Some(path) = settings.file.path() {
         let what =
             if settings.redis.is_some() { "The spending of `local` policies" } else { "Spending" };

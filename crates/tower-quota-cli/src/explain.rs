@@ -1,14 +1,15 @@
 use std::fmt::Write;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use axum::extract::OriginalUri;
 use futures_util::FutureExt;
+use http::header::AUTHORIZATION;
 use http::{HeaderName, HeaderValue, Method, Request, Response, Uri};
 use tower_quota::store::{Answer, KeyPart};
 use tower_quota::{
-    Algorithm, Explanation, Identity, Key, Limiter, ManualClock, Mode, Policy, Refusal, Settings,
+    Algorithm, Explanation, Identity, Key, Limiter, ManualClock, Mode, Policy, Refusal, Secret, Settings,
     Skip, Source,
 };
 use tower_quota_describe::words;
@@ -35,7 +36,7 @@ pub(crate) struct Arguments {
     /// The address of the peer, which may be a proxy
     #[arg(long, default_value = "192.0.2.1", value_name = "ADDR")]
     ip: IpAddr,
-    /// A value of the app's `Identity` extension
+    /// A value of the app's `Identity` extension, or of a claim in place of a token
     #[arg(long = "identity", value_name = "NAME=VALUE", value_parser = pair)]
     identities: Vec<(String, String)>,
 }
@@ -55,12 +56,23 @@ fn header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
-    let settings = load::offline(&arguments.file)?;
+    let written = load::offline(&arguments.file)?;
+    let token = token(arguments, &written)?;
+    let (settings, clock) = match token {
+        // A token is valid only for a while.
+        Some(_) => (load::partly_online(&arguments.file)?, ManualClock::at(SystemTime::now())),
+        None => (load::with_stated_claims(written), ManualClock::new()),
+    };
     let request = request(arguments, &settings)?;
-    let clock = ManualClock::new();
     let limiter = load::in_memory(settings.clone())?.clock(clock.clone()).build();
-
     let mut text = String::new();
+    if let Some(token) = token {
+        let runtime = tokio::runtime::Builder::new_current_thread().build()?;
+        match runtime.block_on(limiter.verify_token(token)) {
+            Ok(()) => writeln!(text, "The token is valid.\n")?,
+            Err(cause) => writeln!(text, "The token's claims are absent, because {cause}.\n")?,
+        }
+    }
     for (policy, explanation) in settings.policies.iter().zip(limiter.explain(&request)) {
         let verdict = explanation.map_or_else(
             |skip| skipped(policy, &skip),
@@ -81,6 +93,23 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
         )?;
     }
     Ok(text.into())
+}
+
+/// The request's bearer token, if the file verifies tokens.
+fn token<'a>(arguments: &'a Arguments, settings: &Settings) -> Result<Option<&'a str>, Error> {
+    let bearer = |(name, value): &'a (HeaderName, HeaderValue)| {
+        let (scheme, token) = value.to_str().ok()?.split_once(' ')?;
+        (name == AUTHORIZATION && scheme.eq_ignore_ascii_case("bearer")).then(|| token.trim())
+    };
+    let (Some(jwt), Some(token)) = (&settings.jwt, arguments.headers.iter().find_map(bearer)) else {
+        return Ok(None);
+    };
+    match jwt.secret.as_ref().and_then(Secret::variable) {
+        Some(name) if std::env::var(name).is_err() => {
+            Err(format!("set {name} to have the token verified, or give its claims with --identity in its place").into())
+        }
+        _ => Ok(Some(token)),
+    }
 }
 
 fn request(arguments: &Arguments, settings: &Settings) -> Result<Request<()>, Error> {

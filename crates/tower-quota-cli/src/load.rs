@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use tower_quota::{ConfigError, Limiter, LimiterBuilder, Settings};
+use tower_quota::{ConfigError, Limiter, LimiterBuilder, Missing, Policies, Settings, Source};
 
 use crate::Error;
 
 /// The commands that never connect need none of the variables that only the server has.
 fn placeholder(_: &str) -> Option<String> {
-    Some("rediss://unused.invalid".to_owned())
+    Some("rediss://long-enough-for-a-secret.invalid".to_owned())
 }
 
 /// For the commands that simulate or describe a file, which need not say where spending is kept.
@@ -28,6 +28,12 @@ pub(crate) fn for_check(path: &Path) -> Result<Settings, Error> {
     Ok(Settings::check_file(path, placeholder).map_err(|error| with_line(&error))?)
 }
 
+/// With the variables that are set, and the placeholder for any other.
+pub(crate) fn partly_online(path: &Path) -> Result<Settings, Error> {
+    let env = |name: &str| std::env::var(name).ok().or_else(|| placeholder(name));
+    Ok(Settings::read_file(path, env).map_err(|error| with_line(&error))?)
+}
+
 pub(crate) fn online(path: &Path) -> Result<Settings, Error> {
     Ok(Settings::read_file(path, |name| std::env::var(name).ok())
         .map_err(|error| with_line(&error))?)
@@ -38,6 +44,29 @@ pub(crate) fn in_memory(mut settings: Settings) -> Result<LimiterBuilder, Error>
     settings.redis = None;
     settings.policies.iter_mut().for_each(|policy| policy.lease = false);
     Ok(Limiter::builder(settings.no_file().build()?))
+}
+
+/// For a server. It opens the store file.
+pub(crate) fn for_serving(path: &Path) -> Result<Policies, Error> {
+    Ok(Policies::from_file(path).map_err(|error| with_line(&error))?)
+}
+
+/// The same settings with no keys to load, where each claim is stated as an `extension` identity is.
+pub(crate) fn with_stated_claims(mut settings: Settings) -> Settings {
+    let written = settings.clone();
+    let is_claim = |name: &str| matches!(written.source(name), Some(Source::Jwt(_)));
+    for policy in &mut settings.policies {
+        let uses_claim = policy.names().any(is_claim);
+        policy.before_auth &= !uses_claim;
+        if policy.key.iter().any(|part| is_claim(part.name())) {
+            policy.missing.get_or_insert(Missing::Ip);
+        }
+    }
+    for (_, source) in settings.identities.iter_mut().filter(|(name, _)| is_claim(name)) {
+        *source = Source::Extension;
+    }
+    settings.jwt = None;
+    settings
 }
 
 fn with_line(error: &ConfigError) -> String {

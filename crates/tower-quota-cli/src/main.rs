@@ -14,6 +14,7 @@ mod load;
 mod log;
 mod remote;
 mod replay;
+mod serve;
 mod sorter;
 mod support;
 mod switches;
@@ -57,6 +58,8 @@ enum Command {
     Diff(diff::Arguments),
     /// Print the JSON Schema of the policy file, for editors
     Schema,
+    /// Decide requests over HTTP, for apps in any language and for proxies
+    Serve(serve::Arguments),
     /// Show where one caller stands under every policy, the refusing ones first
     Why(why::Arguments),
     /// Show what one caller has used and has left
@@ -100,6 +103,7 @@ fn run(command: Command) -> Result<Output, Error> {
         Command::Docs(arguments) => docs::run(&arguments),
         Command::Diff(arguments) => diff::run(&arguments),
         Command::Schema => Ok(format!("{:#}\n", tower_quota::Settings::schema()).into()),
+        Command::Serve(arguments) => serve::run(&arguments),
         Command::Why(arguments) => why::run(&arguments),
         Command::Unblock(arguments) => support::unblock(&arguments),
         Command::Mode(arguments) => switches::mode(&arguments),

@@ -26,14 +26,18 @@ fn chosen_part<'a>(policy: &'a Policy, settings: &Settings) -> Option<&'a str> {
         .key
         .iter()
         .map(Key::name)
-        .find(|name| settings.source(name).is_some_and(|source| *source != Source::Extension))
+        .find(|name| settings.source(name).is_some_and(Source::can_be_forged))
+}
+
+fn is_vouched_for(part: &Key, settings: &Settings) -> bool {
+    settings.source(part.name()).is_some_and(|source| !source.can_be_forged())
 }
 
 fn chosen_key(policy: &Policy, settings: &Settings) -> Option<String> {
     let part = chosen_part(policy, settings)?;
     let guards = |other: &Policy| {
         let bound = other.key.iter().any(|part| {
-            *part == Key::Ip || settings.source(part.name()) == Some(&Source::Extension)
+            *part == Key::Ip || is_vouched_for(part, settings)
         });
         bound
             && other.mode == Mode::Enforce
@@ -51,7 +55,7 @@ fn chosen_key(policy: &Policy, settings: &Settings) -> Option<String> {
 fn chosen_plan(policy: &Policy, settings: &Settings) -> Option<String> {
     let source = settings
         .source("plan")
-        .filter(|source| **source != Source::Extension && !policy.plans.is_empty())?;
+        .filter(|source| source.can_be_forged() && !policy.plans.is_empty())?;
     Some(format!(
         "the plan is read from `{source}`, so a caller can pick its own unless a gateway overwrites it; use `extension`"
     ))
@@ -146,7 +150,7 @@ fn nameless(policy: &Policy, settings: &Settings) -> Option<String> {
         && policy.key != [Key::Global]
         && (policy.is_metered() || !policy.thresholds.is_empty());
     let is_app_given = |part: &&Key| {
-        **part == Key::Manual || settings.source(part.name()) == Some(&Source::Extension)
+        **part == Key::Manual || is_vouched_for(part, settings)
     };
     let part = policy.key.iter().find(is_app_given).filter(|_| is_nameless)?;
     Some(format!(

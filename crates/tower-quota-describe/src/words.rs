@@ -297,3 +297,21 @@ pub fn headers(dialect: Dialect) -> Vec<(&'static str, &'static str)> {
         ],
     }
 }
+
+/// What a bearer token needs for its claims to count.
+pub fn tokens(jwt: &tower_quota::Jwt) -> String {
+    let keys = match (&jwt.jwks_file, &jwt.jwks_url) {
+        (Some(path), _) => format!("a key in {}", path.display()),
+        (None, Some(url)) => format!("a key from {url}"),
+        (None, None) => match jwt.secret.as_ref().and_then(|secret| secret.variable()) {
+            Some(variable) => format!("the secret in {variable}"),
+            None => "a secret".to_owned(),
+        },
+    };
+    let algorithm = jwt.algorithm.as_ref().map(|name| format!(" with {name}")).unwrap_or_default();
+    let claims = [("issuer", &jwt.issuer), ("audience", &jwt.audience)]
+        .into_iter()
+        .filter(|(_, values)| !values.is_empty())
+        .map(|(claim, values)| format!("the {claim} {}", list(values, "or")));
+    list(std::iter::once(format!("a signature by {keys}{algorithm}")).chain(claims), "and")
+}

@@ -34,6 +34,7 @@
 //! | `timezones` | no | A copy of the time zone database, for a machine that has none |
 //! | `watch` | no | `Limiter::watch` |
 //! | `metrics` | no | Counters and gauges through the `metrics` crate |
+//! | `jwt` | no | `[jwt]`: identities from the claims of verified bearer tokens |
 //! | `tonic` | no | tonic's peer address, and `tonic::Status` from a [`Refusal`] |
 //!
 //! It needs Rust 1.88. Because of their dependencies, `yaml` and `file` need 1.89, and `watch` 1.91.
@@ -43,6 +44,7 @@
 mod config;
 mod events;
 mod extension;
+mod jwt;
 mod limiter;
 mod matching;
 mod middleware;
@@ -70,15 +72,18 @@ pub mod store {
 pub mod internal {
     pub use crate::config::file::read_file_as_if_in;
     pub use crate::config::{FileAspect, PolicyAspect};
+    pub use crate::syntax::guard::{is_fixed_host, is_strong_token};
 }
 
 pub use config::file::Format;
 pub use config::{
-    Allowance, Case, ClientIp, Condition, ConfigError, Exemption, Key, Missing, Mode, Overrides,
-    Policy, Settings, Source, StoreFile,
+    Allowance, Case, ClientIp, Condition, ConfigError, Exemption, Jwt, Key, Missing, Mode, Overrides,
+    Policy, Secret, Settings, Source, StoreFile,
 };
 pub use events::{Event, EventKind};
 pub use extension::{Decision, Identity, PublicPath, RunningCost, Standing};
+#[cfg(feature = "jwt")]
+pub use jwt::TokenError;
 #[cfg(feature = "watch")]
 pub use limiter::Watch;
 pub use limiter::{Limiter, LimiterBuilder, LimiterError, Permit};

@@ -7,7 +7,8 @@ use std::ffi::OsString;
 
 use clap::{Arg, CommandFactory, FromArgMatches};
 
-use self::client::{Client, TOKEN_VARIABLE};
+use self::client::Client;
+pub(crate) use self::client::TOKEN_VARIABLE;
 use crate::{Command, Error, Output};
 
 const VERBS: [&str; 11] = [

@@ -81,8 +81,8 @@ fn simulated(settings: &Settings, left_out: &LeftOut, feed: &Feed) -> Settings {
     let mut simulated = settings.clone().headers([]);
     simulated.policies.retain(|policy| !left_out.contains_key(&policy.name));
     for policy in &mut simulated.policies {
-        // Lists of callers and events change no decision.
-        (policy.label, policy.thresholds) = (Vec::new(), Vec::new());
+        // Lists of callers, events and the order of layers change no decision.
+        (policy.label, policy.thresholds, policy.before_auth) = (Vec::new(), Vec::new(), false);
         // A line without the app's own identity was turned away before the limiter.
         let sources: Vec<_> =
             policy.key.iter().filter_map(|part| settings.source(part.name())).collect();
@@ -102,15 +102,10 @@ fn simulated(settings: &Settings, left_out: &LeftOut, feed: &Feed) -> Settings {
             *source = Source::Extension;
         }
     }
-    simulated
+    load::with_stated_claims(simulated)
 }
 
-/// The names in its key and its conditions, and that of the plan.
-fn names(policy: &Policy) -> impl Iterator<Item = &str> {
-    let conditions = policy.conditions().map(|(name, _)| name.as_str());
-    let plan = (!policy.plans.is_empty()).then_some("plan");
-    policy.key.iter().map(Key::name).chain(conditions).chain(plan)
-}
+
 
 fn is_in_target(source: &Source) -> bool {
     matches!(source, Source::Query(_) | Source::Path(_))
@@ -123,7 +118,7 @@ fn own_needs(policy: &Policy, settings: &Settings) -> Parts {
         .chain(priorities)
         .chain([(&policy.methods, &policy.paths)])
         .map(|(methods, paths)| Parts::of(false, !methods.is_empty(), !paths.is_empty()));
-    let values = names(policy).map(|name| {
+    let values = policy.names().map(|name| {
         let (key, source) = (Key::from(name), settings.source(name));
         Parts::of(
             key == Key::Ip,
@@ -161,7 +156,7 @@ fn lack(policy: &Policy, settings: &Settings, feed: &Feed, logs: &Summary) -> Op
         "it goes by how the live service responds to its limit, which no log shows".to_owned()
     } else if policy.key == [Key::Manual] {
         "its key comes from a handler".to_owned()
-    } else if let Some(name) = names(policy).find(unfed) {
+    } else if let Some(name) = policy.names().find(unfed) {
         absent(name, name)
     } else if let Some((_, word, field)) = lacking(own_needs(policy, settings)) {
         absent(word, field)

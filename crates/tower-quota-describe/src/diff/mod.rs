@@ -59,6 +59,13 @@ pub fn changes(old: &Settings, new: &Settings) -> Vec<Change> {
                     compare(&format!("the source of {name}"), &source);
                 }
             }
+            FileAspect::Tokens => {
+                // Adding or dropping [jwt] shows in the identities and the policies that go with it.
+                if let (Some(before), Some(after)) = (&old.jwt, &new.jwt) {
+                    let is_breaking = aspect.breaks(old, new, false);
+                    changes.compare("what makes a token valid", [before, after].map(words::tokens), is_breaking);
+                }
+            }
             FileAspect::Proxies => {
                 compare("the client's address", &|file| address(&file.client_ip))
             }

@@ -37,7 +37,7 @@ aspects! {
     }
 
     /// What can change about the rest of a file.
-    FileAspect { Policies, Exemptions, Identities, Proxies, Ipv6Prefix, Dialects, ProblemType, MaxKeys, Store, }
+    FileAspect { Policies, Exemptions, Identities, Tokens, Proxies, Ipv6Prefix, Dialects, ProblemType, MaxKeys, Store, }
 }
 
 impl PolicyAspect {
@@ -52,6 +52,7 @@ impl FileAspect {
     pub fn breaks(self, old: &Settings, new: &Settings, is_tighter: bool) -> bool {
         breaks(self, Some((old, new)), is_tighter)
             || breaks(self, Some((&old.client_ip, &new.client_ip)), is_tighter)
+            || breaks(self, old.jwt.as_ref().zip(new.jwt.as_ref()), is_tighter)
             || breaks::<Exemption>(self, None, is_tighter)
             || breaks::<Redis>(self, None, is_tighter)
             || breaks::<Sentinel>(self, None, is_tighter)

@@ -8,7 +8,7 @@ use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
 
 use super::allowance::Allowance;
 use super::definition::{Mode, Policy};
-use super::key::{Condition, Key, ranges_in};
+use super::key::{Condition, Key, PLAN, ranges_in};
 use super::requests::ClientIp;
 use super::settings::Settings;
 use crate::syntax::spelling::any_case;
@@ -156,6 +156,13 @@ impl Policy {
     pub fn conditions(&self) -> impl Iterator<Item = &(String, Condition)> {
         let costs = self.costs.iter().flat_map(|case| &case.when);
         self.when.iter().chain(costs).chain(self.priorities.iter().flat_map(|case| &case.when))
+    }
+
+    /// The names in its key and its conditions, and that of the plan if it has plans.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let conditions = self.conditions().map(|(name, _)| name.as_str());
+        let plan = (!self.plans.is_empty()).then_some(PLAN);
+        self.key.iter().map(Key::name).chain(conditions).chain(plan)
     }
 
     /// What a store is told of it. Two policies share their spending if their rules have one

@@ -55,7 +55,7 @@ impl From<&str> for Key {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Source {
-    /// The [`Identity`](crate::Identity) set by the app: the only source that a caller cannot forge.
+    /// The [`Identity`](crate::Identity) set by the app.
     Extension,
     /// The token of `Authorization: Bearer`.
     Bearer,
@@ -69,6 +69,16 @@ pub enum Source {
     Path(String),
     /// The host, in lower case and without its port.
     Host,
+    /// A claim of the bearer token, if [`Settings::jwt`](crate::Settings::jwt) verifies it. A dot leads into an
+    /// object, as in `org.id`.
+    Jwt(String),
+}
+
+impl Source {
+    /// Whether a caller can send any value that it likes.
+    pub fn can_be_forged(&self) -> bool {
+        !matches!(self, Self::Extension | Self::Jwt(_))
+    }
 }
 
 /// Writes it as a policy file would.
@@ -81,6 +91,7 @@ impl fmt::Display for Source {
             Self::Header(name) => write!(f, "header:{name}"),
             Self::Cookie(name) => write!(f, "cookie:{name}"),
             Self::Query(name) => write!(f, "query:{name}"),
+            Self::Jwt(claim) => write!(f, "jwt:{claim}"),
             Self::Path(name) => write!(f, "path:{name}"),
         }
     }

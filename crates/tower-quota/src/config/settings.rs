@@ -12,6 +12,7 @@ use super::aspect::FileAspect;
 use super::definition::Policy;
 use super::file::field::{Field, Read};
 use super::file::node::Node;
+use super::jwt::Jwt;
 use super::key::Source;
 use super::kind::{Count, Custom, Keyword, Kind, List, Nested, Optional, TEXT};
 use super::redis::{self, RedisConfig};
@@ -60,6 +61,13 @@ settings! {
             about: "The source of each name that keys and conditions use.",
             diff: (Identities, Never),
             builder: [identity(name: impl Into<String>, source: Source) += (name.into(), source)];
+
+        /// How bearer tokens are verified, for identities that are read from their claims.
+        jwt: Option<Jwt> = None,
+            kind: Optional(Nested),
+            about: "How bearer tokens are verified, for identities that are read from their claims.",
+            diff: (Tokens, Never),
+            builder: [jwt(jwt: Jwt) = Some(jwt)];
 
         /// How the client's address is found; it is the peer's by default.
         client_ip: ClientIp = ClientIp::default(),

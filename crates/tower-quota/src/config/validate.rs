@@ -5,6 +5,7 @@ use tower_quota_core::{Micros, Period};
 use tower_quota_wire::Dialects;
 
 use super::error::{ConfigError, Place};
+use super::jwt::check_jwt;
 use super::key::{Key, Source};
 use super::kind::NAME_RULE;
 use super::requests::{ClientIp, Exemption};
@@ -25,6 +26,7 @@ impl Settings {
         unmap(&mut self.client_ip.trusted_proxies);
         check_client_ip(&self.client_ip)?;
         check_identities(&self.identities)?;
+        check_jwt(&self)?;
 
         let list = Place::top("policy");
         Place::default().require(
@@ -117,7 +119,7 @@ fn check_identities(identities: &[(String, Source)]) -> Result<(), ConfigError> 
             !identities[..index].iter().any(|(earlier, _)| word::same(earlier, name)),
             "this identity is declared twice; it can have only one source",
         )?;
-        if let Source::Cookie(name) | Source::Query(name) | Source::Path(name) = source {
+        if let Source::Cookie(name) | Source::Query(name) | Source::Path(name) | Source::Jwt(name) = source {
             place.require(
                 !name.is_empty() && !name.contains(|c: char| c.is_whitespace() || c.is_control()),
                 "write one name after the colon, like \"query:api_key\"",

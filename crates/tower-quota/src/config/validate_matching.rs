@@ -63,10 +63,7 @@ pub(super) fn check_key(
 
 /// Before authentication, the app has set no identity.
 pub(super) fn check_before_auth(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
-    let conditions = policy.conditions().map(|(name, _)| &**name);
-    let plan = Some(PLAN).filter(|_| !policy.plans.is_empty());
-    let mut used = policy.key.iter().map(Key::name).chain(conditions).chain(plan);
-    match used.find(|name| settings.source(name) == Some(&Source::Extension)) {
+    match policy.names().find(|name| settings.source(name) == Some(&Source::Extension)) {
         Some(name) if policy.before_auth => Err(place.setting("before_auth").error(format_args!(
             "{} is an `extension` identity, which only authentication gives; go by the address or a header, or drop this setting",
             quote(name)
@@ -180,10 +177,10 @@ pub(super) fn check_priorities(
         check_case(case, settings, patterns, &place.item(index), "drop it")?;
         for (name, _) in case.when.iter().filter(|_| case.value > Priority::Low) {
             if let Some(source) =
-                settings.source(name).filter(|source| **source != Source::Extension)
+                settings.source(name).filter(|source| source.can_be_forged())
             {
                 return Err(place.item(index).setting("when").setting(name).error(format_args!(
-                    "this is read from `{source}`, so a caller could raise its own priority; use an `extension` identity"
+                    "this is read from `{source}`, so a caller could raise its own priority; use an `extension` or `jwt` identity"
                 )));
             }
         }

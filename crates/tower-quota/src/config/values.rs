@@ -79,7 +79,7 @@ pub(super) const STATUSES: Custom<RangeInclusive<u16>> = Custom {
 };
 pub(super) const IDENTITIES: Custom<Vec<(String, Source)>> = Custom {
     schema: || {
-        let source = json!({ "type": "string", "pattern": "^(extension|bearer|host|(header|cookie|query|path):.+)$" });
+        let source = json!({ "type": "string", "pattern": "^(extension|bearer|host|(header|cookie|query|path|jwt):.+)$" });
         json!({ "type": "object", "additionalProperties": source })
     },
     ..Custom::text(|field| Ok(field.map(Place::setting, source)?.into_iter().collect()))
@@ -178,7 +178,8 @@ fn source(field: &Field<'_>) -> Read<Source> {
             ("cookie", Some(name)) => Source::Cookie(name.to_owned()),
             ("query", Some(name)) => Source::Query(name.to_owned()),
             ("path", Some(name)) => Source::Path(name.to_owned()),
-            _ => return Err("use one of: extension, bearer, host, header:NAME, cookie:NAME, query:NAME, path:PARAM"),
+            ("jwt", Some(claim)) => Source::Jwt(claim.to_owned()),
+            _ => return Err("use one of: extension, bearer, host, header:NAME, cookie:NAME, query:NAME, path:PARAM, jwt:CLAIM"),
         })
     })
 }

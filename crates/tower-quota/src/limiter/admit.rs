@@ -33,6 +33,14 @@ impl Limiter {
     #[inline(always)]
     pub(crate) fn decide(&self, head: &Head<'_>, asker: Asker<'_>) -> Answer<Decided> {
         let state = RequestState::new(self, Some(head.extensions), asker);
+        if cfg!(feature = "jwt") && state.compiled.verifier.is_some() {
+            return self.decide_with_token(state, head, asker, true);
+        }
+        self.decide_in(state, head, asker)
+    }
+
+    #[inline(always)]
+    pub(super) fn decide_in(&self, state: Unannounced, head: &Head<'_>, asker: Asker<'_>) -> Answer<Decided> {
         let is_observed = self.open_observer().is_some();
         if is_observed || state.may_be_adjusted() {
             return match is_observed {

@@ -9,6 +9,7 @@ use tower_quota_core::{
 
 use crate::config::{Mode, Policy};
 use crate::events::{Delivery, EventHook, Events};
+use crate::jwt::{KeptKeys, Verifier};
 use crate::matching::{GrpcMethods, Matcher, Needs};
 use crate::observer::{Observers, OpenObserver};
 use crate::orders::{Orders, Switches};
@@ -34,6 +35,7 @@ pub(crate) struct Shared {
     pub(super) refund_queues: Arc<RefundQueues>,
     grpc_methods: Arc<GrpcMethods>,
     shedders: Shedders,
+    token_keys: KeptKeys,
     pub(super) open_observer: OnceLock<OpenObserver>,
     pub(super) telemetry: Telemetry,
     pub(super) body_hook: Arc<BodyHookSlot>,
@@ -59,6 +61,7 @@ impl Shared {
             refund_queues: Arc::default(),
             grpc_methods: Arc::default(),
             shedders: Shedders::default(),
+            token_keys: KeptKeys::default(),
             open_observer: OnceLock::new(),
             telemetry: Telemetry::new(may_be_remote),
             body_hook: Arc::default(),
@@ -82,6 +85,7 @@ pub(crate) struct Compiled {
     pub(super) events: Arc<Events>,
     pub(crate) shedding: Option<Arc<Shedding>>,
     pub(super) observers: Observers,
+    pub(super) verifier: Option<Box<Verifier>>,
     pub(crate) shared: Arc<Shared>,
 }
 
@@ -122,6 +126,7 @@ impl Compiled {
             has_queues,
             has_dropped_policies: false,
             observers: Observers::default(),
+            verifier: Verifier::open(settings, &shared.token_keys, &shared.clock).map(Box::new),
             matcher: Matcher::new(
                 settings,
                 &policies,

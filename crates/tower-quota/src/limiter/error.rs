@@ -22,6 +22,9 @@ pub enum LimiterError {
         "a change to `store.file`, or to `store.redis` other than `on_failure`, needs a restart"
     )]
     StoreChanged,
+    /// The policies do not meet what [`Limiter::require`](crate::Limiter::require) was given. The text says why.
+    #[error("{0}")]
+    Unfit(String),
     /// `only` was given no name, so its layer would do nothing.
     #[error("`only` needs the name of at least one policy")]
     EmptySubset,

@@ -6,6 +6,7 @@ mod acquire;
 mod admit;
 mod checks;
 mod compiled;
+mod elsewhere;
 mod error;
 mod explain;
 mod in_force;
@@ -22,6 +23,7 @@ mod trailers;
 mod under_orders;
 #[cfg(feature = "watch")]
 mod watch;
+mod with_token;
 
 use std::any::Any;
 use std::fmt;

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use super::{Compiled, Limiter, LimiterError};
-use crate::config::{Key, Policy};
+use crate::config::{Key, Policy, Settings};
 use crate::lock;
 use crate::policies::{ActivePolicy, NameHash, Policies};
 
@@ -31,7 +31,10 @@ pub(super) struct Named {
     /// The manual policies that reloads have dropped before any handler used them, each with the last
     /// version that had it.
     dropped: Vec<(String, Arc<Compiled>)>,
+    requirements: Vec<Requirement>,
 }
+
+type Requirement = Box<dyn Fn(&Settings) -> Result<(), String> + Send>;
 
 impl Limiter {
     /// Replaces the policies. Each request sees the old ones or the new ones, never a mix, and a
@@ -44,6 +47,7 @@ impl Limiter {
         let (mut named, old) = (lock(&self.0.named), self.compiled());
         let attempt = self.0.shared.telemetry.reloading();
         let (before, after) = (old.source.settings(), policies.settings());
+        named.requirements.iter().try_for_each(|check| check(after)).map_err(LimiterError::Unfit)?;
         named.subsets.retain(|subset| subset.strong_count() > 0);
         for subset in named.subsets.iter().filter_map(Weak::upgrade) {
             if let Some(lost) = subset.names.iter().find(|name| after.find(name).is_none()) {
@@ -81,6 +85,18 @@ impl Limiter {
         }
         attempt.applied(after);
         self.install(old.reloaded(policies), &named);
+        Ok(())
+    }
+
+    /// Holds the policies in force, and those of every later reload, to a rule of the app's own. `check` says why
+    /// settings do not meet it. It must not call the limiter.
+    pub fn require(
+        &self,
+        check: impl Fn(&Settings) -> Result<(), String> + Send + 'static,
+    ) -> Result<(), LimiterError> {
+        let mut named = lock(&self.0.named);
+        check(self.compiled().source.settings()).map_err(LimiterError::Unfit)?;
+        named.requirements.push(Box::new(check));
         Ok(())
     }
 

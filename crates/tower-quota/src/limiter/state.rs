@@ -27,6 +27,31 @@ pub(crate) enum Asker<'a> {
     Handler,
 }
 
+/// A copy, for a request that has to wait before it is matched.
+pub(super) enum OwnedAsker {
+    Layer,
+    Only(Arc<Subset>),
+    Handler,
+}
+
+impl OwnedAsker {
+    pub(super) fn new(asker: Asker<'_>) -> Self {
+        match asker {
+            Asker::Layer => Self::Layer,
+            Asker::Only(subset) => Self::Only(Arc::clone(subset)),
+            Asker::Handler => Self::Handler,
+        }
+    }
+
+    pub(super) fn get(&self) -> Asker<'_> {
+        match self {
+            Self::Layer => Asker::Layer,
+            Self::Only(subset) => Asker::Only(subset),
+            Self::Handler => Asker::Handler,
+        }
+    }
+}
+
 /// A request's state while it is filled in, already at the place where it will be shared.
 pub(super) type Unannounced = UniqueArc<RequestState>;
 pub(super) type Announced = triomphe::Arc<RequestState>;

@@ -1,14 +1,14 @@
 //! A request that may meet orders: it waits for them if they are not known, goes
 //! by the modes as they are switched, and refuses a caller who is banned everywhere.
 
-use std::sync::Arc;
+
 
 use tower_quota_core::Answer;
 
 use super::Limiter;
 use super::admit::{Decided, ask, resolved};
 use super::in_force::Handle;
-use super::state::{Asker, RequestState, Unannounced};
+use super::state::{Asker, OwnedAsker, RequestState, Unannounced};
 use crate::matching::{Caller, Head, OwnedHead, Selection};
 
 impl Limiter {
@@ -46,18 +46,12 @@ impl Limiter {
         head: OwnedHead,
         asker: Asker<'_>,
     ) -> Answer<Decided> {
-        let only = if let Asker::Only(subset) = asker { Some(Arc::clone(subset)) } else { None };
-        let limiter = self.clone();
+        let (limiter, asker) = (self.clone(), OwnedAsker::new(asker));
         Answer::Pending(Box::pin(async move {
             state.load_orders().await;
             state.selection = Selection::new();
-            let usual = if state.in_handler { Asker::Handler } else { Asker::Layer };
-            let decided = limiter.decide_under_orders(
-                state,
-                &head.head(),
-                only.as_ref().map_or(usual, Asker::Only),
-            );
-            resolved(decided).await
+            let decided = limiter.decide_under_orders(state, &head.head(), asker.get());
+resolved(decided).await
         }))
     }
 

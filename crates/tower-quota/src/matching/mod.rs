@@ -13,6 +13,7 @@ mod select;
 mod selection;
 mod selector;
 mod skip;
+mod tokens;
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;

@@ -56,6 +56,9 @@ pub enum Fault {
     WrongBillingDay(u8),
     /// A handler named one policy twice in one check.
     PolicyTwice,
+    /// The policy needs a claim, and the client has sent so many bad signatures this second that its new token
+    /// has not been verified.
+    BadTokens,
 }
 
 /// Why a caller is refused whatever it has spent.
@@ -76,6 +79,7 @@ impl fmt::Display for Fault {
         match self {
             Self::IdentityMissing(name) => write!(f, "The request has no {name}."),
             Self::IdentityAmbiguous(name) => write!(f, "The request has more than one {name}."),
+            Self::BadTokens => f.write_str("Too many tokens with a bad signature have come from this address."),
             Self::NoAddress => f.write_str(
                 "the policy needs the client's address; with axum, serve \
                  `app.into_make_service_with_connect_info::<SocketAddr>()`; with tonic, turn on the `tonic` \

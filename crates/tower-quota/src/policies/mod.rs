@@ -10,7 +10,7 @@ use tower_quota_wire::Dialects;
 
 pub(crate) use self::active::{ActivePolicy, NameHash};
 use self::storage::{Role, Storage};
-use crate::config::{ConfigError, Settings};
+use crate::config::{ConfigError, Place, Settings};
 
 /// A validated set of policies, from a file, from text, from serde or from [`Policies::builder`].
 #[derive(Clone, Debug, PartialEq)]
@@ -40,6 +40,10 @@ impl Settings {
     /// is one.
     pub fn build(self) -> Result<Policies, ConfigError> {
         let settings = self.check()?;
+        if let Some(jwt) = &settings.jwt {
+            let place = Place::top("jwt").setting("jwks_file");
+            crate::jwt::check_key_file(jwt).map_err(|cause| place.error(cause))?;
+        }
         let storage = Storage::open(&settings, Role::Server)?;
         Ok(Policies { settings: Arc::new(settings), storage })
     }

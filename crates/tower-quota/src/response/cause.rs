@@ -110,7 +110,7 @@ impl Responder {
         }
         // How to fix a misconfiguration is for the server's log, not for callers.
         let detail = match fault_terms(&fault).0 {
-            StatusCode::BAD_REQUEST => fault.to_string(),
+            status if status.is_client_error() => fault.to_string(),
             _ => {
                 "The rate limiter is misconfigured. The server's log says how to fix it.".to_owned()
             }
@@ -166,6 +166,7 @@ pub(super) fn fault_terms(fault: &Fault) -> (StatusCode, &'static str) {
     match fault {
         Fault::IdentityMissing(_) => (StatusCode::BAD_REQUEST, "identity-missing"),
         Fault::IdentityAmbiguous(_) => (StatusCode::BAD_REQUEST, "identity-ambiguous"),
+        Fault::BadTokens => (StatusCode::TOO_MANY_REQUESTS, "bad-tokens"),
         _ => (StatusCode::INTERNAL_SERVER_ERROR, "limiter-misconfigured"),
     }
 }

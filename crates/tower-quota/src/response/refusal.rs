@@ -15,7 +15,7 @@ use super::cause::{
 use super::headers::{NO_STORE, write_retry_after};
 use super::ready::ReadyRefusal;
 use super::{BodyHook, Responder};
-use crate::matching::{Banned, EVERYWHERE, Forbidden, Head};
+use crate::matching::{Banned, EVERYWHERE, Fault, Forbidden, Head};
 
 /// Why a request was refused.
 ///
@@ -273,7 +273,7 @@ impl Refusal {
     pub(crate) fn wait(&self) -> Option<Micros> {
         match &self.0.cause {
             Cause::Verdicts { verdict, .. } => wait(*verdict),
-            Cause::Unavailable { .. } => Some(Micros::SECOND),
+            Cause::Unavailable { .. } | Cause::Fault { fault: Fault::BadTokens, .. } => Some(Micros::SECOND),
             Cause::Overloaded { wait, .. } => Some(*wait),
             Cause::Forbidden { .. } | Cause::BannedEverywhere(_) | Cause::Fault { .. } => None,
         }

@@ -1,6 +1,7 @@
 //! How addresses, paths, patterns and words are written. Files and requests are read by the same rules.
 
 pub(crate) mod address;
+pub(crate) mod guard;
 pub(crate) mod path;
 pub(crate) mod pattern;
 pub(crate) mod spelling;

@@ -14,8 +14,8 @@ use super::aspect::Breaks::Never;
 use super::aspect::FileAspect;
 use super::file::field::{Field, Read};
 use super::kind::{Custom, Kind, List, Nested, Optional, Span, TEXT};
+use super::secret::VARIABLE;
 use super::table::{self, settings};
-use crate::syntax::word;
 
 settings! {
     #[derive(PartialEq)]
@@ -165,15 +165,6 @@ const SENTINEL: Custom<Sentinel> = Custom {
         field.need("master", "\"mymaster\"").and_then(|_| table::read(field, &[]))
     })
 };
-
-/// The value of the variable that is named, less the line end that a secret's file often has.
-const VARIABLE: Custom<String> = Custom::text(|field| {
-    let name = field.text()?;
-    field.place.require(word::is_name(name), "write the variable's name, like \"REDIS_URL\"")?;
-    let value = (field.surroundings.env)(name)
-        .ok_or_else(|| field.place.error(format_args!("the variable {name} is not set")))?;
-    Ok(value.trim_end_matches(['\r', '\n']).to_owned())
-});
 
 pub(super) fn schema() -> Value {
     table::schema::<Redis>(&[])

@@ -6,6 +6,7 @@ mod proxy_check;
 mod source;
 
 use std::cell::{Cell, OnceCell};
+use std::sync::Arc;
 
 use http::{Extensions, HeaderMap, Method, Request, Uri};
 
@@ -13,6 +14,7 @@ pub(crate) use self::client::{Client, ClientFinder};
 pub(crate) use self::source::Value;
 use super::skip::Fault;
 use crate::extension::{Identity, PublicPath};
+use crate::jwt::Claims;
 use crate::syntax::path::Forms;
 
 /// A request without its body, so that the code which reads it is compiled once.
@@ -24,12 +26,15 @@ pub(crate) struct Head<'a> {
     pub(crate) extensions: &'a Extensions,
     /// The app has changed the URI, so what an axum router has noted of it no longer holds.
     is_rewritten: bool,
+    /// Those of its bearer token, once that is verified.
+    claims: Option<&'a Arc<Claims>>,
 }
 
 /// A copy, for a request that has to wait before it is read.
 pub(crate) struct OwnedHead {
     request: Request<()>,
     is_rewritten: bool,
+    claims: Option<Arc<Claims>>,
 }
 
 impl OwnedHead {
@@ -38,11 +43,11 @@ impl OwnedHead {
         (*request.method_mut(), *request.uri_mut()) = (head.method.clone(), head.uri.clone());
         (*request.headers_mut(), *request.extensions_mut()) =
             (head.headers.clone(), head.extensions.clone());
-        Self { request, is_rewritten: head.is_rewritten }
+        Self { request, is_rewritten: head.is_rewritten, claims: head.claims.cloned() }
     }
 
     pub(crate) fn head(&self) -> Head<'_> {
-        Head { is_rewritten: self.is_rewritten, ..Head::of(&self.request) }
+        Head { is_rewritten: self.is_rewritten, claims: self.claims.as_ref(), ..Head::of(&self.request) }
     }
 }
 
@@ -55,7 +60,12 @@ impl<'a> Head<'a> {
             headers: request.headers(),
             extensions: request.extensions(),
             is_rewritten: false,
+            claims: None,
         }
+    }
+
+    pub(crate) fn with_claims(self, claims: Option<&'a Arc<Claims>>) -> Self {
+        Self { claims, ..self }
     }
 
     /// For a request that the app passes in itself, and may have given another URI.

@@ -6,12 +6,19 @@ use http::header::{AUTHORIZATION, COOKIE, HOST};
 use http::{HeaderName, HeaderValue};
 use percent_encoding::percent_decode;
 
-use super::View;
+use super::{Head, View};
 use crate::config::Source;
 use crate::syntax::pattern::Patterns;
 use crate::syntax::spelling::{extracted, host};
 
 pub(crate) type Value<'a> = Cow<'a, [u8]>;
+
+impl<'a> Head<'a> {
+    pub(crate) fn bearer_tokens(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let lines = self.headers.get_all(AUTHORIZATION).into_iter();
+        lines.map(|line| bearer(line.as_bytes().trim_ascii())).filter(|token| !token.is_empty())
+    }
+}
 
 impl View<'_> {
     /// Shows `visit` each value that the request has for an identity, in order. A value can be empty.
@@ -47,6 +54,10 @@ impl View<'_> {
             Source::Path(parameter) => {
                 let values = patterns.parameter(self.path(), parameter).into_iter().flatten();
                 each(values.map(extracted), visit)
+            }
+            Source::Jwt(claim) => {
+                let values = self.head.claims.into_iter().flat_map(|claims| claims.values(claim));
+                each(values.map(Cow::from), visit)
             }
             Source::Host => {
                 let authority =

@@ -1,0 +1,51 @@
+//! Policies that a layer can apply but this service cannot. They fail the start, and any reload.
+
+use tower_quota::{Key, Missing, Policy, Settings, Source};
+use tower_quota_wire::REQUESTS;
+
+/// Other routers serve `/login.css` from `/login`, so an exemption by suffix alone would cover any route.
+pub(crate) fn for_any_router(settings: &Settings) -> Result<(), String> {
+    let is_by_suffix_alone = |path: &&String| {
+        let (first, last) = (path.split('/').nth(1).unwrap_or_default(), path.rsplit('/').next().unwrap_or_default());
+        first.starts_with('{') && last.contains('{') && !last.ends_with('}')
+    };
+    match settings.exemptions.iter().flat_map(|exemption| &exemption.paths).find(is_by_suffix_alone) {
+        Some(path) => Err(format!(
+            "the exempt path {path:?} could cover any route, since other routers take a suffix for a format; \
+             give it a literal prefix, like \"/static{path}\""
+        )),
+        None => Ok(()),
+    }
+}
+
+/// `only` names the policies that `/auth` applies, unless it is empty. Their modes play no part, since those can be
+/// switched.
+pub(crate) fn for_proxies(settings: &Settings, only: &[String]) -> Result<(), String> {
+    let is_applied = |policy: &&Policy| {
+        policy.key != [Key::Manual] && (only.is_empty() || only.iter().any(|name| name.eq_ignore_ascii_case(&policy.name)))
+    };
+    let unfit = |policy: &Policy| Some(format!("the policy {:?} {}", policy.name, obstacle(policy, settings)?));
+    let unfit: Vec<_> = settings.policies.iter().filter(is_applied).filter_map(unfit).collect();
+    if unfit.is_empty() {
+        return Ok(());
+    }
+    Err(format!("a proxy cannot apply every policy: {}; name those that it should apply with `--only`", unfit.join("; ")))
+}
+
+fn obstacle(policy: &Policy, settings: &Settings) -> Option<String> {
+    let needs_ending = |what: &str| Some(format!("has to know how a request ends, for {what}"));
+    let is_from_app = |name: &&str| settings.source(name) == Some(&Source::Extension);
+    let unit = policy.effective_unit();
+    if policy.effective_algorithm().counts_in_flight() {
+        needs_ending(&format!("`{}`", policy.effective_algorithm()))
+    } else if !policy.count_statuses.is_empty() {
+        needs_ending("`count_statuses`")
+    } else if unit != REQUESTS && policy.costs.is_empty() {
+        needs_ending(&format!("its cost in {unit}, which no `costs` gives"))
+    } else if matches!(policy.missing, None | Some(Missing::Reject)) {
+        let name = policy.key.iter().map(Key::name).find(is_from_app)?;
+        Some(format!("needs the `extension` identity {name:?}, which only an app can give"))
+    } else {
+        None
+    }
+}
