@@ -24,7 +24,7 @@ pub(super) enum Cause {
         policy: usize,
         verdict: Verdict,
         /// Every policy that refused, in file order.
-        violated: SmallVec<[(usize, Option<Shown>); 3]>,
+        violated: SmallVec<[(usize, Option<Shown>); 1]>,
     },
     /// The store is down, and this policy fails closed.
     Unavailable {
@@ -62,7 +62,7 @@ impl Responder {
         // A cost that is too large comes first, since no wait helps; then the longest wait.
         let gravity = |verdict| wait(verdict).map_or((true, Micros::ZERO), |wait| (false, wait));
         let mut gravest = None::<(usize, Verdict)>;
-        let mut violated = SmallVec::<[(usize, _); 3]>::new();
+        let mut violated = SmallVec::<[(usize, _); 1]>::with_capacity(charges.len());
         for (charge, outcome) in charges.iter().zip(outcomes) {
             if self.policy(charge.policy).rule.shadow {
                 report_shadow_verdict(&self.wordings[charge.policy], outcome);
@@ -127,12 +127,26 @@ impl Responder {
     /// `None` under a policy that the file has in shadow mode, which only reports it.
     pub(crate) fn forbidden(self: &Arc<Self>, index: usize, why: Forbidden) -> Option<Refusal> {
         let policy = self.policy(index);
-        if !policy.forbids {
-            report_shadow_refusal(policy, forbidden_words(why).0, None);
+        let reason = self.forbidden_reason(index, why);
+        if !policy.refuses_forbidden(why == Forbidden::Blocked) {
+            report_shadow_refusal(policy, reason, None);
             return None;
         }
-        policy.instruments.refused(forbidden_words(why).0);
+        policy.instruments.refused(reason);
         Some(Refusal::logged(self, Cause::Forbidden { policy: index, why }))
+    }
+
+    /// Whether a 403 is what the policy's own `reason`, `title` and `detail` are for.
+    pub(super) fn has_own_words(&self, policy: usize, why: Forbidden) -> bool {
+        why == Forbidden::Blocked && self.policy(policy).definition.only_blocks()
+    }
+
+    pub(super) fn forbidden_reason(&self, policy: usize, why: Forbidden) -> &str {
+        if self.has_own_words(policy, why) {
+            &self.wordings[policy].reason
+        } else {
+            forbidden_words(why).0
+        }
     }
 
     /// The wait is from one to three seconds, so that those who are shed do not return as one.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
-use http::{HeaderMap, Response, StatusCode};
+use http::{Extensions, HeaderMap, Response, StatusCode};
 use tower_quota_core::{Micros, Verdict};
 use tower_quota_wire::names::FIRST_METHOD;
 use tower_quota_wire::{Grpc, PROBLEM_JSON, Problem, REDUCED_CAPACITY};
@@ -125,6 +125,14 @@ impl Refusal {
         };
         let (wording, violated) = match cause {
             Cause::Fault { detail, .. } => return Problem { detail, ..problem },
+            Cause::Forbidden { policy, why } if responder.has_own_words(*policy, *why) => {
+                let definition = &responder.policy(*policy).definition;
+                return Problem {
+                    title: definition.effective_title(),
+                    detail: definition.effective_detail(),
+                    ..problem
+                };
+            }
             Cause::Forbidden { why, .. } => {
                 return Problem { detail: forbidden_words(*why).1, ..problem };
             }
@@ -166,16 +174,17 @@ impl Refusal {
 
     /// The whole response, for a server that is not axum.
     pub fn into_http(self) -> Response<Bytes> {
-        self.respond(None)
+        self.respond(None, Extensions::new())
     }
 
     #[inline(never)]
-    pub(crate) fn respond(self, grpc: Option<Grpc>) -> Response<Bytes> {
+    pub(crate) fn respond(self, grpc: Option<Grpc>, extensions: Extensions) -> Response<Bytes> {
         let (mut response, hook) = (Response::new(Bytes::new()), self.0.responder.body_hook.get());
         let ready = if grpc.is_none() && hook.is_none() { self.ready() } else { None };
         if ready.and_then(|ready| self.write_ready(ready, &mut response)).is_none() {
             self.write(&mut response, grpc, hook.as_deref(), ready);
         }
+        *response.extensions_mut() = extensions;
         response.extensions_mut().insert(self);
         response
     }
@@ -253,7 +262,9 @@ impl Refusal {
         match &self.0.cause {
             Cause::Verdicts { policy, verdict, .. } => verdict_terms(reason(policy), *verdict),
             Cause::Unavailable { .. } => UNAVAILABLE,
-            Cause::Forbidden { why, .. } => (StatusCode::FORBIDDEN, forbidden_words(*why).0),
+            Cause::Forbidden { policy, why } => {
+                (StatusCode::FORBIDDEN, self.0.responder.forbidden_reason(*policy, *why))
+            }
             Cause::BannedEverywhere(_) => {
                 (StatusCode::FORBIDDEN, forbidden_words(Forbidden::Banned).0)
             }
@@ -313,7 +324,7 @@ impl axum::response::IntoResponse for Refusal {
 #[cfg(feature = "tonic")]
 impl From<Refusal> for tonic::Status {
     fn from(refusal: Refusal) -> Self {
-        let response = refusal.respond(Some(Grpc::default()));
+        let response = refusal.respond(Some(Grpc::default()), Extensions::new());
         Self::from_header_map(response.headers()).unwrap_or_else(|| Self::internal("refused"))
     }
 }

@@ -5,4 +5,5 @@ pub(crate) mod guard;
 pub(crate) mod path;
 pub(crate) mod pattern;
 pub(crate) mod spelling;
+pub(crate) mod wildcard;
 pub(crate) mod word;
