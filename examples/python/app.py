@@ -30,6 +30,7 @@ async def complete(request: Request) -> Response:
 
 
 routes = [Route("/", hello), Route("/login", login, methods=["POST"]), Route("/complete", complete)]
-# Behind a proxy that asks the service itself, this is the app to run.
-bare = Starlette(routes=routes)
-app = Quota(bare, os.environ.get("QUOTA_URL", "http://127.0.0.1:8429"), fail_open="FAIL_OPEN" in os.environ)
+app = Starlette(routes=routes)
+# Behind a proxy that asks the service itself, set BARE.
+if "BARE" not in os.environ:
+    app.add_middleware(Quota, os.environ.get("QUOTA_URL", "http://127.0.0.1:8429"), "FAIL_OPEN" in os.environ)

@@ -1,5 +1,6 @@
 //! The layer and the memory store, one behaviour to a file.
 
+mod any_router;
 mod axum_positions;
 mod checks;
 mod client_address;
@@ -39,5 +40,7 @@ mod state;
 mod stated_paths;
 mod telemetry;
 mod tiers;
+mod token_keys;
+mod tokens;
 mod trailers;
 mod uploads;

@@ -20,7 +20,9 @@ struct Origin {
 
 fn policies(keys: &str, settings: &str) -> String {
     let policy = one(&format!("key = 'user'; missing = 'reject'; {settings}"));
-    format!("identity.user = 'jwt:sub'\njwt = {{ {keys}, issuer = 'us', audience = 'api' }}\n{policy}")
+    format!(
+        "identity.user = 'jwt:sub'\njwt = {{ {keys}, issuer = 'us', audience = 'api' }}\n{policy}"
+    )
 }
 
 /// An API whose keys are at a URL, and its file.
@@ -103,7 +105,10 @@ fn an_address_has_a_hundred_bad_signatures_checked_in_a_second() {
     let [real, forger] = ["same", "same"].map(|id| Issuer::new("EdDSA", id));
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, key_set(&[&real])).unwrap();
-    let api = Api::new(&policies(&format!("jwks_file = {:?}", file.path()), "limit = '9/s'; paths = '/'"));
+    let api = Api::new(&policies(
+        &format!("jwks_file = {:?}", file.path()),
+        "limit = '9/s'; paths = '/'",
+    ));
     let call = |issuer: &Issuer, user: &str| bearing(&issuer.token(&claims(user)));
     assert_eq!(api.status(&call(&real, "known")), 200);
     for user in 0..100 {
@@ -112,7 +117,8 @@ fn an_address_has_a_hundred_bad_signatures_checked_in_a_second() {
 
     let refusal = api.send(&call(&real, "new"));
     assert_eq!((&*refusal.why(), refusal.retry_after()), ("429 bad-tokens p", 1));
-    let elsewhere = get("/free").header("authorization", format!("Bearer {}", forger.token(&claims("x"))));
+    let elsewhere =
+        get("/free").header("authorization", format!("Bearer {}", forger.token(&claims("x"))));
     for call in [call(&real, "known"), call(&real, "other").from("198.51.100.7"), elsewhere] {
         assert_eq!(api.status(&call), 200);
     }

@@ -3,7 +3,9 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::{Value, json};
-use tower_quota::{Format, Jwt, Limit, Limiter, ManualClock, Policies, Policy, Settings, Source, TokenError};
+use tower_quota::{
+    Format, Jwt, Limit, Limiter, ManualClock, Policies, Policy, Settings, Source, TokenError,
+};
 use tower_quota_tests::api::{Api, Call, get, now, one};
 use tower_quota_tests::issuer::{Issuer, SECRET, claims, encode, key_set};
 
@@ -51,17 +53,24 @@ fn a_user_has_one_quota_whatever_its_token_and_address() {
 fn a_token_that_fails_counts_against_the_address_unless_missing_says_otherwise() {
     let forged = |user| bearing(&Issuer::with_secret(b"a guess").token(&claims(user)));
     let api = Api::with(by_user(""));
-    assert_eq!([forged("ann"), forged("bob"), get("/")].map(|call| api.status(&call)), [200, 429, 429]);
+    assert_eq!(
+        [forged("ann"), forged("bob"), get("/")].map(|call| api.status(&call)),
+        [200, 429, 429]
+    );
     assert_eq!(api.status(&bearing(&signed(&claims("ann")))), 200, "the victim has lost nothing");
 
-    assert_eq!(Api::with(by_user("missing = 'reject'")).send(&forged("ann")).why(), "400 identity-missing p");
+    assert_eq!(
+        Api::with(by_user("missing = 'reject'")).send(&forged("ann")).why(),
+        "400 identity-missing p"
+    );
     assert_eq!(Api::with(by_user("missing = 'skip'")).admitted(&forged("ann"), 3), 3);
 }
 
 #[test]
 fn each_fault_of_a_token_is_named() {
     let limiter = Limiter::new(by_user(""));
-    let unsigned = format!("{}.{}.", encode(r#"{"alg":"none"}"#), encode(claims("ann").to_string()));
+    let unsigned =
+        format!("{}.{}.", encode(r#"{"alg":"none"}"#), encode(claims("ann").to_string()));
     for (token, error) in [
         (signed(&with("iss", json!("them"))), TokenError::Issuer),
         (signed(&with("iss", Value::Null)), TokenError::Issuer),
@@ -124,11 +133,16 @@ fn each_kind_of_key_verifies_only_by_its_own_algorithm() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, key_set(&issuers.each_ref())).unwrap();
     let limiter = |jwt: Jwt| {
-        let settings = Policies::builder().jwt(jwt.jwks_file(file.path()).issuer("us").audience("api"));
+        let settings =
+            Policies::builder().jwt(jwt.jwks_file(file.path()).issuer("us").audience("api"));
         let policy = Policy::new("p", Limit::per_hour(1).unwrap()).key(["user"]);
-        Limiter::new(settings.identity("user", Source::Jwt("sub".into())).policy(policy).build().unwrap())
+        Limiter::new(
+            settings.identity("user", Source::Jwt("sub".into())).policy(policy).build().unwrap(),
+        )
     };
-    let verify = |limiter: &Limiter, issuer: &Issuer| now(limiter.verify_token(&issuer.token(&claims("ann"))));
+    let verify = |limiter: &Limiter, issuer: &Issuer| {
+        now(limiter.verify_token(&issuer.token(&claims("ann"))))
+    };
 
     let (usual, pinned) = (limiter(Jwt::default()), limiter(Jwt::default().algorithm("PS256")));
     assert_eq!(issuers.each_ref().map(|issuer| verify(&usual, issuer)), [Ok(()); 4]);
@@ -145,7 +159,11 @@ fn each_kind_of_key_verifies_only_by_its_own_algorithm() {
 fn a_reload_applies_new_terms_to_tokens_that_were_cached() {
     let (limiter, token) = (Limiter::new(by_user("")), signed(&claims("ann")));
     assert_eq!(now(limiter.verify_token(&token)), Ok(()));
-    let text = format!("{}\n{USER}\n{}", SECRET_ENV.replace("'api'", "'web'"), one("limit = '1/hour'; key = 'user'"));
+    let text = format!(
+        "{}\n{USER}\n{}",
+        SECRET_ENV.replace("'api'", "'web'"),
+        one("limit = '1/hour'; key = 'user'")
+    );
     limiter.reload(checked(&text).unwrap().build().unwrap()).unwrap();
     assert_eq!(now(limiter.verify_token(&token)), Err(TokenError::Audience));
 }
@@ -169,7 +187,8 @@ fn unsafe_or_useless_settings_fail_the_load() {
         let error = checked(&format!("{head}\n{}", one("limit = '1/s'"))).unwrap_err();
         assert!(error.contains(fix), "{error}");
     }
-    let absent = checked(&format!("{}\n{}", key_set("jwks_file = 'absent.json'"), one("limit = '1/s'")));
+    let absent =
+        checked(&format!("{}\n{}", key_set("jwks_file = 'absent.json'"), one("limit = '1/s'")));
     assert!(absent.unwrap().build().unwrap_err().to_string().contains("absent.json"));
     assert!(!format!("{:?}", by_user("").settings()).contains("thirty-two"));
 }

@@ -51,7 +51,10 @@ impl Issuer {
                     key.sign(padding, &random, message, &mut signed).unwrap();
                     signed
                 };
-                (json!({ "kty": "RSA", "n": encode(public.n), "e": encode(public.e) }), Box::new(sign))
+                (
+                    json!({ "kty": "RSA", "n": encode(public.n), "e": encode(public.e) }),
+                    Box::new(sign),
+                )
             }
             "ES256" | "ES384" => {
                 let (curve, name) = match algorithm {
@@ -63,7 +66,10 @@ impl Issuer {
                 let point = &key.public_key().as_ref()[1..];
                 let (x, y) = point.split_at(point.len() / 2);
                 let jwk = json!({ "kty": "EC", "crv": name, "x": encode(x), "y": encode(y) });
-                (jwk, Box::new(move |message| key.sign(&random, message).unwrap().as_ref().to_vec()))
+                (
+                    jwk,
+                    Box::new(move |message| key.sign(&random, message).unwrap().as_ref().to_vec()),
+                )
             }
             _ => {
                 let saved = Ed25519KeyPair::generate_pkcs8(&random).unwrap();

@@ -2,6 +2,7 @@
 #![expect(missing_docs, missing_debug_implementations, reason = "test support")]
 
 pub mod api;
+pub mod issuer;
 pub mod logs;
 pub mod model;
 pub mod process;

@@ -1,6 +1,5 @@
 //! Who may ask, and from where.
 
-
 use std::pin::Pin;
 
 use http::StatusCode;

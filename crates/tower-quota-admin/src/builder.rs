@@ -13,8 +13,6 @@ use crate::names::Names;
 use crate::service::Admin;
 use crate::statistics::Statistics;
 
-
-
 /// Says who may use an [`Admin`], and what it shows.
 #[must_use]
 pub struct Builder {
@@ -170,8 +168,6 @@ impl Builder {
         }
     }
 }
-
-
 
 /// Hides the tokens.
 impl fmt::Debug for Builder {

@@ -112,9 +112,10 @@ fn token<'a>(arguments: &'a Arguments, settings: &Settings) -> Result<Option<&'a
         return Ok(None);
     };
     match load::token_secret(settings) {
-        Some(name) if std::env::var(name).is_err() => {
-            Err(format!("set {name} to have the token verified, or give its claims with --identity in its place").into())
-        }
+        Some(name) if std::env::var(name).is_err() => Err(format!(
+            "set {name} to have the token verified, or give its claims with --identity in its place"
+        )
+        .into()),
         _ => Ok(Some(token)),
     }
 }

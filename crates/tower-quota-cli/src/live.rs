@@ -38,7 +38,7 @@ impl Live {
         let is_here = policy.is_none() && settings.file.path().is_some_and(|path| path.exists());
         let needs_file = is_local || is_here || settings.redis.is_none();
         let visited = load::with_stated_claims(settings.clone());
- let policies = if needs_file { visited } else { visited.no_file() }.visit()?;
+        let policies = if needs_file { visited } else { visited.no_file() }.visit()?;
         // The store's own warnings say why Redis could not be reached.
         tracing_subscriber::fmt()
             .with_writer(std::io::stderr)

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use tower_quota::{Condition, ConfigError, Limiter, LimiterBuilder, Missing, Policies, Policy, Settings, Source};
+use tower_quota::{
+    Condition, ConfigError, Limiter, LimiterBuilder, Missing, Policies, Policy, Settings, Source,
+};
 
 use crate::Error;
 
@@ -21,14 +23,17 @@ pub(crate) fn offline(path: &Path) -> Result<Settings, Error> {
 pub(crate) fn with_secrets(path: &Path) -> Result<Settings, Error> {
     let settings = offline(path)?;
     let env = |name: &str| {
-        let is_secret = secrets(&settings).chain(token_secret(&settings)).any(|variable| variable == name);
+        let is_secret =
+            secrets(&settings).chain(token_secret(&settings)).any(|variable| variable == name);
         std::env::var(name).ok().filter(|_| is_secret).or_else(|| placeholder(name))
     };
     Ok(Settings::read_file(path, env).map_err(|error| with_line(&error))?)
 }
 
 /// The variable that `[jwt]` names.
-pub(crate) fn token_secret(settings: &Settings) -> Option<&str> { settings.jwt.as_ref()?.secret.as_ref()?.variable() }
+pub(crate) fn token_secret(settings: &Settings) -> Option<&str> {
+    settings.jwt.as_ref()?.secret.as_ref()?.variable()
+}
 
 /// The variables that conditions name with `secret_env`.
 pub(crate) fn secrets(settings: &Settings) -> impl Iterator<Item = &str> {
@@ -53,8 +58,6 @@ pub(crate) fn in_place_of(old: &Path, new: &Path) -> Result<Settings, Error> {
 pub(crate) fn for_check(path: &Path) -> Result<Settings, Error> {
     Ok(Settings::check_file(path, placeholder).map_err(|error| with_line(&error))?)
 }
-
-
 
 pub(crate) fn online(path: &Path) -> Result<Settings, Error> {
     Ok(Settings::read_file(path, |name| std::env::var(name).ok())

@@ -86,9 +86,14 @@ async fn serve(arguments: &Arguments) -> Result<(), Error> {
     Ok(server.run(stop).await.map_err(|error| format!("the last spending may be lost: {error}"))?)
 }
 
-async fn bind(arguments: &Arguments, limiter: &Limiter, metrics: PrometheusHandle) -> Result<Server, Error> {
-    let mut builder =
-        Server::builder(limiter).permit_timeout(arguments.permit_timeout).metrics(move || metrics.render());
+async fn bind(
+    arguments: &Arguments,
+    limiter: &Limiter,
+    metrics: PrometheusHandle,
+) -> Result<Server, Error> {
+    let mut builder = Server::builder(limiter)
+        .permit_timeout(arguments.permit_timeout)
+        .metrics(move || metrics.render());
     if let Some(token) = variable(TOKEN)? {
         builder = builder.token(token);
     }
@@ -103,9 +108,14 @@ async fn bind(arguments: &Arguments, limiter: &Limiter, metrics: PrometheusHandl
 }
 
 async fn start_admin(limiter: &Limiter, address: SocketAddr) -> Result<(), Error> {
-    let token = variable(ADMIN_TOKEN)?.ok_or_else(|| format!("--admin needs a token in {ADMIN_TOKEN}"))?;
-    let admin = Admin::builder(limiter).token(token).build().map_err(|error| format!("{ADMIN_TOKEN}: {error}"))?;
-    let listener = TcpListener::bind(address).await.map_err(|error| BuildError::Listen(address, error))?;
+    let token =
+        variable(ADMIN_TOKEN)?.ok_or_else(|| format!("--admin needs a token in {ADMIN_TOKEN}"))?;
+    let admin = Admin::builder(limiter)
+        .token(token)
+        .build()
+        .map_err(|error| format!("{ADMIN_TOKEN}: {error}"))?;
+    let listener =
+        TcpListener::bind(address).await.map_err(|error| BuildError::Listen(address, error))?;
     tracing::info!(target: "tower_quota::serve", "the admin page is at http://{}/", listener.local_addr()?);
     tokio::spawn(admin.serve(listener));
     Ok(())
@@ -122,7 +132,11 @@ fn variable(name: &str) -> Result<Option<String>, Error> {
 
 fn start_logging(format: LogFormat) -> Result<(), Error> {
     let levels = variable("RUST_LOG")?.filter(|levels| !levels.is_empty());
-    let levels: Targets = levels.as_deref().unwrap_or("info").parse().map_err(|error| format!("RUST_LOG: {error}"))?;
+    let levels: Targets = levels
+        .as_deref()
+        .unwrap_or("info")
+        .parse()
+        .map_err(|error| format!("RUST_LOG: {error}"))?;
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
     let lines = match format {
         LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
@@ -149,7 +163,8 @@ fn start_metrics() -> Result<PrometheusHandle, Error> {
 fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
 
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

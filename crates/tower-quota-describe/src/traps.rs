@@ -65,9 +65,7 @@ fn is_vouched_for(part: &Key, settings: &Settings) -> bool {
 fn chosen_key(policy: &Policy, settings: &Settings) -> Option<String> {
     let part = chosen_part(policy, settings).filter(|_| !policy.only_blocks())?;
     let guards = |other: &Policy| {
-        let bound = other.key.iter().any(|part| {
-            *part == Key::Ip || is_vouched_for(part, settings)
-        });
+        let bound = other.key.iter().any(|part| *part == Key::Ip || is_vouched_for(part, settings));
         bound
             && other.mode == Mode::Enforce
             && !other.is_adaptive()
@@ -182,9 +180,7 @@ fn nameless(policy: &Policy, settings: &Settings) -> Option<String> {
     let is_nameless = policy.label.is_empty()
         && policy.key != [Key::Global]
         && (policy.is_metered() || !policy.thresholds.is_empty());
-    let is_app_given = |part: &&Key| {
-        **part == Key::Manual || is_vouched_for(part, settings)
-    };
+    let is_app_given = |part: &&Key| **part == Key::Manual || is_vouched_for(part, settings);
     let part = policy.key.iter().find(is_app_given).filter(|_| is_nameless)?;
     Some(format!(
         "its exports and events show each caller only as a fingerprint; if the value is safe to keep, add label = {:?}",

@@ -28,24 +28,37 @@ impl Guard {
 
     /// Not every scraper can send a header of our own.
     pub(crate) fn admit_scraper(&self, headers: &HeaderMap) -> Result<(), Failure> {
-        let bearer = headers.get(AUTHORIZATION).and_then(|line| line.as_bytes().strip_prefix(b"Bearer "));
+        let bearer =
+            headers.get(AUTHORIZATION).and_then(|line| line.as_bytes().strip_prefix(b"Bearer "));
         match (&self.token, bearer) {
             (Some(token), Some(given)) if token.as_bytes().ct_eq(given).into() => Ok(()),
             _ => self.admit_app(headers),
         }
     }
 
-    fn admit(&self, headers: &HeaderMap, is_safe: impl Fn(&str, u16) -> bool) -> Result<(), Failure> {
+    fn admit(
+        &self,
+        headers: &HeaderMap,
+        is_safe: impl Fn(&str, u16) -> bool,
+    ) -> Result<(), Failure> {
         let Some(token) = &self.token else {
             let host = headers.get(HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
-            let with_port = host.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+            let with_port =
+                host.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
             let (host, port) = with_port.unwrap_or((host, 80));
             let detail = "with no token, `Host` has to be an IP address or localhost";
-            return if is_safe(host, port) { Ok(()) } else { Err(Failure::new(StatusCode::MISDIRECTED_REQUEST, detail)) };
+            return if is_safe(host, port) {
+                Ok(())
+            } else {
+                Err(Failure::new(StatusCode::MISDIRECTED_REQUEST, detail))
+            };
         };
         if headers.get(TOKEN).is_some_and(|given| token.as_bytes().ct_eq(given.as_bytes()).into()) {
             return Ok(());
         }
-        Err(Failure::new(StatusCode::UNAUTHORIZED, "the token is missing or wrong; send it in `Tower-Quota-Token`"))
+        Err(Failure::new(
+            StatusCode::UNAUTHORIZED,
+            "the token is missing or wrong; send it in `Tower-Quota-Token`",
+        ))
     }
 }

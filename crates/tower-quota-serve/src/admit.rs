@@ -11,7 +11,11 @@ use crate::fields::{Field, Fields};
 use crate::permits::Permits;
 use crate::{decision, described};
 
-pub(crate) async fn admit(fields: Fields<'_>, limiter: &Limiter, permits: &Permits) -> Result<Vec<u8>, Failure> {
+pub(crate) async fn admit(
+    fields: Fields<'_>,
+    limiter: &Limiter,
+    permits: &Permits,
+) -> Result<Vec<u8>, Failure> {
     let decided = match limiter.admit(&request(fields, limiter)?) {
         Answer::Ready(decided) => decided,
         Answer::Pending(decided) => decided.await,
@@ -21,16 +25,20 @@ pub(crate) async fn admit(fields: Fields<'_>, limiter: &Limiter, permits: &Permi
 }
 
 fn request(mut fields: Fields<'_>, limiter: &Limiter) -> Result<Request<()>, Failure> {
-    let (method, path, ip) = (fields.required("method")?, fields.required("path")?, fields.required("ip")?);
+    let (method, path, ip) =
+        (fields.required("method")?, fields.required("path")?, fields.required("ip")?);
     let mut request = Request::new(());
-    *request.method_mut() = described::method(method.text()?.as_bytes()).map_err(|fix| method.wrong(fix))?;
-    *request.uri_mut() = described::target(path.text()?.as_bytes()).map_err(|fix| path.wrong(fix))?;
-    let ip = ClientIp::parse_address(&ip.text()?, false).ok_or_else(|| ip.wrong("give an IP address, like 192.0.2.1"))?;
+    *request.method_mut() =
+        described::method(method.text()?.as_bytes()).map_err(|fix| method.wrong(fix))?;
+    *request.uri_mut() =
+        described::target(path.text()?.as_bytes()).map_err(|fix| path.wrong(fix))?;
+    let ip = ClientIp::parse_address(&ip.text()?, false)
+        .ok_or_else(|| ip.wrong("give an IP address, like 192.0.2.1"))?;
     if let Some(given) = fields.optional("headers") {
         *request.headers_mut() = headers(&given)?;
     }
 
-    let mut path = PublicPath::new(request.uri().path());
+    let mut path = PublicPath::new(request.uri().path()).for_any_router();
     if let Some(route) = fields.optional("route") {
         path = path.route(route.text()?);
     }
@@ -50,7 +58,8 @@ fn request(mut fields: Fields<'_>, limiter: &Limiter) -> Result<Request<()>, Fai
 fn headers(given: &Field<'_>) -> Result<HeaderMap, Failure> {
     let mut headers = HeaderMap::new();
     for (name, values) in given.entries()? {
-        let name = HeaderName::try_from(&*name).map_err(|_| values.wrong("this is not a header's name"))?;
+        let name = HeaderName::try_from(&*name)
+            .map_err(|_| values.wrong("this is not a header's name"))?;
         values.each(|value| {
             let line = HeaderValue::from_bytes(value.text_or_digits()?.as_bytes());
             let line = line.map_err(|_| value.wrong("a header cannot hold a control character"))?;
@@ -62,7 +71,8 @@ fn headers(given: &Field<'_>) -> Result<HeaderMap, Failure> {
 
 /// `None` if the app says nothing of the caller.
 fn identity(fields: &mut Fields<'_>, limiter: &Limiter) -> Result<Option<Identity>, Failure> {
-    let (values, limits, day) = (fields.optional("identity"), fields.optional("limits"), fields.optional("billing_day"));
+    let (values, limits, day) =
+        (fields.optional("identity"), fields.optional("limits"), fields.optional("billing_day"));
     if values.is_none() && limits.is_none() && day.is_none() {
         return Ok(None);
     }
@@ -71,8 +81,12 @@ fn identity(fields: &mut Fields<'_>, limiter: &Limiter) -> Result<Option<Identit
         let policies = limiter.policies();
         for (name, value) in values.entries()? {
             // One that the file does not declare is allowed, so that an app can send it before a policy uses it.
-            if let Some(source) = policies.settings().source(&name).filter(|source| **source != Source::Extension) {
-                return Err(value.wrong(format_args!("the file reads this from `{source}`, not from `extension`")));
+            if let Some(source) =
+                policies.settings().source(&name).filter(|source| **source != Source::Extension)
+            {
+                return Err(value.wrong(format_args!(
+                    "the file reads this from `{source}`, not from `extension`"
+                )));
             }
             identity = identity.with(name.into_owned(), value.text_or_digits()?);
         }

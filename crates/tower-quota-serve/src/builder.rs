@@ -32,7 +32,9 @@ pub enum BuildError {
     #[error("whoever can reach {0} could spend any caller's quota, so it needs a token")]
     Unguarded(SocketAddr),
     /// The token could be guessed, or cannot be sent in a header.
-    #[error("a token needs at least 32 random characters of visible ASCII; make one with `openssl rand -hex 16`")]
+    #[error(
+        "a token needs at least 32 random characters of visible ASCII; make one with `openssl rand -hex 16`"
+    )]
     WeakToken,
     /// [`Builder::permit_timeout`] is out of range.
     #[error("a permit's timeout has to be from 2 seconds to a day")]
@@ -78,7 +80,9 @@ impl Builder {
         let Self { limiter, token, forwarded, metrics, permit_timeout } = self;
         match &token {
             Some(token) if !is_strong_token(token) => return Err(BuildError::WeakToken),
-            None if !address.ip().to_canonical().is_loopback() => return Err(BuildError::Unguarded(address)),
+            None if !address.ip().to_canonical().is_loopback() => {
+                return Err(BuildError::Unguarded(address));
+            }
             _ => {}
         }
         if !(Duration::from_secs(2)..=Duration::from_secs(86_400)).contains(&permit_timeout) {
@@ -90,8 +94,13 @@ impl Builder {
         let unbound = |error| BuildError::Listen(address, error);
         let listener = TcpListener::bind(address).await.map_err(unbound)?;
         let address = listener.local_addr().map_err(unbound)?;
-        let (guard, permits) = (Guard { token, port: address.port() }, Permits::new(permit_timeout));
-        Ok(Server::new(listener, address, Routes { limiter, guard, permits, forward_auth, metrics }))
+        let (guard, permits) =
+            (Guard { token, port: address.port() }, Permits::new(permit_timeout));
+        Ok(Server::new(
+            listener,
+            address,
+            Routes { limiter, guard, permits, forward_auth, metrics },
+        ))
     }
 }
 

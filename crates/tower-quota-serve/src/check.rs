@@ -7,9 +7,14 @@ use crate::failure::Failure;
 use crate::fields::Fields;
 use crate::permits::Permits;
 
-pub(crate) async fn check(mut fields: Fields<'_>, limiter: &Limiter, permits: &Permits) -> Result<Vec<u8>, Failure> {
+pub(crate) async fn check(
+    mut fields: Fields<'_>,
+    limiter: &Limiter,
+    permits: &Permits,
+) -> Result<Vec<u8>, Failure> {
     let (policies, mut checks) = (limiter.policies(), Vec::with_capacity(1));
-    let is_estimate = fields.optional("estimate").map(|flag| flag.flag()).transpose()?.unwrap_or(false);
+    let is_estimate =
+        fields.optional("estimate").map(|flag| flag.flag()).transpose()?.unwrap_or(false);
     match fields.optional("checks") {
         Some(batch) => {
             fields.end()?;
@@ -34,13 +39,20 @@ fn named((policy, caller): (&Policy, Caller)) -> (&str, Caller) {
     (&policy.name, caller)
 }
 
-fn add<'s>(mut fields: Fields<'_>, settings: &'s Settings, checks: &mut Vec<(&'s Policy, Caller)>) -> Result<(), Failure> {
+fn add<'s>(
+    mut fields: Fields<'_>,
+    settings: &'s Settings,
+    checks: &mut Vec<(&'s Policy, Caller)>,
+) -> Result<(), Failure> {
     let (name, key) = (fields.required("policy")?, fields.required("key")?);
     let is_manual = |policy: &&Policy| policy.key == [Key::Manual];
     let Some(policy) = settings.find(&name.text()?).filter(is_manual) else {
-        let manual: Vec<_> = settings.policies.iter().filter(is_manual).map(|policy| &*policy.name).collect();
+        let manual: Vec<_> =
+            settings.policies.iter().filter(is_manual).map(|policy| &*policy.name).collect();
         let manual = if manual.is_empty() { "none".to_owned() } else { manual.join(", ") };
-        return Err(name.wrong(format_args!("name a policy whose key is `manual`; the file has {manual}")));
+        return Err(
+            name.wrong(format_args!("name a policy whose key is `manual`; the file has {manual}"))
+        );
     };
     if checks.iter().any(|(earlier, _)| earlier.name == policy.name) {
         return Err(name.wrong("a batch takes each policy once"));

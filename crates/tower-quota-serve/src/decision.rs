@@ -24,7 +24,9 @@ pub(crate) fn write(decided: Result<Permit, Refusal>, permits: Option<&Permits>)
         match permits.open(permit) {
             Ok(id) => {
                 let seconds = permits.timeout.as_secs();
-                json.extend_from_slice(format!(r#","permit":"{id}","renew_within":{seconds}"#).as_bytes());
+                json.extend_from_slice(
+                    format!(r#","permit":"{id}","renew_within":{seconds}"#).as_bytes(),
+                );
             }
             Err(detail) => return no_room(detail),
         }
@@ -37,7 +39,9 @@ fn refused(status: u16, mut headers: HeaderMap, body: &[u8]) -> Vec<u8> {
     // The limiter may have a hook that writes another kind of body.
     headers.insert(CONTENT_TYPE, PROBLEM_JSON);
     let mut json = Vec::with_capacity(768);
-    json.extend_from_slice(format!(r#"{{"admitted":false,"status":{status},"headers":"#).as_bytes());
+    json.extend_from_slice(
+        format!(r#"{{"admitted":false,"status":{status},"headers":"#).as_bytes(),
+    );
     write_headers(&mut json, &headers);
     for piece in [br#","body":"#, body, b"}"] {
         json.extend_from_slice(piece);

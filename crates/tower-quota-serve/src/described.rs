@@ -10,8 +10,11 @@ const STRAY: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b
 
 /// Some frameworks take `post` for `POST`.
 pub(crate) fn method(name: &[u8]) -> Result<Method, &'static str> {
-    let name: Cow<'_, [u8]> =
-        if name.iter().any(u8::is_ascii_lowercase) { name.to_ascii_uppercase().into() } else { name.into() };
+    let name: Cow<'_, [u8]> = if name.iter().any(u8::is_ascii_lowercase) {
+        name.to_ascii_uppercase().into()
+    } else {
+        name.into()
+    };
     Method::from_bytes(&name).map_err(|_| "give a method, like GET")
 }
 

@@ -11,7 +11,8 @@ use crate::permits::{Held, Permits};
 use crate::stream::Stream;
 
 pub(crate) async fn settle(mut fields: Fields<'_>, permits: &Permits) -> Result<Vec<u8>, Failure> {
-    let (permit, status, cost) = (fields.required("permit")?, fields.required("status")?, cost(&mut fields)?);
+    let (permit, status, cost) =
+        (fields.required("permit")?, fields.required("status")?, cost(&mut fields)?);
     let status = if status.is_null() { None } else { Some(status.status()?) };
     fields.end()?;
     let last_cost = |held: &mut Held| match (held, &cost) {
@@ -46,9 +47,10 @@ pub(crate) fn renew(mut fields: Fields<'_>, permits: &Permits) -> Result<Vec<u8>
     fields.end()?;
     let renewed = permits.renew(number(&permit, permits)?, |held| {
         let (held, raised) = match (held, &cost) {
-            (Held::Admitted(permit), Some(cost)) => {
-                (Held::Streaming(Stream::begin(permit, status.unwrap_or(StatusCode::OK), cost)), Ok(()))
-            }
+            (Held::Admitted(permit), Some(cost)) => (
+                Held::Streaming(Stream::begin(permit, status.unwrap_or(StatusCode::OK), cost)),
+                Ok(()),
+            ),
             (Held::Streaming(mut stream), Some(cost)) => {
                 let raised = stream.raise_to(cost);
                 (Held::Streaming(stream), raised)
@@ -56,14 +58,16 @@ pub(crate) fn renew(mut fields: Fields<'_>, permits: &Permits) -> Result<Vec<u8>
             (held, None) => (held, Ok(())),
         };
         let (remaining, is_spent): (Map<String, Value>, _) = match &held {
-            Held::Streaming(stream) => {
-                (stream.remaining().map(|(unit, left)| (unit.to_owned(), left.into())).collect(), stream.is_spent())
-            }
+            Held::Streaming(stream) => (
+                stream.remaining().map(|(unit, left)| (unit.to_owned(), left.into())).collect(),
+                stream.is_spent(),
+            ),
             Held::Admitted(_) => (Map::new(), false),
         };
         (held, raised.map(|()| (remaining, is_spent)))
     });
-    let ended = || permit.wrong("it has been settled, or has expired").with_status(StatusCode::GONE);
+    let ended =
+        || permit.wrong("it has been settled, or has expired").with_status(StatusCode::GONE);
     let (remaining, is_spent) = renewed.ok_or_else(ended)??;
     let answer = json!({ "renew_within": permits.timeout.as_secs(), "remaining": remaining, "spent": is_spent });
     Ok(answer.to_string().into_bytes())
@@ -77,5 +81,7 @@ fn cost(fields: &mut Fields<'_>) -> Result<Option<Cost>, Failure> {
 
 fn number(permit: &Field<'_>, permits: &Permits) -> Result<u64, Failure> {
     let fix = "this instance has not given it; an app has to talk to one instance, and a restart ends all permits";
-    permits.number_of(&permit.text()?).ok_or_else(|| permit.wrong(fix).with_status(StatusCode::NOT_FOUND))
+    permits
+        .number_of(&permit.text()?)
+        .ok_or_else(|| permit.wrong(fix).with_status(StatusCode::NOT_FOUND))
 }

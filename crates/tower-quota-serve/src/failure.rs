@@ -42,7 +42,8 @@ impl Failure {
     }
 
     pub(crate) fn wrong_method(allowed: &'static str) -> Self {
-        let mut failure = Self::new(StatusCode::METHOD_NOT_ALLOWED, format!("this path takes only {allowed}"));
+        let mut failure =
+            Self::new(StatusCode::METHOD_NOT_ALLOWED, format!("this path takes only {allowed}"));
         failure.0.allowed = Some(allowed);
         failure
     }
@@ -60,7 +61,9 @@ impl Failure {
         }
         let mut response = content(PROBLEM_JSON, problem.to_string());
         *response.status_mut() = status;
-        response.headers_mut().extend(allowed.map(|method| (ALLOW, HeaderValue::from_static(method))));
+        response
+            .headers_mut()
+            .extend(allowed.map(|method| (ALLOW, HeaderValue::from_static(method))));
         // A stranger must not keep one of the connections.
         if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::MISDIRECTED_REQUEST) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));

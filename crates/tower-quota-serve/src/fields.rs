@@ -68,13 +68,19 @@ impl<'a> Fields<'a> {
             Failure::new(StatusCode::BAD_REQUEST, format!("the body is not a JSON object: {cause}"))
         };
         let text = str::from_utf8(body).map_err(|error| invalid(&error))?;
-        Ok(Self { name: "".into(), entries: serde_json::from_str(text).map_err(|error| invalid(&error))? })
+        Ok(Self {
+            name: "".into(),
+            entries: serde_json::from_str(text).map_err(|error| invalid(&error))?,
+        })
     }
 
     /// The field, even if it is `null`.
     fn take(&mut self, name: &'static str) -> Option<Field<'a>> {
         let index = self.entries.0.iter().position(|(given, _)| given.0 == name)?;
-        Some(Field { name: inside(&self.name, name.into()), json: self.entries.0.swap_remove(index).1.get() })
+        Some(Field {
+            name: inside(&self.name, name.into()),
+            json: self.entries.0.swap_remove(index).1.get(),
+        })
     }
 
     pub(crate) fn optional(&mut self, name: &'static str) -> Option<Field<'a>> {
@@ -82,13 +88,17 @@ impl<'a> Fields<'a> {
     }
 
     pub(crate) fn required(&mut self, name: &'static str) -> Result<Field<'a>, Failure> {
-        self.take(name).ok_or_else(|| Failure::field(inside(&self.name, name.into()), "this field is missing"))
+        self.take(name)
+            .ok_or_else(|| Failure::field(inside(&self.name, name.into()), "this field is missing"))
     }
 
     /// A misspelt `cost` would otherwise be a request at the usual price.
     pub(crate) fn end(&mut self) -> Result<(), Failure> {
         match self.entries.0.pop() {
-            Some((name, _)) => Err(Failure::field(inside(&self.name, name.0), "this field is unknown, or is given twice")),
+            Some((name, _)) => Err(Failure::field(
+                inside(&self.name, name.0),
+                "this field is unknown, or is given twice",
+            )),
             None => Ok(()),
         }
     }
@@ -104,7 +114,9 @@ impl<'a> Field<'a> {
     }
 
     pub(crate) fn text(&self) -> Result<Cow<'a, str>, Failure> {
-        serde_json::from_str(self.json).map(|Text(text)| text).map_err(|_| self.wrong("give a string"))
+        serde_json::from_str(self.json)
+            .map(|Text(text)| text)
+            .map_err(|_| self.wrong("give a string"))
     }
 
     /// A string, or the digits of a whole number such as an id.
@@ -144,7 +156,9 @@ impl<'a> Field<'a> {
         if !self.json.starts_with('{') {
             return Err(self.wrong(r#"give an amount for each unit, like {"tokens": 120}"#));
         }
-        self.entries()?.try_fold(Cost::default(), |cost, (unit, amount)| Ok(cost.with(unit.into_owned(), amount.amount()?)))
+        self.entries()?.try_fold(Cost::default(), |cost, (unit, amount)| {
+            Ok(cost.with(unit.into_owned(), amount.amount()?))
+        })
     }
 
     /// As a plan in a policy file.
@@ -160,12 +174,15 @@ impl<'a> Field<'a> {
     }
 
     pub(crate) fn object(&self) -> Result<Fields<'a>, Failure> {
-        let entries = serde_json::from_str(self.json).map_err(|_| self.wrong("give an object of at most 256 entries"))?;
+        let entries = serde_json::from_str(self.json)
+            .map_err(|_| self.wrong("give an object of at most 256 entries"))?;
         Ok(Fields { name: self.name.clone(), entries })
     }
 
     /// The entries of an object whose names the caller chooses, but for those that are `null`.
-    pub(crate) fn entries(&self) -> Result<impl Iterator<Item = (Cow<'a, str>, Self)> + use<'a>, Failure> {
+    pub(crate) fn entries(
+        &self,
+    ) -> Result<impl Iterator<Item = (Cow<'a, str>, Self)> + use<'a>, Failure> {
         let Fields { name: outer, entries } = self.object()?;
         let named = move |(Text(name), json): (Text<'a>, &'a RawValue)| {
             (name.clone(), Self { name: inside(&outer, name), json: json.get() })
@@ -174,12 +191,17 @@ impl<'a> Field<'a> {
     }
 
     /// Shows `visit` each item of a list, for which one value may stand.
-    pub(crate) fn each(&self, mut visit: impl FnMut(&Self) -> Result<(), Failure>) -> Result<(), Failure> {
+    pub(crate) fn each(
+        &self,
+        mut visit: impl FnMut(&Self) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
         if !self.json.starts_with('[') {
             return visit(self);
         }
         let items = serde_json::from_str::<Vec<&RawValue>>(self.json).ok();
-        let items = items.filter(|items| items.len() <= MAX_ENTRIES).ok_or_else(|| self.wrong("give at most 256 items"))?;
+        let items = items
+            .filter(|items| items.len() <= MAX_ENTRIES)
+            .ok_or_else(|| self.wrong("give at most 256 items"))?;
         items.into_iter().enumerate().try_for_each(|(index, item)| {
             visit(&Self { name: format!("{}[{index}]", self.name).into(), json: item.get() })
         })

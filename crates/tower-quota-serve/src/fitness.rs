@@ -1,17 +1,23 @@
 //! Policies that a layer can apply but this service cannot. They fail the start, and any reload.
 
-use tower_quota::{Key, Missing, Policy, Settings, Source};
+use tower_quota::{Key, Missing, Policy, Priority, Settings, Source};
 use tower_quota_wire::REQUESTS;
 
-/// Other routers serve `/login.css` from `/login`, so an exemption by suffix alone would cover any route.
+/// Other routers serve `/login.css` from `/login`, so a caller could have a favour by suffix alone on any route.
 pub(crate) fn for_any_router(settings: &Settings) -> Result<(), String> {
+    let exempt = settings.exemptions.iter().flat_map(|exemption| &exemption.paths);
+    let favoured = settings.policies.iter().flat_map(|policy| {
+        let cheaper = policy.costs.iter().filter(|case| case.value < policy.effective_cost());
+        let sooner = policy.priorities.iter().filter(|case| case.value > Priority::Normal);
+        cheaper.flat_map(|case| &case.paths).chain(sooner.flat_map(|case| &case.paths))
+    });
     let is_by_suffix_alone = |path: &&String| {
-        let (first, last) = (path.split('/').nth(1).unwrap_or_default(), path.rsplit('/').next().unwrap_or_default());
-        first.starts_with('{') && last.contains('{') && !last.ends_with('}')
+        let last = path.rsplit('/').next().unwrap_or_default();
+        path.starts_with("/{") && last.contains('{') && !last.ends_with('}')
     };
-    match settings.exemptions.iter().flat_map(|exemption| &exemption.paths).find(is_by_suffix_alone) {
+    match exempt.chain(favoured).find(is_by_suffix_alone) {
         Some(path) => Err(format!(
-            "the exempt path {path:?} could cover any route, since other routers take a suffix for a format; \
+            "the path {path:?} could exempt or favour any route, since other routers take a suffix for a format; \
              give it a literal prefix, like \"/static{path}\""
         )),
         None => Ok(()),
@@ -22,14 +28,20 @@ pub(crate) fn for_any_router(settings: &Settings) -> Result<(), String> {
 /// switched.
 pub(crate) fn for_proxies(settings: &Settings, only: &[String]) -> Result<(), String> {
     let is_applied = |policy: &&Policy| {
-        policy.key != [Key::Manual] && (only.is_empty() || only.iter().any(|name| name.eq_ignore_ascii_case(&policy.name)))
+        policy.key != [Key::Manual]
+            && (only.is_empty() || only.iter().any(|name| name.eq_ignore_ascii_case(&policy.name)))
     };
-    let unfit = |policy: &Policy| Some(format!("the policy {:?} {}", policy.name, obstacle(policy, settings)?));
+    let unfit = |policy: &Policy| {
+        Some(format!("the policy {:?} {}", policy.name, obstacle(policy, settings)?))
+    };
     let unfit: Vec<_> = settings.policies.iter().filter(is_applied).filter_map(unfit).collect();
     if unfit.is_empty() {
         return Ok(());
     }
-    Err(format!("a proxy cannot apply every policy: {}; name those that it should apply with `--only`", unfit.join("; ")))
+    Err(format!(
+        "a proxy cannot apply every policy: {}; name those that it should apply with `--only`",
+        unfit.join("; ")
+    ))
 }
 
 fn obstacle(policy: &Policy, settings: &Settings) -> Option<String> {

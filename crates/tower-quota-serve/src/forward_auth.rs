@@ -52,7 +52,11 @@ impl ForwardAuth {
         Ok(Self(layer))
     }
 
-    pub(crate) async fn decide(&self, request: Request<()>, peer: SocketAddr) -> Result<Response, Failure> {
+    pub(crate) async fn decide(
+        &self,
+        request: Request<()>,
+        peer: SocketAddr,
+    ) -> Result<Response, Failure> {
         let request = original(request, peer)?.map(|()| Empty::<Bytes>::new());
         let Ok(response) = self.0.layer(Allow).call(request).await;
         let (mut head, _) = response.into_parts();
@@ -76,7 +80,7 @@ fn original(mut request: Request<()>, peer: SocketAddr) -> Result<Request<()>, F
         None => request.headers_mut().remove(HOST),
     };
     request.extensions_mut().insert(peer);
-    request.extensions_mut().insert(PublicPath::new(uri.path()));
+    request.extensions_mut().insert(PublicPath::new(uri.path()).for_any_router());
     (*request.method_mut(), *request.uri_mut()) = (method, uri);
     Ok(request)
 }
@@ -87,7 +91,10 @@ fn required<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Result<&'a [u8], F
     line.ok_or_else(|| Failure::field(name, "the proxy has to set this header"))
 }
 
-fn only_line<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Result<Option<&'a HeaderValue>, Failure> {
+fn only_line<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> Result<Option<&'a HeaderValue>, Failure> {
     let mut lines = headers.get_all(name).into_iter();
     match (lines.next(), lines.next()) {
         (line, None) => Ok(line),

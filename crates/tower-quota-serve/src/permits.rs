@@ -67,7 +67,9 @@ impl Permits {
         let mut table = self.table();
         let obstacle = match () {
             () if table.is_draining => "The rate limiter is stopping.",
-            () if table.open.len() >= MAX_OPEN => "The rate limiter has too many requests in progress.",
+            () if table.open.len() >= MAX_OPEN => {
+                "The rate limiter has too many requests in progress."
+            }
             () => {
                 table.given += 1;
                 let number = table.given;
@@ -93,7 +95,11 @@ impl Permits {
     }
 
     /// Gives a permit its full time again, in the form that `change` gives it. `None` if it has ended.
-    pub(crate) fn renew<T>(&self, number: u64, change: impl FnOnce(Held) -> (Held, T)) -> Option<T> {
+    pub(crate) fn renew<T>(
+        &self,
+        number: u64,
+        change: impl FnOnce(Held) -> (Held, T),
+    ) -> Option<T> {
         let mut table = self.table();
         let (held, result) = change(table.open.remove(&number)?.0);
         table.open.insert(number, (held, Instant::now() + self.timeout));
@@ -104,7 +110,11 @@ impl Permits {
         loop {
             sleep(Duration::from_secs(1)).await;
             let now = Instant::now();
-            self.hang_up(|expires| expires <= now, "permits were neither settled nor renewed in time").await;
+            self.hang_up(
+                |expires| expires <= now,
+                "permits were neither settled nor renewed in time",
+            )
+            .await;
         }
     }
 
@@ -113,7 +123,8 @@ impl Permits {
     }
 
     async fn hang_up(&self, is_over: impl Fn(Instant) -> bool, why: &str) {
-        let over: Vec<_> = self.table().open.extract_if(|_, (_, expires)| is_over(*expires)).collect();
+        let over: Vec<_> =
+            self.table().open.extract_if(|_, (_, expires)| is_over(*expires)).collect();
         if !over.is_empty() {
             tracing::warn!(target: "tower_quota::serve", count = over.len(), "{why}, so they end as hang-ups");
         }
@@ -143,12 +154,16 @@ mod tests {
 
     #[tokio::test]
     async fn one_permit_too_many_is_refunded() {
-        let policy = Policy::new("p", Limit::per_day(200_000).unwrap()).algorithm(Algorithm::FixedWindow);
+        let policy =
+            Policy::new("p", Limit::per_day(200_000).unwrap()).algorithm(Algorithm::FixedWindow);
         let policies = Policies::builder().policy(policy.key(["manual"])).build().unwrap();
         let limiter = Limiter::builder(policies).clock(tower_quota::ManualClock::new()).build();
         let permits = Permits::new(Duration::from_secs(60));
         for count in 1..=MAX_OPEN + 1 {
-            assert_eq!(permits.open(limiter.check("p", "k").await.unwrap()).is_ok(), count <= MAX_OPEN);
+            assert_eq!(
+                permits.open(limiter.check("p", "k").await.unwrap()).is_ok(),
+                count <= MAX_OPEN
+            );
         }
         assert_eq!(limiter.status("p", "k").await.unwrap().unwrap().used, MAX_OPEN as u64);
     }

@@ -21,7 +21,8 @@ use crate::{JSON, OPENAPI, Response, admit, check, content, ending};
 const MAX_BODY: usize = 128 * 1024;
 const BODY_TIME: Duration = Duration::from_secs(10);
 const TEXT: HeaderValue = HeaderValue::from_static("text/plain; charset=utf-8");
-const PROMETHEUS: HeaderValue = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
+const PROMETHEUS: HeaderValue =
+    HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
 
 pub(crate) type Metrics = Box<dyn Fn() -> String + Send + Sync>;
 
@@ -50,7 +51,8 @@ impl Routes {
             "/v1/renew" => self.call(Call::Renew, request).await,
             path @ ("/auth" | "/auth/nginx") => {
                 let is_for_nginx = path != "/auth";
-                let response = self.auth(request, peer).await.unwrap_or_else(Failure::into_response);
+                let response =
+                    self.auth(request, peer).await.unwrap_or_else(Failure::into_response);
                 return if is_for_nginx { forward_auth::for_nginx(response) } else { response };
             }
             _ => self.page(&request),
@@ -75,7 +77,11 @@ impl Routes {
         Ok(content(JSON, answer?))
     }
 
-    async fn auth(&self, request: Request<Incoming>, peer: SocketAddr) -> Result<Response, Failure> {
+    async fn auth(
+        &self,
+        request: Request<Incoming>,
+        peer: SocketAddr,
+    ) -> Result<Response, Failure> {
         self.guard.admit_proxy(request.headers())?;
         let off = || Failure::new(StatusCode::NOT_FOUND, "this path needs `--forward-auth`");
         self.forward_auth.as_ref().ok_or_else(off)?.decide(request.map(drop), peer).await
@@ -84,7 +90,10 @@ impl Routes {
     fn page(&self, request: &Request<Incoming>) -> Result<Response, Failure> {
         let page = match (request.uri().path(), &self.metrics) {
             ("/healthz", _) if self.permits.is_draining() => {
-                return Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the service is stopping"));
+                return Err(Failure::new(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    "the service is stopping",
+                ));
             }
             ("/healthz", _) => content(TEXT, "ok\n"),
             ("/metrics", Some(render)) => {
@@ -114,7 +123,10 @@ fn require_json(headers: &HeaderMap) -> Result<(), Failure> {
     if essence.trim_ascii().eq_ignore_ascii_case(JSON.as_bytes()) {
         return Ok(());
     }
-    Err(Failure::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "send JSON, with `Content-Type: application/json`"))
+    Err(Failure::new(
+        StatusCode::UNSUPPORTED_MEDIA_TYPE,
+        "send JSON, with `Content-Type: application/json`",
+    ))
 }
 
 async fn read(body: Incoming) -> Result<Bytes, Failure> {
@@ -125,7 +137,9 @@ async fn read(body: Incoming) -> Result<Bytes, Failure> {
     match tokio::time::timeout(BODY_TIME, Limited::new(body, MAX_BODY).collect()).await {
         Ok(Ok(body)) => Ok(body.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-        Ok(Err(error)) => Err(Failure::new(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}"))),
+        Ok(Err(error)) => {
+            Err(Failure::new(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}")))
+        }
         Err(_) => Err(Failure::new(StatusCode::REQUEST_TIMEOUT, "the body took over 10 seconds")),
     }
 }

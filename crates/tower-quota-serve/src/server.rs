@@ -69,7 +69,8 @@ impl Server {
         };
 
         closing.send_replace(());
-        let _ = timeout_at(deadline, async { while connections.join_next().await.is_some() {} }).await;
+        let _ =
+            timeout_at(deadline, async { while connections.join_next().await.is_some() {} }).await;
         connections.shutdown().await;
         routes.permits.hang_up_all().await;
         routes.limiter.flush().await
@@ -101,11 +102,17 @@ async fn accept(
 
 /// A new socket has room for this, so nothing waits.
 fn turn_away(stream: TcpStream) {
-    let answer = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
+    let answer =
+        b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
     let _ = stream.into_std().and_then(|mut stream| stream.write_all(answer));
 }
 
-async fn converse(stream: TcpStream, peer: SocketAddr, routes: Arc<Routes>, mut closing: watch::Receiver<()>) {
+async fn converse(
+    stream: TcpStream,
+    peer: SocketAddr,
+    routes: Arc<Routes>,
+    mut closing: watch::Receiver<()>,
+) {
     let _ = stream.set_nodelay(true);
     let service = service_fn(|request| routes.respond(request, peer).map(Ok::<_, Infallible>));
     let mut connection = pin!(

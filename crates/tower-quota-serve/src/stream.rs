@@ -29,7 +29,10 @@ impl Body for Endless {
     type Data = Bytes;
     type Error = Infallible;
 
-    fn poll_frame(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         Poll::Pending
     }
 }
@@ -53,7 +56,8 @@ impl Stream {
 
     /// A total never falls, so a call that is repeated or comes late changes nothing.
     pub(crate) fn raise_to(&mut self, cost: &Cost) -> Result<(), Failure> {
-        let is_new = |unit: &str| !self.totals.iter().any(|(known, _)| known.eq_ignore_ascii_case(unit));
+        let is_new =
+            |unit: &str| !self.totals.iter().any(|(known, _)| known.eq_ignore_ascii_case(unit));
         if let Some((unit, _)) = cost.iter().find(|(unit, _)| is_new(unit)) {
             let fix = "the first running cost has settled this unit; name every unit in it, if only with 0";
             return Err(Failure::field(format_args!("cost.{unit}"), fix));

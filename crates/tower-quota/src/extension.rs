@@ -101,6 +101,7 @@ impl fmt::Debug for Identity {
 pub struct PublicPath {
     pub(crate) path: String,
     pub(crate) route: Option<String>,
+    pub(crate) is_for_any_router: bool,
 }
 
 impl PublicPath {
@@ -108,12 +109,18 @@ impl PublicPath {
     pub fn new(path: impl Into<String>) -> Self {
         let mut path = path.into();
         path.truncate(path.find('?').unwrap_or(path.len()));
-        Self { path, route: None }
+        Self { path, route: None, is_for_any_router: false }
     }
 
     /// The value of the key `route`; by default the narrowest of a policy's own `paths` that matches.
     pub fn route(self, pattern: impl Into<String>) -> Self {
         Self { route: Some(pattern.into()), ..self }
+    }
+
+    /// The request goes to a router that may serve `/LOGIN`, `/login;x` or `/login.json` from `/login`. Policies then
+    /// match those forms too, and exemptions do not.
+    pub fn for_any_router(self) -> Self {
+        Self { is_for_any_router: true, ..self }
     }
 }
 

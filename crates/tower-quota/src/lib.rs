@@ -77,7 +77,8 @@ pub mod internal {
 
 pub use config::file::Format;
 pub use config::{
-Allowance, Case, ClientIp, Condition, ConfigError, Exemption, Jwt, Key, Missing, Mode, Overrides, Policy, Secret, Settings, Source, StoreFile, When, Wildcard,
+    Allowance, Case, ClientIp, Condition, ConfigError, Exemption, Jwt, Key, Missing, Mode,
+    Overrides, Policy, Secret, Settings, Source, StoreFile, When, Wildcard,
 };
 pub use events::{Event, EventKind};
 pub use extension::{Decision, Identity, PublicPath, RunningCost, Standing};

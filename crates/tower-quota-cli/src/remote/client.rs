@@ -17,7 +17,7 @@ use tokio::runtime::Runtime;
 
 use crate::Error;
 
-pub(crate) const TOKEN_VARIABLE: &str = "TOWER_QUOTA_TOKEN";
+pub(crate) const TOKEN_VARIABLE: &str = "TOWER_QUOTA_ADMIN_TOKEN";
 const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_ANSWER: usize = 64 << 20;
 

@@ -105,8 +105,6 @@ fn simulated(settings: &Settings, left_out: &LeftOut, feed: &Feed) -> Settings {
     load::with_stated_claims(simulated)
 }
 
-
-
 fn is_in_target(source: &Source) -> bool {
     matches!(source, Source::Query(_) | Source::Path(_))
 }

@@ -88,7 +88,7 @@ fn the_token_can_come_from_the_environment() {
     let server = Server::start();
     let mut command =
         Folder::new("").command(&format!("list --url=http://{}/admin/", server.address));
-    let output = command.current_dir("/").env("TOWER_QUOTA_TOKEN", TOKEN).output().unwrap();
+    let output = command.current_dir("/").env("TOWER_QUOTA_ADMIN_TOKEN", TOKEN).output().unwrap();
     assert!(output.status.success(), "{output:?}");
 }
 
@@ -101,7 +101,7 @@ fn a_failure_says_what_to_mend() {
     for (line, error) in [
         (
             format!("list --url http://{address}/admin#token=wrong"),
-            "put its token in TOWER_QUOTA_TOKEN",
+            "put its token in TOWER_QUOTA_ADMIN_TOKEN",
         ),
         (format!("list --url http://{address}/other"), "answers 404 Not Found"),
         (format!("list --url https://{address}/admin"), "cannot reach"),

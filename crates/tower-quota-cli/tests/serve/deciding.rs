@@ -23,7 +23,9 @@ async fn an_app_is_told_to_send_what_the_layer_would() {
         let headers: Value = lines.collect();
         let expected = match sent.status {
             200 => json!({ "admitted": true, "headers": headers }),
-            _ => json!({ "admitted": false, "headers": headers, "status": 429, "body": sent.json() }),
+            _ => {
+                json!({ "admitted": false, "headers": headers, "status": 429, "body": sent.json() })
+            }
         };
         assert_eq!(service.admit("/").await, expected);
     }
@@ -49,16 +51,26 @@ async fn every_field_of_a_request_counts() {
         (json!({ "path": "/OWN.json", "identity": { "tenant": "1" } }), 0),
         (json!({ "path": "/own", "identity": { "tenant": 2, "plan": "pro" } }), 2),
         (json!({ "path": "/own", "identity": { "tenant": 3 }, "limits": { "own": "5/hour" } }), 5),
-        (json!({ "path": "/own", "identity": { "tenant": 4 }, "limits": { "own": { "limit": "1/hour", "burst": 6 } } }), 6),
+        (
+            json!({ "path": "/own", "identity": { "tenant": 4 }, "limits": { "own": { "limit": "1/hour", "burst": 6 } } }),
+            6,
+        ),
         (json!({ "path": "/read?page=1", "headers": { "X-Key": "a" } }), 3),
-        (json!({ "path": "http://example.com/read?page=01&q=a b", "headers": { "x-key": ["a"] } }), 0),
+        (
+            json!({ "path": "http://example.com/read?page=01&q=a b", "headers": { "x-key": ["a"] } }),
+            0,
+        ),
         (json!({ "path": "/read?page=1", "headers": { "x-key": "é" } }), 3),
         (json!({ "method": "put", "route": "/a/{id}" }), 4),
         (json!({ "method": "PUT", "route": "/b/{id}" }), 4),
         (json!({ "path": "/priced", "cost": { "tokens": 10.0 } }), 5),
         (json!({ "path": "/priced", "ip": "10.0.0.1", "headers": proxied }), 0),
     ] {
-        assert_eq!(admitted(&service, "admit", request(fields.clone())).await, expected, "{fields}");
+        assert_eq!(
+            admitted(&service, "admit", request(fields.clone())).await,
+            expected,
+            "{fields}"
+        );
     }
 }
 
@@ -71,7 +83,8 @@ fn manual() -> String {
 #[tokio::test]
 async fn checks_spend_from_all_their_policies_or_from_none() {
     let service = Service::start(&manual()).await;
-    let batch = json!({ "checks": [{ "policy": "a", "key": "k" }, { "policy": "b", "key": ["k", 7] }] });
+    let batch =
+        json!({ "checks": [{ "policy": "a", "key": "k" }, { "policy": "b", "key": ["k", 7] }] });
     for (fields, expected) in [
         (batch, 2),
         (json!({ "policy": "a", "key": "k", "cost": 2 }), 2),
@@ -86,9 +99,18 @@ async fn checks_spend_from_all_their_policies_or_from_none() {
 #[tokio::test]
 async fn a_check_has_a_permit_only_for_an_estimate() {
     let service = Service::start(&manual()).await;
-    assert!(service.call("check", json!({ "policy": "a", "key": CALLER })).await["permit"].is_null());
-    let estimate = service.call("check", json!({ "policy": "a", "key": CALLER, "cost": 5, "estimate": true })).await;
-    service.call("settle", json!({ "permit": estimate["permit"], "status": 200, "cost": { "requests": 2 } })).await;
+    assert!(
+        service.call("check", json!({ "policy": "a", "key": CALLER })).await["permit"].is_null()
+    );
+    let estimate = service
+        .call("check", json!({ "policy": "a", "key": CALLER, "cost": 5, "estimate": true }))
+        .await;
+    service
+        .call(
+            "settle",
+            json!({ "permit": estimate["permit"], "status": 200, "cost": { "requests": 2 } }),
+        )
+        .await;
     assert_eq!(service.used("a").await, 3);
 }
 
@@ -118,7 +140,11 @@ async fn bad_input_names_its_field_and_spends_nothing() {
         ("check", json!({ "policy": "a", "key": [] }), "key"),
         ("check", json!({ "checks": [] }), "checks"),
         ("check", json!({ "checks": [good, good] }), "checks[1].policy"),
-        ("check", json!({ "checks": [good, { "policy": "b", "key": "k", "cost": 0.5 }] }), "checks[1].cost"),
+        (
+            "check",
+            json!({ "checks": [good, { "policy": "b", "key": "k", "cost": 0.5 }] }),
+            "checks[1].cost",
+        ),
         ("settle", json!({ "permit": "p" }), "status"),
         ("settle", json!({ "permit": "p", "status": 600 }), "status"),
         ("renew", json!({ "permit": 7 }), "permit"),
@@ -128,8 +154,13 @@ async fn bad_input_names_its_field_and_spends_nothing() {
         assert_eq!(reply.field("content-type"), "application/problem+json");
     }
     let deep = format!(r#"{{"method":{}"#, "[".repeat(100_000));
-    for body in [&b""[..], b"[]", b"{", b"\xff", deep.as_bytes(), br#"{"policy":"a","key":"k","key":"l"}"#] {
-        let call = service.post("/v1/check").header("content-type", "application/json").body(body.to_vec());
+    for body in
+        [&b""[..], b"[]", b"{", b"\xff", deep.as_bytes(), br#"{"policy":"a","key":"k","key":"l"}"#]
+    {
+        let call = service
+            .post("/v1/check")
+            .header("content-type", "application/json")
+            .body(body.to_vec());
         assert_eq!(reply(call).await.status, 400);
     }
     assert_eq!([service.used("a").await, service.used("layer").await], [0, 0]);
@@ -142,9 +173,14 @@ async fn the_openapi_document_has_the_paths_and_fields_that_are_served() {
     for (path, item) in document["paths"].as_object().unwrap() {
         let call = if item["post"].is_object() { service.post(path) } else { service.get(path) };
         let reply = reply(call).await;
-        assert!(reply.status != 405 && (path == "/metrics" || !reply.body.contains("nothing at")), "{path}");
+        assert!(
+            reply.status != 405 && (path == "/metrics" || !reply.body.contains("nothing at")),
+            "{path}"
+        );
     }
-    let permit = &service.call("check", json!({ "policy": "b", "key": "k", "estimate": true })).await["permit"];
+    let permit = &service
+        .call("check", json!({ "policy": "b", "key": "k", "estimate": true }))
+        .await["permit"];
     for (name, schema, required) in [
         ("admit", "Admit", request(json!({}))),
         ("check", "Check", json!({ "policy": "a", "key": "k" })),
@@ -152,7 +188,10 @@ async fn the_openapi_document_has_the_paths_and_fields_that_are_served() {
         ("settle", "Settle", json!({ "permit": permit, "status": 200 })),
     ] {
         let (schema, mut fields) = (&document["components"]["schemas"][schema], required.clone());
-        assert_eq!(schema["required"].as_array().unwrap().len(), required.as_object().unwrap().len());
+        assert_eq!(
+            schema["required"].as_array().unwrap().len(),
+            required.as_object().unwrap().len()
+        );
         for field in schema["properties"].as_object().unwrap().keys() {
             fields[field] = required[field].clone();
         }

@@ -5,10 +5,13 @@ use tower_quota_tests::api::{one, policies, policy};
 
 use crate::{CALLER, Service, reply};
 
-const PROXY: &str = "client_ip.trusted_proxies = '127.0.0.1'\nidentity = { site = 'host', tenant = 'extension' }\n";
+const PROXY: &str =
+    "client_ip.trusted_proxies = '127.0.0.1'\nidentity = { site = 'host', tenant = 'extension' }\n";
 
 async fn forwarding(file: &str, only: &[&str]) -> Result<Service, String> {
-    let service = Service::with(&format!("{PROXY}{file}"), |builder| builder.forward_auth(only.to_vec())).await;
+    let service =
+        Service::with(&format!("{PROXY}{file}"), |builder| builder.forward_auth(only.to_vec()))
+            .await;
     service.map_err(|error| error.to_string())
 }
 
@@ -29,17 +32,25 @@ async fn it_decides_the_request_that_the_headers_describe() {
         (["POST", "/login", "b.example", CALLER], 200),
         (["POST", "/login", "a.example", "192.0.2.2"], 200),
     ] {
-        assert_eq!(reply(about(service.get("/auth?a=b"), described)).await.status, status, "{described:?}");
+        assert_eq!(
+            reply(about(service.get("/auth?a=b"), described)).await.status,
+            status,
+            "{described:?}"
+        );
     }
     let grpc = service.post("/auth").header("content-type", "application/grpc").body("x");
-    assert_eq!(reply(about(grpc, ["POST", "/login", "a.example", CALLER])).await.why(), "429 ip-site-rate p");
+    assert_eq!(
+        reply(about(grpc, ["POST", "/login", "a.example", CALLER])).await.why(),
+        "429 ip-site-rate p"
+    );
 }
 
 #[tokio::test]
 async fn a_proxy_that_omits_or_repeats_a_header_is_told_so() {
     let service = forwarding(&one("limit = '1/hour'"), &[]).await.unwrap();
     assert_eq!(reply(service.get("/auth")).await.json()["field"], "x-forwarded-method");
-    let twice = about(service.get("/auth").header("x-forwarded-uri", "/free"), ["GET", "/", "a", CALLER]);
+    let twice =
+        about(service.get("/auth").header("x-forwarded-uri", "/free"), ["GET", "/", "a", CALLER]);
     assert_eq!(reply(twice).await.json()["field"], "x-forwarded-uri");
     let off = Service::start(&one("limit = '1/hour'")).await;
     assert!(reply(off.get("/auth")).await.body.contains("--forward-auth"));
@@ -64,7 +75,10 @@ async fn a_policy_that_a_proxy_cannot_apply_fails_the_start_and_a_reload_unless_
 
         let service = forwarding(&both, &["p"]).await.unwrap();
         for _ in 0..2 {
-            assert_eq!(reply(about(service.get("/auth"), ["GET", "/", "a", CALLER])).await.status, 200);
+            assert_eq!(
+                reply(about(service.get("/auth"), ["GET", "/", "a", CALLER])).await.status,
+                200
+            );
         }
         assert_eq!(service.used("p").await, 2);
     }
@@ -74,14 +88,18 @@ async fn a_policy_that_a_proxy_cannot_apply_fails_the_start_and_a_reload_unless_
 #[tokio::test]
 async fn an_exemption_or_a_lower_price_by_suffix_needs_a_literal_prefix() {
     let exempt = |path: &str| format!("exempt.paths = '{path}'\n{}", one("limit = '1/hour'"));
-    let priced = |path: &str, cost: u8| one(&format!("limit = '9/hour'; costs = {{ paths = '{path}', cost = {cost} }}"));
+    let priced = |path: &str, cost: u8| {
+        one(&format!("limit = '9/hour'; costs = {{ paths = '{path}', cost = {cost} }}"))
+    };
     for file in [exempt("/{*rest}.css"), exempt("/{name}.css"), priced("/{*rest}.css", 0)] {
         let error = Service::with(&file, |builder| builder).await.err().unwrap();
         assert!(error.to_string().contains("literal prefix"), "{error}");
     }
     Service::start(&priced("/{*rest}.zip", 5)).await;
     let service = Service::start(&exempt("/static/{*rest}.css")).await;
-    for (path, is_admitted) in [("/", true), ("/static/a.css", true), ("/static/a;.css", false), ("/STATIC/a.css", false)] {
+    for (path, is_admitted) in
+        [("/", true), ("/static/a.css", true), ("/static/a;.css", false), ("/STATIC/a.css", false)]
+    {
         assert_eq!(service.admit(path).await["admitted"], is_admitted, "{path}");
     }
 }

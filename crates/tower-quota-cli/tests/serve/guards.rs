@@ -1,6 +1,7 @@
 //! Who may ask, and how much.
 
 use serde_json::json;
+use tower_quota_serve::Builder;
 use tower_quota_tests::api::one;
 
 use crate::{Service, TOKEN, answer, reply, request, skip};
@@ -13,11 +14,15 @@ fn file() -> String {
 async fn a_web_page_cannot_reach_it() {
     let service = Service::with(&file(), |builder| builder.forward_auth(["p"])).await.unwrap();
     let (body, port) = (request(json!({})), service.0.port());
-    for content_type in ["text/plain", "application/x-www-form-urlencoded", "text/plain; application/json"] {
-        let call = service.post("/v1/admit").header("content-type", content_type).body(body.to_string());
+    for content_type in
+        ["text/plain", "application/x-www-form-urlencoded", "text/plain; application/json"]
+    {
+        let call =
+            service.post("/v1/admit").header("content-type", content_type).body(body.to_string());
         assert_eq!(reply(call).await.status, 415);
     }
-    let preflight = "OPTIONS /v1/admit HTTP/1.0\r\nhost: localhost\r\norigin: http://a.example\r\n\r\n";
+    let preflight =
+        "OPTIONS /v1/admit HTTP/1.0\r\nhost: localhost\r\norigin: http://a.example\r\n\r\n";
     let preflight = answer(service.send(preflight).await).await;
     assert!(preflight.contains(" 405 ") && !preflight.contains("access-control"), "{preflight}");
     for path in ["/v1/admit", "/auth"] {
@@ -25,20 +30,39 @@ async fn a_web_page_cannot_reach_it() {
         assert_eq!(reply(rebound).await.status, 421);
     }
     assert_eq!(service.used("p").await, 0);
-    assert_eq!(reply(service.post("/v1/admit").header("host", "localhost").json(&body)).await.status, 200);
+    assert_eq!(
+        reply(service.post("/v1/admit").header("host", "localhost").json(&body)).await.status,
+        200
+    );
 }
 
 #[tokio::test]
 async fn a_token_guards_all_but_the_health_check() {
-    let service = Service::with(&file(), |builder| builder.token(TOKEN).forward_auth(["p"]).metrics(String::new));
-    let service = service.await.unwrap();
-    for path in ["/v1/admit", "/v1/check", "/v1/settle", "/v1/renew", "/v1/openapi.json", "/auth", "/metrics"] {
+    let options = |builder: Builder| builder.token(TOKEN).forward_auth(["p"]).metrics(String::new);
+    let service = Service::with(&file(), options).await.unwrap();
+    for path in [
+        "/v1/admit",
+        "/v1/check",
+        "/v1/settle",
+        "/v1/renew",
+        "/v1/openapi.json",
+        "/auth",
+        "/metrics",
+    ] {
         assert_eq!(reply(service.post(path)).await.status, 401, "{path}");
-        assert_eq!(reply(service.post(path).header("tower-quota-token", &TOKEN[1..])).await.status, 401);
+        assert_eq!(
+            reply(service.post(path).header("tower-quota-token", &TOKEN[1..])).await.status,
+            401
+        );
     }
-    let admit = || service.post("/v1/admit").header("host", "quota.internal").json(&request(json!({})));
+    let admit =
+        || service.post("/v1/admit").header("host", "quota.internal").json(&request(json!({})));
     assert_eq!(reply(admit().bearer_auth(TOKEN)).await.status, 401);
-    for call in [admit().header("tower-quota-token", TOKEN), service.get("/metrics").bearer_auth(TOKEN), service.get("/healthz")] {
+    for call in [
+        admit().header("tower-quota-token", TOKEN),
+        service.get("/metrics").bearer_auth(TOKEN),
+        service.get("/healthz"),
+    ] {
         assert_eq!(reply(call).await.status, 200);
     }
 }
@@ -63,7 +87,10 @@ async fn large_heads_and_bodies_are_turned_away() {
 #[tokio::test]
 async fn slow_heads_and_bodies_lose_their_connection() {
     let service = Service::start(&file()).await;
-    let (head, body) = (service.send(POST).await, service.send(&format!("{POST}content-length: 9\r\n\r\n{{")).await);
+    let (head, body) = (
+        service.send(POST).await,
+        service.send(&format!("{POST}content-length: 9\r\n\r\n{{")).await,
+    );
     service.admit("/").await;
     skip(11).await;
     assert!(answer(body).await.starts_with("HTTP/1.1 408"));

@@ -41,7 +41,10 @@ impl Service {
         Self::with(file, |builder| builder).await.unwrap()
     }
 
-    async fn with(file: &str, options: impl FnOnce(Builder) -> Builder) -> Result<Self, BuildError> {
+    async fn with(
+        file: &str,
+        options: impl FnOnce(Builder) -> Builder,
+    ) -> Result<Self, BuildError> {
         let clock = ManualClock::new();
         let limiter = Limiter::builder(policies(file)).clock(clock.clone()).build();
         let server = options(Server::builder(&limiter)).bind(([127, 0, 0, 1], 0).into()).await?;

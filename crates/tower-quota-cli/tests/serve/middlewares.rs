@@ -10,7 +10,8 @@ const POLICIES: &str = include_str!("../../../../examples/policies/serve.toml");
 async fn locks_out_and_bills(language: &str) {
     let service = Service::with(POLICIES, |builder| builder.token(TOKEN)).await.unwrap();
     let app = Program::app(language, Some(*service), &[("TOWER_QUOTA_TOKEN", TOKEN)]);
-    let used = async |policy| service.limiter.status(policy, "127.0.0.1").await.unwrap().unwrap().used;
+    let used =
+        async |policy| service.limiter.status(policy, "127.0.0.1").await.unwrap().unwrap().used;
     let hello = reply(app.get("/").header("x-name", "é")).await;
     assert!(hello.body == "hello" && hello.field("ratelimit").contains("r=99"), "{hello:?}");
 
@@ -39,8 +40,13 @@ async fn fails_closed_unless_told_otherwise(language: &str) {
     let down = Endpoint(free_address());
     let guarded = Service::with(POLICIES, |builder| builder.token(TOKEN)).await.unwrap();
     let open = &[("FAIL_OPEN", "1")][..];
-    for (service, variables, status) in [(down, &[][..], 503), (down, open, 200), (*guarded, open, 503)] {
-        assert_eq!(reply(Program::app(language, Some(service), variables).get("/")).await.status, status);
+    for (service, variables, status) in
+        [(down, &[][..], 503), (down, open, 200), (*guarded, open, 503)]
+    {
+        assert_eq!(
+            reply(Program::app(language, Some(service), variables).get("/")).await.status,
+            status
+        );
     }
 }
 

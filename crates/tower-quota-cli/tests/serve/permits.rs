@@ -13,7 +13,8 @@ const SLOT: &str = "limit = 1; algorithm = 'concurrency'";
 
 #[tokio::test]
 async fn three_failed_logins_lock_a_caller_out_and_successes_do_not_count() {
-    let service = Service::start(&one("limit = '3/15min'; count_statuses = 401; block_for = '1h'")).await;
+    let service =
+        Service::start(&one("limit = '3/15min'; count_statuses = 401; block_for = '1h'")).await;
     for status in [200, 401, 200, 401, 200, 401] {
         assert_eq!(service.settle(&service.admit("/").await, status).await["settled"], true);
     }
@@ -24,7 +25,12 @@ async fn three_failed_logins_lock_a_caller_out_and_successes_do_not_count() {
 async fn a_final_cost_is_billed_once() {
     let service = Service::start(&one(TOKENS)).await;
     let permit = &service.admit("/").await["permit"];
-    let settle = |tokens| service.call("settle", json!({ "permit": permit, "status": 200, "cost": { "tokens": tokens } }));
+    let settle = |tokens| {
+        service.call(
+            "settle",
+            json!({ "permit": permit, "status": 200, "cost": { "tokens": tokens } }),
+        )
+    };
     let first = settle(37).await;
     assert!(first["headers"]["ratelimit"].as_str().unwrap().contains("r=63"), "{first}");
     assert_eq!(settle(90).await, json!({ "settled": false, "headers": {} }));
@@ -47,7 +53,9 @@ async fn a_stream_pays_as_it_runs_and_learns_when_to_stop() {
         service.used("p").await == 100
     })
     .await;
-    service.call("settle", json!({ "permit": permit, "status": 200, "cost": { "tokens": 104 } })).await;
+    service
+        .call("settle", json!({ "permit": permit, "status": 200, "cost": { "tokens": 104 } }))
+        .await;
     assert_eq!(service.used("p").await, 104);
 }
 
@@ -93,9 +101,13 @@ async fn a_manual_slot_has_a_permit_that_only_its_own_instance_knows() {
     let file = one(&format!("{SLOT}; key = 'manual'"));
     let (giver, other) = (Service::start(&file).await, Service::start(&file).await);
     let check = json!({ "policy": "p", "key": CALLER });
-    let (given, _) = (giver.call("check", check.clone()).await, other.call("check", check.clone()).await);
+    let (given, _) =
+        (giver.call("check", check.clone()).await, other.call("check", check.clone()).await);
     for permit in [&given["permit"], &json!(""), &json!("aééééééééé1")] {
-        assert_eq!(other.try_call("settle", json!({ "permit": permit, "status": 200 })).await.status, 404);
+        assert_eq!(
+            other.try_call("settle", json!({ "permit": permit, "status": 200 })).await.status,
+            404
+        );
         assert_eq!(other.try_call("renew", json!({ "permit": permit })).await.status, 404);
     }
     assert_eq!(other.call("check", check.clone()).await["admitted"], false);

@@ -17,14 +17,18 @@ const PROXY: &str = "client_ip.trusted_proxies = '127.0.0.1'\nexempt.paths = '/r
 
 /// A request from 127.0.0.`host`.
 fn from(host: u8, to: Endpoint, method: &str, path: &str) -> RequestBuilder {
-    let client = reqwest::Client::builder().no_proxy().local_address(IpAddr::from([127, 0, 0, host]));
+    let client =
+        reqwest::Client::builder().no_proxy().local_address(IpAddr::from([127, 0, 0, host]));
     client.build().unwrap().request(method.parse().unwrap(), format!("http://{}{path}", to.0))
 }
 
 /// Traefik listens before it has read its routes, and until then answers with a 404 of its own.
 async fn proxy(name: &str, service: Endpoint, app: Endpoint) -> Program {
     let proxy = Program::proxy(name, service, app, str::to_owned);
-    eventually("it has routes", async || reply(proxy.get("/ready")).await.body != "404 page not found\n").await;
+    eventually("it has routes", async || {
+        reply(proxy.get("/ready")).await.body != "404 page not found\n"
+    })
+    .await;
     proxy
 }
 
@@ -36,13 +40,17 @@ async fn passes_on_every_decision(name: &str) {
     let file = [
         PROXY,
         "identity = { key = 'header:x-key', site = 'host' }\n",
-        &policy("login", "limit = '2/hour'; paths = '/login'; methods = 'POST'; key = ['ip', 'site']"),
+        &policy(
+            "login",
+            "limit = '2/hour'; paths = '/login'; methods = 'POST'; key = ['ip', 'site']",
+        ),
         &policy("keyed", "limit = '2/hour'; paths = '/keyed'; key = 'key'; missing = 'reject'"),
         &policy("barred", "limit = 'blocked'; paths = '/barred'; detail = 'Non, désolé: \"$uri\"'"),
     ]
     .concat();
     let (service, layer) = (forwarding(&file).await, Api::new(&file));
-    let app = Endpoint(serve(Router::new().fallback(async |body: String| format!("got {body}"))).await);
+    let app =
+        Endpoint(serve(Router::new().fallback(async |body: String| format!("got {body}"))).await);
     let proxy = proxy(name, *service, app).await;
 
     // The layer gets the same requests, and says what each answer should be.
@@ -54,8 +62,8 @@ async fn passes_on_every_decision(name: &str) {
         ("GET", "/keyed", 400),
         ("GET", "/barred", 403),
     ] {
-        
-        let expected = layer.send(&call(method, path).from("127.0.0.2").header("host", "127.0.0.1"));
+        let expected =
+            layer.send(&call(method, path).from("127.0.0.2").header("host", "127.0.0.1"));
         let got = reply(from(2, *proxy, method, path).body("this")).await;
         assert_eq!((got.status, expected.status), (status, status), "{path}: {}", proxy.log());
         assert_eq!(got.body, if status == 200 { "got this" } else { &expected.body });
@@ -82,7 +90,11 @@ async fn passes_on_every_decision(name: &str) {
     }
     for path in ["/LOGIN", "/login;x", "/login.json", "//login"] {
         let refusal = reply(from(2, *proxy, "POST", path)).await;
-        assert_eq!((refusal.status, &*refusal.field("content-type")), (429, "application/problem+json"), "{path}");
+        assert_eq!(
+            (refusal.status, &*refusal.field("content-type")),
+            (429, "application/problem+json"),
+            "{path}"
+        );
     }
     assert_eq!(reply(from(3, *proxy, "POST", "/login")).await.status, 200);
 
@@ -114,13 +126,17 @@ async fn traefik_passes_on_every_decision() {
 async fn nginx_charges_once_across_an_internal_redirect_and_keeps_its_own_403() {
     let service = forwarding(&format!("{PROXY}{}", one("limit = '5/hour'"))).await;
     let app = Endpoint(serve(Router::new().route("/app", routing::get(async || "app"))).await);
-    let own = "location /page { try_files /absent /app; } location /denied { deny all; } location / {";
-    let nginx = Program::proxy("nginx", *service, app, |manual| manual.replace("location / {", own));
+    let own =
+        "location /page { try_files /absent /app; } location /denied { deny all; } location / {";
+    let nginx =
+        Program::proxy("nginx", *service, app, |manual| manual.replace("location / {", own));
     for left in ["r=4", "r=3"] {
         let got = reply(from(2, *nginx, "GET", "/page")).await;
         assert!(got.body == "app" && got.field("ratelimit").contains(left), "{got:?}");
     }
-    assert!(answer(nginx.send("GET /denied HTTP/1.0\r\n\r\n").await).await.starts_with("HTTP/1.1 403"));
+    assert!(
+        answer(nginx.send("GET /denied HTTP/1.0\r\n\r\n").await).await.starts_with("HTTP/1.1 403")
+    );
 }
 
 #[tokio::test]
@@ -129,7 +145,9 @@ async fn axum_python_and_node_share_one_quota_exactly() {
     let redis = Redis::start();
     let store = format!("store.redis = {{ url = '{}', timeout = '10s' }}\n", redis.url());
     let file = format!("{store}{PROXY}{}", one("limit = '50/day'; algorithm = 'sliding-log'"));
-    let rust = Router::new().route("/", routing::get(async || "hello")).layer(RateLimitLayer::new(policies(&file)));
+    let rust = Router::new()
+        .route("/", routing::get(async || "hello"))
+        .layer(RateLimitLayer::new(policies(&file)));
     let (python, node) = (Program::app("python", None, &[]), Program::app("node", None, &[]));
     let (mut doors, mut running) = (vec![Endpoint(serve(rust).await)], Vec::new());
     for (name, app) in [("nginx", &python), ("caddy", &node), ("traefik", &python)] {

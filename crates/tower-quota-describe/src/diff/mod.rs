@@ -63,7 +63,11 @@ pub fn changes(old: &Settings, new: &Settings) -> Vec<Change> {
                 // Adding or dropping [jwt] shows in the identities and the policies that go with it.
                 if let (Some(before), Some(after)) = (&old.jwt, &new.jwt) {
                     let is_breaking = aspect.breaks(old, new, false);
-                    changes.compare("what makes a token valid", [before, after].map(words::tokens), is_breaking);
+                    changes.compare(
+                        "what makes a token valid",
+                        [before, after].map(words::tokens),
+                        is_breaking,
+                    );
                 }
             }
             FileAspect::Proxies => {

@@ -108,7 +108,9 @@ const CLAIMED: Custom<String> = Custom {
 
 const ALGORITHM: Custom<String> = Custom {
     read: |field| field.keyword(&ALGORITHMS.map(|name| (name, name))).map(str::to_owned),
-    check: |name, place| place.require(ALGORITHMS.contains(&&**name), word::suggest(name, &ALGORITHMS)),
+    check: |name, place| {
+        place.require(ALGORITHMS.contains(&&**name), word::suggest(name, &ALGORITHMS))
+    },
     schema: || json!({ "enum": ALGORITHMS }),
 };
 
@@ -126,7 +128,9 @@ fn check_url(url: &str, place: &Place) -> Checked {
     )?;
     let is_private = match host.parse() {
         Ok(address) => address::is_private(address),
-        Err(_) => host.rsplit_once('.').is_none_or(|(_, top)| ["local", "internal", "svc"].contains(&top)),
+        Err(_) => {
+            host.rsplit_once('.').is_none_or(|(_, top)| ["local", "internal", "svc"].contains(&top))
+        }
     };
     place.require(
         is_private || uri.scheme_str() == Some("https"),
@@ -145,7 +149,9 @@ pub(super) fn check_jwt(settings: &Settings) -> Checked {
         (Some(jwt), Some(_)) => jwt,
         (None, None) => return Ok(()),
         (Some(_), None) => {
-            return Err(place.error("no identity reads a claim; add one under [identity], like user = \"jwt:sub\""));
+            return Err(place.error(
+                "no identity reads a claim; add one under [identity], like user = \"jwt:sub\"",
+            ));
         }
         (None, Some((name, _))) => {
             return Err(Place::top("identity").setting(name).error(

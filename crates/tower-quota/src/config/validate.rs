@@ -120,7 +120,9 @@ fn check_identities(identities: &[(String, Source)]) -> Result<(), ConfigError> 
             !identities[..index].iter().any(|(earlier, _)| word::same(earlier, name)),
             "this identity is declared twice; it can have only one source",
         )?;
-        if let Source::Cookie(name) | Source::Query(name) | Source::Path(name) | Source::Jwt(name) = source {
+        if let Source::Cookie(name) | Source::Query(name) | Source::Path(name) | Source::Jwt(name) =
+            source
+        {
             place.require(
                 !name.is_empty() && !name.contains(|c: char| c.is_whitespace() || c.is_control()),
                 "write one name after the colon, like \"query:api_key\"",

@@ -49,7 +49,10 @@ impl Key {
         let (common, material) = (&jwk.common, DecodingKey::from_jwk(&jwk).ok()?);
         let is_for_signatures =
             common.public_key_use.as_ref().is_none_or(|usage| *usage == PublicKeyUse::Signature)
-                && common.key_operations.as_ref().is_none_or(|all| all.contains(&KeyOperations::Verify));
+                && common
+                    .key_operations
+                    .as_ref()
+                    .is_none_or(|all| all.contains(&KeyOperations::Verify));
         let possible = match (&jwk.algorithm, material.kind()) {
             (_, DecodingKeyKind::RsaModulusExponent { n, .. }) if unpadded(n).len() >= 256 => {
                 AlgorithmFamily::Rsa.algorithms()
@@ -66,7 +69,8 @@ impl Key {
         };
         let own = common.key_algorithm.map(Algorithm::try_from).transpose().ok()?;
         let algorithm = own.or(chosen(jwt)).unwrap_or(possible[0]);
-        let is_allowed = possible.contains(&algorithm) && chosen(jwt).is_none_or(|one| one == algorithm);
+        let is_allowed =
+            possible.contains(&algorithm) && chosen(jwt).is_none_or(|one| one == algorithm);
         (is_for_signatures && is_allowed)
             .then(|| Self::new(common.key_id.clone(), algorithm, material, jwt))
     }
@@ -79,7 +83,8 @@ fn chosen(jwt: &Jwt) -> Option<Algorithm> {
 impl KeySet {
     /// It has no key unless the settings have a secret.
     pub(super) fn of_secret(jwt: &Jwt) -> Self {
-        let material = jwt.secret.as_ref().and_then(|secret| DecodingKey::from_secret(&secret.bytes).ok());
+        let material =
+            jwt.secret.as_ref().and_then(|secret| DecodingKey::from_secret(&secret.bytes).ok());
         let key = |material| Key::new(None, chosen(jwt).unwrap_or(Algorithm::HS256), material, jwt);
         Self { keys: material.map(key).into_iter().collect(), ..Self::default() }
     }
@@ -91,8 +96,9 @@ impl KeySet {
             keys: Vec<Value>,
         }
 
-        let Written { keys: written } = serde_json::from_slice(json)
-            .map_err(|_| "it is not a JSON Web Key Set, which is an object with a list of `keys`")?;
+        let Written { keys: written } = serde_json::from_slice(json).map_err(
+            |_| "it is not a JSON Web Key Set, which is an object with a list of `keys`",
+        )?;
         let keys: Vec<_> = written.iter().filter_map(|key| Key::read(key, jwt)).collect();
         if keys.is_empty() {
             let kinds = "RSA of at least 2,048 bits, P-256, P-384 or Ed25519";

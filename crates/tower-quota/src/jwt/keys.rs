@@ -134,8 +134,12 @@ impl Keys {
 
     fn failed(&self, cause: &str) {
         match self.current.load().generation {
-            0 => tracing::error!(target: "tower_quota", cause, "the keys for tokens cannot be loaded, so every token fails"),
-            _ => tracing::warn!(target: "tower_quota", cause, "the keys for tokens cannot be loaded, so the old ones stay"),
+            0 => {
+                tracing::error!(target: "tower_quota", cause, "the keys for tokens cannot be loaded, so every token fails")
+            }
+            _ => {
+                tracing::warn!(target: "tower_quota", cause, "the keys for tokens cannot be loaded, so the old ones stay")
+            }
         }
     }
 }

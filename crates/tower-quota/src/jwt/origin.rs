@@ -25,7 +25,8 @@ pub(super) fn load(jwt: &Jwt) -> Result<KeySet, String> {
 
 fn read(source: impl Read) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
-    let length = source.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
+    let length =
+        source.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
     if length as u64 > MAX_BYTES { Err("it is over 1 MiB".to_owned()) } else { Ok(bytes) }
 }
 

@@ -45,8 +45,7 @@ impl JwtVerifier for Ring {
 impl Verifier<Vec<u8>> for Ring {
     fn verify(&self, message: &[u8], signed: &Vec<u8>) -> std::result::Result<(), Error> {
         let bytes = || self.key.try_get_as_bytes().ok();
-        let by_secret =
-            |hash| hmac::verify(&hmac::Key::new(hash, bytes()?), message, signed).ok();
+        let by_secret = |hash| hmac::verify(&hmac::Key::new(hash, bytes()?), message, signed).ok();
         let by_curve = |curve: &'static dyn VerificationAlgorithm| {
             UnparsedPublicKey::new(curve, bytes()?).verify(message, signed).ok()
         };

@@ -47,7 +47,11 @@ struct Signed {
 }
 
 impl Verifier {
-    pub(crate) fn open(settings: &Settings, kept: &KeptKeys, clock: &Arc<dyn Clock>) -> Option<Self> {
+    pub(crate) fn open(
+        settings: &Settings,
+        kept: &KeptKeys,
+        clock: &Arc<dyn Clock>,
+    ) -> Option<Self> {
         let keys = kept.open(settings.jwt.as_ref()?, clock);
         let claim = |(_, source): &(_, Source)| match source {
             Source::Jwt(claim) => Some(Arc::from(&**claim)),
@@ -76,7 +80,8 @@ impl Verifier {
         let checked = self.find(token, sender, now);
         if let Checked::Failed(error) = checked {
             let bit = 1 << error as u32;
-            if self.logged.load(Relaxed) & bit == 0 && self.logged.fetch_or(bit, Relaxed) & bit == 0 {
+            if self.logged.load(Relaxed) & bit == 0 && self.logged.fetch_or(bit, Relaxed) & bit == 0
+            {
                 tracing::info!(target: "tower_quota", cause = %error, "a bearer token has failed, so its claims are absent");
             }
         }
@@ -85,7 +90,8 @@ impl Verifier {
 
     fn find(&self, token: &[u8], sender: &dyn Fn() -> Option<IpAddr>, now: Now) -> Checked {
         let (keys, hash) = (self.keys.current.load(), self.hasher.hash(token).as_u128());
-        if let Some((_, signed)) = self.signed.get(hash).filter(|known| known.0 == keys.generation) {
+        if let Some((_, signed)) = self.signed.get(hash).filter(|known| known.0 == keys.generation)
+        {
             return signed.at(now.utc);
         }
         if let Some((_, error)) = self.failed.get(hash).filter(|known| known.0 == keys.generation) {
@@ -111,7 +117,9 @@ impl Verifier {
                 match self.keys.loaded(now.monotonic) {
                     Some(loaded) => Checked::AwaitsKeys(loaded),
                     // A load may have ended just now.
-                    None if self.keys.current.load().generation != keys.generation => self.find(token, sender, now),
+                    None if self.keys.current.load().generation != keys.generation => {
+                        self.find(token, sender, now)
+                    }
                     None => Checked::Failed(TokenError::UnknownKey),
                 }
             }
@@ -132,10 +140,15 @@ impl Verifier {
     fn verify(&self, token: &[u8], keys: &KeySet) -> Result<Signed, TokenError> {
         provider::install_unless_chosen();
         let header = jsonwebtoken::decode_header(token).map_err(|_| TokenError::Malformed)?;
-        let named =
-            keys.keys.iter().filter(|key| key.id.is_none() || header.kid.is_none() || key.id == header.kid);
-        let mut error =
-            if named.clone().next().is_some() { TokenError::Algorithm } else { TokenError::UnknownKey };
+        let named = keys
+            .keys
+            .iter()
+            .filter(|key| key.id.is_none() || header.kid.is_none() || key.id == header.kid);
+        let mut error = if named.clone().next().is_some() {
+            TokenError::Algorithm
+        } else {
+            TokenError::UnknownKey
+        };
         for key in named.filter(|key| key.algorithm == header.alg).take(MAX_TRIES) {
             match jsonwebtoken::decode::<Value>(token, &key.material, &key.validation) {
                 Ok(decoded) => return Signed::of(&decoded.claims, &self.wanted),
@@ -151,7 +164,8 @@ impl Verifier {
 
 impl Signed {
     fn of(payload: &Value, wanted: &[Arc<str>]) -> Result<Self, TokenError> {
-        let time = |claim| payload.get(claim).map(|time| time.as_f64().ok_or(TokenError::Malformed));
+        let time =
+            |claim| payload.get(claim).map(|time| time.as_f64().ok_or(TokenError::Malformed));
         Ok(Self {
             from: time("nbf").unwrap_or(Ok(0.0))? - LEEWAY,
             until: time("exp").unwrap_or(Err(TokenError::NoExpiry))? + LEEWAY,

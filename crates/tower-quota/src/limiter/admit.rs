@@ -40,7 +40,12 @@ impl Limiter {
     }
 
     #[inline(always)]
-    pub(super) fn decide_in(&self, state: Unannounced, head: &Head<'_>, asker: Asker<'_>) -> Answer<Decided> {
+    pub(super) fn decide_in(
+        &self,
+        state: Unannounced,
+        head: &Head<'_>,
+        asker: Asker<'_>,
+    ) -> Answer<Decided> {
         let is_observed = self.open_observer().is_some();
         if is_observed || state.may_be_adjusted() {
             return match is_observed {

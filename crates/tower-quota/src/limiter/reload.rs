@@ -47,7 +47,11 @@ impl Limiter {
         let (mut named, old) = (lock(&self.0.named), self.compiled());
         let attempt = self.0.shared.telemetry.reloading();
         let (before, after) = (old.source.settings(), policies.settings());
-        named.requirements.iter().try_for_each(|check| check(after)).map_err(LimiterError::Unfit)?;
+        named
+            .requirements
+            .iter()
+            .try_for_each(|check| check(after))
+            .map_err(LimiterError::Unfit)?;
         named.subsets.retain(|subset| subset.strong_count() > 0);
         for subset in named.subsets.iter().filter_map(Weak::upgrade) {
             if let Some(lost) = subset.names.iter().find(|name| after.find(name).is_none()) {

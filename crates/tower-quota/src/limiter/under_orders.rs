@@ -1,8 +1,6 @@
 //! A request that may meet orders: it waits for them if they are not known, goes
 //! by the modes as they are switched, and refuses a caller who is banned everywhere.
 
-
-
 use tower_quota_core::Answer;
 
 use super::Limiter;
@@ -51,7 +49,7 @@ impl Limiter {
             state.load_orders().await;
             state.selection = Selection::new();
             let decided = limiter.decide_under_orders(state, &head.head(), asker.get());
-resolved(decided).await
+            resolved(decided).await
         }))
     }
 

@@ -42,16 +42,20 @@ impl Limiter {
         let (claims, unmatched) = match compiled.check_token(head) {
             Some(Checked::Valid(claims)) => (Some(claims), None),
             Some(Checked::AwaitsKeys(loaded)) if may_wait => {
-                let (limiter, head, asker) = (self.clone(), OwnedHead::new(head), OwnedAsker::new(asker));
+                let (limiter, head, asker) =
+                    (self.clone(), OwnedHead::new(head), OwnedAsker::new(asker));
                 return Answer::Pending(Box::pin(async move {
                     loaded.await;
-                    let decided = limiter.decide_with_token(state, &head.head(), asker.get(), false);
+                    let decided =
+                        limiter.decide_with_token(state, &head.head(), asker.get(), false);
                     resolved(decided).await
                 }));
             }
             Some(Checked::Failed(_) | Checked::AwaitsKeys(_)) => (None, None),
             Some(Checked::Unchecked) => (None, matcher.needs_claims(head, |_| Fault::BadTokens)),
-            None => (None, matcher.needs_claims(head, |name| Fault::IdentityAmbiguous(name.into()))),
+            None => {
+                (None, matcher.needs_claims(head, |name| Fault::IdentityAmbiguous(name.into())))
+            }
         };
         match unmatched {
             Some(unmatched) => Answer::Ready(Err(state.refuse_unmatched(*unmatched))),

@@ -16,7 +16,7 @@ use super::{Matcher, warn_of_no_identity};
 use crate::config::{Allowance, Key, Missing, PLAN, Source};
 use crate::extension::Identity;
 use crate::syntax::address::is_within;
-use crate::syntax::pattern::{breadth, has_rest};
+use crate::syntax::pattern::{Patterns, breadth, has_rest};
 
 /// The route of every path that no pattern matches.
 const UNMATCHED: &str = "unmatched";
@@ -107,19 +107,27 @@ impl<'a> RequestFacts<'a> {
         usual: T,
         worse: fn(T, T) -> T,
     ) -> Result<T, Fault> {
-        let mut chosen = None;
-        for form in self.request.path().iter() {
-            let mut value = usual;
+        let first = |covers: &dyn Fn(&Patterns) -> bool| {
             for case in cases
                 .iter()
-                .filter(|case| self.request.method_in(&case.methods) && case.patterns.cover(form))
+                .filter(|case| self.request.method_in(&case.methods) && covers(&case.patterns))
             {
                 if case.tests.failure(|test| self.passes(selector, test))?.is_none() {
-                    value = case.value;
-                    break;
+                    return Ok(Some(case.value));
                 }
             }
-            chosen = Some(chosen.map_or(value, |other| worse(other, value)));
+            Ok::<_, Fault>(None)
+        };
+        let mut chosen = None;
+        let mut add = |value| chosen = Some(chosen.map_or(value, |other| worse(other, value)));
+        for form in self.request.path().iter() {
+            add(first(&|patterns| patterns.cover(form))?.unwrap_or(usual));
+        }
+        // Without its suffix, `/feed.xml` matches no case, and must not lose its own for that.
+        for form in &self.request.path().loose {
+            if let Some(value) = first(&|patterns| patterns.cover_any_case(form))? {
+                add(value);
+            }
         }
         Ok(chosen.unwrap_or(usual))
     }
@@ -203,9 +211,7 @@ impl<'a> RequestFacts<'a> {
 
 impl Facts for RequestFacts<'_> {
     fn applies(&self, selector: &Selector) -> Result<(), Skip> {
-        if !selector.patterns.is_empty()
-            && !self.request.path().iter().any(|form| selector.patterns.cover(form))
-        {
+        if !selector.patterns.is_empty() && !selector.patterns.cover_some(self.request.path()) {
             return Err(Skip::Path);
         }
         if !self.request.method_in(&selector.policy.definition.methods) {

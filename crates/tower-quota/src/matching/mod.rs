@@ -42,7 +42,7 @@ use crate::config::{Settings, Source};
 use crate::extension::Identity;
 use crate::lock;
 use crate::policies::ActivePolicy;
-use crate::syntax::pattern::Index;
+use crate::syntax::index::Index;
 
 /// The most warnings that are remembered, in case an app makes up names without end.
 const MAX_WARNINGS: usize = 64;

@@ -30,9 +30,9 @@ impl Matcher {
         let view = View::new(head, &self.finder);
         let facts = RequestFacts::new(self, &view);
         let is_claim = |name: &&str| {
-            self.identities.iter().any(|(known, source)| {
-                word::same(known, name) && matches!(source, Source::Jwt(_))
-            })
+            self.identities
+                .iter()
+                .any(|(known, source)| word::same(known, name) && matches!(source, Source::Jwt(_)))
         };
         let may_apply = |selector: &&Selector| {
             selector.policy.forbids

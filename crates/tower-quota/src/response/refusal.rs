@@ -284,7 +284,9 @@ impl Refusal {
     pub(crate) fn wait(&self) -> Option<Micros> {
         match &self.0.cause {
             Cause::Verdicts { verdict, .. } => wait(*verdict),
-            Cause::Unavailable { .. } | Cause::Fault { fault: Fault::BadTokens, .. } => Some(Micros::SECOND),
+            Cause::Unavailable { .. } | Cause::Fault { fault: Fault::BadTokens, .. } => {
+                Some(Micros::SECOND)
+            }
             Cause::Overloaded { wait, .. } => Some(*wait),
             Cause::Forbidden { .. } | Cause::BannedEverywhere(_) | Cause::Fault { .. } => None,
         }

@@ -2,6 +2,7 @@
 
 pub(crate) mod address;
 pub(crate) mod guard;
+pub(crate) mod index;
 pub(crate) mod path;
 pub(crate) mod pattern;
 pub(crate) mod spelling;

@@ -12,6 +12,8 @@ pub(crate) struct Forms<'a> {
     pub(crate) tidy: Option<String>,
     /// Percent-decoded and then tidied, if there was anything to decode.
     pub(crate) decoded: Option<String>,
+    /// What other routers may make of the path, to be matched in any letter case. There are none for axum's.
+    pub(crate) loose: Vec<String>,
 }
 
 impl<'a> Forms<'a> {
@@ -24,10 +26,21 @@ impl<'a> Forms<'a> {
             odd | (b == b'%') | (a == b'/') & ((b == b'/') | (b == b'.'))
         });
         if sent == "/" || sent.starts_with('/') && !sent.ends_with('/') && !odd {
-            return Self { sent, tidy: None, decoded: None };
+            return Self { sent, tidy: None, decoded: None, loose: Vec::new() };
         }
         let tidied = Some(tidy(sent)).filter(|tidied| tidied != sent);
-        Self { sent, tidy: tidied, decoded: sent.contains('%').then(|| tidy(&decode(sent))) }
+        let decoded = sent.contains('%').then(|| tidy(&decode(sent)));
+        Self { sent, tidy: tidied, decoded, loose: Vec::new() }
+    }
+
+    #[inline(never)]
+    pub(crate) fn stated(sent: &'a str, is_for_any_router: bool) -> Self {
+        let mut forms = Self::new(sent);
+        if is_for_any_router {
+            forms.loose = forms.iter().map(str::to_owned).collect();
+            add_loose_forms(sent, &mut forms.loose);
+        }
+        forms
     }
 
     #[inline]
@@ -51,8 +64,38 @@ impl<'a> Forms<'a> {
         };
         self.tidy.is_none()
             && !self.sent.contains('\\')
+            && (self.loose.is_empty() || !self.may_end_early())
             && !self.sent.split('%').skip(1).any(needless)
     }
+}
+
+/// IIS reads `\` as `/`. A servlet drops `;x` from each segment, and others end the path there. Rails takes the last
+/// suffix for a format, and older Spring all of them.
+fn add_loose_forms(sent: &str, forms: &mut Vec<String>) {
+    let add = |forms: &mut Vec<String>, form: String| {
+        if !forms.contains(&form) {
+            forms.push(form);
+        }
+    };
+    if sent.contains(['\\', ';', '%']) {
+        for text in [sent, &decode(sent)].map(|text| text.replace('\\', "/")) {
+            let segments: Vec<_> = text.split('/').map(|segment| up_to(segment, &[';'])).collect();
+            add(forms, tidy(&segments.join("/")));
+            add(forms, tidy(up_to(&text, &[';', '?', '#', '\0'])));
+        }
+    }
+    for index in 0..forms.len() {
+        let (folder, name) = forms[index].rsplit_once('/').unwrap_or_default();
+        let dots = [name.rfind('.'), name.find('.')];
+        let stem = |dot: usize| (dot > 0).then(|| format!("{folder}/{}", &name[..dot]));
+        for form in dots.map(|dot| stem(dot?)).into_iter().flatten() {
+            add(forms, form);
+        }
+    }
+}
+
+pub(crate) fn up_to<'t>(text: &'t str, ends: &[char]) -> &'t str {
+    &text[..text.find(ends).unwrap_or(text.len())]
 }
 
 pub(crate) fn decode(text: &str) -> Cow<'_, str> {

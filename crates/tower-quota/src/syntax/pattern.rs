@@ -1,11 +1,9 @@
 //! axum's path patterns, and a suffix after `{*rest}`. A router finds the one best match; policies overlap and need them all.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
-
-use smallvec::SmallVec;
 
 use crate::syntax::path::{self, Forms};
+use crate::syntax::spelling::bare;
 use crate::syntax::word::{is_name, quote};
 
 const MAX_SEGMENTS: usize = 64;
@@ -14,11 +12,11 @@ const MAX_SEGMENTS: usize = 64;
 pub(crate) struct Pattern {
     /// As the user wrote it, which is the value of the `route` key.
     pub(crate) text: String,
-    segments: Vec<Segment>,
+    pub(super) segments: Vec<Segment>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-enum Segment {
+pub(super) enum Segment {
     Literal(String),
     Parameter { prefix: String, name: String, suffix: String },
     Rest { prefix: String, name: String, suffix: String },
@@ -65,29 +63,34 @@ impl Pattern {
 
     #[inline]
     pub(crate) fn matches(&self, path: &str) -> bool {
-        self.capture(path, "").is_some()
+        self.capture::<false>(path, "").is_some()
+    }
+
+    fn matches_any_case(&self, path: &str) -> bool {
+        self.capture::<true>(path, "").is_some()
     }
 
     /// If `path` matches, the text of the parameter `wanted` and whether it is a `{*rest}`.
     #[inline]
-    fn capture<'p>(&self, path: &'p str, wanted: &str) -> Option<(&'p str, bool)> {
+    fn capture<'p, const ANY_CASE: bool>(
+        &self,
+        path: &'p str,
+        wanted: &str,
+    ) -> Option<(&'p str, bool)> {
         let mut rest = path;
         let mut captured = ("", false);
         for segment in &self.segments {
             rest = rest.strip_prefix('/')?;
             match segment {
-                Segment::Literal(text) => rest = rest.strip_prefix(text.as_str())?,
+                Segment::Literal(text) => rest = between::<ANY_CASE>(text, rest, "")?,
                 Segment::Rest { prefix, name, suffix } => {
-                    let value = rest
-                        .strip_prefix(prefix.as_str())?
-                        .strip_suffix(suffix.as_str())
+                    let value = between::<ANY_CASE>(prefix, rest, suffix)
                         .filter(|value| !value.is_empty())?;
                     return Some(if name == wanted { (value, true) } else { captured });
                 }
                 Segment::Parameter { prefix, name, suffix } => {
                     let (text, tail) = split_segment(rest);
-                    let value =
-                        text.strip_prefix(prefix.as_str())?.strip_suffix(suffix.as_str())?;
+                    let value = between::<ANY_CASE>(prefix, text, suffix)?;
                     // axum takes an empty parameter anywhere but at the end.
                     if value.is_empty() && tail.is_empty() {
                         return None;
@@ -101,6 +104,16 @@ impl Pattern {
         }
         rest.is_empty().then_some(captured)
     }
+}
+
+#[inline(always)]
+fn between<'t, const ANY_CASE: bool>(prefix: &str, text: &'t str, suffix: &str) -> Option<&'t str> {
+    if !ANY_CASE {
+        return text.strip_prefix(prefix)?.strip_suffix(suffix);
+    }
+    let (start, rest) = text.split_at_checked(prefix.len())?;
+    let (middle, end) = rest.split_at_checked(rest.len().checked_sub(suffix.len())?)?;
+    (start.eq_ignore_ascii_case(prefix) && end.eq_ignore_ascii_case(suffix)).then_some(middle)
 }
 
 impl Segment {
@@ -174,13 +187,13 @@ fn split_prefix(prefix: &mut String) -> String {
 }
 
 #[inline]
-fn split_segment(text: &str) -> (&str, &str) {
+pub(super) fn split_segment(text: &str) -> (&str, &str) {
     text.split_at(text.bytes().position(|byte| byte == b'/').unwrap_or(text.len()))
 }
 
 /// One setting's patterns, followed by their normalised twins.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Patterns(Vec<Pattern>);
+pub(crate) struct Patterns(pub(super) Vec<Pattern>);
 
 impl Patterns {
     /// From patterns that validation has accepted.
@@ -202,12 +215,30 @@ impl Patterns {
         self.is_empty() || self.0.iter().any(|pattern| pattern.matches(path))
     }
 
-    /// The pattern that a router would choose for the path as sent, or else in another form.
+    /// The same for a [loose](Forms::loose) form.
+    pub(crate) fn cover_any_case(&self, path: &str) -> bool {
+        self.is_empty() || self.0.iter().any(|pattern| pattern.matches_any_case(path))
+    }
+
+    #[inline]
+    pub(crate) fn cover_some(&self, forms: &Forms<'_>) -> bool {
+        forms.iter().any(|form| self.cover(form))
+            || forms.loose.iter().any(|form| self.cover_any_case(form))
+    }
+
+    /// The pattern that a router would choose for the path as sent, or else in another form. If the router
+    /// is unknown, it is the narrowest for any form.
     pub(crate) fn narrowest(&self, forms: &Forms<'_>) -> Option<&Pattern> {
-        forms.iter().find_map(|form| {
-            let matching = self.0.iter().filter(|pattern| pattern.matches(form));
+        let among = |matches: &dyn Fn(&Pattern) -> bool| {
+            let matching = self.0.iter().filter(|pattern| matches(pattern));
             matching.min_by(|a, b| breadth(&a.text).cmp(breadth(&b.text)))
-        })
+        };
+        match forms.loose.is_empty() {
+            true => forms.iter().find_map(|form| among(&|pattern| pattern.matches(form))),
+            false => {
+                among(&|pattern| forms.loose.iter().any(|form| pattern.matches_any_case(form)))
+            }
+        }
     }
 
     /// The decoded value of a parameter in each form of the path that a router might go by.
@@ -216,82 +247,28 @@ impl Patterns {
         forms: &'p Forms<'_>,
         name: &str,
     ) -> [Option<Cow<'p, str>>; 2] {
-        let value = |form: Option<&'p str>, encoded: bool| {
-            let (text, rest) = self.0.iter().find_map(|pattern| pattern.capture(form?, name))?;
-            let text = if encoded { path::decode(text) } else { text.into() };
-            Some(if rest { path::tidy(&text)[1..].to_owned().into() } else { text })
-        };
-        match [value(Some(forms.sent), true), value(forms.tidy.as_deref(), true)] {
+        let value = |form: Option<&'p str>, encoded| self.value::<false>(form?, name, encoded);
+        let values = match [value(Some(forms.sent), true), value(forms.tidy.as_deref(), true)] {
             [None, None] => [value(forms.decoded.as_deref(), false), None],
             values => values,
+        };
+        if forms.loose.is_empty() {
+            return values;
         }
-    }
-}
-
-/// Room for the candidates of one path.
-pub(crate) type Found = SmallVec<[usize; 8]>;
-
-/// Narrows many policies down to those whose patterns may match a path.
-#[derive(Debug, Default)]
-pub(crate) struct Index {
-    literals: BTreeMap<String, Index>,
-    parameter: Option<Box<Index>>,
-    /// The owners of patterns that end here, and of those whose `{*rest}` starts here.
-    ends: Vec<usize>,
-    rests: Vec<usize>,
-    /// At the root, the owners that have no pattern.
-    everywhere: Vec<usize>,
-}
-
-impl Index {
-    pub(crate) fn insert(&mut self, patterns: &Patterns, owner: usize) {
-        self.everywhere.extend(patterns.is_empty().then_some(owner));
-        'patterns: for pattern in &patterns.0 {
-            let mut node = &mut *self;
-            for segment in &pattern.segments {
-                node = match segment {
-                    Segment::Literal(text) => node.literals.entry(text.clone()).or_default(),
-                    Segment::Parameter { .. } => node.parameter.get_or_insert_default(),
-                    Segment::Rest { .. } => {
-                        node.rests.push(owner);
-                        continue 'patterns;
-                    }
-                };
-            }
-            node.ends.push(owner);
-        }
+        let loose = || forms.loose.iter().find_map(|form| self.value::<true>(form, name, true));
+        let values = if values == [None, None] { [loose(), None] } else { values };
+        values.map(|value| Some(bare(&value?).to_owned().into()))
     }
 
-    /// In rising order, every owner that covers the path, and perhaps a few more. The path is
-    /// asked for only if some owner has a pattern.
-    #[inline]
-    pub(crate) fn candidates<'a, 'p>(
-        &'a self,
-        path: impl FnOnce() -> &'p Forms<'p>,
-        found: &'a mut Found,
-    ) -> &'a [usize] {
-        if self.literals.is_empty() && self.parameter.is_none() && self.rests.is_empty() {
-            return &self.everywhere;
-        }
-        self.search(path(), found);
-        found
-    }
-
-    fn search(&self, path: &Forms<'_>, found: &mut Found) {
-        found.extend_from_slice(&self.everywhere);
-        for form in path.iter() {
-            self.visit(form, found);
-        }
-        found.sort_unstable();
-        found.dedup();
-    }
-
-    fn visit(&self, path: &str, found: &mut Found) {
-        let Some(path) = path.strip_prefix('/') else { return found.extend_from_slice(&self.ends) };
-        found.extend_from_slice(&self.rests);
-        let (segment, tail) = split_segment(path);
-        for child in [self.literals.get(segment), self.parameter.as_deref()].into_iter().flatten() {
-            child.visit(tail, found);
-        }
+    fn value<'p, const ANY_CASE: bool>(
+        &self,
+        form: &'p str,
+        name: &str,
+        is_encoded: bool,
+    ) -> Option<Cow<'p, str>> {
+        let (text, rest) =
+            self.0.iter().find_map(|pattern| pattern.capture::<ANY_CASE>(form, name))?;
+        let text = if is_encoded { path::decode(text) } else { text.into() };
+        Some(if rest { path::tidy(&text)[1..].to_owned().into() } else { text })
     }
 }

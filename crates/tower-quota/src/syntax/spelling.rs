@@ -6,6 +6,8 @@
 use std::borrow::Cow;
 use std::net::Ipv6Addr;
 
+use super::path::up_to;
+
 /// A value from the path or the query, which a handler may read as a number or a UUID.
 pub(crate) fn extracted(text: Cow<'_, str>) -> Cow<'_, [u8]> {
     match usual(text) {
@@ -37,6 +39,15 @@ pub(crate) fn host(authority: &[u8]) -> Cow<'_, [u8]> {
         host.to_ascii_lowercase().into()
     } else {
         host.into()
+    }
+}
+
+/// A path's parameter as other routers may read it: without `;x`, and an id without the suffix of a format.
+pub(crate) fn bare(parameter: &str) -> &str {
+    let value = up_to(parameter, &[';', '\\']);
+    match value.rsplit_once('.') {
+        Some((id, _)) if uuid(id).or_else(|| integer(id)).is_some() => id,
+        _ => value,
     }
 }
 

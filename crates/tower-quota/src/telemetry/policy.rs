@@ -17,12 +17,13 @@ use crate::config::Policy;
 pub(super) const MISCONFIGURED: &str = "limiter-misconfigured";
 
 /// The reasons that a refusal can have besides its policy's own.
-const COMMON_REASONS: [&str; 7] = [
+const COMMON_REASONS: [&str; 8] = [
     "cost-exceeds-limit",
     "banned",
     "blocked",
     "identity-missing",
     "identity-ambiguous",
+    "bad-tokens",
     "limiter-unavailable",
     MISCONFIGURED,
 ];

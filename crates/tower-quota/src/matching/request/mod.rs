@@ -47,7 +47,11 @@ impl OwnedHead {
     }
 
     pub(crate) fn head(&self) -> Head<'_> {
-        Head { is_rewritten: self.is_rewritten, claims: self.claims.as_ref(), ..Head::of(&self.request) }
+        Head {
+            is_rewritten: self.is_rewritten,
+            claims: self.claims.as_ref(),
+            ..Head::of(&self.request)
+        }
     }
 }
 
@@ -138,7 +142,7 @@ impl<'a> View<'a> {
     pub(crate) fn path(&self) -> &Forms<'a> {
         self.forms.get_or_init(|| {
             if let Some(stated) = self.head.extensions.get::<PublicPath>() {
-                return Forms::new(&stated.path);
+                return Forms::stated(&stated.path, stated.is_for_any_router);
             }
             #[cfg(feature = "axum")]
             if let Some(original) = self.head.extensions.get::<axum::extract::OriginalUri>()
