@@ -1,8 +1,8 @@
 //! Running the `tower-quota` command, and measuring it.
 
 use std::fs::{self, File};
-use std::path::Path;
-use std::process::Command;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -21,9 +21,23 @@ pub(crate) fn build() -> Result<(), Error> {
     if status.success() { Ok(()) } else { Err("the command did not build".into()) }
 }
 
+pub(crate) fn path() -> Result<PathBuf, Error> {
+    Ok(std::env::current_exe()?.with_file_name("tower-quota"))
+}
+
+/// The path of another program, which its script under `scripts/` finds or installs.
+pub(crate) fn installed(name: &str) -> Result<PathBuf, Error> {
+    let script = format!("{}/../scripts/{name}-path", env!("CARGO_MANIFEST_DIR"));
+    let found = Command::new(script).stderr(Stdio::inherit()).output()?;
+    match found.status.success() {
+        true => Ok(String::from_utf8(found.stdout)?.trim().into()),
+        false => Err(format!("cannot find {name}").into()),
+    }
+}
+
 pub(crate) fn run(folder: &Path, arguments: &[&str]) -> Result<Run, Error> {
     let (program, output) =
-        (std::env::current_exe()?.with_file_name("tower-quota"), folder.join("output"));
+        (path()?, folder.join("output"));
     let (mut command, start) = (Command::new(program), Instant::now());
     let mut process =
         command.args(arguments).current_dir(folder).stdout(File::create(&output)?).spawn()?;

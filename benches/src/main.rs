@@ -12,6 +12,9 @@ mod command;
 mod contenders;
 mod file;
 mod instructions;
+#[path = "../../tests/src/issuer.rs"]
+#[expect(unreachable_pub, reason = "the tests share it")]
+mod issuer;
 mod layer;
 mod leases;
 mod ledger;
@@ -23,7 +26,9 @@ mod redis;
 mod release;
 mod replay;
 mod report;
+mod serve;
 mod server;
+mod tokens;
 mod wrk;
 
 use std::process::ExitCode;
@@ -55,6 +60,9 @@ const SECTIONS: &[(&str, Section)] = &[
     ("overload", overload::surge),
     ("cold", overload::cold_start),
     ("surge", overload::plot),
+    ("serve", serve::beside_throttlecrab),
+    ("nginx", serve::behind_nginx),
+    ("jwt", tokens::cost),
     ("client", client::beside_retry),
     ("quota", client::whole_quota),
     ("replay", replay::speed_and_memory),

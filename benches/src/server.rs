@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::Error;
+use crate::{Error, command};
 
 pub(crate) struct Server {
     process: Child,
@@ -16,11 +16,8 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn start() -> Result<Self, Error> {
-        let found =
-            Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/redis-server-path"))
-                .output()?;
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
-        let mut server = Command::new(String::from_utf8(found.stdout)?.trim());
+        let mut server = Command::new(command::installed("redis-server")?);
         let process = server
             .args(["--port", &port, "--bind", "127.0.0.1", "--save", ""])
             .stdout(Stdio::null())

@@ -28,7 +28,7 @@ pub(crate) fn throughput(report: &mut Report) -> Result<(), Error> {
                 let service =
                     contender.router(setup).into_make_service_with_connect_info::<SocketAddr>();
                 let server = runtime.spawn(axum::serve(listener, service).into_future());
-                rates.push(requests_a_second(address)?);
+                rates.push(requests_a_second(Command::new("wrk").args(["-c64", &format!("http://{address}/")]))?);
                 server.abort();
             }
             rates.iter().zip(&mut shares).for_each(|(rate, shares)| shares.push(rate / rates[0]));
@@ -44,9 +44,9 @@ pub(crate) fn throughput(report: &mut Report) -> Result<(), Error> {
     )
 }
 
-fn requests_a_second(address: SocketAddr) -> Result<f64, Error> {
-    let run =
-        Command::new("wrk").args(["-t1", "-c64", "-d1s", &format!("http://{address}/")]).output();
+/// Runs `wrk` on one thread for a second.
+pub(crate) fn requests_a_second(wrk: &mut Command) -> Result<f64, Error> {
+    let run = wrk.args(["-t1", "-d1s"]).output();
     let output = String::from_utf8(
         run.map_err(|error| format!("cannot run wrk; is it installed? {error}"))?.stdout,
     )?;

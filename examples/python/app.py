@@ -4,11 +4,12 @@ import asyncio
 import os
 from collections.abc import AsyncIterator
 
-from quota import Quota
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
+
+from quota import Quota
 
 
 async def hello(_: Request) -> Response:

@@ -42,14 +42,16 @@ class Quota:
         for name, value in scope["headers"]:
             headers.setdefault(name.decode(), []).append(value.decode(errors="replace"))
         path = (scope["raw_path"] + b"?" + scope["query_string"]).decode(errors="replace")
-        request = {"method": scope.get("method", "GET"), "path": path, "ip": scope["client"][0], "headers": headers}
+        ip, _ = scope.get("client") or ("127.0.0.1", 0)  # A Unix socket has none.
+        request = {"method": scope.get("method", "GET"), "path": path, "ip": ip, "headers": headers}
         decision = await self.call("admit", **request, **state.get("quota", {}))
         if not decision["admitted"]:
             return await JSONResponse(decision["body"], decision["status"], decision["headers"])(scope, receive, send)
         permit, status = decision.get("permit"), None
 
         async def renew() -> None:
-            while not await asyncio.sleep(1) and permit:
+            while permit:
+                await asyncio.sleep(1)
                 await self.call("renew", permit=permit, status=status, cost=state.get("cost") if status else None)
 
         async def settle() -> None:

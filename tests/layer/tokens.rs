@@ -179,7 +179,7 @@ fn unsafe_or_useless_settings_fail_the_load() {
         (table("secret_env = 'KEY', jwks_file = 'keys.json'"), "exactly one of"),
         (table("secret_env = 'OTHER'"), "under 32 bytes"),
         (table("secret_env = 'KEY', algorithm = 'RS256'"), "go with `secret_env`"),
-        (table("secret_env = 'KEY', algorithm = 'none'"), "`algorithm`"),
+        (table("secret_env = 'KEY', algorithm = 'none'"), "use one of: HS256"),
         (table("jwks_file = 'keys.json', issuer = 'us'"), "needs `issuer` and `audience`"),
         (key_set("jwks_url = 'http://login.example.com/keys'"), "need https://"),
         (key_set("jwks_url = 'keys.json'"), "write a URL"),

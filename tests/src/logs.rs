@@ -14,7 +14,7 @@ static LISTENERS: Mutex<Vec<ThreadId>> = Mutex::new(Vec::new());
 pub struct Logs(ThreadId);
 
 impl Logs {
-    /// Starts keeping what this thread, file watchers and the ledger's writers log.
+    /// Starts keeping what this thread, file watchers, loaders of keys and the ledger's writers log.
     pub fn capture() -> Self {
         static INSTALL: Once = Once::new();
         INSTALL.call_once(|| {
@@ -50,7 +50,7 @@ struct Sink;
 impl Write for Sink {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let thread = thread::current();
-        if matches!(thread.name(), Some("tower-quota-watch" | "tower-quota-usage"))
+        if matches!(thread.name(), Some("tower-quota-watch" | "tower-quota-keys" | "tower-quota-usage"))
             || LISTENERS.lock().unwrap().contains(&thread.id())
         {
             LINES.lock().unwrap().push((thread.id(), String::from_utf8_lossy(line).into_owned()));

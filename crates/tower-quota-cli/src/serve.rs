@@ -41,7 +41,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = parse_duration)]
     permit_timeout: Duration,
     /// RUST_LOG sets the level; `warn` leaves out each refusal's line
-    #[arg(long, value_enum, default_value_t = LogFormat::Text)]
+    #[arg(long, value_name = "FORMAT", value_enum, default_value_t = LogFormat::Text)]
     log_format: LogFormat,
 }
 
@@ -65,11 +65,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
 async fn serve(arguments: &Arguments) -> Result<(), Error> {
     let (stop, metrics) = (stop_signal()?, start_metrics()?);
     let limiter = Limiter::new(load::for_serving(&arguments.file)?);
-    let server = bind(arguments, &limiter, metrics).await?;
-    let _watch = limiter.watch(&arguments.file)?;
-    if let Some(address) = arguments.admin {
-        start_admin(&limiter, address).await?;
-    }
+    if let Some(address) = arguments.admin { start_admin(&limiter, address).await?; }
+    let server = bind(arguments, &limiter, metrics).await?; let _watch = limiter.watch(&arguments.file)?;
 
     let client_ip = limiter.policies().settings().client_ip.clone();
     if arguments.forward_auth && !client_ip.has_proxy() {

@@ -12,7 +12,7 @@ async fn locks_out_and_bills(language: &str) {
     let app = Program::app(language, Some(*service), &[("TOWER_QUOTA_TOKEN", TOKEN)]);
     let used =
         async |policy| service.limiter.status(policy, "127.0.0.1").await.unwrap().unwrap().used;
-    let hello = reply(app.get("/").header("x-name", "é")).await;
+    let hello = reply(app.get("/").header("x-name", "é".as_bytes())).await;
     assert!(hello.body == "hello" && hello.field("ratelimit").contains("r=99"), "{hello:?}");
 
     for (password, status) in [("a", 401), ("open sesame", 200), ("b", 401), ("c", 401)] {

@@ -1,8 +1,10 @@
 //! What becomes of a request after its admission.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use tokio::time::timeout;
 use tower_quota_tests::api::one;
 use tower_quota_tests::server::eventually;
 
@@ -88,9 +90,13 @@ async fn a_forgotten_permit_keeps_its_estimate_or_its_running_cost() {
 
 #[tokio::test]
 async fn an_adaptive_policy_sheds_while_permits_are_open() {
-    let service = Service::start(&one("algorithm = 'adaptive'; limit = 1; max_wait = '0s'")).await;
+    let service = Service::start(&one("algorithm = 'adaptive'; limit = 1")).await;
     let first = service.admit("/").await;
-    let shed = service.admit("/").await;
+    let mut queued = pin!(service.admit("/"));
+    let shed = loop {
+        service.clock.advance(Duration::from_secs(1));
+        if let Ok(shed) = timeout(Duration::from_millis(10), &mut queued).await { break shed; }
+    };
     assert_eq!((&shed["status"], &shed["body"]["reason"]), (&json!(503), &json!("overloaded")));
     service.call("settle", json!({ "permit": first["permit"], "status": null })).await;
     assert_eq!(service.admit("/").await["admitted"], true);
