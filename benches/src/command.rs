@@ -36,8 +36,7 @@ pub(crate) fn installed(name: &str) -> Result<PathBuf, Error> {
 }
 
 pub(crate) fn run(folder: &Path, arguments: &[&str]) -> Result<Run, Error> {
-    let (program, output) =
-        (path()?, folder.join("output"));
+    let (program, output) = (path()?, folder.join("output"));
     let (mut command, start) = (Command::new(program), Instant::now());
     let mut process =
         command.args(arguments).current_dir(folder).stdout(File::create(&output)?).spawn()?;

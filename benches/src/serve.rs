@@ -53,20 +53,27 @@ fn start_ours(folder: &Path) -> Result<(Process, SocketAddr), Error> {
     let (file, address) = (folder.join("policies.toml"), free_address()?);
     fs::write(&file, POLICIES)?;
     let mut server = on_core(0, command::path()?);
-    server.env("RUST_LOG", "warn").arg("serve").arg(file).args(["--forward-auth", "--listen", &address.to_string()]);
+    server.env("RUST_LOG", "warn").arg("serve").arg(file).args([
+        "--forward-auth",
+        "--listen",
+        &address.to_string(),
+    ]);
     Ok((start(&mut server, address)?, address))
 }
 
 fn post(path: &str, json: &str) -> String {
     // Every key has the same length.
     let length = json.replace("KEY", "10.0.100.100").len();
-    format!("POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\ncontent-length: {length}\r\n\r\n{json}")
+    format!(
+        "POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\ncontent-length: {length}\r\n\r\n{json}"
+    )
 }
 
 /// A refusal can be a 200 too, so `wrk` would not notice one.
 fn require(wanted: &str, address: SocketAddr, request: &str) -> Result<(), Error> {
     let (mut stream, mut answer) = (TcpStream::connect(address)?, String::new());
-    let request = request.replace("KEY", "10.0.100.100").replacen("\r\n", "\r\nconnection: close\r\n", 1);
+    let request =
+        request.replace("KEY", "10.0.100.100").replacen("\r\n", "\r\nconnection: close\r\n", 1);
     stream.write_all(request.as_bytes())?;
     stream.read_to_string(&mut answer)?;
     if answer.contains(wanted) { Ok(()) } else { Err(format!("not admitted: {answer}").into()) }
@@ -75,7 +82,13 @@ fn require(wanted: &str, address: SocketAddr, request: &str) -> Result<(), Error
 pub(crate) fn beside_throttlecrab(report: &mut Report) -> Result<(), Error> {
     let (folder, peer) = (tempfile::tempdir()?, free_address()?);
     let mut throttlecrab = on_core(0, command::installed("throttlecrab")?);
-    throttlecrab.args(["--http", "--http-host", "127.0.0.1", "--http-port", &peer.port().to_string()]);
+    throttlecrab.args([
+        "--http",
+        "--http-host",
+        "127.0.0.1",
+        "--http-port",
+        &peer.port().to_string(),
+    ]);
     let (_peer, (_ours, ours)) = (start(&mut throttlecrab, peer)?, start_ours(folder.path())?);
 
     let throttle = r#"{"key":"KEY","max_burst":1000000,"count_per_period":1000000,"period":60}"#;
@@ -85,7 +98,12 @@ pub(crate) fn beside_throttlecrab(report: &mut Report) -> Result<(), Error> {
     let cases = [
         ("throttlecrab-server", peer, post("/throttle", throttle), allowed),
         ("`/v1/check`", ours, post("/v1/check", r#"{"policy":"manual","key":"KEY"}"#), admitted),
-        ("`/v1/admit`", ours, post("/v1/admit", r#"{"method":"GET","path":"/orders/7","ip":"KEY"}"#), admitted),
+        (
+            "`/v1/admit`",
+            ours,
+            post("/v1/admit", r#"{"method":"GET","path":"/orders/7","ip":"KEY"}"#),
+            admitted,
+        ),
         ("`/auth`", ours, auth.to_owned(), "ratelimit:"),
     ];
     let (script, mut rounds) = (folder.path().join("requests.lua"), Vec::new());
@@ -94,7 +112,9 @@ pub(crate) fn beside_throttlecrab(report: &mut Report) -> Result<(), Error> {
         for (_, address, request, wanted) in &cases {
             fs::write(&script, over_many_keys(request))?;
             let mut wrk = on_core(1, "wrk");
-            rates.push(requests_a_second(wrk.args(["-c64", &format!("http://{address}"), "-s"]).arg(&script))?);
+            rates.push(requests_a_second(
+                wrk.args(["-c64", &format!("http://{address}"), "-s"]).arg(&script),
+            )?);
             require(wanted, *address, request)?;
         }
         rounds.push(rates);
@@ -121,12 +141,17 @@ pub(crate) fn behind_nginx(report: &mut Report) -> Result<(), Error> {
     let folder = tempfile::tempdir()?;
     let (_ours, ours) = start_ours(folder.path())?;
     let [bare, limited, asking] = [free_address()?, free_address()?, free_address()?];
-    let manual = MANUAL.split("```").find_map(|block| block.strip_prefix("nginx")).ok_or("the manual has no nginx block")?;
+    let manual = MANUAL
+        .split("```")
+        .find_map(|block| block.strip_prefix("nginx"))
+        .ok_or("the manual has no nginx block")?;
     let manual = manual
         .replace("127.0.0.1:8429", &ours.to_string())
         .replace("listen 8080", &format!("listen {asking}"))
         .replace("proxy_pass http://127.0.0.1:3000", "empty_gif");
-    let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path .;")).concat();
+    let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|kind| format!("{kind}_temp_path .;"))
+        .concat();
     let configuration = format!(
         "daemon off; master_process off; pid pid; events {{}}
          http {{
@@ -146,7 +171,11 @@ pub(crate) fn behind_nginx(report: &mut Report) -> Result<(), Error> {
     for _ in 0..ROUNDS {
         let mut rates = Vec::new();
         for address in [bare, limited, asking] {
-            let rate = |connections| requests_a_second(on_core(1, "wrk").args([connections, &format!("http://{address}/")]));
+            let rate = |connections| {
+                requests_a_second(
+                    on_core(1, "wrk").arg(connections).arg(format!("http://{address}/")),
+                )
+            };
             rates.push((1e6 / rate("-c1")?, rate("-c64")?));
         }
         rounds.push(rates);

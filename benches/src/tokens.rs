@@ -24,23 +24,35 @@ pub(crate) fn cost(report: &mut Report) -> Result<(), Error> {
         std::fs::write(&file, key_set(&[&issuer]))?;
         let request = |user: usize| {
             let line = format!("Bearer {}", issuer.token(&claims(&user.to_string())));
-            Request::get("/").header("authorization", line).extension(SocketAddr::from(([192, 0, 2, 1], 1))).body(())
+            Request::get("/")
+                .header("authorization", line)
+                .extension(SocketAddr::from(([192, 0, 2, 1], 1)))
+                .body(())
         };
         let requests: Vec<_> = (0..USERS).map(request).collect::<Result<_, _>>()?;
 
         // With `reject`, a token that fails is no admission.
-        let policy = Policy::new("p", Limit::per_hour(1000)?).key(["user"]).missing(tower_quota::Missing::Reject);
+        let policy = Policy::new("p", Limit::per_hour(1000)?)
+            .key(["user"])
+            .missing(tower_quota::Missing::Reject);
         let settings = Policies::builder().policy(policy);
         let unverified = settings.clone().identity("user", Source::Bearer);
-        let verified = settings.jwt(jwt.issuer("us").audience("api")).identity("user", Source::Jwt("sub".into()));
+        let verified = settings
+            .jwt(jwt.issuer("us").audience("api"))
+            .identity("user", Source::Jwt("sub".into()));
         let mut rounds = Vec::new();
         for _ in 0..ROUNDS {
-            let (plain, ours) = (Limiter::new(unverified.clone().build()?), Limiter::new(verified.clone().build()?));
+            let (plain, ours) = (
+                Limiter::new(unverified.clone().build()?),
+                Limiter::new(verified.clone().build()?),
+            );
             time(&plain, &requests)?;
             let first = time(&ours, &requests)?;
             rounds.push([time(&plain, &requests)?, time(&ours, &requests)?, first]);
         }
-        let cell = |index: usize| format!("{:.2} µs", median(rounds.iter().map(|times| times[index]).collect()));
+        let cell = |index: usize| {
+            format!("{:.2} µs", median(rounds.iter().map(|times| times[index]).collect()))
+        };
         rows.push(format!("{algorithm} | {}", [0, 1, 2].map(cell).join(" | ")));
     }
     report.table("Algorithm | Unverified, by `bearer` | Cached | Not cached", &rows)

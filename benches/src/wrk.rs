@@ -28,7 +28,9 @@ pub(crate) fn throughput(report: &mut Report) -> Result<(), Error> {
                 let service =
                     contender.router(setup).into_make_service_with_connect_info::<SocketAddr>();
                 let server = runtime.spawn(axum::serve(listener, service).into_future());
-                rates.push(requests_a_second(Command::new("wrk").args(["-c64", &format!("http://{address}/")]))?);
+                rates.push(requests_a_second(
+                    Command::new("wrk").args(["-c64", &format!("http://{address}/")]),
+                )?);
                 server.abort();
             }
             rates.iter().zip(&mut shares).for_each(|(rate, shares)| shares.push(rate / rates[0]));

@@ -50,8 +50,10 @@ struct Sink;
 impl Write for Sink {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let thread = thread::current();
-        if matches!(thread.name(), Some("tower-quota-watch" | "tower-quota-keys" | "tower-quota-usage"))
-            || LISTENERS.lock().unwrap().contains(&thread.id())
+        if matches!(
+            thread.name(),
+            Some("tower-quota-watch" | "tower-quota-keys" | "tower-quota-usage")
+        ) || LISTENERS.lock().unwrap().contains(&thread.id())
         {
             LINES.lock().unwrap().push((thread.id(), String::from_utf8_lossy(line).into_owned()));
         }

@@ -65,8 +65,11 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
 async fn serve(arguments: &Arguments) -> Result<(), Error> {
     let (stop, metrics) = (stop_signal()?, start_metrics()?);
     let limiter = Limiter::new(load::for_serving(&arguments.file)?);
-    if let Some(address) = arguments.admin { start_admin(&limiter, address).await?; }
-    let server = bind(arguments, &limiter, metrics).await?; let _watch = limiter.watch(&arguments.file)?;
+    if let Some(address) = arguments.admin {
+        start_admin(&limiter, address).await?;
+    }
+    let server = bind(arguments, &limiter, metrics).await?;
+    let _watch = limiter.watch(&arguments.file)?;
 
     let client_ip = limiter.policies().settings().client_ip.clone();
     if arguments.forward_auth && !client_ip.has_proxy() {

@@ -111,6 +111,9 @@ fn write_page(settings: &Settings, public: &[&Policy]) -> Result<String, fmt::Er
     if enforced().any(|policy| policy.limit.is_blocked() || policy.plans.values().any(is_blocked)) {
         page += "| 403 | `blocked` | The request is not allowed, or not on your plan. Do not retry. |\n";
     }
+    if settings.jwt.as_ref().is_some_and(|jwt| jwt.secret.is_none()) {
+        page += "| 429 | `bad-tokens` | Your address has sent many forged tokens. Retry with a valid bearer token. |\n";
+    }
     for policy in settings
         .policies
         .iter()

@@ -111,17 +111,22 @@ fn diff_knows_that_a_month_outlasts_a_change_of_algorithm() {
 
 fn by_claim(issuer: &str) -> String {
     let policy = one("limit = '1/day'; key = 'user'; before_auth = true");
-    format!("jwt = {{ secret_env = 'KEY', issuer = {issuer} }}\nidentity.user = 'jwt:sub'\n{policy}")
+    format!(
+        "jwt = {{ secret_env = 'KEY', issuer = {issuer} }}\nidentity.user = 'jwt:sub'\n{policy}"
+    )
 }
 
 #[test]
 fn every_command_knows_of_claims_and_needs_no_secret() {
-    let folder = Folder::new(&by_claim("'us'")).with("wider.toml", by_claim("['us', 'them']"));
+    let folder = Folder::new(&by_claim("'us'"))
+        .with("wider.toml", by_claim("['us', 'them']"))
+        .with("set.toml", by_claim("'us', audience = 'api'").replace("secret_env", "jwks_file"));
     for (command, words) in [
         ("check p.toml", "a signature by the secret in KEY and the issuer us"),
         ("explain p.toml GET / --identity user=ann", "keyed by user \"ann\""),
         ("explain p.toml GET /", "in place of the absent user"),
-        ("docs p.toml", "a valid bearer token"),
+        ("docs p.toml", "each user"),
+        ("docs set.toml", "| 429 | `bad-tokens`"),
         ("diff p.toml wider.toml", "1 change for clients, 0 breaking"),
         ("diff wider.toml p.toml", "breaking: what makes a token valid"),
         ("schema", "jwks_url"),
@@ -129,7 +134,9 @@ fn every_command_knows_of_claims_and_needs_no_secret() {
         let out = folder.run(command).out;
         assert!(out.contains(words), "{command}: {out}");
     }
-    let line = |user| format!("192.0.2.1 - {user} [01/Jan/2026:00:00:00 +0000] \"GET / HTTP/1.1\" 200 1\n");
+    let line = |user| {
+        format!("192.0.2.1 - {user} [01/Jan/2026:00:00:00 +0000] \"GET / HTTP/1.1\" 200 1\n")
+    };
     let log = ["ann", "ann", "bob", "-", "-"].map(line).concat();
     assert_eq!(folder.replay("- --field user=user", log)["refused"], 2);
 }
@@ -144,7 +151,11 @@ fn explain_verifies_a_token_and_says_why_it_fails() {
     ] {
         let folder = Folder::new(&by_claim(issuer));
         let mut command = folder.command("explain p.toml GET / -H");
-        let output = command.arg(format!("authorization: Bearer {token}")).env(variable, SECRET).output().unwrap();
+        let output = command
+            .arg(format!("authorization: Bearer {token}"))
+            .env(variable, SECRET)
+            .output()
+            .unwrap();
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert!(text.contains(words), "{text}");
     }

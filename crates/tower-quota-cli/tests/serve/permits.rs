@@ -95,7 +95,9 @@ async fn an_adaptive_policy_sheds_while_permits_are_open() {
     let mut queued = pin!(service.admit("/"));
     let shed = loop {
         service.clock.advance(Duration::from_secs(1));
-        if let Ok(shed) = timeout(Duration::from_millis(10), &mut queued).await { break shed; }
+        if let Ok(shed) = timeout(Duration::from_millis(10), &mut queued).await {
+            break shed;
+        }
     };
     assert_eq!((&shed["status"], &shed["body"]["reason"]), (&json!(503), &json!("overloaded")));
     service.call("settle", json!({ "permit": first["permit"], "status": null })).await;
