@@ -18,6 +18,7 @@ mod issuer;
 mod layer;
 mod leases;
 mod ledger;
+mod limits;
 mod load;
 mod memory;
 mod overload;
@@ -44,6 +45,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("refusals", layer::refusals),
     ("instructions", instructions::by_stage),
     ("extras", layer::extras),
+    ("limits", limits::each_form),
     ("release", release::beside_last),
     ("matrix", layer::matrix),
     ("policies", layer::many_policies),

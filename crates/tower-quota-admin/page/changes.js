@@ -71,7 +71,8 @@ const question = (words, { caller }) => [`${words} `, value(fullName(caller)), "
 /** @param {Standing} standing */
 export function grant(standing) {
   const amount = inputField("Extra units", { name: "amount", type: "number", min: 1, required: "" });
-  const effect = `They are added to its limit under ${standing.policy} for this period.`;
+  const span = standing.limit?.endsWith("/lifetime") ? "until they are lifted" : "for this period";
+  const effect = `They are added to its limit under ${standing.policy} ${span}.`;
   confirmChange(
     { title: question("Grant more to", standing), effect, fields: [amount, noteField()], verb: "Grant" },
     (fields) => ["grant", { ...targetOf(standing), ...fields, amount: Number(fields.amount) }],
@@ -91,7 +92,7 @@ export function override(standing) {
 
 /** @param {Standing} standing */
 export function unblock(standing) {
-  const effect = `This lifts a block from block_for under ${standing.policy}. What it has spent is kept. If that leaves no room, its next request starts a new block, so grant it more first.`;
+  const effect = `This lifts a block from block_for under ${standing.policy}, and forgets earlier ones. What it has spent is kept. If that leaves no room, its next request starts a new block, so grant it more first.`;
   confirmChange({ title: question("Unblock", standing), effect, verb: "Unblock" }, () => [
     "unblock",
     targetOf(standing),

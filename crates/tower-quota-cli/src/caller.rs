@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use tower_quota::{Allowance, Caller, Policy};
+use tower_quota::{Allowance, Caller, Day, Policy};
 
 use crate::Error;
 use crate::live::Live;
@@ -28,6 +28,9 @@ pub(crate) struct Who {
     /// The day on which the caller's months begin, if the policy has not recorded it
     #[arg(long, value_name = "DAY", value_parser = clap::value_parser!(u8).range(1..=31))]
     pub(crate) billing_day: Option<u8>,
+    /// The date from which its months, quarters and years count, such as 2026-03-15, if the policy has not recorded it
+    #[arg(long, value_name = "DATE", conflicts_with = "billing_day")]
+    pub(crate) start_date: Option<Day>,
     /// Print the standing as JSON
     #[arg(long)]
     pub(crate) json: bool,
@@ -39,7 +42,7 @@ pub(crate) struct Arguments {
     pub(crate) who: Who,
     /// The limit that the app gives this caller with `Identity::with_limit`; by default the last one recorded
     #[arg(long)]
-    pub(crate) limit: Option<Allowance>,
+    pub(crate) limit: Option<String>,
 }
 
 impl Who {
@@ -47,7 +50,7 @@ impl Who {
         &self,
         live: &Live,
         policy: &Policy,
-        own_limit: Option<Allowance>,
+        own_limit: Option<&str>,
     ) -> Result<Caller, Error> {
         if let Some(plan) =
             self.plan.as_ref().filter(|plan| policy.allowance_of_plan(plan).is_none())
@@ -66,8 +69,14 @@ impl Who {
             .into_iter()
             .fold(caller, Caller::plan);
         caller = self.billing_day.into_iter().fold(caller, Caller::billing_day);
+        caller = self.start_date.into_iter().fold(caller, Caller::start_date);
+        let own_limit = own_limit.map(|text| allowance(policy, text)).transpose()?;
         Ok(own_limit.into_iter().fold(caller, Caller::limit))
     }
+}
+
+pub(crate) fn allowance(policy: &Policy, text: &str) -> Result<Allowance, Error> {
+    Ok(policy.read_allowance(text).map_err(|why| format!("--limit {text:?}: {why}"))?)
 }
 
 pub(crate) fn plan_options(policy: &Policy) -> String {

@@ -9,8 +9,8 @@ use http::header::AUTHORIZATION;
 use http::{HeaderName, HeaderValue, Method, Request, Response, Uri};
 use tower_quota::store::{Answer, KeyPart};
 use tower_quota::{
-    Algorithm, Explanation, Identity, Key, Limiter, ManualClock, Mode, Policy, Refusal, Settings,
-    Skip, Source,
+    Algorithm, CountBytes, Explanation, Identity, Key, Limiter, ManualClock, Mode, Policy, Refusal,
+    Settings, Skip, Source,
 };
 use tower_quota_describe::words;
 
@@ -164,7 +164,11 @@ fn applies(policy: &Policy, settings: &tower_quota::Settings, explanation: &Expl
         algorithm if algorithm == Algorithm::Adaptive || !policy.priorities.is_empty() => {
             format!("this request's priority is {}", explanation.priority.name())
         }
-        _ => format!("this request costs {}", number(explanation.cost)),
+        _ if policy.count_bytes.is_some_and(CountBytes::has_response) => format!(
+            "this request costs {} and its response",
+            words::quantity(policy, explanation.cost.saturating_sub(1))
+        ),
+        _ => format!("this request costs {}", words::quantity(policy, explanation.cost)),
     };
     let zone = policy
         .timezone

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tower_quota::{Allowance, Caller, Limiter, LimiterError, Order, Policy};
-use tower_quota_core::{parse_count, parse_duration};
+use tower_quota::{Caller, Limiter, Order, Policy};
+use tower_quota_core::parse_duration;
 use tower_quota_describe as describe;
 
-use crate::caller::{Arguments, Who, plan_options};
+use crate::caller::{Arguments, Who, allowance, plan_options};
 use crate::live::Live;
 use crate::text::printable;
 use crate::{Error, Output, switches};
@@ -16,9 +16,9 @@ use crate::{Error, Output, switches};
 pub(crate) struct Grant {
     #[command(flatten)]
     pub(crate) caller: Arguments,
-    /// How many units, such as 5000 or 5k
-    #[arg(long, value_name = "N", value_parser = parse_count, required_unless_present = "revoke")]
-    pub(crate) amount: Option<u64>,
+    /// How many units, such as 5000 or 5k, or 1GB under `count_bytes`
+    #[arg(long, value_name = "N", required_unless_present = "revoke")]
+    pub(crate) amount: Option<String>,
     /// Take back the caller's grants instead
     #[arg(long, conflicts_with = "amount")]
     revoke: bool,
@@ -32,7 +32,7 @@ pub(crate) struct Override {
     pub(crate) who: Who,
     /// Such as 20/month, unlimited or blocked
     #[arg(long, required_unless_present = "lift")]
-    pub(crate) limit: Option<Allowance>,
+    pub(crate) limit: Option<String>,
     /// How long it lasts, such as 1h; by default until it is lifted
     #[arg(long = "for", value_name = "SPAN", value_parser = parse_duration)]
     pub(crate) span: Option<Duration>,
@@ -67,7 +67,7 @@ pub(crate) struct Unban {
 #[derive(clap::Args)]
 pub(crate) struct Reach {
     /// For every request. In place of the policy, give one NAME=VALUE, such as tenant=acme or ip=192.0.2.0/24
-    #[arg(long, conflicts_with_all = ["values", "anonymous", "plan", "no_plan", "billing_day", "limit"])]
+    #[arg(long, conflicts_with_all = ["values", "anonymous", "plan", "no_plan", "billing_day", "start_date", "limit"])]
     pub(crate) everywhere: bool,
 }
 
@@ -98,15 +98,13 @@ enum Needs {
 }
 
 pub(crate) fn status(Arguments { who, limit }: &Arguments) -> Result<Output, Error> {
-    act(who, *limit, &Needs::SpendingAndPlan, async |_, _| Ok(""))
+    act(who, limit.as_deref(), &Needs::SpendingAndPlan, async |_, _, _| Ok(""))
 }
 
 pub(crate) fn reset(Arguments { who, limit }: &Arguments) -> Result<Output, Error> {
-    act(who, *limit, &Needs::Spending, async |limiter, caller| {
+    act(who, limit.as_deref(), &Needs::Spending, async |limiter, policy, caller| {
         limiter.reset(&who.policy, caller).await?;
-        let is_metered =
-            limiter.policies().settings().find(&who.policy).is_some_and(Policy::is_metered);
-        Ok(match is_metered {
+        Ok(match policy.is_metered() {
             true => "This caller's spending is forgotten by the limit, and stays in the ledger.",
             false => "This caller's spending is forgotten.",
         })
@@ -116,28 +114,38 @@ pub(crate) fn reset(Arguments { who, limit }: &Arguments) -> Result<Output, Erro
 pub(crate) fn grant(
     Grant { caller: Arguments { who, limit }, amount, note, .. }: &Grant,
 ) -> Result<Output, Error> {
-    act(who, *limit, &Needs::Nothing, async |limiter, caller| match amount {
-        Some(amount) => {
-            limiter.noted(&note.text).grant(&who.policy, caller, *amount).await.map(|()| "Granted.")
-        }
-        None => limiter.revoke_grants(&who.policy, caller).await.map(|had| {
-            if had { "The grants are taken back." } else { "This caller had no grant." }
-        }),
+    act(who, limit.as_deref(), &Needs::Nothing, async |limiter, policy, caller| {
+        let Some(text) = amount else {
+            let had = limiter.revoke_grants(&who.policy, caller).await?;
+            return Ok(if had {
+                "The grants are taken back."
+            } else {
+                "This caller had no grant."
+            });
+        };
+        let amount = policy.read_count(text).map_err(|why| format!("--amount {text:?}: {why}"))?;
+        limiter.noted(&note.text).grant(&who.policy, caller, amount).await?;
+        Ok("Granted.")
     })
 }
 
 pub(crate) fn set_override(
     Override { who, limit, span, note, .. }: &Override,
 ) -> Result<Output, Error> {
-    act(who, None, &Needs::Nothing, async |limiter, caller| match limit {
-        Some(limit) => limiter
+    act(who, None, &Needs::Nothing, async |limiter, policy, caller| {
+        let Some(text) = limit else {
+            let had = limiter.lift_override(&who.policy, caller).await?;
+            return Ok(if had {
+                "The override is lifted."
+            } else {
+                "This caller had no override."
+            });
+        };
+        limiter
             .noted(&note.text)
-            .set_override(&who.policy, caller, *limit, *span)
-            .await
-            .map(|()| "Overridden."),
-        None => limiter.lift_override(&who.policy, caller).await.map(|had| {
-            if had { "The override is lifted." } else { "This caller had no override." }
-        }),
+            .set_override(&who.policy, caller, allowance(policy, text)?, *span)
+            .await?;
+        Ok("Overridden.")
     })
 }
 
@@ -147,13 +155,14 @@ pub(crate) fn ban(
     if reach.everywhere {
         return switches::ban_everywhere(who, *span, note);
     }
-    act(who, *limit, &Needs::Nothing, async |limiter, caller| {
-        limiter.noted(&note.text).ban(&who.policy, caller, *span).await.map(|()| "Banned.")
+    act(who, limit.as_deref(), &Needs::Nothing, async |limiter, _, caller| {
+        limiter.noted(&note.text).ban(&who.policy, caller, *span).await?;
+        Ok("Banned.")
     })
 }
 
 pub(crate) fn unblock(Arguments { who, limit }: &Arguments) -> Result<Output, Error> {
-    act(who, *limit, &Needs::Spending, async |limiter, caller| {
+    act(who, limit.as_deref(), &Needs::Spending, async |limiter, _, caller| {
         let was_blocked = limiter.unblock(&who.policy, caller).await?;
         Ok(if was_blocked { "The block is lifted." } else { "This caller had no block." })
     })
@@ -165,20 +174,18 @@ pub(crate) fn unban(
     if reach.everywhere {
         return switches::unban_everywhere(who);
     }
-    act(who, *limit, &Needs::Nothing, async |limiter, caller| {
-        limiter
-            .unban(&who.policy, caller)
-            .await
-            .map(|had| if had { "The ban is lifted." } else { "This caller had no ban." })
+    act(who, limit.as_deref(), &Needs::Nothing, async |limiter, _, caller| {
+        let had = limiter.unban(&who.policy, caller).await?;
+        Ok(if had { "The ban is lifted." } else { "This caller had no ban." })
     })
 }
 
 /// Runs `action`, which says what it has done, and prints the standing that results.
 fn act(
     who: &Who,
-    own_limit: Option<Allowance>,
+    own_limit: Option<&str>,
     needs: &Needs,
-    action: impl AsyncFnOnce(&Limiter, Caller) -> Result<&'static str, LimiterError>,
+    action: impl AsyncFnOnce(&Limiter, &Policy, Caller) -> Result<&'static str, Error>,
 ) -> Result<Output, Error> {
     let live = Live::open(&who.file, Some(&who.policy))?;
     let policy = live.policy(&who.policy)?;
@@ -187,7 +194,7 @@ fn act(
         Err(error) if *needs != Needs::Nothing => return Err(error),
         seen => seen.is_err(),
     };
-    let done = live.runtime.block_on(action(&live.limiter, caller.clone()))?;
+    let done = live.runtime.block_on(action(&live.limiter, policy, caller.clone()))?;
     let usage = live.runtime.block_on(live.limiter.usage(&who.policy, caller));
     let mut usage = usage.map_err(|error| {
         if done.is_empty() {

@@ -6,11 +6,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use tower_quota::{
-    Algorithm, Allowance, Case, Condition, Dialect, Key, Limit, Period, Policy, Settings, When,
-    Wildcard,
+    Algorithm, Allowance, Case, Condition, CountBytes, Dialect, Key, Limit, Period, Policy,
+    Settings, When, Wildcard,
 };
 
-use crate::text::{counted, list, number, span};
+use crate::text::{bytes, counted, list, number, span};
 
 pub type Code = fn(&str) -> String;
 
@@ -22,18 +22,38 @@ pub fn period(limit: &Limit) -> String {
             span.strip_prefix("1 ").map_or(span.clone(), str::to_owned)
         }
         Period::Month => "calendar month".to_owned(),
+        Period::Quarter => "calendar quarter".to_owned(),
+        Period::Year => "calendar year".to_owned(),
+        Period::Lifetime => "lifetime".to_owned(),
         _ => "moment".to_owned(),
     }
+}
+
+/// A number in the policy's unit, which is named only for bytes.
+pub fn quantity(policy: &Policy, count: u64) -> String {
+    if policy.count_bytes.is_some() { bytes(count) } else { number(count) }
+}
+
+/// Whose bytes it counts, such as "uploads".
+pub fn bodies(policy: &Policy) -> Option<&'static str> {
+    policy.count_bytes.map(|counted| match (counted.has_request(), counted.has_response()) {
+        (true, true) => "uploads and downloads",
+        (true, false) => "uploads",
+        (false, _) => "downloads",
+    })
 }
 
 /// Such as "120 requests per minute".
 pub fn amount(policy: &Policy, limit: &Limit) -> String {
     let unit = match policy.unit.as_deref() {
+        _ if limit.is_unlimited() && policy.count_bytes.is_some() => "bytes",
         Some(unit) => unit,
         None if limit.count() == 1 => "request",
         None => "requests",
     };
-    let count = number(limit.count());
+    let count = quantity(policy, limit.count());
+    let all = bodies(policy)
+        .map_or_else(|| format!("{count} {unit}"), |bodies| format!("{count} of {bodies}"));
     match limit.period() {
         _ if limit.is_blocked() => allowance(policy, Allowance::Blocked),
         _ if policy.is_adaptive() => {
@@ -43,12 +63,17 @@ pub fn amount(policy: &Policy, limit: &Limit) -> String {
                 ceiling.unwrap_or_default()
             )
         }
-        Period::AtOnce => format!("{count} {unit} at once"),
+        Period::AtOnce => format!("{all} at once"),
         _ if limit.is_unlimited() => {
             format!("any number of {unit} (counted by the {})", period(limit))
         }
-        _ if limit.burst() == limit.count() => format!("{count} {unit} per {}", period(limit)),
-        _ => format!("{count} {unit} per {} (burst {})", period(limit), number(limit.burst())),
+        Period::Lifetime => format!("{all} in all"),
+        _ if limit.burst() == limit.count()
+            && !(policy.passes_burst() && limit.period().months().is_none()) =>
+        {
+            format!("{all} per {}", period(limit))
+        }
+        _ => format!("{all} per {} (burst {})", period(limit), quantity(policy, limit.burst())),
     }
 }
 
@@ -161,6 +186,12 @@ pub fn terms(policy: &Policy, code: Code) -> Vec<String> {
     if policy.before_auth {
         terms.push("Requests that fail authentication count too.".to_owned());
     }
+    if policy.count_bytes.is_some_and(CountBytes::has_request) {
+        terms.push("A request's body counts at its Content-Length, or else as it arrives, and is then stopped at the limit.".to_owned());
+    }
+    if policy.count_bytes.is_some_and(CountBytes::has_response) {
+        terms.push("A response's body counts in full, even past the limit.".to_owned());
+    }
     for route in &policy.costs {
         terms.push(format!("The cost is {} for {}.", number(route.value), case(route, code)));
     }
@@ -186,6 +217,9 @@ pub fn terms(policy: &Policy, code: Code) -> Vec<String> {
             list(policy.count_statuses.iter().map(status), "or")
         ));
     }
+    if policy.passes_burst() {
+        terms.push("A burst passes at once, and further requests at the steady rate.".to_owned());
+    }
     if !policy.effective_max_wait().is_zero() {
         terms.push(format!(
             "A request may wait up to {} for its turn.",
@@ -197,9 +231,10 @@ pub fn terms(policy: &Policy, code: Code) -> Vec<String> {
             .max_queue
             .map(|most| format!("The queue holds at most {}.", counted(most, "request"))),
     );
-    terms.extend(policy.block_for.map(|block| {
-        format!("A caller who is refused stays refused for at least {}.", span(block))
-    }));
+    terms.extend(blocks(policy));
+    if policy.limits().any(|limit| limit.period() == Period::Lifetime) {
+        terms.push("A lifetime's quota never renews: once it is spent, only a grant or another limit helps.".to_owned());
+    }
     let is_fixed =
         |limit: &Limit| policy.effective_algorithm().for_limit(limit) == Algorithm::FixedWindow;
     if policy
@@ -215,6 +250,18 @@ pub fn terms(policy: &Policy, code: Code) -> Vec<String> {
         terms.push(LEASED.to_owned());
     }
     terms
+}
+
+fn blocks(policy: &Policy) -> Option<String> {
+    let first =
+        format!("A caller who is refused stays refused for at least {}", span(policy.block_for?));
+    let Some((&last, between)) = policy.later_blocks.split_last() else { return Some(first + ".") };
+    let between: String = between.iter().map(|&block| format!(" then {},", span(block))).collect();
+    Some(format!(
+        "{first} the first time,{between} and {} each time after that. Its offences are forgotten {} after its last block has ended.",
+        span(last),
+        span(policy.effective_forget_after())
+    ))
 }
 
 const LEASED: &str = "Servers hold small shares of a busy caller's quota, so what the headers say is left is an estimate: \
@@ -247,9 +294,16 @@ pub fn bookkeeping(policy: &Policy, settings: &Settings) -> Vec<String> {
 pub fn worst_case(policy: &Policy) -> String {
     let limit = policy.effective_limit();
     let (count, capacity, period) = (limit.count(), policy.capacity(&limit), period(&limit));
+    let number = |count| quantity(policy, count);
     let (twice, all) = (number(2 * count), number(count));
-    match policy.effective_algorithm() {
-        _ if limit.is_unlimited() => "it only counts, so anything".to_owned(),
+    let worst = match policy.effective_algorithm() {
+        _ if limit.is_unlimited() => return "it only counts, so anything".to_owned(),
+        _ if limit.period() == Period::Lifetime => format!("{all} at once, and nothing after that"),
+        Algorithm::LeakyBucket if policy.passes_burst() => format!(
+            "{} at once, then {all} per {period}, evenly spaced, with {} more in the queue",
+            number(limit.burst()),
+            number(capacity - limit.burst())
+        ),
         Algorithm::TokenBucket if policy.lease => format!(
             "{} at once, and the shares that other instances took in the last second",
             number(capacity)
@@ -275,6 +329,10 @@ pub fn worst_case(policy: &Policy) -> String {
             "a surge runs unchecked until its first requests are answered late".to_owned()
         }
         _ => format!("{} at once", number(capacity)),
+    };
+    match policy.count_bytes.is_some_and(CountBytes::has_response) {
+        true => worst + ", and the rest of any response that has begun",
+        false => worst,
     }
 }
 

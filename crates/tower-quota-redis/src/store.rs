@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use smallvec::SmallVec;
 use tower_quota_core::{
     Adjust, Algorithm, Answer, Charge, Clock, Counters, End, GrantEnd, KeyHash, KeyPart, Micros,
-    Outcome, Receipt, Records, Reply, Rule, Store, StoreError, SystemClock,
+    Offences, Outcome, Receipt, Records, Reply, Rule, Store, StoreError, SystemClock,
 };
 
 use crate::admit::Request;
@@ -136,10 +136,12 @@ impl Opened {
     fn unblock(&self, charge: &Charge) -> Reply<()> {
         let (target, unblocked) = (self.target(charge), self.ask(Operation::Unblock, charge));
         let (name, life) = ([&name_of(&target), UNBLOCKED].concat(), memory_of(&target));
-        let records = RedisRecords(Arc::clone(&self.link));
+        let link = Arc::clone(&self.link);
         Answer::Pending(Box::pin(async move {
             unblocked.await?;
-            records.announce_reset(name, life).await
+            // Redis could lose its data before this instance has read the list.
+            lock(&link.seen_keys).reset(&name, link.server_now());
+            RedisRecords(link).announce_reset(name, life).await
         }))
     }
 
@@ -194,6 +196,13 @@ impl Counters for Handle {
             }
             Adjust::Block(span) => {
                 link.tell(Operation::Block { until: link.server_now() + span }, target)
+            }
+            Adjust::Offences { count, span } => {
+                let at = link.server_now();
+                link.tell(
+                    Operation::Offences { offences: Offences { count, until: at + span }, at },
+                    target,
+                )
             }
             Adjust::Spend { .. } | Adjust::Refund { .. } if charge.is_slot() => {}
             Adjust::Refund { amount, age } => {

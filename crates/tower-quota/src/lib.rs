@@ -53,6 +53,7 @@ mod orders;
 mod policies;
 mod response;
 mod shedding;
+mod stream;
 mod support;
 mod syntax;
 mod telemetry;
@@ -61,9 +62,10 @@ mod usage;
 /// What it takes to write a [`Store`] or a [`Clock`] of your own.
 pub mod store {
     pub use tower_quota_core::{
-        Adjust, Answer, BoxFuture, Charge, Counters, End, GrantEnd, KeyHash, KeyPart,
-        MemoryRecords, Micros, Now, Orders, Outcome, Receipt, Record, Records, Reply, Rule, Seen,
-        Standing, State, Step, StoreError, Tally, Verdict, Window, ledger, queue_time, refusing,
+        Adjust, Answer, BillingDate, BoxFuture, Charge, Counters, End, GrantEnd, KeyHash, KeyPart,
+        MemoryRecords, Micros, Now, Offences, Orders, Outcome, Receipt, Record, Records, Reply,
+        Rule, Seen, Standing, State, Step, StoreError, Tally, Verdict, Window, ledger, queue_time,
+        refusing,
     };
 }
 
@@ -77,22 +79,26 @@ pub mod internal {
 
 pub use config::file::Format;
 pub use config::{
-    Allowance, Case, ClientIp, Condition, ConfigError, Exemption, Jwt, Key, Missing, Mode,
-    Overrides, Policy, Secret, Settings, Source, StoreFile, When, Wildcard,
+    Allowance, Case, ClientIp, Condition, ConfigError, CountBytes, Exemption, Jwt, Key, Missing,
+    Mode, Overrides, Policy, Secret, Settings, Source, StoreFile, When, Wildcard,
 };
 pub use events::{Event, EventKind};
-pub use extension::{Decision, Identity, PublicPath, RunningCost, Standing};
+pub use extension::{Decision, Identity, PublicPath, Standing};
 #[cfg(feature = "jwt")]
 pub use jwt::TokenError;
 #[cfg(feature = "watch")]
 pub use limiter::Watch;
-pub use limiter::{Limiter, LimiterBuilder, LimiterError, Permit};
+pub use limiter::{ClientAddress, Limiter, LimiterBuilder, LimiterError, Permit, SocketPermit};
 pub use matching::{Caller, Explanation, Fault, Label, NoSuchPolicy, ObservedCaller, Skip};
-pub use middleware::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
+pub use middleware::{
+    CountBytesLayer, CountBytesService, CountedBody, RateLimit, RateLimitLayer, ResponseBody,
+    ResponseFuture,
+};
 pub use observer::{Observation, Observed, Observer};
 pub use orders::{Order, OrderKind};
 pub use policies::Policies;
 pub use response::Refusal;
+pub use stream::RunningCost;
 pub use support::{Cursor, DailyUsage, LimitSource, Noted, Page, Usage};
 pub use tower_quota_core::{
     Algorithm, Clock, Cost, Day, InvalidDay, Limit, LimitError, ManualClock, MemoryStore,

@@ -13,7 +13,7 @@ use crate::{Command, Error, switches, top, why};
 
 pub(super) fn run(command: &Command, client: &Client) -> Result<String, Error> {
     let act = |endpoint, Arguments { who, limit }: &Arguments, terms| {
-        act(client, endpoint, who, *limit, terms)
+        act(client, endpoint, who, limit.as_deref(), terms)
     };
     match command {
         Command::Why(arguments) => why(client, arguments),
@@ -30,8 +30,7 @@ pub(super) fn run(command: &Command, client: &Client) -> Result<String, Error> {
             self::act(client, "lift-override", who, None, json!({}))
         }
         Command::Override(Override { who, limit: Some(limit), span, note, .. }) => {
-            let terms =
-                json!({ "limit": limit.to_string(), "for": written(*span), "note": note.text });
+            let terms = json!({ "limit": limit, "for": written(*span), "note": note.text });
             self::act(client, "override", who, None, terms)
         }
         Command::Ban(Ban { caller, reach, span, note }) => {
@@ -70,18 +69,19 @@ fn rows(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-fn with_caller(who: &Who, own_limit: Option<Allowance>, mut body: Value) -> Value {
+fn with_caller(who: &Who, own_limit: Option<&str>, mut body: Value) -> Value {
     body["policy"] = who.policy.clone().into();
     body["values"] = who.values.clone().into();
     body["anonymous"] = who.anonymous.into();
     body["plan"] = who.plan.as_deref().or(who.no_plan.then_some("")).into();
-    body["own_limit"] = own_limit.map(|limit| limit.to_string()).into();
+    body["own_limit"] = own_limit.into();
     body["billing_day"] = who.billing_day.into();
+    body["start_date"] = who.start_date.map(|date| date.to_string()).into();
     body
 }
 
 fn status(client: &Client, Arguments { who, limit }: &Arguments) -> Result<String, Error> {
-    let standing = client.post("status", &with_caller(who, *limit, json!({})))?;
+    let standing = client.post("status", &with_caller(who, limit.as_deref(), json!({})))?;
     if standing["limit"].is_null() {
         return Err(
             "the policy has not recorded this caller's plan; give --plan NAME, or --no-plan".into(),
@@ -99,7 +99,7 @@ fn act(
     client: &Client,
     endpoint: &str,
     who: &Who,
-    own_limit: Option<Allowance>,
+    own_limit: Option<&str>,
     terms: Value,
 ) -> Result<String, Error> {
     let done = client.post(endpoint, &with_caller(who, own_limit, terms))?;

@@ -6,7 +6,7 @@ use http::Request;
 use tower_quota::store::KeyPart;
 use tower_quota::{Algorithm, Condition, Key, Missing, Policy, Settings, Source};
 
-use super::feed::Feed;
+use super::feed::{Feed, REQUEST_BYTES, RESPONSE_BYTES};
 use crate::log::{Logs, Parts, Summary};
 use crate::{Error, load};
 
@@ -129,7 +129,7 @@ fn needs_of_name(name: &str, settings: &Settings) -> Parts {
     )
 }
 
-fn is_secret(condition: &Condition) -> bool {
+pub(super) fn is_secret(condition: &Condition) -> bool {
     matches!(condition.without_negation().0, Condition::Secret(_))
 }
 
@@ -164,6 +164,13 @@ fn lack(policy: &Policy, settings: &Settings, feed: &Feed, logs: &Summary) -> Op
     let lacking =
         |needs: Parts| PARTS.into_iter().find(|(part, ..)| needs.has(*part) && !logs.has(*part));
     let unit = policy.effective_unit();
+    let mut sizes = policy.count_bytes.iter().flat_map(|counted| {
+        [
+            (counted.has_request(), "request", REQUEST_BYTES),
+            (counted.has_response(), "response", RESPONSE_BYTES),
+        ]
+    });
+    let unfed_size = sizes.find(|&(counts, _, field)| counts && !feed.feeds(field, settings));
     Some(if policy.is_adaptive() {
         "it goes by how the live service responds to its limit, which no log shows".to_owned()
     } else if policy.key == [Key::Manual] {
@@ -182,7 +189,13 @@ fn lack(policy: &Policy, settings: &Settings, feed: &Feed, logs: &Summary) -> Op
         "the log has paths but not the router's patterns; give the policy `paths`".to_owned()
     } else if policy.effective_algorithm() == Algorithm::Concurrency {
         (!logs.has_duration()).then(|| absent("duration", "duration"))?
-    } else if unit != "requests" && policy.costs.is_empty() && !feed.feeds(unit, settings) {
+    } else if let Some((_, body, field)) = unfed_size {
+        absent(&format!("size of the {body}"), field)
+    } else if unit != "requests"
+        && policy.count_bytes.is_none()
+        && policy.costs.is_empty()
+        && !feed.feeds(unit, settings)
+    {
         absent(unit, unit)
     } else {
         (!policy.count_statuses.is_empty() && !logs.has_status())

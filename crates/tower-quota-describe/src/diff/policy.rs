@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use tower_quota::internal::PolicyAspect;
-use tower_quota::{Allowance, Key, Missing, OnFailure, Period, Policy, Settings, Source};
+use tower_quota::{
+    Algorithm, Allowance, Key, Limit, Missing, OnFailure, Period, Policy, Settings, Source,
+};
 
 use super::Changes;
 use crate::reach::{all_within, is_slower, policy_covers, prefixes_cover};
@@ -50,9 +52,16 @@ pub(super) fn compare(changes: &mut Changes, before: Side<'_>, after: Side<'_>) 
                     !policy_covers(old, new),
                 );
             }
-            PolicyAspect::Unit => {
-                compare("the unit", &|(policy, _)| policy.effective_unit().to_owned(), false)
-            }
+            PolicyAspect::Unit => compare(
+                "the unit",
+                &|(policy, _)| {
+                    words::bodies(policy).map_or_else(
+                        || policy.effective_unit().to_owned(),
+                        |bodies| format!("bytes of {bodies}"),
+                    )
+                },
+                false,
+            ),
             PolicyAspect::Algorithm => compare(
                 "the algorithm",
                 &|(policy, _)| policy.effective_algorithm().to_string(),
@@ -226,6 +235,14 @@ fn amount(policy: &Policy, allowance: Allowance) -> String {
     }
 }
 
+/// How much an idle caller gets through with no delay.
+fn undelayed(policy: &Policy, limit: &Limit) -> u64 {
+    match policy.effective_algorithm().for_limit(limit) {
+        Algorithm::LeakyBucket => policy.leaky_burst(limit),
+        _ => policy.capacity(limit),
+    }
+}
+
 fn tightens(
     (old_policy, old): (&Policy, Allowance),
     (new_policy, new): (&Policy, Allowance),
@@ -238,6 +255,8 @@ fn tightens(
         (Some(old), Some(new)) => {
             (old.period() == Period::AtOnce) != (new.period() == Period::AtOnce)
                 || is_slower(&new, &old)
+                || old_policy.passes_burst()
+                    && undelayed(new_policy, &new) < undelayed(old_policy, &old)
                 || new_policy.capacity(&new) < old_policy.capacity(&old)
         }
     }

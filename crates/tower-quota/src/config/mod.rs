@@ -3,6 +3,8 @@
 
 mod allowance;
 mod aspect;
+mod blocks;
+mod bytes;
 mod case;
 mod definition;
 mod effective;
@@ -11,6 +13,7 @@ pub(crate) mod file;
 mod jwt;
 mod key;
 mod kind;
+mod lifetime;
 mod read_when;
 mod redis;
 mod requests;
@@ -29,6 +32,7 @@ mod when;
 pub(crate) use allowance::StoredAllowance;
 pub use allowance::{Allowance, Overrides};
 pub use aspect::{FileAspect, PolicyAspect};
+pub use bytes::CountBytes;
 pub use case::Case;
 pub use definition::{Mode, Policy};
 pub use error::ConfigError;

@@ -1,13 +1,15 @@
 //! A request that may meet orders: it waits for them if they are not known, goes
 //! by the modes as they are switched, and refuses a caller who is banned everywhere.
 
-use tower_quota_core::Answer;
+use tower_quota_core::{Answer, Charge};
 
 use super::Limiter;
 use super::admit::{Decided, ask, resolved};
 use super::in_force::Handle;
 use super::state::{Asker, OwnedAsker, RequestState, Unannounced};
-use crate::matching::{Caller, Head, OwnedHead, Selection};
+use crate::config::Allowance;
+use crate::matching::{Caller, Forbidden, Head, OwnedHead, Selection};
+use crate::response::Refusal;
 
 impl Limiter {
     #[inline(never)]
@@ -76,5 +78,20 @@ impl Limiter {
         if state.is_outdated() && !state.outers().any(|outer| state.shares_limiter(outer)) {
             state.compiled = Handle::new(self.switched());
         }
+    }
+}
+
+impl RequestState {
+    /// The 403 for the caller of `charge`, if it is banned or blocked now.
+    pub(super) fn refusal_if_forbidden(
+        &self,
+        charge: &Charge,
+        allowance: Allowance,
+    ) -> Option<Refusal> {
+        let policy = &self.compiled.policies[charge.policy];
+        let why = self
+            .forbidden(charge, allowance)
+            .filter(|&why| policy.refuses_forbidden(why == Forbidden::Blocked))?;
+        self.compiled.responder.forbidden(charge.policy, why)
     }
 }

@@ -4,11 +4,14 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 use std::sync::atomic::AtomicBool;
 
-use tower_quota_core::{Algorithm, Counters, Limit, Micros, Period, Rule};
+use tower_quota_core::{Algorithm, Charge, Cost, Counters, Limit, Micros, Period, Rule};
 
-use crate::config::{Allowance, Mode, Policy};
+use crate::config::{Allowance, CountBytes, Mode, Policy, Settings};
 use crate::syntax::word;
 use crate::telemetry::{Instruments, Telemetry};
+
+/// The unit under which a [`Cost`] holds the bytes of a response's body. No policy's unit has a space.
+pub(crate) const SENT: &str = "bytes sent";
 
 /// Stands for a policy's name in any letter case, and is quicker to compare.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,21 +40,24 @@ pub(crate) struct ActivePolicy {
     pub(crate) forbids: bool,
     /// How long a request may wait for charges in flight to be refunded.
     pub(crate) refund_wait: Micros,
+    /// Why the app cannot give its callers a lifetime limit, if it cannot.
+    obstacle_to_lifetimes: Option<String>,
     /// A handler has named it in a check.
     pub(crate) is_checked: AtomicBool,
     pub(crate) instruments: Instruments,
 }
 
 impl ActivePolicy {
-    /// `policy` is as the file has it, and `mode` as it may have been switched.
+    /// The policy at `index` of `settings`, with its `mode` as that may have been switched.
     pub(crate) fn new(
         index: usize,
-        policy: &Policy,
+        settings: &Settings,
         mode: Mode,
         rule: Rule,
         counters: &dyn Counters,
         telemetry: &Telemetry,
     ) -> Self {
+        let policy = &settings.policies[index];
         let name = policy.name.to_ascii_lowercase();
         Self {
             index,
@@ -69,6 +75,7 @@ impl ActivePolicy {
                 true => policy.effective_max_wait().into(),
                 false => Micros::ZERO,
             },
+            obstacle_to_lifetimes: policy.obstacle_to_lifetimes(settings),
             is_checked: false.into(),
             instruments: telemetry.instruments(policy),
             rule,
@@ -120,6 +127,12 @@ impl ActivePolicy {
         (limit.period() == Period::AtOnce) == self.is_concurrency()
             && !self.definition.is_adaptive()
             && (!limit.is_unlimited() || self.definition.is_metered())
+            && self.obstacle_to(limit).is_none()
+    }
+
+    /// Why it cannot keep the counter of a lifetime limit, if `limit` is one.
+    pub(crate) fn obstacle_to(&self, limit: Limit) -> Option<&str> {
+        self.obstacle_to_lifetimes.as_deref().filter(|_| limit.period() == Period::Lifetime)
     }
 
     /// An allowance from the app or from support as this policy takes it, unless it is of the wrong kind.
@@ -147,6 +160,28 @@ impl ActivePolicy {
         // Under `meter`, a fixed window counts an unlimited caller too, so that its periods are those of any other.
         let is_fixed = self.rule.algorithm.for_limit(&unlimited) == Algorithm::FixedWindow;
         (is_fixed && self.definition.is_metered()).then_some(unlimited)
+    }
+
+    #[inline]
+    pub(crate) fn counts_request_bytes(&self) -> bool {
+        self.definition.count_bytes.is_some_and(CountBytes::has_request)
+    }
+
+    #[inline]
+    pub(crate) fn counts_response_bytes(&self) -> bool {
+        self.definition.count_bytes.is_some_and(CountBytes::has_response)
+    }
+
+    /// The final price of `charge` that `cost` gives. The charge has paid for the first byte of a response.
+    pub(crate) fn price(&self, cost: &Cost, charge: &Charge) -> Option<u64> {
+        cost.get(&self.unit).or_else(|| {
+            let sent = self.counts_response_bytes().then(|| cost.get(SENT))??;
+            Some(charge.cost.saturating_sub(1).saturating_add(sent))
+        })
+    }
+
+    pub(crate) fn is_priced_by(&self, cost: &Cost) -> bool {
+        cost.get(&self.unit).is_some() || self.counts_response_bytes() && cost.get(SENT).is_some()
     }
 
     /// Whether it has `count_statuses`.

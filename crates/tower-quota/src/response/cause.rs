@@ -181,12 +181,20 @@ pub(super) fn fault_terms(fault: &Fault) -> (StatusCode, &'static str) {
         Fault::IdentityMissing(_) => (StatusCode::BAD_REQUEST, "identity-missing"),
         Fault::IdentityAmbiguous(_) => (StatusCode::BAD_REQUEST, "identity-ambiguous"),
         Fault::BadTokens => (StatusCode::TOO_MANY_REQUESTS, "bad-tokens"),
+        Fault::NoLength => (StatusCode::LENGTH_REQUIRED, "length-required"),
         _ => (StatusCode::INTERNAL_SERVER_ERROR, "limiter-misconfigured"),
     }
 }
 
+/// It may be endless.
 pub(super) fn wait(verdict: Verdict) -> Option<Micros> {
     if let Verdict::Refused { wait } = verdict { Some(wait) } else { None }
+}
+
+/// The wait, if it has an end.
+#[inline]
+pub(super) fn ending(wait: Option<Micros>) -> Option<Micros> {
+    wait.filter(|wait| !wait.is_endless())
 }
 
 pub(super) fn seconds(wait: Micros) -> u64 {

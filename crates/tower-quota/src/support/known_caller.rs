@@ -79,7 +79,10 @@ impl KnownCaller {
             self.charge.limit = policy.charged_limit(self.allowance).unwrap_or(policy.limit);
         }
         if self.charge.billing_day == 0 {
-            self.charge.billing_day = note.billing_day;
+            self.charge.billing_day = note.billing.day;
+        }
+        if self.charge.billing_month == 0 {
+            self.charge.billing_month = note.billing.month;
         }
         profile.texts
     }
@@ -93,6 +96,7 @@ impl Snapshot {
         caller: &Caller,
     ) -> Result<KnownCaller, LimiterError> {
         let policy = self.matcher.find(policy)?;
+        let caller = &*self.matcher.resolve(caller, policy);
         let account = self.matcher.account_of(caller, policy).map_err(LimiterError::Caller)?;
         let is_in_file = self.matcher.selectors[policy.index].overridden(&account.key).is_some();
         let is_plan_known =
@@ -122,6 +126,7 @@ impl Snapshot {
     ) -> Result<KnownCaller, LimiterError> {
         let mut found = self.as_given(policy, caller)?;
         let policy = &self.policies[found.charge.policy];
+        let caller = &*self.matcher.resolve(caller, policy);
         self.orders.load().await?;
         let is_listed = policy.definition.lists_callers();
         if !is_listed && caller.has_own_limit() {

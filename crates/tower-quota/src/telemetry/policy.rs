@@ -17,13 +17,14 @@ use crate::config::Policy;
 pub(super) const MISCONFIGURED: &str = "limiter-misconfigured";
 
 /// The reasons that a refusal can have besides its policy's own.
-const COMMON_REASONS: [&str; 8] = [
+const COMMON_REASONS: [&str; 9] = [
     "cost-exceeds-limit",
     "banned",
     "blocked",
     "identity-missing",
     "identity-ambiguous",
     "bad-tokens",
+    "length-required",
     "limiter-unavailable",
     MISCONFIGURED,
 ];

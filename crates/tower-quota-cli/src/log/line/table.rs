@@ -26,7 +26,7 @@ pub(super) const FORMATS: &[Format] = &[
         name: "alb",
         layouts: &[text(
             "",
-            r#"$alb_type $time $elb $client $target $request_time $target_time $response_time $status $_ $_ $_ "$request""#,
+            r#"$alb_type $time $elb $client $target $request_time $target_time $response_time $status $_ $bytes_received $bytes_sent "$request""#,
             &[
                 r#" "$http_user_agent""#,
                 r#" $_ $_ $target_group "$trace_id" "$domain_name" "$_" $_ $request_creation_time"#,
@@ -48,7 +48,7 @@ pub(super) const FORMATS: &[Format] = &[
         name: "elb",
         layouts: &[text(
             "Z ",
-            r#"$time $elb $client $backend $request_time $backend_time $response_time $status $_ $_ $_ "$request""#,
+            r#"$time $elb $client $backend $request_time $backend_time $response_time $status $_ $bytes_received $bytes_sent "$request""#,
             &[r#" "$http_user_agent""#],
         )],
         fields: &[
@@ -119,12 +119,12 @@ pub(super) const FORMATS: &[Format] = &[
         layouts: &[
             text(
                 "} \"",
-                r#"$client [$time] $frontend $backend $_/$_/$_/$_/$Ta $status $_ {$captured}$_"$request""#,
+                r#"$client [$time] $frontend $backend $_/$_/$_/$_/$Ta $status $bytes_sent {$captured}$_"$request""#,
                 &[],
             ),
             text(
                 "/",
-                r#"$client [$time] $frontend $backend $_/$_/$_/$_/$Ta $status $_ "$request""#,
+                r#"$client [$time] $frontend $backend $_/$_/$_/$_/$Ta $status $bytes_sent "$request""#,
                 &[],
             ),
         ],
@@ -322,7 +322,7 @@ const COMBINED_TAIL: &[&str] = &[
 ];
 
 const UWSGI_TAIL: &[&str] = &[
-    "$method $uri => generated $_ bytes in ",
+    "$method $uri => generated $body_bytes_sent bytes in ",
     "$msecs msecs",
     "$micros micros",
     "$_ ($_ $status)",
