@@ -12,7 +12,7 @@ use crate::report::{Report, median};
 use crate::wrk::requests_a_second;
 use crate::{Error, command};
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 21;
 const MANUAL: &str = include_str!("../../docs/serve.md");
 const POLICIES: &str = r#"
 client_ip.trusted_proxies = "127.0.0.1"
@@ -53,7 +53,7 @@ fn start_ours(folder: &Path) -> Result<(Process, SocketAddr), Error> {
     let (file, address) = (folder.join("policies.toml"), free_address()?);
     fs::write(&file, POLICIES)?;
     let mut server = on_core(0, command::path()?);
-    server.env("RUST_LOG", "warn").arg("serve").arg(file).args([
+    server.env("RUST_LOG", "error").arg("serve").arg(file).args([
         "--forward-auth",
         "--listen",
         &address.to_string(),

@@ -2,11 +2,13 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
+use axum::{Router, routing};
 use serde_json::{Value, json};
 use tower_quota::{
-    Format, Jwt, Limit, Limiter, ManualClock, Policies, Policy, Settings, Source, TokenError,
+    Format, Jwt, Limit, Limiter, ManualClock, Policies, Policy, RateLimitLayer, Settings,
+    SocketPermit, Source, TokenError,
 };
-use tower_quota_tests::api::{Api, Call, get, now, one};
+use tower_quota_tests::api::{Api, Call, get, now, one, send};
 use tower_quota_tests::issuer::{Issuer, SECRET, claims, encode, key_set};
 
 const SECRET_ENV: &str = "jwt = { secret_env = 'KEY', issuer = 'us', audience = 'api' }";
@@ -125,6 +127,17 @@ fn nested_claims_give_keys_plans_and_exemptions() {
     assert_eq!(admitted(with("org", json!({ "id": "7" }))), 0);
     assert_eq!(admitted(with("https://example.com/app", json!({ "plan": "pro" }))), 3);
     assert_eq!(admitted(with("roles", json!(["user", "staff"]))), 5);
+}
+
+#[tokio::test]
+async fn a_socket_pays_under_the_claims_of_its_request() {
+    let policy = one("limit = '1/hour'; key = 'user'; paths = '/messages'");
+    let layer = RateLimitLayer::new(with_secret(&format!("{USER}\n{policy}")));
+    let handler = async |socket: SocketPermit| socket.check("p").await.is_ok().to_string();
+    let app = Router::new().route("/", routing::get(handler)).layer(layer);
+    for (user, is_admitted) in [("ann", "true"), ("ann", "false"), ("bob", "true")] {
+        assert_eq!(send(&app, &bearing(&signed(&claims(user)))).await.body, is_admitted);
+    }
 }
 
 #[test]

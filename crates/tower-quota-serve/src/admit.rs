@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use http::{HeaderMap, HeaderName, HeaderValue, Request};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Version};
 use tower_quota::store::Answer;
 use tower_quota::{ClientIp, Identity, Limiter, Permit, PublicPath, Source};
 
@@ -28,6 +28,8 @@ fn request(mut fields: Fields<'_>, limiter: &Limiter) -> Result<Request<()>, Fai
     let (method, path, ip) =
         (fields.required("method")?, fields.required("path")?, fields.required("ip")?);
     let mut request = Request::new(());
+    // As in that version, a POST that declares no length may have a body.
+    *request.version_mut() = Version::HTTP_2;
     *request.method_mut() =
         described::method(method.text()?.as_bytes()).map_err(|fix| method.wrong(fix))?;
     *request.uri_mut() =
@@ -71,11 +73,12 @@ fn headers(given: &Field<'_>) -> Result<HeaderMap, Failure> {
 
 /// `None` if the app says nothing of the caller.
 fn identity(fields: &mut Fields<'_>, limiter: &Limiter) -> Result<Option<Identity>, Failure> {
-    let (values, limits, day) =
-        (fields.optional("identity"), fields.optional("limits"), fields.optional("billing_day"));
-    if values.is_none() && limits.is_none() && day.is_none() {
+    let given =
+        ["identity", "limits", "start_date", "billing_day"].map(|name| fields.optional(name));
+    if given.iter().all(Option::is_none) {
         return Ok(None);
     }
+    let [values, limits, date, day] = given;
     let mut identity = Identity::new();
     if let Some(values) = values {
         let policies = limiter.policies();
@@ -95,6 +98,9 @@ fn identity(fields: &mut Fields<'_>, limiter: &Limiter) -> Result<Option<Identit
         for (policy, limit) in limits.entries()? {
             identity = identity.with_limit(policy.into_owned(), limit.allowance()?);
         }
+    }
+    if let Some(date) = date {
+        identity = identity.with_start_date(date.date()?);
     }
     if let Some(day) = day {
         identity = identity.with_billing_day(day.billing_day()?);

@@ -77,6 +77,9 @@ fn add<'s>(
     if let Some(limit) = fields.optional("limit") {
         caller = caller.limit(limit.allowance()?);
     }
+    if let Some(date) = fields.optional("start_date") {
+        caller = caller.start_date(date.date()?);
+    }
     if let Some(day) = fields.optional("billing_day") {
         caller = caller.billing_day(day.billing_day()?);
     }

@@ -7,7 +7,7 @@ use http::StatusCode;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
-use tower_quota::{Allowance, Cost, Limit};
+use tower_quota::{Allowance, Cost, Day, Limit};
 use tower_quota_core::MAX_COUNT;
 
 use crate::failure::Failure;
@@ -146,6 +146,10 @@ impl<'a> Field<'a> {
 
     pub(crate) fn billing_day(&self) -> Result<u8, Failure> {
         self.whole(1, 31)
+    }
+
+    pub(crate) fn date(&self) -> Result<Day, Failure> {
+        self.text()?.parse().map_err(|error| self.wrong(error))
     }
 
     pub(crate) fn status(&self) -> Result<StatusCode, Failure> {

@@ -1,10 +1,25 @@
 //! Policies that a layer can apply but this service cannot. They fail the start, and any reload.
 
-use tower_quota::{Key, Missing, Policy, Priority, Settings, Source};
+use tower_quota::{CountBytes, Key, Missing, Policy, Priority, Settings, Source};
 use tower_quota_wire::REQUESTS;
 
+pub(crate) fn for_everyone(settings: &Settings) -> Result<(), String> {
+    match settings
+        .policies
+        .iter()
+        .find(|policy| policy.count_bytes.is_some_and(CountBytes::has_response))
+    {
+        Some(policy) => Err(format!(
+            "the policy {:?} counts the bytes of responses, which this service never sees; \
+             give it a `unit`, and settle each request with its `cost`",
+            policy.name
+        )),
+        None => for_any_router(settings),
+    }
+}
+
 /// Other routers serve `/login.css` from `/login`, so a caller could have a favour by suffix alone on any route.
-pub(crate) fn for_any_router(settings: &Settings) -> Result<(), String> {
+fn for_any_router(settings: &Settings) -> Result<(), String> {
     let exempt = settings.exemptions.iter().flat_map(|exemption| &exemption.paths);
     let favoured = settings.policies.iter().flat_map(|policy| {
         let cheaper = policy.costs.iter().filter(|case| case.value < policy.effective_cost());
@@ -52,6 +67,8 @@ fn obstacle(policy: &Policy, settings: &Settings) -> Option<String> {
         needs_ending(&format!("`{}`", policy.effective_algorithm()))
     } else if !policy.count_statuses.is_empty() {
         needs_ending("`count_statuses`")
+    } else if policy.count_bytes.is_some() {
+        Some("has `count_bytes`, and a proxy does not say how long a body is".to_owned())
     } else if unit != REQUESTS && policy.costs.is_empty() {
         needs_ending(&format!("its cost in {unit}, which no `costs` gives"))
     } else if matches!(policy.missing, None | Some(Missing::Reject)) {

@@ -22,6 +22,7 @@ mod access;
 mod admit;
 mod builder;
 mod check;
+mod connection;
 mod decision;
 mod described;
 mod ending;

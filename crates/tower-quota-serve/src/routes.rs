@@ -4,11 +4,13 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::{FutureExt, StreamExt, stream};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
 use http_body::Body;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::{BodyExt, BodyStream, LengthLimitError, Limited, StreamBody};
 use hyper::body::Incoming;
+use tokio::time::timeout;
 use tower_quota::Limiter;
 
 use crate::access::Guard;
@@ -71,7 +73,7 @@ impl Routes {
         let answer = match call {
             Call::Admit => admit::admit(fields, limiter, permits).await,
             Call::Check => check::check(fields, limiter, permits).await,
-            Call::Settle => ending::settle(fields, permits).await,
+            Call::Settle => Box::pin(ending::settle(fields, permits)).await,
             Call::Renew => ending::renew(fields, permits),
         };
         Ok(content(JSON, answer?))
@@ -129,12 +131,20 @@ fn require_json(headers: &HeaderMap) -> Result<(), Failure> {
     ))
 }
 
-async fn read(body: Incoming) -> Result<Bytes, Failure> {
+async fn read(mut body: Incoming) -> Result<Bytes, Failure> {
     let too_large = || Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is over 128 KiB");
     if body.size_hint().lower() > MAX_BODY as u64 {
         return Err(too_large());
     }
-    match tokio::time::timeout(BODY_TIME, Limited::new(body, MAX_BODY).collect()).await {
+    // Nearly every body has come whole with its head, and needs no timer.
+    let first = body.frame().now_or_never().flatten();
+    if let Some(Ok(frame)) = &first
+        && let Some(whole) = frame.data_ref().filter(|_| body.is_end_stream())
+    {
+        return Ok(whole.clone());
+    }
+    let frames = StreamBody::new(stream::iter(first).chain(BodyStream::new(body)));
+    match Box::pin(timeout(BODY_TIME, Limited::new(frames, MAX_BODY).collect())).await {
         Ok(Ok(body)) => Ok(body.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
         Ok(Err(error)) => {

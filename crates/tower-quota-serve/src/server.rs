@@ -4,14 +4,9 @@ use std::convert::Infallible;
 use std::fmt;
 use std::io::Write;
 use std::net::SocketAddr;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -19,12 +14,10 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tower_quota::{Limiter, LimiterError};
 
 use crate::builder::Builder;
+use crate::connection::converse;
 use crate::routes::Routes;
 
 const MAX_CONNECTIONS: usize = 10_000;
-const MAX_HEAD: usize = 64 * 1024;
-/// It also ends an idle connection.
-const HEAD_TIME: Duration = Duration::from_secs(30);
 /// With the flush, this fits in the ten seconds that a container usually has to stop.
 const DRAIN_TIME: Duration = Duration::from_secs(5);
 
@@ -105,32 +98,6 @@ fn turn_away(stream: TcpStream) {
     let answer =
         b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
     let _ = stream.into_std().and_then(|mut stream| stream.write_all(answer));
-}
-
-async fn converse(
-    stream: TcpStream,
-    peer: SocketAddr,
-    routes: Arc<Routes>,
-    mut closing: watch::Receiver<()>,
-) {
-    let _ = stream.set_nodelay(true);
-    let service = service_fn(|request| routes.respond(request, peer).map(Ok::<_, Infallible>));
-    let mut connection = pin!(
-        http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(HEAD_TIME)
-            .max_buf_size(MAX_HEAD)
-            .auto_date_header(false)
-            // Answers are small, so copying one is cheaper than a vectored write.
-            .writev(false)
-            .serve_connection(TokioIo::new(stream), service)
-    );
-    tokio::select! {
-        biased;
-        _ = connection.as_mut() => return,
-        _ = closing.changed() => connection.as_mut().graceful_shutdown(),
-    }
-    let _ = connection.await;
 }
 
 impl fmt::Debug for Server {

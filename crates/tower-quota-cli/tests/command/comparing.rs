@@ -215,6 +215,9 @@ fn diff_reports_a_change_to_any_setting() {
         ("title", "", "'A'", "'B'"),
         ("detail", "", "'A'", "'B'"),
     ];
+    const CLAIM: &str = "identity.k = 'jwt:sub'";
+    const BY_SECRET: &str = "identity.k = 'jwt:sub'; jwt.secret_env = 'A'";
+    const KEY_SET: &str = "identity.k = 'jwt:sub'; jwt.issuer = 'a'; jwt.audience = 'a'";
     let in_file = [
         ("problem_type", "", "'urn:a'", "'urn:b'"),
         ("headers", "", "'draft-6'", "'draft-11'"),
@@ -227,6 +230,12 @@ fn diff_reports_a_change_to_any_setting() {
         ("exempt.methods", "", "'GET'", "'PUT'"),
         ("exempt.ips", "", "'10.0.0.1'", "'10.0.0.2'"),
         ("exempt.policies", "exempt.paths = '/a'", "'p'", "'q'"),
+        ("jwt.secret_env", CLAIM, "'A'", "'B'"),
+        ("jwt.jwks_file", KEY_SET, "'/a.json'", "'/b.json'"),
+        ("jwt.jwks_url", KEY_SET, "'https://a.example'", "'https://b.example'"),
+        ("jwt.issuer", BY_SECRET, "'a'", "'b'"),
+        ("jwt.audience", BY_SECRET, "'a'", "'b'"),
+        ("jwt.algorithm", BY_SECRET, "'HS256'", "'HS512'"),
         ("store.max_keys", "", "100", "200"),
         ("store.keep_usage", "", "'100d'", "'200d'"),
         ("store.file", "", "'a.db'", "'b.db'"),

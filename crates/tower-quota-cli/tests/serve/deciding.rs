@@ -1,5 +1,7 @@
 //! `/v1/admit` and `/v1/check`.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 use tower_quota_tests::api::{Api, get, one, policy};
 
@@ -74,6 +76,44 @@ async fn every_field_of_a_request_counts() {
     }
 }
 
+#[tokio::test]
+async fn bytes_count_as_a_request_declares_them() {
+    let file = |side| one(&format!("limit = '1000/hour'; count_bytes = '{side}'"));
+    let service = Service::start(&file("request")).await;
+    let upload = |headers| request(json!({ "method": "POST", "headers": headers }));
+    assert_eq!(admitted(&service, "admit", upload(json!({ "content-length": 300 }))).await, 3);
+    assert_eq!(service.call("admit", upload(json!({}))).await["status"], 411);
+    let error = Service::with(&file("both"), |builder| builder).await.err().unwrap();
+    assert!(error.to_string().contains("bytes of responses"), "{error}");
+}
+
+#[tokio::test]
+async fn a_callers_dates_move_its_periods() {
+    let yearly = |name, key| policy(name, &format!("limit = '5/year'; key = '{key}'"));
+    let service = Service::start(&format!(
+        "identity.id = 'extension'\n{}{}",
+        yearly("a", "id"),
+        yearly("b", "manual")
+    ))
+    .await;
+    let mut resets = HashSet::new();
+    for (id, (field, value)) in [
+        ("start_date", json!(null)),
+        ("start_date", json!("2020-07-01")),
+        ("billing_day", json!(20)),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let admit =
+            service.call("admit", request(json!({ "identity": { "id": id }, field: value }))).await;
+        let check = service.call("check", json!({ "policy": "b", "key": id, field: value })).await;
+        let [admit, check] = [admit, check]
+            .map(|answer| answer["headers"]["ratelimit"].as_str().unwrap()[3..].to_owned());
+        assert!(admit == check && resets.insert(admit), "{check}");
+    }
+}
+
 fn manual() -> String {
     policy("a", "limit = '6/hour'; key = 'manual'; plans.pro = '8/hour'")
         + &policy("b", "limit = '2/hour'; key = 'manual'")
@@ -132,6 +172,7 @@ async fn bad_input_names_its_field_and_spends_nothing() {
         ("admit", request(json!({ "identity": { "user": {} } })), "identity.user"),
         ("admit", request(json!({ "limits": { "layer": "fast" } })), "limits.layer"),
         ("admit", request(json!({ "billing_day": 32 })), "billing_day"),
+        ("admit", request(json!({ "start_date": "soon" })), "start_date"),
         ("admit", request(json!({ "cost": 5 })), "cost"),
         ("admit", request(json!({ "cost": { "tokens": -1 } })), "cost.tokens"),
         ("admit", request(json!({ "cost": { "tokens": 1e30 } })), "cost.tokens"),

@@ -62,6 +62,7 @@ async fn a_policy_that_a_proxy_cannot_apply_fails_the_start_and_a_reload_unless_
     for settings in [
         "limit = 1; algorithm = 'concurrency'",
         "algorithm = 'adaptive'",
+        "limit = '1MB/hour'; count_bytes = 'request'",
         "limit = '1/hour'; count_statuses = 401",
         "limit = '1/hour'; unit = 'tokens'; cost = 1; mode = 'off'",
         "limit = '1/hour'; key = 'tenant'",

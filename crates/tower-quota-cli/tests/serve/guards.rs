@@ -4,6 +4,8 @@ use serde_json::json;
 use tower_quota_serve::Builder;
 use tower_quota_tests::api::one;
 
+use tokio::io::AsyncWriteExt;
+
 use crate::{Service, TOKEN, answer, reply, request, skip};
 
 fn file() -> String {
@@ -94,6 +96,22 @@ async fn slow_heads_and_bodies_lose_their_connection() {
     service.admit("/").await;
     skip(11).await;
     assert!(answer(body).await.starts_with("HTTP/1.1 408"));
-    skip(20).await;
+    skip(25).await;
     assert_eq!(answer(head).await, "");
+}
+
+#[tokio::test]
+async fn a_body_may_come_in_pieces_and_a_request_may_wait_for_long() {
+    let service =
+        Service::start(&one("limit = 1; algorithm = 'concurrency'; max_wait = '2min'")).await;
+    let (first, body) = (service.admit("/").await, request(json!({})).to_string());
+    let (start, end) = body.split_at(9);
+    let mut queued =
+        service.send(&format!("{POST}content-length: {}\r\n\r\n{start}", body.len())).await;
+    reply(service.get("/healthz")).await;
+    queued.write_all(end.as_bytes()).await.unwrap();
+    reply(service.get("/healthz")).await;
+    skip(50).await;
+    service.settle(&first, 200).await;
+    assert!(answer(queued).await.contains(r#""admitted":true"#));
 }

@@ -41,9 +41,10 @@ impl SocketPermit {
     fn new(head: &Head<'_>) -> Option<Self> {
         let nearest = head.extensions.get::<Announced>()?;
         let slots = nearest.socket().unwrap_or_default();
-        let mut limiters = Vec::<(Limiter, _)>::new();
+        let (mut limiters, mut claims) = (Vec::<(Limiter, _)>::new(), None);
         for state in std::iter::once(&**nearest).chain(nearest.outers()) {
             state.reports().socket = Some(Arc::downgrade(&slots));
+            claims = claims.or_else(|| state.compiled.claims(head));
             if !limiters
                 .iter()
                 .any(|(known, _)| Arc::ptr_eq(&known.0.shared, &state.compiled.shared))
@@ -51,7 +52,7 @@ impl SocketPermit {
                 limiters.push((Limiter::of(&state.compiled), Arc::downgrade(&**state.compiled)));
             }
         }
-        let mut request = OwnedHead::new(head);
+        let mut request = OwnedHead::new(&head.with_claims(claims.as_ref()));
         // The socket must not keep an old version of the policies alive for longer than its slots do.
         request.extensions_mut().remove::<Announced>();
         Some(Self { request: Arc::new(request), limiters: limiters.into(), _slots: slots })
