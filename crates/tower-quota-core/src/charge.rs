@@ -128,6 +128,7 @@ impl Outcome {
         receipt: None,
         starts_block: false,
         awaits_refunds: false,
+        offences: 0,
     };
 }
 

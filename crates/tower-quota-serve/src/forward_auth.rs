@@ -30,7 +30,7 @@ pub(crate) struct ForwardAuth(RateLimitLayer);
 struct Allow;
 
 impl<B> Service<Request<B>> for Allow {
-    type Response = http::Response<()>;
+    type Response = Response;
     type Error = Infallible;
     type Future = Ready<Result<Self::Response, Infallible>>;
 
@@ -39,7 +39,7 @@ impl<B> Service<Request<B>> for Allow {
     }
 
     fn call(&mut self, _: Request<B>) -> Self::Future {
-        ready(Ok(http::Response::new(())))
+        ready(Ok(Response::default()))
     }
 }
 
