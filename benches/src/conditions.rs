@@ -28,14 +28,28 @@ const FORMS: [&str; 12] = [
 pub(crate) fn each_form(report: &mut Report) -> Result<(), Error> {
     let mut rows = Vec::new();
     for form in FORMS {
-        let mut row = if form.is_empty() { "none".to_owned() } else { format!("`{}`", form.replace(';', ",")) };
+        let mut row = if form.is_empty() {
+            "none".to_owned()
+        } else {
+            format!("`{}`", form.replace(';', ","))
+        };
         for (bytes, rounds) in [(16, USUAL.rounds), (8000, 5)] {
             let identities = "identity = { agent = 'header:user-agent', page = 'query:page' }";
-            let file = format!("{identities}; [[policy]]; name = 'p'; key = 'global'; limit = '1B/s'; {form}");
-            let settings = Settings::check_text(&file.replace("; ", "\n"), Format::Toml, |_| Some("s".repeat(bytes)))?;
+            let file = format!(
+                "{identities}; [[policy]]; name = 'p'; key = 'global'; limit = '1B/s'; {form}"
+            );
+            let settings = Settings::check_text(&file.replace("; ", "\n"), Format::Toml, |_| {
+                Some("s".repeat(bytes))
+            })?;
             let value = "a".repeat(bytes - 3) + "Bot";
-            let path = if form.contains("paths") { format!("/{value}.css") } else { "/".to_owned() };
-            let request = |_| Request::get(&path).header("user-agent", &value).body(Body::empty()).expect("a valid request");
+            let path =
+                if form.contains("paths") { format!("/{value}.css") } else { "/".to_owned() };
+            let request = |_| {
+                Request::get(&path)
+                    .header("user-agent", &value)
+                    .body(Body::empty())
+                    .expect("a valid request")
+            };
             let layered = hello().layer(RateLimitLayer::new(settings.build()?)).with_state(());
             let routers = [Contender::Bare.router(Setup::ADMITTING), layered];
             row += &format!(" | {:.0}", added(&routers, &request, Load { rounds, ..USUAL })[1].0);

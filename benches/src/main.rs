@@ -9,6 +9,7 @@ mod algorithms;
 mod allocator;
 mod client;
 mod command;
+mod conditions;
 mod contenders;
 mod file;
 mod instructions;
@@ -18,9 +19,7 @@ mod issuer;
 mod layer;
 mod leases;
 mod ledger;
-mod conditions;
 mod limits;
-mod traffic;
 mod load;
 mod memory;
 mod overload;
@@ -32,6 +31,7 @@ mod report;
 mod serve;
 mod server;
 mod tokens;
+mod traffic;
 mod wrk;
 
 use std::process::ExitCode;
@@ -48,7 +48,8 @@ const SECTIONS: &[(&str, Section)] = &[
     ("instructions", instructions::by_stage),
     ("extras", layer::extras),
     ("limits", limits::each_form),
-("conditions", conditions::each_form), ("traffic", traffic::each_form),
+    ("conditions", conditions::each_form),
+    ("traffic", traffic::each_form),
     ("release", release::beside_last),
     ("matrix", layer::matrix),
     ("policies", layer::many_policies),

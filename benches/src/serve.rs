@@ -65,7 +65,7 @@ fn post(path: &str, json: &str) -> String {
     // Every key has the same length.
     let length = json.replace("KEY", "10.0.100.100").len();
     format!(
-        "POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\ncontent-length: {length}\r\n\r\n{json}"
+        "POST {path} HTTP/1.1\r\nhost: HOST\r\ncontent-type: application/json\r\ncontent-length: {length}\r\n\r\n{json}"
     )
 }
 
@@ -92,7 +92,7 @@ pub(crate) fn beside_throttlecrab(report: &mut Report) -> Result<(), Error> {
     let (_peer, (_ours, ours)) = (start(&mut throttlecrab, peer)?, start_ours(folder.path())?);
 
     let throttle = r#"{"key":"KEY","max_burst":1000000,"count_per_period":1000000,"period":60}"#;
-    let auth = "GET /auth HTTP/1.1\r\nhost: localhost\r\nx-forwarded-method: GET\r\nx-forwarded-uri: /orders/7\r\n\
+    let auth = "GET /auth HTTP/1.1\r\nhost: HOST\r\nx-forwarded-method: GET\r\nx-forwarded-uri: /orders/7\r\n\
                 x-forwarded-host: example.com\r\nx-forwarded-for: KEY\r\n\r\n";
     let (allowed, admitted) = (r#""allowed":true"#, r#""admitted":true"#);
     let cases = [
@@ -110,6 +110,7 @@ pub(crate) fn beside_throttlecrab(report: &mut Report) -> Result<(), Error> {
     for _ in 0..ROUNDS {
         let mut rates = Vec::new();
         for (_, address, request, wanted) in &cases {
+            let request = &request.replace("HOST", &address.to_string());
             fs::write(&script, over_many_keys(request))?;
             let mut wrk = on_core(1, "wrk");
             rates.push(requests_a_second(

@@ -38,7 +38,9 @@ fn whole(size: usize) -> Body {
 }
 
 fn chunks(size: usize) -> Body {
-    Body::from_stream(stream::repeat(Ok::<_, Infallible>(Bytes::from_static(&ZEROS[..size]))).take(FRAMES))
+    Body::from_stream(
+        stream::repeat(Ok::<_, Infallible>(Bytes::from_static(&ZEROS[..size]))).take(FRAMES),
+    )
 }
 
 async fn drain(body: Body) {
@@ -46,7 +48,9 @@ async fn drain(body: Body) {
 }
 
 fn layer(settings: &str) -> Result<RateLimitLayer, Error> {
-    let file = format!("identity.user = 'extension'; [[policy]]; name = 'p'; key = 'user'; limit = '1,000,000,000,000/s'; {settings}");
+    let file = format!(
+        "identity.user = 'extension'; [[policy]]; name = 'p'; key = 'user'; limit = '1,000,000,000,000/s'; {settings}"
+    );
     Ok(RateLimitLayer::new(file.replace("; ", "\n").parse()?))
 }
 
@@ -72,7 +76,11 @@ fn time(mut call: impl FnMut()) -> f64 {
 fn added(bare: Router, settings: &str, body: impl Fn() -> Body) -> Result<f64, Error> {
     let [without, with] = [bare.clone(), bare.layer(layer(settings)?)].map(|router| {
         let mut router = router.with_state(());
-        time(|| drain(respond(&mut router, "ann", body()).into_body()).now_or_never().expect("nothing waits"))
+        time(|| {
+            drain(respond(&mut router, "ann", body()).into_body())
+                .now_or_never()
+                .expect("nothing waits")
+        })
     });
     Ok(with - without)
 }
@@ -101,16 +109,23 @@ pub(crate) fn each_form(report: &mut Report) -> Result<(), Error> {
         })?;
     }
     row("A `RunningCost` over 100 chunks", &|size| {
-        added(Router::new().fallback(async move || streaming(size)), "unit = 'tokens'; cost = 1", Body::empty)
+        added(
+            Router::new().fallback(async move || streaming(size)),
+            "unit = 'tokens'; cost = 1",
+            Body::empty,
+        )
     })?;
     row("A socket's message, by the size of its key", &|size| {
-        let mut router = Router::new().fallback(async |permit: SocketPermit| Extension(permit)).layer(layer("")?);
+        let mut router = Router::new()
+            .fallback(async |permit: SocketPermit| Extension(permit))
+            .layer(layer("")?);
         let response = respond(&mut router, &"a".repeat(size), Body::empty());
         let permit = response.extensions().get::<SocketPermit>().ok_or("no permit")?;
         Ok(time(|| assert!(matches!(permit.check("p").now_or_never(), Some(Ok(_))))))
     })?;
     row("`check` with an `Identity`, by the size of its key", &|size| {
-        let (limiter, identity) = (layer("")?.limiter(), Identity::new().with("user", "a".repeat(size)));
+        let (limiter, identity) =
+            (layer("")?.limiter(), Identity::new().with("user", "a".repeat(size)));
         Ok(time(|| assert!(matches!(limiter.check("p", &identity).now_or_never(), Some(Ok(_))))))
     })?;
     report.table("ns added | 16 bytes | 8 kB", &rows)

@@ -145,11 +145,13 @@ async fn both_bodies_are_billed_unless_the_request_fails(place: &Place) {
             .unwrap();
     }
     app.limiter.flush().await.unwrap();
-    let mut billed = Vec::new(); for policy in ["p", "all"] {
-let days = "2000-01-01".parse().unwrap()..="2100-01-01".parse().unwrap();
-let page = app.limiter.usage_between(policy, days, Cursor::default()).await.unwrap();
-billed.push(page.items.iter().map(|day| day.used).sum::<u64>()); }
-assert_eq!(billed, [24_305, 24_000]);
+    let mut billed = Vec::new();
+    for policy in ["p", "all"] {
+        let days = "2000-01-01".parse().unwrap()..="2100-01-01".parse().unwrap();
+        let page = app.limiter.usage_between(policy, days, Cursor::default()).await.unwrap();
+        billed.push(page.items.iter().map(|day| day.used).sum::<u64>());
+    }
+    assert_eq!(billed, [24_305, 24_000]);
     assert_eq!(app.remaining("p", ME).await, 1_000_000 - 2 * 24_305);
 }
 

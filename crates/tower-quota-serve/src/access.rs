@@ -1,5 +1,7 @@
 //! Who may ask. With a token, whoever has it; with none, any program on this machine, but no web page.
 
+use std::net::SocketAddr;
+
 use http::header::{AUTHORIZATION, HOST};
 use http::{HeaderMap, HeaderName, StatusCode};
 use subtle::ConstantTimeEq;
@@ -11,11 +13,17 @@ use crate::failure::Failure;
 const TOKEN: HeaderName = HeaderName::from_static("tower-quota-token");
 
 pub(crate) struct Guard {
-    pub(crate) token: Option<String>,
-    pub(crate) port: u16,
+    token: Option<String>,
+    port: u16,
+    /// The `Host` of nearly every request.
+    address: String,
 }
 
 impl Guard {
+    pub(crate) fn new(token: Option<String>, address: SocketAddr) -> Self {
+        Self { token, port: address.port(), address: address.to_string() }
+    }
+
     pub(crate) fn admit_app(&self, headers: &HeaderMap) -> Result<(), Failure> {
         self.admit(headers, |host, _| is_fixed_host(host))
     }
@@ -42,7 +50,11 @@ impl Guard {
         is_safe: impl Fn(&str, u16) -> bool,
     ) -> Result<(), Failure> {
         let Some(token) = &self.token else {
-            let host = headers.get(HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
+            let host = headers.get(HOST);
+            if host.is_some_and(|host| *host == self.address) {
+                return Ok(());
+            }
+            let host = host.and_then(|host| host.to_str().ok()).unwrap_or_default();
             let with_port =
                 host.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
             let (host, port) = with_port.unwrap_or((host, 80));

@@ -94,8 +94,7 @@ impl Builder {
         let unbound = |error| BuildError::Listen(address, error);
         let listener = TcpListener::bind(address).await.map_err(unbound)?;
         let address = listener.local_addr().map_err(unbound)?;
-        let (guard, permits) =
-            (Guard { token, port: address.port() }, Permits::new(permit_timeout));
+        let (guard, permits) = (Guard::new(token, address), Permits::new(permit_timeout));
         Ok(Server::new(
             listener,
             address,

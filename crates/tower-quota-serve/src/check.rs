@@ -31,12 +31,19 @@ pub(crate) async fn check(
         policy.effective_algorithm().counts_in_flight() || !policy.count_statuses.is_empty()
     };
     let stays_open = is_estimate || checks.iter().any(needs_ending);
-    let decided = limiter.check_all(checks.into_iter().map(named)).await;
+    let decided = match stays_open {
+        true => limiter.check_all(checks.into_iter().map(named)).await,
+        false => limiter.check_all(checks.into_iter().map(named_and_final)).await,
+    };
     Ok(decision::write(decided, stays_open.then_some(permits)))
 }
 
 fn named((policy, caller): (&Policy, Caller)) -> (&str, Caller) {
     (&policy.name, caller)
+}
+
+fn named_and_final((policy, caller): (&Policy, Caller)) -> (&str, Caller) {
+    (&policy.name, caller.final_price())
 }
 
 fn add<'s>(

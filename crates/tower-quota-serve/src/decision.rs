@@ -73,11 +73,18 @@ pub(crate) fn write_headers(json: &mut Vec<u8>, headers: &HeaderMap) {
     json.push(b'{');
     for (index, (name, value)) in headers.iter().enumerate() {
         let opening: &[u8] = if index == 0 { b"\"" } else { b",\"" };
-        for piece in [opening, name.as_str().as_bytes(), b"\":"] {
+        for piece in [opening, name.as_str().as_bytes(), b"\":\""] {
             json.extend_from_slice(piece);
         }
-        // Text that is written to memory cannot fail.
-        let _ = serde_json::to_writer(&mut *json, value.to_str().unwrap_or_default());
+        // Of all that JSON escapes, a header's value can hold only these.
+        for &byte in value.to_str().unwrap_or_default().as_bytes() {
+            match byte {
+                b'"' | b'\\' => json.extend_from_slice(&[b'\\', byte]),
+                b'\t' => json.extend_from_slice(b"\\t"),
+                _ => json.push(byte),
+            }
+        }
+        json.push(b'"');
     }
     json.push(b'}');
 }

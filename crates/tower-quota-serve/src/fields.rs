@@ -114,6 +114,10 @@ impl<'a> Field<'a> {
     }
 
     pub(crate) fn text(&self) -> Result<Cow<'a, str>, Failure> {
+        let quoted = self.json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+        if let Some(text) = quoted.filter(|text| !text.contains('\\')) {
+            return Ok(text.into());
+        }
         serde_json::from_str(self.json)
             .map(|Text(text)| text)
             .map_err(|_| self.wrong("give a string"))

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, stream};
 use http::header::CONTENT_TYPE;
+use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
 use http_body::Body;
 use http_body_util::{BodyExt, BodyStream, LengthLimitError, Limited, StreamBody};
@@ -68,7 +69,8 @@ impl Routes {
             return Err(Failure::wrong_method("POST"));
         }
         require_json(request.headers())?;
-        let body = read(request.into_body()).await?;
+        let (Parts { mut headers, .. }, body) = request.into_parts();
+        let body = read(body).await?;
         let (fields, Self { limiter, permits, .. }) = (Fields::of_body(&body)?, self);
         let answer = match call {
             Call::Admit => admit::admit(fields, limiter, permits).await,
@@ -76,7 +78,12 @@ impl Routes {
             Call::Settle => Box::pin(ending::settle(fields, permits)).await,
             Call::Renew => ending::renew(fields, permits),
         };
-        Ok(content(JSON, answer?))
+        // hyper reads the next request into the answer's map, so one serves the whole connection.
+        let mut response = Response::new(answer?.into());
+        headers.clear();
+        headers.insert(CONTENT_TYPE, JSON);
+        *response.headers_mut() = headers;
+        Ok(response)
     }
 
     async fn auth(

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tower_quota::{ Order};
+use tower_quota::Order;
 
 use super::client::Client;
 use crate::caller::{Arguments, Who};

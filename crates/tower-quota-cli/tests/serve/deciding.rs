@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 use tower_quota_tests::api::{Api, get, one, policy};
+use tower_quota_tests::redis::Redis;
 
 use crate::{CALLER, Service, reply, request};
 
@@ -134,6 +135,21 @@ async fn checks_spend_from_all_their_policies_or_from_none() {
     ] {
         assert_eq!(admitted(&service, "check", fields.clone()).await, expected, "{fields}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_check_at_a_known_price_is_one_call_to_redis() {
+    let redis = Redis::start();
+    let store = format!("store.redis = {{ url = '{}', timeout = '10s' }}\n", redis.url());
+    let service = Service::start(&(store + &manual())).await;
+    service.call("check", json!({ "policy": "a", "key": "first" })).await;
+    let before = redis.script_calls();
+    for key in 0..100 {
+        service.call("check", json!({ "policy": "a", "key": key })).await;
+    }
+    // The rest is the polling for orders.
+    assert!((100..150).contains(&(redis.script_calls() - before)));
 }
 
 #[tokio::test]

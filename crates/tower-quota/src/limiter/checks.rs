@@ -67,7 +67,8 @@ impl Limiter {
             state.compiled = Handle::new(self.version_with(checks.iter().map(|(name, _)| *name)));
         }
         // Whoever holds the permit can refund the charge.
-        let scope = state.scope(Refunds::Anybody);
+        let is_final = checks.iter().all(|(_, caller)| caller.is_final);
+        let scope = state.scope(if is_final { Refunds::Nobody } else { Refunds::Anybody });
         for (name, caller) in &checks {
             let RequestState { compiled, selection, .. } = &mut *state;
             let matcher = &compiled.matcher;

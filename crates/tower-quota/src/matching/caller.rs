@@ -34,6 +34,7 @@ pub struct Caller {
     pub(super) plan: Option<String>,
     pub(super) limit: Option<Allowance>,
     cost: Option<u64>,
+    pub(crate) is_final: bool,
     pub(super) billing_date: Option<BillingDate>,
 }
 
@@ -79,6 +80,12 @@ impl Caller {
     /// What to spend; the policy's `cost` by default.
     pub fn cost(self, cost: u64) -> Self {
         Self { cost: Some(cost), ..self }
+    }
+
+    /// Says that the permit will not be refunded or settled at another price. If every caller of a check does, the store
+    /// is asked once and not twice, and a block starts without waiting for the permit.
+    pub fn final_price(self) -> Self {
+        Self { is_final: true, ..self }
     }
 
     /// The day on which the caller's months begin, as in [`Identity::with_billing_day`](crate::Identity::with_billing_day).
