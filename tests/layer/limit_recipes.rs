@@ -15,15 +15,10 @@ use tower_quota_client::{GaveUp, Pacer, Why};
 use tower_quota_tests::redis::free_port;
 use tower_quota_tests::server::{client, eventually, serve};
 
-const PAGE: &str = include_str!("../../docs/recipes-limits.md");
+use crate::recipes::snippet;
+
 const NGINX: &str = "An nginx `limit_req` file";
 const PATHS: [&str; 3] = ["api", "search", "export"];
-
-/// The first block in `language` under `heading`.
-fn snippet(heading: &str, language: &str) -> &'static str {
-    let (_, section) = PAGE.split_once(&format!("\n## {heading}\n")).unwrap();
-    section.split_once(&format!("```{language}\n")).unwrap().1.split_once("```").unwrap().0
-}
 
 #[tokio::test]
 async fn a_trial_ends_for_good_until_a_grant_or_a_plan() {

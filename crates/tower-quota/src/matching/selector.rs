@@ -134,7 +134,7 @@ impl Selector {
             priorities: cases(&policy.priorities, settings),
             conditions: Tests::new(&policy.when, settings),
             exemptions,
-            // A manual policy needs no declared plan, since the handler gives it.
+            // Only a manual policy need not declare it, since the handler gives the plan.
             plan_source: (!policy.plans.is_empty())
                 .then(|| source(PLAN).unwrap_or(Source::Extension)),
             plans: policy
