@@ -17,6 +17,14 @@ pub(crate) struct Run {
 
 pub(crate) fn build() -> Result<(), Error> {
     let mut cargo = Command::new(env!("CARGO"));
+    // `cargo run` has set these, and a build script that reads one would have everything built again.
+    for (name, _) in std::env::vars_os() {
+        if name.to_str().is_some_and(|name| {
+            name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
+        }) {
+            cargo.env_remove(name);
+        }
+    }
     let status = cargo.args(["build", "--quiet", "--release", "-p", "tower-quota-cli"]).status()?;
     if status.success() { Ok(()) } else { Err("the command did not build".into()) }
 }

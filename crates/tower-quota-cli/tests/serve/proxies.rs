@@ -45,6 +45,7 @@ async fn passes_on_every_decision(name: &str) {
             "limit = '2/hour'; paths = '/login'; methods = 'POST'; key = ['ip', 'site']",
         ),
         &policy("keyed", "limit = '2/hour'; paths = '/keyed'; key = 'key'; missing = 'reject'"),
+        &policy("trial", "limit = '1/lifetime'; paths = '/trial'; key = 'site'"),
         &policy("barred", "limit = 'blocked'; paths = '/barred'; detail = 'Non, désolé: \"$uri\"'"),
     ]
     .concat();
@@ -61,6 +62,8 @@ async fn passes_on_every_decision(name: &str) {
         ("POST", "/login", 429),
         ("GET", "/keyed", 400),
         ("GET", "/barred", 403),
+        ("GET", "/trial", 200),
+        ("GET", "/trial", 429),
     ] {
         let expected =
             layer.send(&call(method, path).from("127.0.0.2").header("host", "127.0.0.1"));
@@ -97,6 +100,12 @@ async fn passes_on_every_decision(name: &str) {
         );
     }
     assert_eq!(reply(from(3, *proxy, "POST", "/login")).await.status, 200);
+
+    let store =
+        format!("store.redis = {{ url = 'redis://{}', on_failure = 'closed' }}\n", free_address());
+    let closed = forwarding(&format!("{store}{PROXY}{}", one("limit = '1/hour'"))).await;
+    let refusal = reply(self::proxy(name, *closed, app).await.get("/")).await;
+    assert_eq!((&*refusal.why(), refusal.retry_after()), ("503 limiter-unavailable p", 1));
 
     let absent = Endpoint(free_address());
     let orphan = self::proxy(name, absent, app).await;
