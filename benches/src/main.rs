@@ -13,6 +13,9 @@ mod conditions;
 mod contenders;
 mod file;
 mod instructions;
+#[path = "../../tests/src/issuer.rs"]
+#[expect(unreachable_pub, reason = "the tests share it")]
+mod issuer;
 mod layer;
 mod leases;
 mod ledger;
@@ -25,7 +28,9 @@ mod redis;
 mod release;
 mod replay;
 mod report;
+mod serve;
 mod server;
+mod tokens;
 mod traffic;
 mod wrk;
 
@@ -61,6 +66,9 @@ const SECTIONS: &[(&str, Section)] = &[
     ("overload", overload::surge),
     ("cold", overload::cold_start),
     ("surge", overload::plot),
+    ("serve", serve::beside_throttlecrab),
+    ("nginx", serve::behind_nginx),
+    ("jwt", tokens::cost),
     ("client", client::beside_retry),
     ("quota", client::whole_quota),
     ("replay", replay::speed_and_memory),

@@ -1,5 +1,6 @@
 //! The layer and the memory store, one behaviour to a file.
 
+mod any_router;
 mod axum_positions;
 mod bytes;
 #[expect(unreachable_pub, reason = "it is the manual's snippet, word for word")]
@@ -51,5 +52,7 @@ mod state;
 mod stated_paths;
 mod telemetry;
 mod tiers;
+mod token_keys;
+mod tokens;
 mod trailers;
 mod uploads;

@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use tower_quota::{Condition, ConfigError, Limiter, LimiterBuilder, Policy, Settings};
+use tower_quota::{
+    Condition, ConfigError, Limiter, LimiterBuilder, Missing, Policies, Policy, Settings, Source,
+};
 
 use crate::Error;
 
 /// The commands that never connect need none of the variables that only the server has.
 fn placeholder(_: &str) -> Option<String> {
-    Some("rediss://unused.invalid".to_owned())
+    Some("rediss://long-enough-for-a-secret.invalid".to_owned())
 }
 
 /// For the commands that simulate or describe a file, which need not say where spending is kept.
@@ -17,14 +19,20 @@ pub(crate) fn offline(path: &Path) -> Result<Settings, Error> {
     Ok(Settings::read_file(path, placeholder).map_err(|error| with_line(&error))?)
 }
 
-/// As [`offline`], with the real values of those secrets in conditions that this process has.
+/// As [`offline`], with the real values of those secrets of conditions and tokens that this process has.
 pub(crate) fn with_secrets(path: &Path) -> Result<Settings, Error> {
     let settings = offline(path)?;
     let env = |name: &str| {
-        let is_secret = secrets(&settings).any(|variable| variable == name);
+        let is_secret =
+            secrets(&settings).chain(token_secret(&settings)).any(|variable| variable == name);
         std::env::var(name).ok().filter(|_| is_secret).or_else(|| placeholder(name))
     };
     Ok(Settings::read_file(path, env).map_err(|error| with_line(&error))?)
+}
+
+/// The variable that `[jwt]` names.
+pub(crate) fn token_secret(settings: &Settings) -> Option<&str> {
+    settings.jwt.as_ref()?.secret.as_ref()?.variable()
 }
 
 /// The variables that conditions name with `secret_env`.
@@ -64,6 +72,29 @@ pub(crate) fn in_memory(mut settings: Settings) -> Result<LimiterBuilder, Error>
     }
     // Memory lasts as long as a simulation does.
     Ok(Limiter::builder(settings.store_in_code().build()?))
+}
+
+/// For a server. It opens the store file.
+pub(crate) fn for_serving(path: &Path) -> Result<Policies, Error> {
+    Ok(Policies::from_file(path).map_err(|error| with_line(&error))?)
+}
+
+/// The same settings with no keys to load, where each claim is stated as an `extension` identity is.
+pub(crate) fn with_stated_claims(mut settings: Settings) -> Settings {
+    let written = settings.clone();
+    let is_claim = |name: &str| matches!(written.source(name), Some(Source::Jwt(_)));
+    for policy in &mut settings.policies {
+        let uses_claim = policy.names().any(is_claim);
+        policy.before_auth &= !uses_claim;
+        if policy.key.iter().any(|part| is_claim(part.name())) {
+            policy.missing.get_or_insert(Missing::Ip);
+        }
+    }
+    for (_, source) in settings.identities.iter_mut().filter(|(name, _)| is_claim(name)) {
+        *source = Source::Extension;
+    }
+    settings.jwt = None;
+    settings
 }
 
 fn with_line(error: &ConfigError) -> String {

@@ -7,7 +7,7 @@ use tower_quota_wire::{CONCURRENT_REQUESTS, CONTENT_BYTES, REQUESTS};
 
 use super::allowance::Allowance;
 use super::definition::{Mode, Policy};
-use super::key::Key;
+use super::key::{Key, PLAN};
 use super::requests::ClientIp;
 use super::settings::Settings;
 use super::when::Condition;
@@ -202,6 +202,13 @@ impl Policy {
     /// Whether it is `blocked`, and no plan or override has a limit. Its `reason`, `title` and `detail` are then those of its 403.
     pub fn only_blocks(&self) -> bool {
         self.limits().next().is_none()
+    }
+
+    /// The names in its key and its conditions, and that of the plan if it has plans.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let conditions = self.conditions().map(|(name, _)| name.as_str());
+        let plan = (!self.plans.is_empty()).then_some(PLAN);
+        self.key.iter().map(Key::name).chain(conditions).chain(plan)
     }
 
     /// What a store is told of it. Two policies share their spending if their rules have one

@@ -76,7 +76,7 @@ settings! {
             diff: (Exemptions, IfTighter),
             builder: [none];
 
-        /// Conditions that a caller cannot meet at will: on `ip`, on `extension` identities, or a [`Secret`](crate::Secret).
+        /// Conditions that a caller cannot meet at will: on `ip`, on `extension` or `jwt` identities, or a [`Secret`](crate::Secret).
         when: when::When = when::When::default(),
             kind: WHEN,
             about: "Conditions on ip, on identities that callers cannot forge, or with secret_env.",

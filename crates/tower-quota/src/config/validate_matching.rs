@@ -64,10 +64,7 @@ pub(super) fn check_key(
 
 /// Before authentication, the app has set no identity.
 pub(super) fn check_before_auth(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
-    let conditions = policy.conditions().map(|(name, _)| &**name);
-    let plan = Some(PLAN).filter(|_| !policy.plans.is_empty());
-    let mut used = policy.key.iter().map(Key::name).chain(conditions).chain(plan);
-    match used.find(|name| settings.source(name) == Some(&Source::Extension)) {
+    match policy.names().find(|name| settings.source(name) == Some(&Source::Extension)) {
         Some(name) if policy.before_auth => Err(place.setting("before_auth").error(format_args!(
             "{} is an `extension` identity, which only authentication gives; go by the address or a header, or drop this setting",
             quote(name)
@@ -197,10 +194,10 @@ pub(super) fn forbid_forgeable(
     for (name, condition, place) in placed(when, place) {
         let is_secret = matches!(condition.without_negation(), (Condition::Secret(_), false));
         if let Some(source) =
-            settings.source(name).filter(|source| **source != Source::Extension && !is_secret)
+            settings.source(name).filter(|source| source.can_be_forged() && !is_secret)
         {
             return Err(place.error(format_args!(
-                "this is read from `{source}`, so a caller could {gain}; use an `extension` identity, or {{ secret_env = \"NAME\" }}"
+                "this is read from `{source}`, so a caller could {gain}; use an `extension` or `jwt` identity, or {{ secret_env = \"NAME\" }}"
             )));
         }
     }

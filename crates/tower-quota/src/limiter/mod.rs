@@ -7,6 +7,7 @@ mod admit;
 mod checks;
 mod client_address;
 mod compiled;
+mod elsewhere;
 mod error;
 mod explain;
 mod in_force;
@@ -26,6 +27,7 @@ mod under_orders;
 mod upload;
 #[cfg(feature = "watch")]
 mod watch;
+mod with_token;
 
 use std::any::Any;
 use std::fmt;

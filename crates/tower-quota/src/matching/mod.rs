@@ -15,6 +15,7 @@ mod select;
 mod selection;
 mod selector;
 mod skip;
+mod tokens;
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -43,7 +44,7 @@ use crate::config::{Settings, Source};
 use crate::extension::Identity;
 use crate::lock;
 use crate::policies::{ActivePolicy, SENT};
-use crate::syntax::pattern::Index;
+use crate::syntax::index::Index;
 
 /// The most warnings that are remembered, in case an app makes up names without end.
 const MAX_WARNINGS: usize = 64;

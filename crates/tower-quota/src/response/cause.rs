@@ -180,6 +180,7 @@ pub(super) fn fault_terms(fault: &Fault) -> (StatusCode, &'static str) {
     match fault {
         Fault::IdentityMissing(_) => (StatusCode::BAD_REQUEST, "identity-missing"),
         Fault::IdentityAmbiguous(_) => (StatusCode::BAD_REQUEST, "identity-ambiguous"),
+        Fault::BadTokens => (StatusCode::TOO_MANY_REQUESTS, "bad-tokens"),
         Fault::NoLength => (StatusCode::LENGTH_REQUIRED, "length-required"),
         _ => (StatusCode::INTERNAL_SERVER_ERROR, "limiter-misconfigured"),
     }

@@ -2,6 +2,8 @@
 
 pub(crate) mod address;
 pub(crate) mod bytes;
+pub(crate) mod guard;
+pub(crate) mod index;
 pub(crate) mod path;
 pub(crate) mod pattern;
 pub(crate) mod spelling;

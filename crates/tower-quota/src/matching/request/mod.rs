@@ -7,6 +7,7 @@ mod proxy_check;
 mod source;
 
 use std::cell::{Cell, OnceCell};
+use std::sync::Arc;
 
 use http::{Extensions, HeaderMap, Method, Request, Uri};
 
@@ -15,6 +16,7 @@ pub(crate) use self::length::{BodyLength, Measured};
 pub(crate) use self::source::Value;
 use super::skip::Fault;
 use crate::extension::{Identity, PublicPath};
+use crate::jwt::Claims;
 use crate::syntax::path::Forms;
 
 /// A request without its body, so that the code which reads it is compiled once.
@@ -27,6 +29,8 @@ pub(crate) struct Head<'a> {
     body: &'a dyn Measured,
     /// The app has changed the URI, so what an axum router has noted of it no longer holds.
     is_rewritten: bool,
+    /// Those of its bearer token, once that is verified.
+    claims: Option<&'a Arc<Claims>>,
 }
 
 /// A copy, for a request that has to wait before it is read.
@@ -34,6 +38,7 @@ pub(crate) struct OwnedHead {
     request: Request<()>,
     body: BodyLength,
     is_rewritten: bool,
+    claims: Option<Arc<Claims>>,
 }
 
 impl OwnedHead {
@@ -42,7 +47,12 @@ impl OwnedHead {
         (*request.method_mut(), *request.uri_mut()) = (head.method.clone(), head.uri.clone());
         (*request.headers_mut(), *request.extensions_mut()) =
             (head.headers.clone(), head.extensions.clone());
-        Self { request, body: head.body.length(), is_rewritten: head.is_rewritten }
+        Self {
+            request,
+            body: head.body.length(),
+            is_rewritten: head.is_rewritten,
+            claims: head.claims.cloned(),
+        }
     }
 
     pub(crate) fn extensions_mut(&mut self) -> &mut Extensions {
@@ -50,7 +60,12 @@ impl OwnedHead {
     }
 
     pub(crate) fn head(&self) -> Head<'_> {
-        Head { body: &self.body, is_rewritten: self.is_rewritten, ..Head::of(&self.request) }
+        Head {
+            body: &self.body,
+            is_rewritten: self.is_rewritten,
+            claims: self.claims.as_ref(),
+            ..Head::of(&self.request)
+        }
     }
 }
 
@@ -64,18 +79,31 @@ impl<'a> Head<'a> {
             extensions: request.extensions(),
             body: &BodyLength::Exact(0),
             is_rewritten: false,
+            claims: None,
         }
     }
 
     #[cfg(feature = "axum")]
     pub(crate) fn of_parts(parts: &'a http::request::Parts) -> Self {
         let http::request::Parts { method, uri, headers, extensions, .. } = parts;
-        Self { method, uri, headers, extensions, body: &BodyLength::Exact(0), is_rewritten: false }
+        Self {
+            method,
+            uri,
+            headers,
+            extensions,
+            body: &BodyLength::Exact(0),
+            is_rewritten: false,
+            claims: None,
+        }
     }
 
     #[inline]
     pub(crate) fn with_body(self, body: &'a dyn Measured) -> Self {
         Self { body, ..self }
+    }
+
+    pub(crate) fn with_claims(self, claims: Option<&'a Arc<Claims>>) -> Self {
+        Self { claims, ..self }
     }
 
     /// For a request that the app passes in itself, and may have given another URI.
@@ -152,7 +180,7 @@ impl<'a> View<'a> {
     pub(crate) fn path(&self) -> &Forms<'a> {
         self.forms.get_or_init(|| {
             if let Some(stated) = self.head.extensions.get::<PublicPath>() {
-                return Forms::new(&stated.path);
+                return Forms::stated(&stated.path, stated.is_for_any_router);
             }
             #[cfg(feature = "axum")]
             if let Some(original) = self.head.extensions.get::<axum::extract::OriginalUri>()
