@@ -6,6 +6,7 @@ mod acquire;
 mod admit;
 mod checks;
 mod client_address;
+mod close;
 mod compiled;
 mod elsewhere;
 mod error;

@@ -1,4 +1,4 @@
-//! An admitted request, from the decision until its response begins. [`settle`](super::settle) has the rest.
+//! An admitted request, from the decision until its response begins. [`settle`](super::settle) has what follows.
 
 use std::fmt;
 use std::sync::Arc;

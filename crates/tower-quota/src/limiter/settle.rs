@@ -1,25 +1,23 @@
-//! Giving a permit's charges their final price, and ending each exactly once.
+//! Giving a permit's charges their final price. [`close`](super::close) ends them.
 
 use std::task::Context;
 
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, Response, StatusCode};
 use http_body::Frame;
-use tower_quota_core::{Adjust, Answer, Charge, Cost, End, Micros, Outcome, Reply};
+use tower_quota_core::{Adjust, Answer, Cost, Outcome, Reply};
 use tower_quota_wire::{Grpc, effective_status};
 
-use super::permit::{Permit, Stage, delay};
+use super::close::Price;
+use super::permit::{Permit, Stage};
 use super::running::{PendingOutcomes, Replies, Running, Spending, gather};
 use super::seams::{Streams, is_billed_at_end};
 use super::sent::Sent;
-use super::state::RequestState;
+
 use crate::extension::Answered;
-use crate::policies::{ActivePolicy, SENT};
+use crate::policies::SENT;
 use crate::response::Refusal;
 use crate::stream::RunningCost;
-
-/// The final price of a charge, if it is not what was charged.
-type Price<'a> = &'a dyn Fn(&ActivePolicy, &Charge) -> Option<u64>;
 
 impl Permit {
     /// Gives each charge whose unit `cost` names that final price, and keeps the others as they are.
@@ -248,117 +246,18 @@ impl Permit {
         self.running().map(Running::total)
     }
 
-    fn running(&self) -> Option<&Running> {
+    pub(super) fn running(&self) -> Option<&Running> {
         self.extras.as_ref()?.running.as_deref()
     }
 
     /// A request counts as admitted only once no inner layer can refuse it.
     #[inline]
-    fn count_admission(&self) {
+    pub(super) fn count_admission(&self) {
         if cfg!(feature = "metrics") {
             for (policy, ..) in self.decided().filter(|(.., outcome)| !outcome.verdict.is_refusal())
             {
                 policy.instruments.admitted();
             }
-        }
-    }
-
-    /// Ends a charge unless it has ended. The store is asked only if that can change something. `price`
-    /// leaves out what a running cost has paid.
-    #[inline]
-    pub(super) fn end(&mut self, index: usize, price: u64) -> Option<Reply<Outcome>> {
-        let (charge, receipt) =
-            (&self.state.selection.charges[index], self.outcomes[index].receipt.take()?);
-        let matters = charge.must_end() || price != charge.cost;
-        let reply = matters.then(|| self.state.compiled.end(charge, receipt, End::Price(price)));
-        let paid = self.running().map_or(0, |running| running.paid[index]);
-        self.state.ended((charge, &self.outcomes[index]), price.saturating_add(paid), reply)
-    }
-
-    /// Ends all that is open. With no `price`, a charge stays as it is.
-    fn end_all(&mut self, price: Price<'_>) {
-        // Whoever asked for a permit in a handler lets go of it when the work is done.
-        if self.state.in_handler {
-            self.free_seats(200);
-        }
-        if std::mem::replace(&mut self.stage, Stage::Over) == Stage::Admitted {
-            self.count_admission();
-            self.state.settled(&self.outcomes, |charge| {
-                let policy = &self.state.compiled.policies[charge.policy];
-                // An upload whose client has gone is billed as one that failed.
-                let is_unbilled = policy.definition.count_bytes.is_some() && !self.state.in_handler;
-                price(policy, charge).or(is_unbilled.then_some(0))
-            });
-        }
-        for index in 0..self.outcomes.len() {
-            let charge = &self.state.selection.charges[index];
-            let paid = self.running().map_or(0, |running| running.paid[index]);
-            let price = price(&self.state.compiled.policies[charge.policy], charge);
-            self.end(index, price.map_or(charge.cost, |price| price.saturating_sub(paid)));
-        }
-    }
-
-    /// Ends the charges of a request that never ran.
-    fn take_back(&mut self) {
-        self.stage = Stage::Over;
-        let is_queued = self.extras.take().is_some_and(|extras| extras.is_queued);
-        let (RequestState { compiled, selection, .. }, mut outcomes) =
-            (&*self.state, std::mem::take(&mut self.outcomes));
-        let abandoned = &mut self.state.reports().abandoned;
-        for (charge, outcome) in selection.charges.iter().zip(&mut outcomes) {
-            let has_left =
-                is_queued && delay(&compiled.policies[charge.policy], outcome) > Micros::ZERO;
-            if let Some(receipt) = outcome.receipt.take_if(|_| has_left) {
-                let reply = compiled.counters.end(charge, receipt, End::NeverRan);
-                abandoned.get_or_insert_default().leave(charge.policy, reply);
-            }
-        }
-        for (charge, outcome) in selection.charges.iter().zip(outcomes) {
-            match (outcome.receipt, &mut *abandoned) {
-                (Some(receipt), Some(abandoned)) => abandoned.end(compiled, *charge, receipt),
-                (Some(receipt), None) => drop(compiled.end(charge, receipt, End::NeverRan)),
-                (None, _) => {}
-            }
-        }
-    }
-
-    /// Ends what is still open at the running cost, or else at what it was charged.
-    fn close(&mut self) {
-        if !self.state.handler_ran() {
-            return self.take_back();
-        }
-        self.further();
-        self.hand_slots_to_socket();
-        self.give_up_on_status();
-        self.excuse_unanswered();
-        let running = self.extras.as_mut().and_then(|extras| extras.running.as_mut());
-        match running.map(|running| running.finish(&self.state, &self.outcomes)) {
-            Some(total) => self.end_all(&|policy, charge| policy.price(&total, charge)),
-            None => self.end_all(&|_, _| None),
-        }
-    }
-
-    /// A charge that is kept only because no status has come counts toward the limit, but must start no block.
-    fn excuse_unanswered(&self) {
-        for (policy, charge, outcome) in self.decided() {
-            let is_streamed = || self.running().is_some_and(|running| running.pays_for(policy));
-            if let Some(receipt) = outcome.receipt
-                && policy.goes_by_status()
-                && policy.rule.block_for > Micros::ZERO
-                && !is_streamed()
-            {
-                let counts_for = Micros(receipt.mark) - receipt.at;
-                drop(self.state.compiled.counters.adjust(charge, Adjust::Excuse(counts_for)));
-            }
-        }
-    }
-}
-
-impl Drop for Permit {
-    #[inline]
-    fn drop(&mut self) {
-        if self.stage != Stage::Over {
-            self.close();
         }
     }
 }

@@ -1,5 +1,6 @@
 //! From a request, or from a handler's [`Caller`], to the charges that it asks of the policies.
 
+mod accounts;
 mod blocklist;
 mod caller;
 mod conditions;
@@ -24,6 +25,7 @@ use std::sync::{Arc, Mutex};
 
 use tower_quota_core::{Cost, Counters};
 
+pub use self::accounts::Explanation;
 pub(crate) use self::blocklist::{Banned, Blocklist, EVERYWHERE};
 pub use self::caller::Caller;
 use self::exemption::ActiveExemption;
@@ -34,7 +36,6 @@ pub(crate) use self::observed::KeySource;
 pub use self::observed::ObservedCaller;
 pub(crate) use self::request::{BodyLength, Head, Measured, OwnedHead};
 use self::request::{ClientFinder, View};
-pub use self::select::Explanation;
 pub(crate) use self::select::{Refunds, Scope, Unmatched};
 pub(crate) use self::selection::{Account, Charges, MethodKind, Selection};
 pub(crate) use self::selector::{Needs, Selector};
