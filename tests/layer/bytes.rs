@@ -99,6 +99,7 @@ fn doubtful_bytes_fail_the_load_with_their_cause() {
         ("limit = '100MB/day'", "only a policy with `count_bytes`"),
         ("limit = '100Mb/s'; count_bytes = 'both'", "may mean bits"),
         ("limit = '1 Gbit/s'; count_bytes = 'both'", "may mean bits"),
+        ("limit = '10 requests/s'; count_bytes = 'both'", "counts bytes, not requests"),
         ("limit = '1.5B/s'; count_bytes = 'both'", "amount of bytes"),
         ("limit = '1.000MB/s'; count_bytes = 'both'", "amount of bytes"),
         ("limit = '2TB/day'; count_bytes = 'both'", "too large"),

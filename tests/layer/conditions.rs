@@ -31,6 +31,8 @@ fn a_star_matches_any_run_and_is_makes_it_plain() {
         ("'*ExampleBot*'", "ExampleBot", true),
         ("'*ExampleBot*'", "Example Bot", false),
         ("'curl/*'", "not curl/8", false),
+        ("'curl/8.*'", "curl/8.5", true),
+        ("'auth0|5f7c'", "auth0|5f7c", true),
         ("'a*a'", "a", false),
         ("['x', '*y']", "day", true),
         ("{ is = 'a*' }", "ab", false),
@@ -60,6 +62,16 @@ fn a_host_matches_a_pattern_however_it_is_spelt() {
             applies("when.host = '*.Example.com'", &get("/").header("host", host)),
             expected,
             "{host}"
+        );
+    }
+}
+
+#[test]
+fn a_pattern_sees_a_value_of_the_query_as_it_was_sent_too() {
+    for (pattern, query) in [("+44*", "%2B447700900123"), ("00*", "007"), ("7*", "0071")] {
+        assert!(
+            applies(&format!("when.page = '{pattern}'"), &get(&format!("/?page={query}"))),
+            "{pattern}"
         );
     }
 }
@@ -110,6 +122,13 @@ fn other_tools_spellings_fail_the_load_and_say_what_to_write() {
         ("when.agent = '^curl'", "not a regular expression"),
         ("when.agent = '.*Bot.*'", "not a regular expression"),
         ("when.agent = '(a|b)'", "as a list"),
+        ("when.agent = 'AhrefsBot|MJ12bot'", "as a list"),
+        ("when.agent = 'Googlebot.*'", "not a regular expression"),
+        ("when.agent = '/Googlebot/'", "not a regular expression"),
+        ("when.agent = '*[Bb]ot*'", "not a regular expression"),
+        ("when.host = '{sub}.example.com'", "is not a host"),
+        ("when.host = '*.bücher.example'", "in ASCII"),
+        ("when.host = '*:8080'", "no port"),
         ("when.agent = '%bot%'", "write `*`"),
         ("when.agent = { regex = 'x' }", "{ is = "),
         ("when.agent = [{ not = 'x' }]", "around a list"),
@@ -149,6 +168,15 @@ fn a_blocked_policy_follows_its_mode_and_its_plans() {
     now(api.layer.limiter().set_mode("p", Mode::Off, None)).unwrap();
     assert_eq!(api.status(&get("/")), 200);
     assert!(error("limit = 'blocked'; block_for = '1h'").contains("counts nothing"));
+}
+
+#[test]
+fn support_does_not_call_everyone_blocked_and_can_let_one_caller_in() {
+    let api = api("limit = 'blocked'; when.agent = '*Bot*'");
+    let limiter = api.layer.limiter();
+    assert!(!now(limiter.usage("p", "192.0.2.1")).unwrap().is_refused);
+    now(limiter.set_override("p", "192.0.2.1", Limit::per_minute(1).unwrap(), None)).unwrap();
+    assert_eq!([(); 2].map(|()| api.status(&agent("aBot"))), [200, 429]);
 }
 
 #[test]

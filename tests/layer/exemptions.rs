@@ -36,6 +36,15 @@ fn an_exemption_goes_by_the_address_and_by_the_apps_identities() {
 }
 
 #[test]
+fn an_exemption_by_the_apps_identity_lifts_nothing_before_authentication() {
+    let api = Api::new(&format!(
+        "{IDENTITIES}[[exempt]]\nwhen.role = {{ not = 'guest' }}\n{}",
+        one("limit = '1/min'; before_auth = true")
+    ));
+    assert_eq!(api.admitted(&get("/"), 4), 1);
+}
+
+#[test]
 fn only_the_whole_secret_exempts() {
     let exempt = "when.probe = { secret_env = 'PROBE' }";
     let found = [SECRET, &SECRET[..15], "0123456789abcdeF", "*", ""]
@@ -115,4 +124,6 @@ async fn a_suffix_exempts_no_routes_parameter_no_policy_with_paths_and_no_ban() 
     let api = Api::new(&file);
     now(api.layer.limiter().ban_everywhere("ip=192.0.2.1", None)).unwrap();
     assert_eq!(api.status(&get("/a.css")), 403);
+    let blocked = Api::new(&format!("{file}{}", policy("closed", "limit = 'blocked'")));
+    assert_eq!(blocked.status(&get("/a.css")), 403);
 }

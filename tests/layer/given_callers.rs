@@ -76,6 +76,15 @@ fn an_identity_that_lacks_a_part_goes_by_missing() {
     assert!(refusal("key = ['tenant', 'ip']", acme().into()).contains("an address for `ip`"));
 }
 
+#[test]
+fn an_address_gives_no_new_quota_under_a_manual_key() {
+    let api = Api::new(&one("limit = '2/lifetime'; key = 'manual'"));
+    let from = |last| ClientAddress([192, 0, 2, last].into());
+    assert_eq!([1, 2].map(|last| admitted(&api, Caller::from(acme()).and(from(last)))), [2, 0]);
+    let refusal = now(api.layer.limiter().check("p", from(1))).unwrap_err();
+    assert!(refusal.to_string().contains("leave the address out"), "{refusal}");
+}
+
 #[tokio::test]
 async fn a_handler_gets_the_address_that_a_trusted_proxy_names() {
     let manual = policy("codes", "limit = '1/hour'; key = 'manual'");

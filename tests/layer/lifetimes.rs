@@ -170,3 +170,17 @@ fn the_app_can_give_one_only_where_the_file_could() {
         [2, 2]
     );
 }
+
+#[test]
+fn an_estimate_in_flight_tells_no_client_to_stop() {
+    let api = Api::new(&format!(
+        "identity.tenant = 'extension'\n{}",
+        one("limit = '1000/lifetime'; key = 'tenant'; unit = 'tokens'; cost = 600")
+    ));
+    let call = get("/").tenant("acme");
+    let mut first = api.start(&call.clone().settled_at("tokens", 10));
+    assert_eq!(api.send(&call).retry_after(), 1);
+    first.reply().unwrap();
+    assert_eq!(api.status(&call), 200);
+    assert_eq!(api.send(&call).field("x-should-retry"), "false");
+}

@@ -162,3 +162,16 @@ async fn a_socket_goes_by_its_requests_headers_and_conditions() {
     assert_eq!(theirs.check("p").await.unwrap_err().reason(), "banned");
     assert!(SocketPermit::of(&get("/").request()).is_none());
 }
+
+#[tokio::test]
+async fn a_socket_minds_only_its_own_layers_policies_and_no_exemption_by_path() {
+    let file = "identity = { user = 'extension', plan = 'extension' }\n[[exempt]]\nmethods = 'GET'\npolicies = 'messages'\n".to_owned()
++ &policy("messages", "limit = '3/min'; key = 'user'") + &policy("elsewhere", "limit = '3/min'; key = 'user'; plans.ann = 'blocked'");
+    let api = Api::new(&file);
+    let app = Router::new()
+        .route("/chat", routing::get(chat))
+        .layer(api.layer.only(["messages"]).unwrap());
+    let mut socket = connect(start(app).await, "ann").await.unwrap();
+    api.reload(&file);
+    assert_eq!(echoes(&mut socket, 5).await, 3);
+}

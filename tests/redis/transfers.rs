@@ -10,7 +10,7 @@ use futures_util::{StreamExt, stream};
 use http::{Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use tower::{Layer, ServiceExt, service_fn};
-use tower_quota::{EventKind, ResponseBody};
+use tower_quota::{Cost, EventKind, ResponseBody};
 use tower_quota_tests::api::{call, one, policy};
 
 use crate::place::{App, Place, RATES, in_every_store};
@@ -20,6 +20,7 @@ in_every_store! {
     what_an_upload_took_ahead_is_given_back
     a_response_is_charged_ahead_and_refunded_what_was_never_sent
     both_bodies_are_billed_unless_the_request_fails
+    the_apps_own_price_takes_in_what_an_upload_has_paid
     an_upload_sets_off_events_blocks_and_bans
     a_shadow_policy_stops_no_upload
 }
@@ -152,6 +153,19 @@ async fn both_bodies_are_billed_unless_the_request_fails(place: &Place) {
     }
     assert_eq!(billed, [24_305, 24_000]);
     assert_eq!(app.remaining("p", ME).await, 1_000_000 - 2 * 24_305);
+}
+
+async fn the_apps_own_price_takes_in_what_an_upload_has_paid(place: &Place) {
+    let app = place.app(&one("limit = '1MB/day'; count_bytes = 'request'; meter = true"));
+    let handler = async |request: Request<Body>| {
+        request.into_body().collect().await.unwrap();
+        Response::builder().extension(Cost::new("content-bytes", 1200)).body(Body::empty())
+    };
+    let request = call("POST", "/").0.map(|()| chunked(10, 100));
+    app.layer.layer(service_fn(handler)).oneshot(request).await.unwrap();
+    app.limiter.flush().await.unwrap();
+    let standing = app.limiter.status("p", ME).await.unwrap().unwrap();
+    assert_eq!((standing.used, standing.remaining), (1200, 998_800));
 }
 
 async fn an_upload_sets_off_events_blocks_and_bans(place: &Place) {

@@ -32,6 +32,7 @@ function verdict({ banned, limit, remaining, retry_after, mode, seen, refused })
   if (refused && limit === "blocked") return ["Blocked", "bad"];
   if (mode === "off") return ["Policy is off", "warn"];
   if (mode === "shadow" && (isSpent || banned || limit === "blocked")) return ["Would be refused", "warn"];
+  if (limit === "blocked") return ["Blocks some requests", ""];
   if (retry_after !== null) return [`Refused for ${duration(retry_after)}`, "bad"];
   if (refused) return ["Spent, and does not renew", "bad"];
   if (limit === null) return ["Plan not known", ""];

@@ -19,7 +19,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
     let settings = load::for_check(&arguments.file)?;
     let mut text = String::new();
     for policy in &settings.policies {
-        writeln!(text, "{} ({})", policy.name, policy.effective_algorithm())?;
+        match policy.only_blocks() {
+            true => writeln!(text, "{} (blocked)", policy.name)?,
+            false => writeln!(text, "{} ({})", policy.name, policy.effective_algorithm())?,
+        }
         describe::policy(policy, &settings)
             .iter()
             .try_for_each(|sentence| writeln!(text, "  {sentence}"))?;

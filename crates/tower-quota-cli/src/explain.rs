@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use axum::extract::OriginalUri;
 use futures_util::FutureExt;
 use http::header::AUTHORIZATION;
+use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderName, HeaderValue, Method, Request, Response, Uri};
 use tower_quota::store::{Answer, KeyPart};
 use tower_quota::{
@@ -63,9 +64,20 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
         Some(_) => (written, ManualClock::at(SystemTime::now())),
         None => (load::with_stated_claims(written), ManualClock::new()),
     };
-    let request = request(arguments, &settings)?;
+    let mut request = request(arguments, &settings)?;
     let limiter = load::in_memory(settings.clone())?.clock(clock.clone()).build();
     let mut text = String::new();
+    let counts_uploads = settings
+        .policies
+        .iter()
+        .any(|policy| policy.count_bytes.is_some_and(CountBytes::has_request));
+    if counts_uploads && request.headers_mut().remove(TRANSFER_ENCODING).is_some() {
+        request.headers_mut().insert(CONTENT_LENGTH, 1.into());
+        writeln!(
+            text,
+            "The body has no length, so its first byte is charged now, and the rest as it arrives.\n"
+        )?;
+    }
     if let Some(token) = token {
         let runtime = tokio::runtime::Builder::new_current_thread().build()?;
         match runtime.block_on(limiter.verify_token(token)) {

@@ -3,7 +3,7 @@
 
 use std::fmt::{self, Write};
 
-use tower_quota::{Allowance, Condition, Key, Mode, Period, Policy, Settings};
+use tower_quota::{Allowance, Condition, Exemption, Key, Mode, Period, Policy, Settings};
 
 use crate::text::{list, printable};
 use crate::words;
@@ -87,12 +87,18 @@ fn write_page(settings: &Settings, public: &[&Policy]) -> Result<String, fmt::Er
         .iter()
         .filter(|exemption| exemption.ips.is_empty() && exemption.when.is_empty())
     {
-        let lifted = public
-            .iter()
-            .filter(|policy| exemption.names(&policy.name))
-            .map(|policy| code(&policy.name));
-        let lifted =
-            if exemption.policies.is_empty() { "any limit".to_owned() } else { list(lifted, "or") };
+        let has_suffix = exemption.paths.iter().any(|path| Exemption::is_by_suffix(path));
+        let is_lifted = |policy: &Policy| {
+            exemption.lifts(policy, settings) && (!has_suffix || Exemption::suffix_lifts(policy))
+        };
+        let lifted = match exemption.policies.is_empty() && settings.policies.iter().all(is_lifted)
+        {
+            true => "any limit".to_owned(),
+            false => list(
+                public.iter().filter(|policy| is_lifted(policy)).map(|policy| code(&policy.name)),
+                "or",
+            ),
+        };
         if !lifted.is_empty() {
             let requests = words::requests(&exemption.methods, &exemption.paths, code);
             writeln!(

@@ -15,7 +15,7 @@ pub fn exemption(exemption: &Exemption) -> String {
         list(&exemption.policies, "and")
     };
     let suffix = match exemption.paths.iter().any(|path| Exemption::is_by_suffix(path)) {
-        true => " A path that goes by its suffix lifts no policy that has `paths`.",
+        true => " A path that goes by its suffix lifts no policy that has `paths` or is blocked.",
         false => "",
     };
     format!(
@@ -34,7 +34,11 @@ pub fn policy(policy: &Policy, settings: &Settings) -> Vec<String> {
                 "Allows {amount}, in each process. The rest get 503{}.",
                 words::fairness(policy)
             ),
-            false if policy.limit.is_blocked() => "Refuses with 403.".to_owned(),
+            false if policy.only_blocks() => "Refuses with 403.".to_owned(),
+            false if policy.limit.is_blocked() => format!(
+                "Refuses with 403, but for the limits that it gives {}.",
+                words::sharers(policy)
+            ),
             false => format!("Allows {amount} to {}.", words::sharers(policy)),
         },
         format!("Applies to {}.", words::applies_to(policy, printable)),
@@ -50,6 +54,10 @@ pub fn policy(policy: &Policy, settings: &Settings) -> Vec<String> {
     }
     sentences.extend(words::terms(policy, printable));
     sentences.extend(words::bookkeeping(policy, settings));
+    if settings.exemptions.iter().any(|one| one.names(&policy.name) && !one.lifts(policy, settings))
+    {
+        sentences.push("It runs before authentication, so no exemption that goes by an `extension` identity lifts it.".to_owned());
+    }
     for (name, source) in
         policy.key.iter().map(Key::name).filter_map(|name| Some((name, settings.source(name)?)))
     {

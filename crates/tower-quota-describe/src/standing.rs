@@ -21,6 +21,17 @@ pub fn usage(policy: &Policy, usage: &Usage, plan_hint: &str) -> String {
         (None, _) => {
             format!("What is left depends on the caller's plan; {plan_hint}.")
         }
+        (Some(Allowance::Blocked), _)
+            if !usage.is_refused
+                && usage.limit_source == LimitSource::Policy
+                && policy.blocks_some_requests() =>
+        {
+            let in_shadow = if usage.mode == Mode::Shadow { in_shadow } else { "" };
+            format!(
+                "Whoever sends them, it blocks {}{in_shadow}.",
+                words::applies_to(policy, printable)
+            )
+        }
         (Some(Allowance::Blocked), _) => {
             format!("This caller is blocked. A request would be refused with 403{in_shadow}.")
         }

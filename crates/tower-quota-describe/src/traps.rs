@@ -141,10 +141,10 @@ fn hides(strict: &Policy, lax: &Policy, settings: &Settings) -> bool {
         && strict.overrides.0.is_empty()
         && policy_covers(strict, lax)
         && settings.exemptions.iter().all(|exemption| {
-            !exemption.names(&strict.name)
-                || exemption.names(&lax.name)
-                    && (lax.paths.is_empty()
-                        || !strict.paths.is_empty()
+            !exemption.lifts(strict, settings)
+                || exemption.lifts(lax, settings)
+                    && (Exemption::suffix_lifts(lax)
+                        || !Exemption::suffix_lifts(strict)
                         || !exemption.paths.iter().any(|path| Exemption::is_by_suffix(path)))
         });
 

@@ -1,5 +1,6 @@
 //! Access logs through the policies, on the logs' own time.
 
+mod blocked;
 mod callers;
 mod clock;
 mod feed;

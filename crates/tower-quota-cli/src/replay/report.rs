@@ -93,8 +93,16 @@ impl Report {
         let mut counts = counts.into_iter();
         let policy = |policy: &Policy| {
             let not_simulated = left_out.remove(&policy.name);
-            let figures =
-                not_simulated.is_none().then(|| counts.next()).flatten().map(Figures::new);
+            let figures = not_simulated.is_none().then(|| counts.next()).flatten().map(
+                |(mut counts, hits): Named| {
+                    let callers = counts.peaks.values().sum();
+                    // No limit would have let a blocked request in.
+                    if policy.limit.is_blocked() {
+                        counts.peaks.clear();
+                    }
+                    Figures::new(counts, hits, callers)
+                },
+            );
             PolicyReport {
                 limit: policy.limit.to_string(),
                 shadow: policy.mode == Mode::Shadow,
@@ -132,8 +140,7 @@ impl PolicyReport {
 }
 
 impl Figures {
-    fn new((counts, hardest_hit): Named) -> Self {
-        let callers: u64 = counts.peaks.values().sum();
+    fn new(counts: Counts, hardest_hit: Vec<Hit>, callers: u64) -> Self {
         let leaving = |per_mille: u64| {
             let mut so_far = 0;
             let enough = |(_, count): &(&u64, &u64)| {

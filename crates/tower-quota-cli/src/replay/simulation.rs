@@ -17,6 +17,7 @@ use tower_quota::{
 };
 use tower_quota_describe::words;
 
+use super::blocked::Blocked;
 use super::callers::{Callers, Counts};
 use super::clock::{LogClock, lock};
 use super::feed::Feed;
@@ -29,6 +30,7 @@ use crate::{Error, load};
 pub(super) struct Simulation {
     /// `None` if the logs can feed no policy.
     limiter: Option<Limiter>,
+    blocked: Option<Blocked>,
     policies: Vec<Policy>,
     clock: LogClock,
     tally: Arc<Mutex<Tally>>,
@@ -58,6 +60,7 @@ impl Simulation {
             inner: MemoryStore::with_clock(Arc::new(clock.clone())),
             tally: Arc::clone(&tally),
         };
+        let blocked = Blocked::new(&settings)?;
         let limiter = (!policies.is_empty())
             .then(|| load::in_memory(settings))
             .transpose()?
@@ -69,6 +72,7 @@ impl Simulation {
         });
         Ok(Self {
             limiter,
+            blocked,
             policies,
             clock,
             tally,
@@ -125,7 +129,9 @@ impl Simulation {
                     .collect()
             })
             .collect();
-        let Some(limiter) = self.limiter.as_ref().filter(|_| !wanted.is_empty()) else {
+        let limiter =
+            self.blocked.as_ref().map(|blocked| &blocked.unblocked).or(self.limiter.as_ref());
+        let Some(limiter) = limiter.filter(|_| !wanted.is_empty()) else {
             return Ok(hits);
         };
         logs.for_each(Some(&wanted), |place, _, entry| {
@@ -152,6 +158,13 @@ impl Simulation {
         lock(&self.tally).begin(logged);
         let Some(limiter) = &self.limiter else { return };
 
+        for charge in
+            self.blocked.iter().flat_map(|blocked| blocked.charges(limiter, &self.request))
+        {
+            let mut tally = lock(&self.tally);
+            let place = tally.requests - 1;
+            tally.callers.charge(&charge, place, logged, true);
+        }
         let answer = limiter.admit(&self.request);
         let held_up = {
             let mut tally = lock(&self.tally);

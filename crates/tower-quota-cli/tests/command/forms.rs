@@ -29,13 +29,20 @@ fn conditions_and_blocked_policies_show_in_every_command() {
             ("check p.toml", "page is not 1"),
             ("explain p.toml GET / -H user-agent:curl/8", "it blocks the request"),
             ("explain p.toml GET /", "it holds only where agent matches curl/*"),
+            ("explain p.toml GET / -H user-agent:a -H user-agent:curl/8", "it blocks the request"),
             ("docs p.toml", "refused with 403"),
             ("diff p.toml narrow.toml", "0 breaking"),
             ("diff narrow.toml p.toml", "1 breaking"),
         ],
     );
     assert!(!folder.run("docs p.toml").out.contains("10.0.0.0"));
-    assert_eq!(folder.replay("-", combined(&[Line::at(0, 1), Line::at(1, 2)]))["refused"], 2);
+    let report = folder.replay("-", combined(&[Line::at(0, 1), Line::at(1, 2), Line::at(2, 2)]));
+    let own = &report["policies"]["p"];
+    assert!(report["refused"] == 3 && own["refused"] == 3 && own["callers"] == 2, "{report}");
+    assert!(
+        own["hardest_hit"][0]["caller"] == "198.51.100.2" && own["limit_for_99"].is_null(),
+        "{report}"
+    );
 }
 
 #[test]
@@ -72,6 +79,7 @@ fn bytes_show_in_every_command() {
             ("check p.toml --strict", "100 MB of uploads per hour (burst 1 MiB)"),
             ("explain p.toml POST / -H content-length:500000", "this request costs 500 kB"),
             ("explain p.toml POST / -H content-length:500000", "request 3"),
+            ("explain p.toml POST / -H transfer-encoding:chunked", "this request costs 1 byte"),
             ("explain p.toml GET /", "this request costs 0 bytes"),
             ("explain both.toml GET /", "0 bytes and its response"),
             ("docs both.toml", "1 GiB of uploads and downloads per hour"),

@@ -211,6 +211,12 @@ impl Policy {
         self.key.iter().map(Key::name).chain(conditions).chain(plan)
     }
 
+    /// Whether it is `blocked` for some requests only, so that its 403 says nothing of a caller.
+    pub fn blocks_some_requests(&self) -> bool {
+        self.limit.is_blocked()
+            && !(self.when.is_empty() && self.paths.is_empty() && self.methods.is_empty())
+    }
+
     /// What a store is told of it. Two policies share their spending if their rules have one
     /// [identity](Rule::identity).
     pub fn rule(&self, settings: &Settings) -> Rule {
@@ -220,7 +226,9 @@ impl Policy {
             rule.max_wait = self.effective_max_wait().into();
         }
         rule.max_queue = self.effective_max_queue();
-        rule.expects_refunds = !self.count_statuses.is_empty() || self.lease;
+        // A lifetime must not tell a client to stop for good because of an estimate in flight.
+        let has_estimates = self.effective_unit() != REQUESTS && self.gives_lifetimes();
+        rule.expects_refunds = !self.count_statuses.is_empty() || self.lease || has_estimates;
         rule.timezone = self.timezone.clone();
         rule.keeps_previous = self.is_metered();
         rule.leases = self.lease;

@@ -26,7 +26,7 @@ const FOREIGN: [Foreign; 7] = [
         |text| starts_with(text, &["~", "^", ".*", ".+", "(?", "re:", "regex:", "regexp:"]),
         WITH_STARS,
     ),
-    (|text| text.ends_with('$') || text.starts_with('/') && text.ends_with("/i"), WITH_STARS),
+    (|text| text.ends_with('$') || is_between_slashes(text) || has_both_cases(text), WITH_STARS),
     (
         |text| {
             ["\\.", "\\d", "\\w", "\\s", "[0-9", "[a-z", "[A-Z"]
@@ -37,7 +37,7 @@ const FOREIGN: [Foreign; 7] = [
     ),
     (
         |text| {
-            is_between(text, '|', ['(', ')'])
+            text.rsplit_once('|').is_some_and(|(_, last)| !is_an_id(last))
                 || text.contains('*') && (text.contains('|') || is_between(text, ',', ['{', '}']))
         },
         "write several values as a list",
@@ -59,6 +59,25 @@ fn starts_with(text: &str, starts: &[&str]) -> bool {
     starts
         .iter()
         .any(|start| text.get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start)))
+}
+
+/// Such as `/bot/` or `/bot/i`.
+fn is_between_slashes(text: &str) -> bool {
+    let inside =
+        text.strip_prefix('/').and_then(|rest| rest.strip_suffix('/').or(rest.strip_suffix("/i")));
+    inside.is_some_and(|inside| !inside.is_empty() && !inside.contains('/'))
+}
+
+/// Such as `[Bb]ot`.
+fn has_both_cases(text: &str) -> bool {
+    text.as_bytes().windows(4).any(|four| matches!(four, [b'[', one, other, b']'] if one != other && one.eq_ignore_ascii_case(other)))
+}
+
+/// Identity providers write a user as `auth0|5f7c8e` or `saml|ann@example.com`.
+fn is_an_id(text: &str) -> bool {
+    text.contains('@')
+        || text.contains(|c: char| c.is_ascii_digit())
+            && text.chars().all(|c| c.is_ascii_hexdigit() || c == '-')
 }
 
 fn is_between(text: &str, mark: char, [open, close]: [char; 2]) -> bool {

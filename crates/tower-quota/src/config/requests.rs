@@ -7,8 +7,11 @@ use ipnet::IpNet;
 
 use super::aspect::Breaks::{IfTighter, When};
 use super::aspect::FileAspect;
+use super::definition::Policy;
+use super::key::Source;
 use super::kind::{Count, Custom, Filter, List, Optional, TEXT};
 use super::read_when::WHEN;
+use super::settings::Settings;
 use super::table::{self, Section, settings};
 use super::values::{ABOUT_METHODS, ABOUT_PATHS, HEADER, METHODS, PATHS, RANGE};
 use super::when;
@@ -155,14 +158,25 @@ impl ClientIp {
 }
 
 impl Exemption {
-    /// Whether it can lift the policy with this name.
+    /// Whether it is for the policy with this name.
     pub fn names(&self, policy: &str) -> bool {
         self.policies.is_empty()
             || self.policies.iter().any(|name| name.eq_ignore_ascii_case(policy))
     }
 
-    /// Whether one of its `paths` goes by a suffix at any depth, as `/{*rest}.css` does. Such a path lifts no
-    /// policy that has `paths` of its own.
+    /// Whether it can lift `policy`. One that goes by the app's identities cannot, before authentication has set them.
+    pub fn lifts(&self, policy: &Policy, settings: &Settings) -> bool {
+        let is_from_app =
+            |(name, _): &(String, _)| settings.source(name) == Some(&Source::Extension);
+        self.names(&policy.name) && !(policy.before_auth && self.when.conditions().any(is_from_app))
+    }
+
+    /// Whether a path that [goes by a suffix](Self::is_by_suffix) can lift `policy`.
+    pub fn suffix_lifts(policy: &Policy) -> bool {
+        policy.paths.is_empty() && !policy.limit.is_blocked()
+    }
+
+    /// Whether one of its `paths` goes by a suffix at any depth, as `/{*rest}.css` does.
     pub fn is_by_suffix(path: &str) -> bool {
         path.contains("{*") && !path.ends_with('}')
     }

@@ -1,7 +1,7 @@
 //! Validation of `[[exempt]]`, which must give no caller a way to exempt itself.
 
 use super::error::{Checked, Place};
-use super::key::{Key, Source};
+use super::key::Key;
 use super::requests::Exemption;
 use super::settings::Settings;
 use super::validate_matching::{check_when, forbid_forgeable};
@@ -51,12 +51,12 @@ fn check_named(name: &str, exemption: &Exemption, settings: &Settings, place: &P
         "a manual policy never sees the request; drop it from this list",
     )?;
     place.require(
-        policy.paths.is_empty() || !exemption.paths.iter().any(|path| Exemption::is_by_suffix(path)),
-        "a path with a suffix never lifts a policy that has `paths` of its own; narrow those, or exempt a folder",
+        Exemption::suffix_lifts(policy) || !exemption.paths.iter().any(|path| Exemption::is_by_suffix(path)),
+        "a path with a suffix never lifts a policy that is blocked or has `paths` of its own; narrow those, or exempt a folder",
     )?;
-    let is_from_app = |(name, _): &(String, _)| settings.source(name) == Some(&Source::Extension);
+
     place.require(
-        !policy.before_auth || !exemption.when.conditions().any(is_from_app),
+        exemption.lifts(policy, settings),
         "this policy has `before_auth`, so it runs before there is an `extension` identity; go by `ip` or a secret",
     )
 }

@@ -2,6 +2,8 @@
 
 use tower_quota_core::Priority;
 
+use http::header::USER_AGENT;
+
 use super::case::Case;
 use super::definition::Policy;
 use super::error::{Checked, Place};
@@ -176,9 +178,24 @@ fn check_values(condition: &Condition, source: Option<&Source>, place: &Place) -
         !texts.is_empty() && !texts.iter().any(String::is_empty),
         "an empty value counts as absent; write false for that",
     )?;
-    match texts.iter().find(|text| source == Some(&Source::Host) && (text.starts_with('.') || text.contains('/'))) {
+    let is_pattern = |text: &str| matches!(condition, Condition::Matches(_)) && text.contains('*');
+    // After a digit, as in `curl/8.*`, the dot is meant.
+    let has_any_run = |text: &String| {
+        text.match_indices(".*").any(|(at, _)| !text[..at].ends_with(|c: char| c.is_ascii_digit()))
+    };
+    place.require(
+        source != Some(&Source::Header(USER_AGENT))
+            || !texts.iter().any(|text| is_pattern(text) && has_any_run(text)),
+        "a value is not a regular expression; write `*` in place of `.*`, as in \"*Bot*\"",
+    )?;
+    let is_host = |text: &str| {
+        let allowed = if is_pattern(text) { ".-_*" } else { ".-_*:[]" };
+        !text.starts_with('.')
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || allowed.contains(c))
+    };
+    match texts.iter().find(|text| source == Some(&Source::Host) && !is_host(text)) {
         Some(text) => Err(place.error(format_args!(
-            "{} is not a host; write one like \"api.example.com\", or \"*.example.com\" for those under a domain", quote(text)
+            "{} is not a host; write one like \"api.example.com\", or \"*.example.com\" for those under a domain, in ASCII and with no port", quote(text)
         ))),
         None => Ok(()),
     }

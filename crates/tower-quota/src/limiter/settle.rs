@@ -6,13 +6,14 @@ use bytes::Bytes;
 use http::{Extensions, HeaderMap, Response, StatusCode};
 use http_body::Frame;
 use tower_quota_core::{Adjust, Answer, Cost, Outcome, Reply};
-use tower_quota_wire::{Grpc, effective_status};
+use tower_quota_wire::{CONTENT_BYTES, Grpc, effective_status};
 
 use super::close::Price;
 use super::permit::{Permit, Stage};
 use super::running::{PendingOutcomes, Replies, Running, Spending, gather};
 use super::seams::{Streams, is_billed_at_end};
 use super::sent::Sent;
+use super::upload::Upload;
 
 use crate::extension::Answered;
 use crate::policies::SENT;
@@ -111,7 +112,10 @@ impl Permit {
             |policy| awaited.as_ref().is_none_or(|awaited| !awaited.policies.contains(&policy));
         let answer = Answered { concerns: &concerns, ..answer };
         let streams = self.bill(answer);
-        if let Some(upload) = self.upload().filter(|_| meant < 400) {
+        if let Some(upload) = self
+            .upload()
+            .filter(|_| meant < 400 && own.is_none_or(|own| own.get(CONTENT_BYTES).is_none()))
+        {
             upload.begin_billing();
         }
         let mut replies = self.end_answered(answer);
@@ -157,9 +161,13 @@ impl Permit {
                 true => answer.price(policy, charge).unwrap_or(charge.cost),
                 false => 0,
             };
+            let upload = self.upload().filter(|_| policy.counts_request_bytes());
+            // The app's own price includes what the upload has paid.
+            let is_own = answer.cost.is_some_and(|cost| cost.get(&policy.unit).is_some());
+            let price =
+                price.saturating_sub(upload.filter(|_| is_own).map_or(0, Upload::beyond_charge));
             // A shadow policy may not delay a response, and a hidden one has no need to.
-            let has_uploaded = policy.counts_request_bytes() && self.upload().is_some();
-            let is_shown = policy.is_advertised && (price != charge.cost || has_uploaded);
+            let is_shown = policy.is_advertised && (price != charge.cost || upload.is_some());
             let (reply, is_shown) =
                 match is_confirmed.then(|| self.move_to_own_method(index, price)).flatten() {
                     Some(reply) => (Some(reply), true),

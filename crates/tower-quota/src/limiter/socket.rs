@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, Weak};
 use http::{Request, StatusCode};
 use tower_quota_core::Micros;
 
-use super::Limiter;
 use super::compiled::Compiled;
 use super::permit::{Permit, Stage};
 use super::state::{Announced, Asker, RequestState, Unannounced};
+use super::{Limiter, Subset};
 use crate::lock;
 use crate::matching::{Caller, Head, MethodKind, OwnedHead};
 use crate::response::Refusal;
@@ -27,9 +27,16 @@ pub(super) type Slots = Mutex<Vec<Permit>>;
 #[derive(Clone)]
 pub struct SocketPermit {
     request: Arc<OwnedHead>,
-    /// The limiters of the layers around the handler, the nearest first, each with the version that admitted the request.
-    limiters: Arc<[(Limiter, Weak<Compiled>)]>,
+    /// Those around the handler, the nearest first.
+    layers: Arc<[Layer]>,
     _slots: Arc<Slots>,
+}
+
+struct Layer {
+    limiter: Limiter,
+    only: Option<Arc<Subset>>,
+    /// The version of the policies that admitted the request.
+    admitted_by: Weak<Compiled>,
 }
 
 impl SocketPermit {
@@ -41,25 +48,24 @@ impl SocketPermit {
     fn new(head: &Head<'_>) -> Option<Self> {
         let nearest = head.extensions.get::<Announced>()?;
         let slots = nearest.socket().unwrap_or_default();
-        let (mut limiters, mut claims) = (Vec::<(Limiter, _)>::new(), None);
+        let (mut layers, mut claims) = (Vec::new(), None);
         for state in std::iter::once(&**nearest).chain(nearest.outers()) {
             state.reports().socket = Some(Arc::downgrade(&slots));
             claims = claims.or_else(|| state.compiled.claims(head));
-            if !limiters
-                .iter()
-                .any(|(known, _)| Arc::ptr_eq(&known.0.shared, &state.compiled.shared))
-            {
-                limiters.push((Limiter::of(&state.compiled), Arc::downgrade(&**state.compiled)));
-            }
+            layers.push(Layer {
+                limiter: Limiter::of(&state.compiled),
+                only: state.only.clone(),
+                admitted_by: Arc::downgrade(&**state.compiled),
+            });
         }
         let mut request = OwnedHead::new(&head.with_claims(claims.as_ref()));
         // The socket must not keep an old version of the policies alive for longer than its slots do.
         request.extensions_mut().remove::<Announced>();
-        Some(Self { request: Arc::new(request), limiters: limiters.into(), _slots: slots })
+        Some(Self { request: Arc::new(request), layers: layers.into(), _slots: slots })
     }
 
     /// Spends the `cost` of `policy` for one message. The key, the plan and the caller's own limit are those of the
-    /// request. The policy's `when` and exemptions apply, and its `paths` and `methods` do not.
+    /// request. A message has no path or method, so only `when` and the exemptions by caller can keep the policy from it.
     ///
     /// The refusal is a 403 once the caller is [banned](Self::banned).
     pub async fn check(&self, policy: &str) -> Result<Permit, Refusal> {
@@ -75,9 +81,9 @@ impl SocketPermit {
         if let Some(ban) = self.ban().await {
             return Err(ban);
         }
-        let mut limiters = self.limiters.iter().map(|(limiter, _)| limiter);
+        let mut limiters = self.layers.iter().map(|layer| &layer.limiter);
         let own = limiters.find(|limiter| {
-            self.limiters.len() == 1 || limiter.compiled().matcher.find(policy).is_ok()
+            self.layers.len() == 1 || limiter.compiled().matcher.find(policy).is_ok()
         });
         own.unwrap_or(self.limiter()).check(policy, caller).await
     }
@@ -96,15 +102,16 @@ impl SocketPermit {
 
     /// The limiter of the nearest layer.
     pub fn limiter(&self) -> &Limiter {
-        &self.limiters[0].0
+        &self.layers[0].limiter
     }
 
     async fn ban(&self) -> Option<Refusal> {
-        for (limiter, admitted_by) in self.limiters.iter() {
+        for Layer { limiter, only, admitted_by } in self.layers.iter() {
             let state = RequestState::new(limiter, None, Asker::Handler);
             let is_unchanged = std::ptr::eq(admitted_by.as_ptr(), Arc::as_ptr(&**state.compiled));
             if (state.may_be_adjusted() || !is_unchanged)
-                && let Some(ban) = Box::pin(limiter.ban_of(state, &self.request)).await
+                && let Some(ban) =
+                    Box::pin(limiter.ban_of(state, only.as_deref(), &self.request)).await
             {
                 return Some(ban);
             }
@@ -115,9 +122,17 @@ impl SocketPermit {
 
 impl Limiter {
     /// The 403 that `request` would get now.
-    async fn ban_of(&self, mut state: Unannounced, request: &OwnedHead) -> Option<Refusal> {
+    async fn ban_of(
+        &self,
+        mut state: Unannounced,
+        only: Option<&Subset>,
+        request: &OwnedHead,
+    ) -> Option<Refusal> {
         self.follow_switches(&mut state);
-        let accounts = state.compiled.matcher.accounts_of(&request.head());
+        let mut accounts = state.compiled.matcher.accounts_of(&request.head());
+        accounts.retain(|account| {
+            only.is_none_or(|only| only.has(&state.compiled.policies[account.charge.policy]))
+        });
         state.selection.charges.extend(accounts.iter().map(|account| account.charge));
         if state.awaits_orders() {
             state.load_orders().await;

@@ -67,7 +67,8 @@ pub(super) struct RequestState {
     before_handler: bool,
     /// The nearest layer outside this one, whichever limiter it belongs to.
     pub(super) outer: Option<Announced>,
-    is_only: bool,
+    /// The policies of an `only` layer.
+    pub(super) only: Option<Arc<Subset>>,
     pub(super) in_handler: bool,
     /// This is the first inner request of `outer`, not a retry or a later sub-request.
     pub(super) is_first: bool,
@@ -107,7 +108,7 @@ impl RequestState {
             arrivals: Arrivals::default(),
             before_handler,
             outer,
-            is_only: matches!(asker, Asker::Only(_)),
+            only: if let Asker::Only(subset) = asker { Some(Arc::clone(subset)) } else { None },
             in_handler: matches!(asker, Asker::Handler),
             is_first,
             has_inner: false.into(),
@@ -123,6 +124,7 @@ impl RequestState {
             selection,
             arrivals: Arrivals::default(),
             outer: None,
+            only: self.only.clone(),
             has_inner: false.into(),
             runs: 0.into(),
             reports: Mutex::default(),
@@ -174,8 +176,8 @@ impl RequestState {
     /// Whether this layer's charge under `policy`, or an outer one's, pays for an inner request of `compiled`.
     /// That of an `only` layer pays for all that it leads to; that of a full layer, for the first request.
     pub(super) fn has_paid(&self, compiled: &Compiled, policy: usize, is_first: bool) -> bool {
-        let pays =
-            (is_first || self.is_only) && Arc::ptr_eq(&self.compiled.shared, &compiled.shared);
+        let pays = (is_first || self.only.is_some())
+            && Arc::ptr_eq(&self.compiled.shared, &compiled.shared);
         pays && self.selection.charges.iter().any(|charge| charge.policy == policy)
             || self
                 .outer

@@ -29,7 +29,9 @@ struct Progress {
     /// The charges that count the body. A shadow policy's leaves once it has refused.
     charges: Vec<Charge>,
     received: u64,
-    /// How many bytes have been paid for.
+    /// How many bytes the request's charge has paid for.
+    prepaid: u64,
+    /// How many have been paid for in all.
     covered: u64,
     /// The last payment, which can still be partly given back.
     open: Vec<(Charge, Outcome)>,
@@ -79,6 +81,7 @@ impl Permit {
                 .map(|(_, charge, _)| *charge)
                 .collect(),
             received: 0,
+            prepaid: covered,
             covered,
             open: Vec::new(),
             was_short: false,
@@ -144,6 +147,12 @@ impl Upload {
         let mut progress = lock(&self.progress);
         progress.asking = None;
         progress.close_payment();
+    }
+
+    /// The bytes that it has paid for besides the request's charge.
+    pub(super) fn beyond_charge(&self) -> u64 {
+        let progress = lock(&self.progress);
+        progress.received.saturating_sub(progress.prepaid)
     }
 
     pub(super) fn begin_billing(&self) {

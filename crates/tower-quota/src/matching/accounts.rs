@@ -89,7 +89,10 @@ impl Matcher {
         let in_any_reading = |selector: &Selector| {
             let mut result = explain(selector);
             while facts.readings.advance() {
-                result = result.or_else(|skip| explain(selector).map_err(|_| skip));
+                result = match (result, explain(selector)) {
+                    (Err(Skip::Blocked), _) | (_, Err(Skip::Blocked)) => Err(Skip::Blocked),
+                    (earlier, later) => earlier.or_else(|skip| later.map_err(|_| skip)),
+                };
             }
             result
         };

@@ -186,7 +186,10 @@ impl Facts for Caller {
         }
         for ((index, name), part) in names.into_iter().zip(&self.parts) {
             key.push(match part {
-                Part::Address(address) => KeyPart::Address(selector.prefixes.key(*address)),
+                Part::Address(_) if *name == Key::Manual && selector.policy.definition.gives_lifetimes() => {
+let why = "a lifetime is counted for good, and a caller could start a new one from each address; leave the address out of the key";
+return Err(Fault::NoLifetime(why.to_owned()).into()); }
+Part::Address(address) => KeyPart::Address(selector.prefixes.key(*address)),
                 Part::Read(part) => part.clone(),
                 Part::Known(_) | Part::Identity(_) | Part::Request(_) | Part::Skip(_) => {
                     return Err(Fault::WrongCaller.into());

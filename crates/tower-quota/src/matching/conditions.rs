@@ -5,9 +5,10 @@ use std::hash::{BuildHasher, RandomState};
 use http::Method;
 use ipnet::IpNet;
 
+use super::request::View;
 use crate::config::{Case, Condition, PLAN, Settings, Source, When, Wildcard, as_read};
 use crate::syntax::pattern::Patterns;
-use crate::syntax::spelling::{any_case, host};
+use crate::syntax::spelling::{any_case, extracted, host};
 use crate::syntax::wildcard::Pieces;
 use crate::syntax::word;
 
@@ -27,7 +28,7 @@ pub(super) enum Subject {
 
 pub(super) enum Wanted {
     Any,
-    OneOf { values: Vec<Pieces>, ignores_case: bool },
+    OneOf { values: Vec<Pieces>, ignores_case: bool, has_wildcard: bool },
     Secret { bytes: Vec<u8>, hasher: RandomState, hash: u64 },
 }
 
@@ -104,15 +105,41 @@ impl Wanted {
                     .map(|piece| if ignores_case { any_case(piece) } else { piece.into() }),
             )
         };
-        Self::OneOf { values: values.iter().map(prepare).collect(), ignores_case }
+        Self::OneOf {
+            values: values.iter().map(prepare).collect(),
+            ignores_case,
+            has_wildcard: values.iter().any(|value| value.as_literal().is_none()),
+        }
+    }
+
+    /// Tells `visit` whether each of the request's values for an identity meets it.
+    #[inline]
+    pub(super) fn try_on(
+        &self,
+        request: &View<'_>,
+        name: &str,
+        source: &Source,
+        patterns: &Patterns,
+        mut visit: impl FnMut(bool),
+    ) {
+        if let (Self::OneOf { has_wildcard: true, .. }, Source::Query(_) | Source::Path(_)) =
+            (self, source)
+        {
+            // A pattern such as `+44*` is about the text, which is lost once that is read as a number.
+            request.each_as_sent(source, patterns, |text| {
+                visit(self.is_met_by(text.as_bytes()) || self.is_met_by(&extracted(text)))
+            });
+        } else {
+            request.each_value(name, source, patterns, |value| visit(self.is_met_by(&value)));
+        }
     }
 
     /// An empty value is an absent one, which meets nothing.
-    pub(super) fn is_met_by(&self, value: &[u8]) -> bool {
+    fn is_met_by(&self, value: &[u8]) -> bool {
         match self {
             _ if value.is_empty() => false,
             Self::Any => true,
-            Self::OneOf { values, ignores_case } => {
+            Self::OneOf { values, ignores_case, .. } => {
                 let value = if *ignores_case { any_case(value) } else { value.into() };
                 values.iter().any(|one| one.matches(&value))
             }

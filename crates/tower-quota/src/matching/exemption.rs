@@ -12,8 +12,8 @@ use crate::syntax::pattern::{Patterns, has_rest};
 /// An exemption, prepared for requests. One with both kinds of `paths` becomes two.
 pub(super) struct ActiveExemption {
     pub(super) definition: Exemption,
-    /// Its paths end in a suffix, which a caller can add to many a path that is no file's. So it lifts no ban,
-    /// and no policy that has `paths`.
+    /// Its paths end in a suffix, which a caller can add to many a path that is no file's. So it lifts no ban
+    /// everywhere, and [not every policy](Exemption::suffix_lifts).
     pub(super) is_by_suffix: bool,
     patterns: Patterns,
     tests: Tests,
@@ -70,9 +70,7 @@ impl ActiveExemption {
             }
             Subject::Identity { name, source, wanted } => {
                 let mut is_met = false;
-                request.each_value(name, source, &self.patterns, |value| {
-                    is_met |= wanted.is_met_by(&value)
-                });
+                wanted.try_on(request, name, source, &self.patterns, |this| is_met |= this);
                 is_met != test.is_negated
             }
         }

@@ -82,8 +82,8 @@ impl<'a> RequestFacts<'a> {
                     warn_of_no_identity(selector);
                 }
                 let mut results = Choices::new();
-                self.request.each_value(name, source, &selector.patterns, |value| {
-                    results.add(wanted.is_met_by(&value))
+                wanted.try_on(self.request, name, source, &selector.patterns, |is_met| {
+                    results.add(is_met)
                 });
                 self.readings.pick(results).unwrap_or(false)
             }
@@ -97,8 +97,12 @@ impl<'a> RequestFacts<'a> {
         if selector.exemptions.iter().any(|&index| self.is_exempt_by(index)) {
             return Err(Skip::Exempt);
         }
-        let failure = selector.conditions.failure(|test| self.passes(selector, test))?;
-        failure.map_or(Ok(()), |index| Err(Skip::Condition(index)))
+        self.failed_condition(selector)?.map_or(Ok(()), |index| Err(Skip::Condition(index)))
+    }
+
+    #[inline]
+    pub(super) fn failed_condition(&self, selector: &Selector) -> Result<Option<usize>, Fault> {
+        selector.conditions.failure(|test| self.passes(selector, test))
     }
 
     /// The value of the first of `cases` that matches. If the path's forms differ in that, `worse`

@@ -66,10 +66,12 @@ impl Matcher {
         if let Some(identity) = view.identity {
             take_terms(caller, identity, &selector.policy);
         }
-        match facts.is_for_caller(selector) {
-            Err(fault @ Skip::Fault(_)) => return Err(fault),
-            result => caller.is_exempt = result.is_err(),
-        }
+        let exempts_caller = |&index: &usize| {
+            let exemption = &self.exemptions[index].definition;
+            exemption.paths.is_empty() && exemption.methods.is_empty() && facts.is_exempt_by(index)
+        };
+        caller.is_exempt = selector.exemptions.iter().any(exempts_caller)
+            || facts.failed_condition(selector)?.is_some();
         let mut key = KeyParts::new();
         match (selector.policy.definition.key == [Key::Manual], view.identity) {
             (true, Some(identity)) => return Ok(smallvec![only_value(identity)?]),
@@ -109,7 +111,10 @@ fn by_name(given: &[Part], policy: &ActivePolicy) -> Result<Parts, Skip> {
                 Ok(part.clone())
             }
         };
-        return Ok(given.iter().map(plain).collect::<Result<_, _>>()?);
+        // Beside an identity, an address is there only for the keys that need one.
+        let own =
+            given.iter().filter(|part| identity.is_none() || !matches!(part, Part::Address(_)));
+        return Ok(own.map(plain).collect::<Result<_, _>>()?);
     };
     let address: Option<IpAddr> = given
         .iter()

@@ -11,7 +11,7 @@ use tower_quota_wire::REQUESTS;
 use super::conditions::{ActiveCase, Tests, cases};
 use super::exemption::ActiveExemption;
 use super::request::Client;
-use crate::config::{Allowance, Key, PLAN, Settings, Source, as_read};
+use crate::config::{Allowance, Exemption, Key, PLAN, Settings, Source, as_read};
 use crate::policies::ActivePolicy;
 use crate::syntax::address::{self, Prefixes};
 use crate::syntax::pattern::Patterns;
@@ -98,8 +98,8 @@ impl Selector {
         };
         let skips_it = |&index: &usize| {
             let exemption = &exemptions[index];
-            exemption.definition.names(&policy.name)
-                && (policy.paths.is_empty() || !exemption.is_by_suffix)
+            exemption.definition.lifts(policy, settings)
+                && (!exemption.is_by_suffix || Exemption::suffix_lifts(policy))
         };
         let exemptions: Vec<_> = (0..exemptions.len()).filter(skips_it).collect();
         let mut usual =

@@ -123,7 +123,7 @@ impl fmt::Display for Fault {
                 "the caller's own limit is of the wrong kind; a concurrency policy takes `Limit::at_once`, \
                  an adaptive one none, and any other a rate",
             ),
-            Self::NoLifetime(why) => write!(f, "the policy cannot take the caller's own limit: {why}"),
+            Self::NoLifetime(why) => write!(f, "the policy cannot keep a lifetime for this caller: {why}"),
             Self::UnknownPolicy(error) => error.fmt(f),
             Self::WrongBillingDay(day) => write!(f, "the billing day is {day}; give one from 1 to 31"),
             Self::UncountedBody => f.write_str("the policy has `count_bytes`, and the layer cannot count a request's body of this type; put `CountBytesLayer` outside it"),

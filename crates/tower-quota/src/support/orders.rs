@@ -189,7 +189,8 @@ impl Noted<'_> {
                 .map(|like| like.to_string())
                 .collect();
             require(
-                used.iter().any(|used| used.period() == limit.period()),
+                // A blocked caller has spent nothing.
+                used.iter().any(|used| used.is_blocked() || used.period() == limit.period()),
                 &format!(
                     "the policy does not use the period of {limit}, so the caller's spending would not carry over; write {}",
                     examples.join(" or ")

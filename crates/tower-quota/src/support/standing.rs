@@ -302,7 +302,11 @@ impl Snapshot {
         };
         if effect.charged.is_err() {
             usage.forbid();
-            usage.is_refused = policy.refuses_forbidden(effect.charged == Err(Forbidden::Blocked));
+            let is_blocked = effect.charged == Err(Forbidden::Blocked);
+            let depends_on_request = is_blocked
+                && usage.limit_source == LimitSource::Policy
+                && policy.definition.blocks_some_requests();
+            usage.is_refused = policy.refuses_forbidden(is_blocked) && !depends_on_request;
         }
         let Some(book) = self.books.of(policy.index) else { return Ok((usage, false)) };
         let since = match sighting.period.is_dated() {

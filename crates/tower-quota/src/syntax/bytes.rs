@@ -20,6 +20,9 @@ pub(crate) fn as_count(text: &str) -> Result<Cow<'_, str>, String> {
             "that may mean bits; write bytes with a capital B, like \"100MB/day\"".to_owned()
         );
     }
+    if ["r", "req", "reqs", "request", "requests"].iter().any(|end| lower.ends_with(end)) {
+        return Err("the policy counts bytes, not requests; write it like \"100MB/day\"".to_owned());
+    }
     let Some(scale) = scale(&lower) else { return Ok(text.into()) };
     let thousandths = match number.contains('.') {
         true => parse_count(&format!("{number}k")).map(u128::from),

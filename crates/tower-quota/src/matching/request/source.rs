@@ -28,7 +28,7 @@ impl View<'_> {
         name: &str,
         source: &Source,
         patterns: &Patterns,
-        visit: impl FnMut(Value<'s>),
+        mut visit: impl FnMut(Value<'s>),
     ) {
         match source {
             Source::Extension => {
@@ -43,17 +43,8 @@ impl View<'_> {
                 let pairs = self.lines(&COOKIE).flat_map(|line| line.split(|&byte| byte == b';'));
                 each(pairs.filter_map(|pair| cookie(pair, wanted)), visit)
             }
-            Source::Query(wanted) => {
-                let pairs =
-                    form_urlencoded::parse(self.head.uri.query().unwrap_or_default().as_bytes());
-                each(
-                    pairs.filter(|(name, _)| name == wanted).map(|(_, value)| extracted(value)),
-                    visit,
-                )
-            }
-            Source::Path(parameter) => {
-                let values = patterns.parameter(self.path(), parameter).into_iter().flatten();
-                each(values.map(extracted), visit)
+            Source::Query(_) | Source::Path(_) => {
+                self.each_as_sent(source, patterns, |text| visit(extracted(text)))
             }
             Source::Jwt(claim) => {
                 let values = self.head.claims.into_iter().flat_map(|claims| claims.values(claim));
@@ -64,6 +55,27 @@ impl View<'_> {
                     self.head.uri.authority().map(|authority| authority.as_str().as_bytes());
                 each(authority.into_iter().chain(self.lines(&HOST)).map(host), visit)
             }
+        }
+    }
+
+    /// The same for the query or the path, with each value decoded but not respelt.
+    #[inline]
+    pub(crate) fn each_as_sent<'s>(
+        &'s self,
+        source: &Source,
+        patterns: &Patterns,
+        visit: impl FnMut(Cow<'s, str>),
+    ) {
+        match source {
+            Source::Query(wanted) => {
+                let pairs =
+                    form_urlencoded::parse(self.head.uri.query().unwrap_or_default().as_bytes());
+                pairs.filter(|(name, _)| name == wanted).map(|(_, value)| value).for_each(visit);
+            }
+            Source::Path(parameter) => {
+                patterns.parameter(self.path(), parameter).into_iter().flatten().for_each(visit)
+            }
+            _ => {}
         }
     }
 
