@@ -182,6 +182,16 @@ fn a_reload_applies_new_terms_to_tokens_that_were_cached() {
 }
 
 #[test]
+fn a_claim_can_have_a_lifetime_unless_an_address_stands_in_for_it() {
+    let lifetime = |missing: &str| {
+        let policy = one(&format!("limit = '9/lifetime'; key = 'user'; {missing}"));
+        checked(&format!("store.file = 'q.db'\n{SECRET_ENV}\n{USER}\n{policy}"))
+    };
+    lifetime("missing = 'reject'").unwrap();
+    assert!(lifetime("").unwrap_err().contains("from each address"));
+}
+
+#[test]
 fn unsafe_or_useless_settings_fail_the_load() {
     let table = |settings: &str| format!("{USER}\njwt = {{ {settings} }}");
     let key_set = |settings: &str| table(&format!("{settings}, issuer = 'us', audience = 'api'"));

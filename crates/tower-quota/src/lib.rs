@@ -84,7 +84,6 @@ pub use config::{
 };
 pub use events::{Event, EventKind};
 pub use extension::{Decision, Identity, PublicPath, Standing};
-#[cfg(feature = "jwt")]
 pub use jwt::TokenError;
 #[cfg(feature = "watch")]
 pub use limiter::Watch;

@@ -45,7 +45,6 @@ async fn passes_on_every_decision(name: &str) {
             "limit = '2/hour'; paths = '/login'; methods = 'POST'; key = ['ip', 'site']",
         ),
         &policy("keyed", "limit = '2/hour'; paths = '/keyed'; key = 'key'; missing = 'reject'"),
-        &policy("trial", "limit = '1/lifetime'; paths = '/trial'; key = 'site'"),
         &policy("barred", "limit = 'blocked'; paths = '/barred'; detail = 'Non, désolé: \"$uri\"'"),
     ]
     .concat();
@@ -62,8 +61,6 @@ async fn passes_on_every_decision(name: &str) {
         ("POST", "/login", 429),
         ("GET", "/keyed", 400),
         ("GET", "/barred", 403),
-        ("GET", "/trial", 200),
-        ("GET", "/trial", 429),
     ] {
         let expected =
             layer.send(&call(method, path).from("127.0.0.2").header("host", "127.0.0.1"));
@@ -106,6 +103,15 @@ async fn passes_on_every_decision(name: &str) {
     let closed = forwarding(&format!("{store}{PROXY}{}", one("limit = '1/hour'"))).await;
     let refusal = reply(self::proxy(name, *closed, app).await.get("/")).await;
     assert_eq!((&*refusal.why(), refusal.retry_after()), ("503 limiter-unavailable p", 1));
+
+    let folder = tempfile::tempdir().unwrap();
+    let store = format!("store.file = {:?}\n", folder.path().join("quota.db"));
+    let trial =
+        forwarding(&format!("{store}{PROXY}{}", one("limit = '1/lifetime'; key = 'global'"))).await;
+    let trial = self::proxy(name, *trial, app).await;
+    for should_retry in ["", "false"] {
+        assert_eq!(reply(trial.get("/")).await.field("x-should-retry"), should_retry);
+    }
 
     let absent = Endpoint(free_address());
     let orphan = self::proxy(name, absent, app).await;

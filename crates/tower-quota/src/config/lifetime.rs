@@ -18,22 +18,27 @@ impl Policy {
     fn unbounded_key(&self, settings: &Settings) -> Option<(&'static str, String)> {
         const WHY: &str = "a lifetime is counted for good, and a caller could start a new one";
         let can_be_forged = |part: &&Key| match part {
-            Key::Identity(name) => settings.source(name) != Some(&Source::Extension),
+            Key::Identity(name) => settings.source(name).is_none_or(Source::can_be_forged),
             other => **other == Key::Ip,
         };
         if let Some(part) = self.key.iter().find(can_be_forged) {
             let part = quote(part.name());
             return Some((
                 "key",
-                format!("{WHY} with another {part}; go by an `extension` identity, or by `manual`"),
+                format!(
+                    "{WHY} with another {part}; go by an `extension` identity, a `jwt` one, or `manual`"
+                ),
             ));
         }
-        (self.missing == Some(Missing::Ip)).then(|| {
-            (
-                "missing",
-                format!("{WHY} from each address; write \"skip\" or \"reject\" for `missing`"),
-            )
-        })
+        let is_claim = |part: &Key| matches!(settings.source(part.name()), Some(Source::Jwt(_)));
+        self.missing.map_or(self.key.iter().any(is_claim), |missing| missing == Missing::Ip).then(
+            || {
+                (
+                    "missing",
+                    format!("{WHY} from each address; write \"skip\" or \"reject\" for `missing`"),
+                )
+            },
+        )
     }
 
     fn forgetful_store(&self, settings: &Settings) -> Option<String> {
