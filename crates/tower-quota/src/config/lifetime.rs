@@ -26,19 +26,19 @@ impl Policy {
             return Some((
                 "key",
                 format!(
-                    "{WHY} with another {part}; go by an `extension` identity, a `jwt` one, or `manual`"
+                    "{WHY} with another {part}; go by an `extension` identity, a claim, or `manual`"
                 ),
             ));
         }
         let is_claim = |part: &Key| matches!(settings.source(part.name()), Some(Source::Jwt(_)));
-        self.missing.map_or(self.key.iter().any(is_claim), |missing| missing == Missing::Ip).then(
-            || {
-                (
-                    "missing",
-                    format!("{WHY} from each address; write \"skip\" or \"reject\" for `missing`"),
-                )
-            },
-        )
+        let takes_address =
+            self.missing.map_or(self.key.iter().any(is_claim), |missing| missing == Missing::Ip);
+        takes_address.then(|| {
+            (
+                "missing",
+                format!("{WHY} from each address; write \"skip\" or \"reject\" for `missing`"),
+            )
+        })
     }
 
     fn forgetful_store(&self, settings: &Settings) -> Option<String> {
@@ -56,7 +56,7 @@ impl Policy {
         })
     }
 
-    fn gives_lifetimes(&self) -> bool {
+    pub(crate) fn gives_lifetimes(&self) -> bool {
         self.limits().any(|limit| limit.period() == Period::Lifetime)
     }
 }
