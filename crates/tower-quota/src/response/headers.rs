@@ -259,10 +259,10 @@ impl Responder {
     }
 }
 
-/// `wait` in seconds and in milliseconds, each rounded up.
+/// Rounded up.
 #[inline]
-pub(super) fn retry_after(wait: Micros) -> [HeaderValue; 2] {
-    [seconds(wait).into(), wait.0.div_ceil(1000).max(1).into()]
+pub(super) fn milliseconds(wait: Micros) -> u64 {
+    wait.0.div_ceil(1000).max(1)
 }
 
 /// In place of a wait that never ends, clients are told to stop.
@@ -273,7 +273,7 @@ pub(super) fn write_retry_after(headers: &mut HeaderMap, wait: Micros) {
         headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
         return;
     }
-    let [seconds, milliseconds] = retry_after(wait);
+    let [seconds, milliseconds] = [seconds(wait), milliseconds(wait)].map(HeaderValue::from);
     headers.insert(RETRY_AFTER, seconds);
     headers.insert(RETRY_AFTER_MS, milliseconds);
 }

@@ -4,6 +4,7 @@ mod cause;
 mod headers;
 mod ready;
 mod refusal;
+mod repeated;
 mod shadow;
 
 use std::sync::atomic::AtomicBool;

@@ -3,8 +3,10 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
+use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderValue};
 use smallvec::SmallVec;
@@ -12,7 +14,9 @@ use tower_quota_core::{Algorithm, Micros};
 use tower_quota_wire::names::{RATELIMIT, RATELIMIT_POLICY, RETRY_AFTER_MS};
 use tower_quota_wire::{Dialects, PROBLEM_JSON, ProblemHead};
 
-use super::headers::{NO_STORE, Shown, retry_after, usual_policy_header};
+use super::cause::seconds;
+use super::headers::{NO_STORE, Shown, milliseconds, usual_policy_header};
+use super::repeated::{Occasion, Parts, reuse};
 use super::{Responder, Wording};
 use crate::lock;
 use crate::policies::ActivePolicy;
@@ -44,6 +48,8 @@ impl ReadyStandings {
 
 /// What is the same whenever the same policies refuse with a wait.
 pub(super) struct ReadyRefusal {
+    /// No other has it.
+    serial: u64,
     pub(super) policies: Vec<usize>,
     pub(super) body: ProblemHead,
     /// Those whose values change are blank.
@@ -139,34 +145,47 @@ impl Responder {
                 (CONTENT_LENGTH, blank()),
             ])
         });
-        ReadyRefusal { policies, body, headers }
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        ReadyRefusal { serial: NEXT.fetch_add(1, Relaxed), policies, body, headers }
     }
 
-    /// The headers of a refusal with the usual body, if they are ready made.
+    /// The headers and the usual body of a refusal, if they are ready made.
     #[inline]
-    pub(super) fn ready_refusal_headers(
+    pub(super) fn ready_response(
         &self,
         ready: &ReadyRefusal,
         violated: &[(usize, Option<Shown>)],
         wait: Micros,
-    ) -> Option<HeaderMap> {
+        is_retry_safe: bool,
+    ) -> Option<(HeaderMap, Bytes)> {
         let (template, mut quotas) = (ready.headers.as_ref()?, SmallVec::<[_; 3]>::new());
         for (index, shown) in violated {
             let policy = self.policy(*index);
             quotas.push(shown.filter(|shown| shown.limit == policy.limit)?.quota(policy));
         }
-        let (mut headers, [mut seconds, mut milliseconds]) =
-            (template.clone(), retry_after(wait).map(Some));
+        let occasion = Occasion { serial: ready.serial, seconds: seconds(wait), is_retry_safe };
+        let Parts { retry_after, standings, body } = reuse(occasion, &mut quotas, |quotas| {
+            Some(Parts {
+                retry_after: occasion.seconds.into(),
+                standings: self.dialects.standing_header(quotas)?,
+                body: ready.body.to_json(Some(occasion.seconds), is_retry_safe).into(),
+            })
+        })?;
+        let (mut headers, mut values) =
+            (template.clone(), [retry_after, milliseconds(wait).into(), standings].map(Some));
         headers.remove(CONTENT_LENGTH);
         // This is quicker than looking up each name.
         for (name, value) in headers.iter_mut().filter(|(_, value)| value.is_empty()) {
-            *value = match name {
-                _ if name == RETRY_AFTER => seconds.take()?,
-                _ if name == RETRY_AFTER_MS => milliseconds.take()?,
-                _ => self.dialects.standing_header(&mut quotas)?,
+            let index = if name == RETRY_AFTER {
+                0
+            } else if name == RETRY_AFTER_MS {
+                1
+            } else {
+                2
             };
+            *value = values[index].take()?;
         }
-        Some(headers)
+        Some((headers, body))
     }
 }
 

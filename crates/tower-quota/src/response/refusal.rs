@@ -193,10 +193,9 @@ impl Refusal {
     #[inline(always)]
     fn write_ready(&self, ready: &ReadyRefusal, response: &mut Response<Bytes>) -> Option<()> {
         let Cause::Verdicts { violated, .. } = &self.0.cause else { return None };
-        *response.headers_mut() =
-            self.0.responder.ready_refusal_headers(ready, violated, self.wait()?)?;
+        (*response.headers_mut(), *response.body_mut()) =
+            self.0.responder.ready_response(ready, violated, self.wait()?, self.is_retry_safe())?;
         *response.status_mut() = StatusCode::TOO_MANY_REQUESTS;
-        *response.body_mut() = self.json(Some(ready)).into();
         Some(())
     }
 

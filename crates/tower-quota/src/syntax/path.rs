@@ -53,7 +53,11 @@ impl<'a> Forms<'a> {
     pub(crate) fn may_end_early(&self) -> bool {
         let is_end = |c: char| c.is_control() || c.is_whitespace() || ";?#".contains(c);
         let decoded = self.decoded.as_deref().unwrap_or_default();
-        self.sent.contains(is_end) || decoded.contains(|c| c != ' ' && is_end(c))
+        // No early exit, so that the loop is vectorised.
+        let is_odd =
+            |byte: u8| !byte.is_ascii_graphic() | (byte == b';') | (byte == b'?') | (byte == b'#');
+        self.sent.bytes().fold(false, |odd, byte| odd | is_odd(byte)) && self.sent.contains(is_end)
+            || decoded.contains(|c| c != ' ' && is_end(c))
     }
 
     /// Whether every reader sees the same segments: only what has to be escaped is.
