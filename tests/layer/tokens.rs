@@ -187,7 +187,7 @@ fn a_claim_can_have_a_lifetime_unless_an_address_stands_in_for_it() {
         let policy = one(&format!("limit = '9/lifetime'; key = 'user'; {missing}"));
         checked(&format!("store.file = 'q.db'\n{SECRET_ENV}\n{USER}\n{policy}"))
     };
-    lifetime("missing = 'reject'").unwrap();
+    assert_eq!(lifetime("missing = 'reject'").err(), None);
     assert!(lifetime("").unwrap_err().contains("from each address"));
 }
 
