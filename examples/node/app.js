@@ -15,7 +15,7 @@ app.post("/login", express.text({ type: () => true }), (req, res) => {
 });
 
 app.get("/complete", async (_, res) => {
-  for (let count = 1; count <= 15 && !res.closed; count++) {
+  for (let count = 1; count <= 15 && !res.closed && !res.locals.spent; count++) {
     res.locals.cost = { tokens: count };
     res.write("word ");
     await setTimeout(100);

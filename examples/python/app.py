@@ -23,6 +23,8 @@ async def login(request: Request) -> Response:
 async def complete(request: Request) -> Response:
     async def words() -> AsyncIterator[str]:
         for count in range(1, 16):
+            if getattr(request.state, "spent", False):
+                break
             request.state.cost = {"tokens": count}
             yield "word "
             await asyncio.sleep(0.1)

@@ -2,6 +2,7 @@
 
 It sends the `identity`, `limits` and `cost` that it finds in `request.state.quota`. A handler sets
 `request.state.cost`, such as `{"tokens": 120}`, to its price so far; it is reported each second and at the end.
+`request.state.spent` then says whether a stream should stop.
 
 While the service is down, every request gets a 503, or with `fail_open` goes through unlimited. A request that
 cannot be settled keeps what it has been charged.
@@ -47,12 +48,13 @@ class Quota:
         decision = await self.call("admit", **request, **state.get("quota", {}))
         if not decision["admitted"]:
             return await JSONResponse(decision["body"], decision["status"], decision["headers"])(scope, receive, send)
-        permit, status = decision.get("permit"), None
+        permit, status, state["spent"] = decision.get("permit"), None, False
 
         async def renew() -> None:
             while permit:
                 await asyncio.sleep(1)
-                await self.call("renew", permit=permit, status=status, cost=state.get("cost") if status else None)
+                cost = state.get("cost") if status else None
+                state["spent"] = (await self.call("renew", permit=permit, status=status, cost=cost)).get("spent")
 
         async def settle() -> None:
             nonlocal permit
@@ -74,5 +76,8 @@ class Quota:
             renewing = asyncio.create_task(renew())
         try:
             await self.app(scope, receive, watch)
+        except Exception:
+            status = status or 500
+            raise
         finally:
             await settle()

@@ -52,6 +52,23 @@ fn a_user_has_one_quota_whatever_its_token_and_address() {
 }
 
 #[test]
+fn a_token_that_an_app_may_read_in_another_place_gives_no_new_quota() {
+    let (api, token) = (Api::with(by_user("")), signed(&claims("ann")));
+    assert_eq!(api.status(&bearing(&token)), 200);
+    let lines = [
+        format!("Token {token}"),
+        token.clone(),
+        format!("Bearer x {token}"),
+        format!("Bearer {token} x"),
+        "Basic YTpi".to_owned(),
+    ];
+    assert_eq!(
+        lines.map(|line| api.status(&get("/").header("authorization", line))),
+        [429, 429, 429, 400, 200]
+    );
+}
+
+#[test]
 fn a_token_that_fails_counts_against_the_address_unless_missing_says_otherwise() {
     let forged = |user| bearing(&Issuer::with_secret(b"a guess").token(&claims(user)));
     let api = Api::with(by_user(""));

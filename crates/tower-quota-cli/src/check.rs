@@ -13,10 +13,16 @@ pub(crate) struct Arguments {
     /// Exit with 1 on a warning too
     #[arg(long)]
     strict: bool,
+    /// Hold it to the further rules of `serve`
+    #[arg(long)]
+    serve: bool,
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
     let settings = load::for_check(&arguments.file)?;
+    if arguments.serve {
+        tower_quota_serve::check_settings(&settings)?;
+    }
     let mut text = String::new();
     for policy in &settings.policies {
         match policy.only_blocks() {

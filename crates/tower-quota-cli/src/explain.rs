@@ -40,6 +40,9 @@ pub(crate) struct Arguments {
     /// A value of the app's `Identity` extension, or of a claim in place of a token
     #[arg(long = "identity", value_name = "NAME=VALUE", value_parser = pair)]
     identities: Vec<(String, String)>,
+    /// Match the path as `serve` does, in every form that other routers serve
+    #[arg(long)]
+    serve: bool,
 }
 
 fn target(text: &str) -> Result<Uri, &'static str> {
@@ -81,6 +84,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
     if let Some(token) = token {
         let runtime = tokio::runtime::Builder::new_current_thread().build()?;
         match runtime.block_on(limiter.verify_token(token)) {
+            Ok(()) if request.headers().get_all(AUTHORIZATION).iter().count() > 1 => {
+                writeln!(text, "The first token is valid. A second that differs gets a 400.\n")?
+            }
             Ok(()) => writeln!(text, "The token is valid.\n")?,
             Err(cause) => writeln!(text, "The token's claims are absent, because {cause}.\n")?,
         }
@@ -148,6 +154,11 @@ fn request(arguments: &Arguments, settings: &Settings) -> Result<Request<()>, Er
         .extension(identity)
         .body(())?;
     request.headers_mut().extend(arguments.headers.iter().cloned());
+    if arguments.serve {
+        request
+            .extensions_mut()
+            .insert(tower_quota::PublicPath::new(arguments.path.path()).for_any_router());
+    }
     Ok(request)
 }
 

@@ -88,7 +88,7 @@ impl Builder {
         if !(Duration::from_secs(2)..=Duration::from_secs(86_400)).contains(&permit_timeout) {
             return Err(BuildError::PermitTimeout);
         }
-        limiter.require(fitness::for_everyone)?;
+        limiter.require(fitness::check_settings)?;
         let forward_auth = forwarded.map(|only| ForwardAuth::new(&limiter, only)).transpose()?;
 
         let unbound = |error| BuildError::Listen(address, error);

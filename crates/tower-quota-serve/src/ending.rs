@@ -15,12 +15,11 @@ pub(crate) async fn settle(mut fields: Fields<'_>, permits: &Permits) -> Result<
         (fields.required("permit")?, fields.required("status")?, cost(&mut fields)?);
     let status = if status.is_null() { None } else { Some(status.status()?) };
     fields.end()?;
-    let last_cost = |held: &mut Held| match (held, &cost) {
-        (Held::Streaming(stream), Some(cost)) => stream.raise_to(cost),
+    let mut held = permits.take(number(&permit, permits)?);
+    let raised = match (&mut held, &cost) {
+        (Some(Held::Streaming(stream)), Some(cost)) => stream.raise_to(cost),
         _ => Ok(()),
     };
-    let held = permits.take(number(&permit, permits)?, last_cost)?;
-
     let (is_first, mut headers) = (held.is_some(), HeaderMap::new());
     match (held, status, cost) {
         (Some(Held::Admitted(permit)), Some(status), cost) => {
@@ -35,6 +34,7 @@ pub(crate) async fn settle(mut fields: Fields<'_>, permits: &Permits) -> Result<
         (Some(held), ..) => held.hang_up().await,
         (None, ..) => {}
     }
+    raised?;
     let mut json = format!(r#"{{"settled":{is_first},"headers":"#).into_bytes();
     write_headers(&mut json, &headers);
     json.push(b'}');

@@ -3,7 +3,8 @@
 use tower_quota::{CountBytes, Key, Missing, Policy, Priority, Settings, Source};
 use tower_quota_wire::REQUESTS;
 
-pub(crate) fn for_everyone(settings: &Settings) -> Result<(), String> {
+/// Says why the service would not start with these settings, if it would not.
+pub fn check_settings(settings: &Settings) -> Result<(), String> {
     match settings
         .policies
         .iter()
@@ -71,10 +72,20 @@ fn obstacle(policy: &Policy, settings: &Settings) -> Option<String> {
         Some("has `count_bytes`, and a proxy does not say how long a body is".to_owned())
     } else if unit != REQUESTS && policy.costs.is_empty() {
         needs_ending(&format!("its cost in {unit}, which no `costs` gives"))
-    } else if matches!(policy.missing, None | Some(Missing::Reject)) {
-        let name = policy.key.iter().map(Key::name).find(is_from_app)?;
-        Some(format!("needs the `extension` identity {name:?}, which only an app can give"))
+    } else if policy.is_metered() {
+        needs_ending("`meter`, which bills no 401")
     } else {
-        None
+        // In the key, the address can stand in for it.
+        let key = policy
+            .key
+            .iter()
+            .map(Key::name)
+            .filter(|_| matches!(policy.missing, None | Some(Missing::Reject)));
+        let conditions = policy.conditions().map(|(name, _)| name.as_str());
+        let name = key
+            .chain(conditions)
+            .chain((!policy.plans.is_empty()).then_some("plan"))
+            .find(is_from_app)?;
+        Some(format!("needs the `extension` identity {name:?}, which only an app can give"))
     }
 }

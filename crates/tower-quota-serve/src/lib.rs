@@ -36,6 +36,7 @@ mod server;
 mod stream;
 
 pub use builder::{BuildError, Builder};
+pub use fitness::check_settings;
 pub use server::Server;
 
 /// The OpenAPI document, which is also served at `/v1/openapi.json`.

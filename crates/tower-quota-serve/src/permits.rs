@@ -9,7 +9,6 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 use tower_quota::Permit;
 
-use crate::failure::Failure;
 use crate::stream::Stream;
 
 const MAX_OPEN: usize = 100_000;
@@ -83,15 +82,9 @@ impl Permits {
         Err(obstacle)
     }
 
-    /// Takes a permit out, unless it has ended or `prepare` fails.
-    pub(crate) fn take(
-        &self,
-        number: u64,
-        prepare: impl FnOnce(&mut Held) -> Result<(), Failure>,
-    ) -> Result<Option<Held>, Failure> {
-        let mut table = self.table();
-        table.open.get_mut(&number).map(|(held, _)| prepare(held)).transpose()?;
-        Ok(table.open.remove(&number).map(|(held, _)| held))
+    /// Takes a permit out, unless it has ended.
+    pub(crate) fn take(&self, number: u64) -> Option<Held> {
+        self.table().open.remove(&number).map(|(held, _)| held)
     }
 
     /// Gives a permit its full time again, in the form that `change` gives it. `None` if it has ended.

@@ -54,20 +54,21 @@ impl Stream {
         Self { running, totals, task }
     }
 
-    /// A total never falls, so a call that is repeated or comes late changes nothing.
+    /// A total never falls, so a call that is repeated or comes late changes nothing. A unit that is new is an
+    /// error, but the others still count.
     pub(crate) fn raise_to(&mut self, cost: &Cost) -> Result<(), Failure> {
-        let is_new =
-            |unit: &str| !self.totals.iter().any(|(known, _)| known.eq_ignore_ascii_case(unit));
-        if let Some((unit, _)) = cost.iter().find(|(unit, _)| is_new(unit)) {
-            let fix = "the first running cost has settled this unit; name every unit in it, if only with 0";
-            return Err(Failure::field(format_args!("cost.{unit}"), fix));
-        }
         for (unit, total) in &mut self.totals {
             let growth = cost.get(unit).unwrap_or(0).saturating_sub(*total);
             self.running.add(unit, growth);
             *total += growth;
         }
-        Ok(())
+        let is_new =
+            |unit: &str| !self.totals.iter().any(|(known, _)| known.eq_ignore_ascii_case(unit));
+        let fix =
+            "the first running cost has settled this unit; name every unit in it, if only with 0";
+        cost.iter()
+            .find(|(unit, _)| is_new(unit))
+            .map_or(Ok(()), |(unit, _)| Err(Failure::field(format_args!("cost.{unit}"), fix)))
     }
 
     /// What the caller may still spend, in each unit that has a limit.

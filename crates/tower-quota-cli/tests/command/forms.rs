@@ -105,3 +105,20 @@ fn replay_finds_the_sizes_in_the_log() {
     assert_eq!(under("both", "-", &caddy)["refused"], 1);
     assert_eq!(under("request", "- --field request-bytes=own", &caddy)["refused"], 3);
 }
+
+#[test]
+fn check_and_explain_can_go_by_the_rules_of_serve() {
+    let folder = Folder::new(&format!(
+        "[[exempt]]\npaths = '/{{*rest}}.css'\n{}",
+        one("limit = '1/min'; paths = '/login'")
+    ));
+    says(
+        &folder,
+        &[
+            ("explain p.toml POST /LOGIN", "does not apply"),
+            ("explain p.toml POST /LOGIN --serve", "p: applies"),
+            ("check p.toml", "is valid"),
+        ],
+    );
+    assert!(folder.run("check p.toml --serve").err.contains("literal prefix"));
+}

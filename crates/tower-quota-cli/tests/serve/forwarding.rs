@@ -66,6 +66,8 @@ async fn a_policy_that_a_proxy_cannot_apply_fails_the_start_and_a_reload_unless_
         "limit = '1/hour'; count_statuses = 401",
         "limit = '1/hour'; unit = 'tokens'; cost = 1; mode = 'off'",
         "limit = '1/hour'; key = 'tenant'",
+        "limit = '1/hour'; when.tenant = 'acme'",
+        "limit = '1/hour'; meter = true",
     ] {
         let both = plain.clone() + &policy("unfit", settings);
         let error = forwarding(&both, &[]).await.err().unwrap();

@@ -26,7 +26,7 @@ async fn locks_out_and_bills(language: &str) {
 
     for total in [15, 30] {
         assert_eq!(reply(app.get("/complete")).await.body, "word ".repeat(15));
-        assert_eq!(used("tokens").await, total);
+        eventually("the stream is billed", async || used("tokens").await == total).await;
     }
     let mut abandoned = app.get("/complete").send().await.unwrap();
     abandoned.chunk().await.unwrap();

@@ -55,9 +55,9 @@ async fn a_stream_pays_as_it_runs_and_learns_when_to_stop() {
         service.used("p").await == 100
     })
     .await;
-    service
-        .call("settle", json!({ "permit": permit, "status": 200, "cost": { "tokens": 104 } }))
-        .await;
+    let last = json!({ "permit": permit, "status": 200, "cost": { "tokens": 104, "images": 1 } });
+    assert_eq!(service.try_call("settle", last).await.json()["field"], "cost.images");
+    assert_eq!(renew(json!({})).await.status, 410);
     assert_eq!(service.used("p").await, 104);
 }
 

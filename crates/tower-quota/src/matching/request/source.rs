@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use http::header::{AUTHORIZATION, COOKIE, HOST};
 use http::{HeaderName, HeaderValue};
 use percent_encoding::percent_decode;
+use smallvec::SmallVec;
 
 use super::{Head, View};
 use crate::config::Source;
@@ -14,9 +15,21 @@ use crate::syntax::spelling::{extracted, host};
 pub(crate) type Value<'a> = Cow<'a, [u8]>;
 
 impl<'a> Head<'a> {
+    /// Many apps take a token under any scheme, or with words after it. Such a token must not pass for an absent one
+    /// here, so it counts, and each further word is another token.
     pub(crate) fn bearer_tokens(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         let lines = self.headers.get_all(AUTHORIZATION).into_iter();
-        lines.map(|line| bearer(line.as_bytes().trim_ascii())).filter(|token| !token.is_empty())
+        lines.flat_map(|line| {
+            let (line, mut words) = (line.as_bytes().trim_ascii(), SmallVec::<[_; 2]>::new());
+            let token = bearer(line);
+            if !token.is_empty() && memchr::memchr2(b' ', b'\t', token).is_none() {
+                words.push(token);
+            } else {
+                let all = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+                words.extend(all.skip_while(|word| !looks_like_a_token(word)));
+            }
+            words
+        })
     }
 }
 
@@ -95,6 +108,11 @@ fn each<'a>(values: impl IntoIterator<Item = Value<'a>>, mut visit: impl FnMut(V
     for value in values {
         visit(value);
     }
+}
+
+/// A JWT has three parts, and begins with `{` in Base64.
+fn looks_like_a_token(word: &[u8]) -> bool {
+    word.starts_with(b"e") && word.iter().filter(|&&byte| byte == b'.').count() == 2
 }
 
 /// The token, or nothing for another scheme.
