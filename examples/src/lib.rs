@@ -34,13 +34,15 @@ pub async fn listen_beside(offset: u16) -> Result<TcpListener, Error> {
 
 /// Completes on Ctrl-C, or on the `SIGTERM` that stops a container. A server that then returns from `main`
 /// saves the last moment's spending, which being killed would lose.
-pub async fn stop() {
+pub fn stop() -> impl Future<Output = ()> {
+    // It listens from now on, and not only from its first poll.
     #[cfg(unix)]
-    if let Ok(mut terminate) = signal(SignalKind::terminate()) {
-        return tokio::select! {
-            _ = terminate.recv() => {}
-            _ = tokio::signal::ctrl_c() => {}
-        };
+    let terminate = signal(SignalKind::terminate());
+    async move {
+        #[cfg(unix)]
+        if let Ok(mut terminate) = terminate {
+            return tokio::select! { _ = terminate.recv() => {} _ = tokio::signal::ctrl_c() => {} };
+        }
+        drop(tokio::signal::ctrl_c().await);
     }
-    drop(tokio::signal::ctrl_c().await);
 }
