@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 use std::{env, fs, thread};
 
 use tower_quota_tests::api::{get, one, policy};
@@ -61,7 +61,8 @@ async fn everything_works_behind_twemproxy() {
         .arg("-c")
         .arg(folder.path().join("pool.yml"))
         .args(["-a", "127.0.0.1", "-s", &free_port().to_string()])
-        .stderr(Stdio::null())
+        // Debian's build stops unless the folder of its default log exists.
+        .args(["-o", "/dev/null"])
         .spawn()
         .map(Twemproxy)
         .expect("no nutcracker; run scripts/test");
