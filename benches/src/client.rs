@@ -92,9 +92,10 @@ pub(crate) fn beside_retry(report: &mut Report) -> Result<(), Error> {
     ];
     let rows = tokio::runtime::Runtime::new()?
         .block_on(futures_util::future::try_join_all(policies.map(row)))?;
-    report.table(
+    report.table_with_excerpt(
         "429s / not served / time | Pacer | reqwest-retry, 3 retries | reqwest-retry, 10 retries",
         &rows,
+        |row| !row.contains("algorithm"),
     )
 }
 

@@ -198,7 +198,8 @@ pub(crate) fn beside_exact(report: &mut Report) -> Result<(), Error> {
             ));
         }
     }
-    report.table("Load, limiter | decisions a second | median µs | Redis calls in 100 requests | of the limit admitted", &rows)
+    let head = "Load, limiter | decisions a second | median µs | Redis calls in 100 requests | of the limit admitted";
+    report.table_with_excerpt(head, &rows, |row| row.contains("1 ms away"))
 }
 
 fn one_thread() -> std::io::Result<tokio::runtime::Runtime> {

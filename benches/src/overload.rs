@@ -243,9 +243,13 @@ pub(crate) fn surge(report: &mut Report) -> Result<(), Error> {
             }
         }
     }
-    report.table(
+    report.table_with_excerpt(
         "Service, load, limiter | goodput | p99 | critical served | quiet tenant served",
         &rows,
+        |row| {
+            let shown = ["database, 3 ×", "processor, 3 ×, **", "processor, 3 ×, no"];
+            shown.iter().any(|start| row.starts_with(start))
+        },
     )
 }
 

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use crate::Error;
 
+const PAGE: &str = "performance.md";
+
 pub(crate) struct Report {
     section: &'static str,
     write: bool,
@@ -20,6 +22,20 @@ fn docs(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(name)
 }
 
+/// The line that stands before and after a section's table.
+fn mark(section: &str) -> String {
+    format!("<!-- {section} -->\n")
+}
+
+pub(crate) fn is_in_manual(section: &str) -> bool {
+    fs::read_to_string(docs(PAGE)).is_ok_and(|page| page.contains(&mark(section)))
+}
+
+fn markdown<'a>(head: &str, rows: impl Iterator<Item = &'a String>) -> String {
+    let rule = "--:|".repeat(head.matches(" | ").count());
+    rows.fold(format!("| {head} |\n|---|{rule}\n"), |table, row| table + "| " + row + " |\n")
+}
+
 impl Report {
     pub(crate) fn new(section: &'static str, write: bool) -> Self {
         Self { section, write }
@@ -29,22 +45,26 @@ impl Report {
         self.write
     }
 
-    /// Prints a Markdown table, whose cells are separated by ` | `, and puts it between this
-    /// section's two marks in `performance.md`.
+    /// Prints a Markdown table, whose cells are separated by ` | `.
     pub(crate) fn table(&self, head: &str, rows: &[String]) -> Result<(), Error> {
-        let mut table =
-            format!("| {head} |\n|---|{}\n", "--:|".repeat(head.matches(" | ").count()));
-        rows.iter().try_for_each(|row| writeln!(table, "| {row} |"))?;
-        print!("{table}");
-        if self.write {
-            let (page, mark) = (
-                fs::read_to_string(docs("performance.md"))?,
-                format!("<!-- {} -->\n", self.section),
-            );
+        self.table_with_excerpt(head, rows, |_| true)
+    }
+
+    /// The same. If `performance.md` has this section, it gets only the rows that are `shown`.
+    pub(crate) fn table_with_excerpt(
+        &self,
+        head: &str,
+        rows: &[String],
+        shown: impl Fn(&str) -> bool,
+    ) -> Result<(), Error> {
+        print!("{}", markdown(head, rows.iter()));
+        if self.write && is_in_manual(self.section) {
+            let (page, mark) = (fs::read_to_string(docs(PAGE))?, mark(self.section));
             let [before, _, after] = page.split(&mark).collect::<Vec<_>>()[..] else {
-                return Err(format!("performance.md needs two lines of {mark}").into());
+                return Err(format!("{PAGE} needs two lines of {mark}").into());
             };
-            fs::write(docs("performance.md"), [before, &mark, &table, &mark, after].concat())?;
+            let table = markdown(head, rows.iter().filter(|row| shown(row)));
+            fs::write(docs(PAGE), [before, &mark, &table, &mark, after].concat())?;
         }
         Ok(())
     }

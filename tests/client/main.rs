@@ -4,6 +4,7 @@ mod budget;
 mod credentials;
 mod dialects;
 mod free_routes;
+mod guide;
 mod logging;
 mod network;
 mod pacing;

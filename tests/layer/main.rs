@@ -46,6 +46,7 @@ mod reload;
 mod repeated_values;
 mod shadow;
 mod shares;
+mod snippets;
 mod soak;
 mod sockets;
 mod state;

@@ -4,6 +4,7 @@
 pub mod api;
 pub mod issuer;
 pub mod logs;
+pub mod manual;
 pub mod model;
 pub mod process;
 pub mod proxy;
@@ -38,13 +39,12 @@ macro_rules! snippets {
 
 snippets! {
     readme "README.md"
-    keys "docs/keys.md"
-    limiter "docs/limiter.md"
+    accounts "docs/accounts.md"
+    on_call "docs/on-call.md"
     login "docs/login.md"
     recipes "docs/recipes.md"
     quotas "docs/quotas.md"
     stores "docs/stores.md"
     client "docs/client.md"
-    command "docs/command.md"
     testing "docs/testing.md"
 }

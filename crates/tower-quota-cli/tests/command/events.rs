@@ -169,7 +169,6 @@ fn an_access_line_in_a_collectors_message_is_no_event() {
 
 #[tokio::test]
 async fn what_the_manuals_layer_logs_replays_to_what_the_server_did() {
-    assert!(include_str!("../../../../docs/command.md").contains(include_str!("access_log.rs")));
     let file = "client_ip.trusted_proxies = '127.0.0.1'\n".to_owned()
         + &policy("each", "limit = '3/day'; paths = '/v1/orders'")
         + &policy("failures", "limit = '1/day'; paths = '/fail'; count_statuses = 500")

@@ -1,6 +1,5 @@
 //! The command, run as a user would run it.
 
-#[expect(unreachable_pub, reason = "it is the manual's snippet, word for word")]
 mod access_log;
 mod apache;
 mod callers;

@@ -4,6 +4,7 @@ mod command;
 mod deciding;
 mod forwarding;
 mod guards;
+mod guide;
 mod middlewares;
 mod permits;
 mod programs;

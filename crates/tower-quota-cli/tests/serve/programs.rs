@@ -104,6 +104,15 @@ impl Program {
         Self::start(command.envs(variables.to_vec()), address, &[]).unwrap()
     }
 
+    /// An ASGI app with this source, and a copy of the middleware beside it.
+    pub(crate) fn python(source: &str) -> Self {
+        let (mut command, address) = (installed("python"), free_address());
+        command.args(["-m", "uvicorn", "app:app", "--port", &address.port().to_string()]);
+        let middleware = fs::read_to_string(format!("{EXAMPLES}/python/quota.py")).unwrap();
+        Self::start(&mut command, address, &[("app.py", source), ("quota.py", &middleware)])
+            .unwrap()
+    }
+
     /// With the manual's configuration, in which `edit` may add what a site has of its own.
     pub(crate) fn proxy(
         name: &str,
