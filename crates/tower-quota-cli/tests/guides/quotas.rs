@@ -25,7 +25,7 @@ async fn a_customer_is_warned_invoiced_and_given_more() {
     let app = axum::Router::new().fallback(async || "").layer(limit);
 
     // The command reads the real clock. A billing day far from today keeps the month's end out of the test.
-    let today = jiff::Zoned::now().date();
+    let today = jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date();
     let day = (today.day() as u8 + 14) % 28 + 1;
     let customer = tower_quota::Identity::new().with("tenant", "acme").with_billing_day(day);
     let request = get("/").with(customer);
