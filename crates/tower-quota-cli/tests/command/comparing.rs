@@ -350,3 +350,32 @@ fn diff_says_that_a_rename_drops_orders() {
         assert!(ran.out.contains("grants, overrides and bans"), "{}", ran.out);
     }
 }
+
+#[test]
+fn writing_out_the_schemas_defaults_changes_nothing() {
+    fn fill(file: &mut serde_json::Value, table: &serde_json::Value) {
+        for (name, setting) in table["properties"].as_object().into_iter().flatten() {
+            if let Some(default) = setting.get("default") {
+                file[name] = default.clone();
+            } else if let Some(inner) = file.get_mut(name) {
+                fill(inner, setting);
+            }
+        }
+    }
+    let schema = tower_quota::Settings::schema();
+    let bare = serde_json::json!({
+        "client_ip": { "hops": 1 },
+        "store": { "redis": { "url": "redis://a" } },
+        "policy": { "name": "p", "limit": "5/min", "block_for": ["1min", "1h"] },
+    });
+    let mut full = bare.clone();
+    fill(&mut full, &schema);
+    fill(&mut full["policy"], &schema["definitions"]["policy"]);
+    // These two keep their values, but `diff` would report that the description now states them.
+    let policy = full["policy"].as_object_mut().unwrap();
+    assert_eq!([policy.remove("cost"), policy.remove("unit")], [Some(1.into()), Some("requests".into())]);
+
+    let folder = Folder::new("").with("a.json", bare.to_string()).with("b.json", full.to_string());
+    let ran = folder.run("diff a.json b.json");
+    assert!(ran.out.contains("Nothing changes"), "{}{}", ran.out, ran.err);
+}

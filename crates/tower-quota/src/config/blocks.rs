@@ -12,13 +12,11 @@ const MAX_BLOCKS: usize = 32;
 const DAY: Duration = Duration::from_secs(86_400);
 
 pub(super) const FIRST_BLOCK: Custom<Option<Duration>> = Custom {
-    schema: LATER_BLOCKS.schema,
+    schema: || Filter(Span).schema(None),
     ..Custom::text(|field| Ok(field.filter(Field::duration)?.first().copied()))
 };
-pub(super) const LATER_BLOCKS: Custom<Vec<Duration>> = Custom {
-    schema: || Filter(Span).schema(None),
-    ..Custom::text(|field| Ok(field.filter(Field::duration)?.into_iter().skip(1).collect()))
-};
+pub(super) const LATER_BLOCKS: Custom<Vec<Duration>> =
+    Custom::text(|field| Ok(field.filter(Field::duration)?.into_iter().skip(1).collect()));
 
 impl Policy {
     /// How long a refusal keeps the key refused; no longer than needed by default. Whoever can

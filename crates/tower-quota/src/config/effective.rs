@@ -6,7 +6,8 @@ use tower_quota_core::{Algorithm, Limit, MAX_COUNT, Micros, Period, Rule};
 use tower_quota_wire::{CONCURRENT_REQUESTS, CONTENT_BYTES, REQUESTS};
 
 use super::allowance::Allowance;
-use super::definition::{Mode, Policy};
+use super::definition::Policy;
+use super::mode::Mode;
 use super::key::{Key, PLAN};
 use super::requests::ClientIp;
 use super::settings::Settings;

@@ -39,47 +39,47 @@ settings! {
     #[non_exhaustive]
     #[must_use]
     pub struct Jwt: FileAspect {
-        /// The secret that signs the tokens, of at least 32 bytes.
+        /// The secret that signs the tokens, of at least 32 bytes. A file names the environment variable that holds
+        /// it.
         secret as "secret_env": Option<Secret> = None,
             kind: Optional(LONG_SECRET),
-            about: "The environment variable that holds the secret which signs the tokens.",
             diff: (Tokens, When(|old, new| old.secret != new.secret)),
             builder: [secret(secret: impl Into<Vec<u8>>) = Some(Secret::new(secret))];
 
-        /// A file with a JSON Web Key Set. It is read again every ten seconds while tokens arrive.
+        /// A file with a JSON Web Key Set of RSA, P-256, P-384 or Ed25519 keys. It is read again every ten seconds
+        /// while tokens arrive.
         jwks_file: Option<PathBuf> = None,
             kind: Optional(Custom::text(|field| field.path())),
-            about: "A file with the issuer's JSON Web Key Set.",
             diff: (Tokens, When(|old, new| old.jwks_file != new.jwks_file)),
             builder: [jwks_file(path: impl Into<PathBuf>) = Some(path.into())];
 
-        /// The URL of a JSON Web Key Set. It is fetched again every five minutes while tokens arrive, and
-        /// for an unknown key, but at most every ten seconds.
+        /// The URL of such a key set. Only a private host can have `http://`, and no redirect is followed.
+        ///
+        /// While tokens arrive it is fetched again every five minutes, and for an unknown key or a wrong signature,
+        /// but at most every ten seconds. A request whose key is unknown waits up to two seconds for that. If a
+        /// fetch fails, the old keys stay.
         jwks_url: Option<String> = None,
             kind: Optional(URL),
-            about: "The URL of the issuer's JSON Web Key Set.",
             diff: (Tokens, When(|old, new| old.jwks_url != new.jwks_url)),
             builder: [jwks_url(url: impl Into<String>) = Some(url.into())];
 
         /// A token's `iss` has to be one of these. A key set needs it.
         issuer: Vec<String> = Vec::new(),
             kind: Filter(CLAIMED),
-            about: "What a token's iss has to be. A key set needs it.",
             diff: (Tokens, When(|old, new| takes_fewer(&old.issuer, &new.issuer))),
             builder: [issuer(issuer: impl Into<String>) += issuer.into()];
 
         /// A token's `aud` has to include one of these. A key set needs it.
         audience: Vec<String> = Vec::new(),
             kind: Filter(CLAIMED),
-            about: "What a token's aud has to include. A key set needs it.",
             diff: (Tokens, When(|old, new| takes_fewer(&old.audience, &new.audience))),
             builder: [audience(audience: impl Into<String>) += audience.into()];
 
-        /// The only algorithm that is accepted, such as `PS256`. By default each key has its own: the one that it names,
-        /// or else `HS256` for a secret, `RS256` for an RSA key, and that of its curve for any other.
+        /// The only algorithm that is accepted, such as `PS256`. By default each key has its own: the one that it
+        /// names, or else `HS256` for a secret, `RS256` for an RSA key, and that of its curve for any other. The
+        /// token never chooses.
         algorithm: Option<String> = None,
             kind: Optional(ALGORITHM),
-            about: "The only algorithm that is accepted. By default each key has its own, and a secret HS256.",
             diff: (Tokens, When(|old, new| old.algorithm != new.algorithm)),
             builder: [algorithm(name: impl Into<String>) = Some(name.into())];
     }

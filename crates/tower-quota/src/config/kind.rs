@@ -39,8 +39,12 @@ impl<T: Copy + TryFrom<u64> + TryInto<u64>, M: Display> Kind<T> for Count<M> {
         )
     }
 
-    fn schema(&self, _: Option<&T>) -> Value {
-        json!({ "type": "integer", "minimum": self.0, "maximum": self.1 })
+    fn schema(&self, default: Option<&T>) -> Value {
+        let mut schema = json!({ "type": "integer", "minimum": self.0, "maximum": self.1 });
+        if let Some(Ok(default)) = default.map(|&count| TryInto::<u64>::try_into(count)) {
+            schema["default"] = default.into();
+        }
+        schema
     }
 }
 

@@ -13,7 +13,7 @@ use super::kind::{Count, Custom, Filter, List, Optional, TEXT};
 use super::read_when::WHEN;
 use super::settings::Settings;
 use super::table::{self, Section, settings};
-use super::values::{ABOUT_METHODS, ABOUT_PATHS, HEADER, METHODS, PATHS, RANGE};
+use super::values::{HEADER, METHODS, PATHS, RANGE};
 use super::when;
 use crate::syntax::address;
 
@@ -21,26 +21,27 @@ settings! {
     /// How the client's address is found.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub struct ClientIp: FileAspect {
-        /// The header is read only when the peer is in one of these, from the right, up to the first
-        /// address that is not. Whoever is in them can claim any address.
+        /// The addresses or ranges whose header is believed. It is read from the right, up to the first address
+        /// that is not in them. Whoever is in them can claim any address. In a file, an empty list says that there
+        /// is no proxy.
         trusted_proxies: Vec<IpNet> = Vec::new(),
             kind: List(PROXY),
-            about: "The addresses or ranges whose header is believed. An empty list says that there is no proxy.",
             diff: (Proxies, When(trusts_fewer)),
             builder: [none];
 
-        /// Instead: the client is this many entries from the right. Safe only if the server cannot be
-        /// reached except through the proxies. 0 says that there is no proxy, as `trusted_proxies = []` does in a file.
+        /// In place of `trusted_proxies`: the client is this many entries from the right. It is safe only if the
+        /// server cannot be reached except through the proxies. 0 says that there is no proxy.
         hops: Option<usize> = None,
             kind: Optional(Count(0, 64, "write a number from 1 to 64, or 0 if there is no proxy")),
-            about: "Instead: the client is this many entries from the right.",
             diff: (Proxies, When(|old, new| new.hops < old.hops)),
             builder: [none];
 
-        /// The one header that is read; `x-forwarded-for` by default.
+        /// The one header that is read: `x-forwarded-for` by default, `forwarded`, or one that holds a single
+        /// address. If it has no usable address, the request counts against the nearest proxy, and no exemption by
+        /// address applies.
         header: Option<HeaderName> = None,
             kind: Optional(HEADER),
-            about: "The one header that is read. The default is x-forwarded-for.",
+            default: "x-forwarded-for",
             diff: (Proxies, When(|old, new| old.has_proxy() && old.effective_header() != new.effective_header())),
             builder: [none];
 
@@ -48,7 +49,6 @@ settings! {
         /// rotate through many quotas.
         ipv6_prefix: u8 = 56,
             kind: Count(1, 128, "write a number from 1 to 128"),
-            about: "How much of an IPv6 address makes a caller. The default is 56.",
             diff: (Ipv6Prefix, When(|old, new| new.ipv6_prefix < old.ipv6_prefix)),
             builder: [none];
     }
@@ -58,38 +58,39 @@ settings! {
     /// Requests that skip policies. One has to meet every condition that is not empty.
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub struct Exemption: FileAspect {
-        /// Path patterns. A path with `..`, repeated or trailing slashes or needless escapes is never exempt.
+        /// Path patterns. A path with dot segments, repeated or trailing slashes or needless escapes is never
+        /// exempt.
+        ///
+        /// A suffix such as `/{*rest}.css` does not exempt a path with `;`, or one that axum has routed to a
+        /// parameter, as `/users/7.css` to `/users/{id}`. It lifts no ban everywhere, and no policy that is blocked
+        /// or has `paths` of its own.
         paths: Vec<String> = Vec::new(),
             kind: PATHS,
-            about: ABOUT_PATHS,
             diff: (Exemptions, IfTighter),
             builder: [none];
 
-        /// Methods.
+        /// Methods, such as `OPTIONS`. `GET` covers `HEAD`.
         methods: Vec<Method> = Vec::new(),
             kind: METHODS,
-            about: ABOUT_METHODS,
             diff: (Exemptions, IfTighter),
             builder: [none];
 
-        /// Ranges of client addresses.
+        /// Addresses or ranges of clients.
         ips: Vec<IpNet> = Vec::new(),
             kind: Filter(RANGE),
-            about: "Addresses or ranges of clients.",
             diff: (Exemptions, IfTighter),
             builder: [none];
 
-        /// Conditions that a caller cannot meet at will: on `ip`, on `extension` or `jwt` identities, or a [`Secret`](crate::Secret).
+        /// Conditions that a caller cannot meet at will: on `ip`, on `extension` or `jwt` identities, or with a
+        /// secret. With an `extension` identity, the exemption lifts no policy that has `before_auth`.
         when: when::When = when::When::default(),
             kind: WHEN,
-            about: "Conditions on ip, on identities that callers cannot forge, or with secret_env.",
             diff: (Exemptions, IfTighter),
             builder: [none];
 
-        /// The policies that are skipped; all if empty.
+        /// The policies that are skipped; all by default.
         policies: Vec<String> = Vec::new(),
             kind: Filter(TEXT),
-            about: "The policies that are skipped. The default is all.",
             diff: (Exemptions, IfTighter),
             builder: [none];
     }

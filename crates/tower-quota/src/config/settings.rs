@@ -18,7 +18,7 @@ use super::kind::{Count, Custom, Keyword, Kind, List, Nested, Optional, TEXT};
 use super::redis::{self, RedisConfig};
 use super::requests::{CLIENT_IP, ClientIp, Exemption};
 use super::table::{self, Section, settings};
-use super::values::{ABOUT_FAILURE, DAYS_KEPT, IDENTITIES, ON_FAILURE};
+use super::values::{DAYS_KEPT, IDENTITIES, ON_FAILURE};
 use crate::syntax::word;
 
 const MAX_POLICIES: usize = 1000;
@@ -41,62 +41,58 @@ settings! {
     #[non_exhaustive]
     #[must_use]
     pub struct Settings: FileAspect {
-        /// The policies. Every one that matches a request applies to it.
+        /// The policies, up to 1,000. Every one that matches a request applies to it. All admit it, or none is
+        /// charged.
         policies as "policy": Vec<Policy> = Vec::new(),
             kind: POLICIES,
-            about: "Every policy that matches a request applies to it.",
             diff: (Policies, IfTighter),
             builder: [policy(policy: Policy) += policy];
 
         /// Requests that skip policies.
         exemptions as "exempt": Vec<Exemption> = Vec::new(),
             kind: List(Nested),
-            about: "Requests that skip policies.",
             diff: (Exemptions, IfTighter),
             builder: [exempt(exemption: Exemption) += exemption];
 
-        /// The names for use in keys and conditions. The name `plan` selects from plans.
+        /// The source of each name that keys and conditions use. The name `plan` selects from `plans`.
         identities as "identity": Vec<(String, Source)> = Vec::new(),
             kind: IDENTITIES,
-            about: "The source of each name that keys and conditions use.",
             diff: (Identities, Never),
             builder: [identity(name: impl Into<String>, source: Source) += (name.into(), source)];
 
         /// How bearer tokens are verified, for identities that are read from their claims.
         jwt: Option<Jwt> = None,
             kind: Optional(Nested),
-            about: "How bearer tokens are verified, for identities that are read from their claims.",
             diff: (Tokens, Never),
             builder: [jwt(jwt: Jwt) = Some(jwt)];
 
         /// How the client's address is found; it is the peer's by default.
         client_ip: ClientIp = ClientIp::default(),
             kind: CLIENT_IP,
-            about: "",
             diff: (Proxies, Never),
             builder: [client_ip(client_ip: ClientIp) = client_ip];
 
-        /// The keys kept in memory per policy; a million by default. Past it, the lightest callers'
-        /// spending is forgotten.
+        /// The keys kept in memory for each policy, apart from lifetimes; a million by default. Past it, the
+        /// lightest callers' spending is forgotten.
         max_keys as "store.max_keys": usize = DEFAULT_MAX_KEYS,
             kind: Count(1, 100_000_000, "write a number from 1 to 100,000,000"),
-            about: "The keys kept in memory for each policy.",
             diff: (MaxKeys, Never),
             builder: [max_keys(max_keys: usize) = max_keys];
 
-        /// How long the ledger keeps a day's usage; 400 days by default, and never less than two of a policy's
-        /// periods. Lowering it removes older usage for good.
+        /// How long the ledger keeps a day's usage, such as `7 years`; 400 days by default, and never less than two
+        /// of a policy's periods. Lowering it removes older usage for good.
         keep_usage as "store.keep_usage": Duration = Duration::from_secs(400 * 86_400),
             kind: DAYS_KEPT,
-            about: "How long the ledger keeps the usage of metered policies, such as 7 years. The default is 400d.",
+            default: "400d",
             diff: (Policies, Never),
             builder: [keep_usage(keep_usage: Duration) = keep_usage];
 
-        /// The file in which spending and blocks are saved, so that a restart keeps them. With Redis, it
-        /// is for `local` policies. [`build`](Self::build) opens it, or creates it.
+        /// The file in which spending and blocks are saved, so that a restart keeps them. With Redis, it is for
+        /// `local` policies. `file = false` accepts that a restart forgets them.
+        ///
+        /// [`build`](Self::build) opens it, or creates it.
         file as "store.file": StoreFile = StoreFile::Unset,
             kind: STORE_FILE,
-            about: "The file in which spending is saved, or false to accept that a restart forgets it.",
             diff: (Store, Never),
             builder: [#[cfg(feature = "file")] file(path: impl Into<PathBuf>) = StoreFile::Path(path.into())];
 
@@ -104,28 +100,27 @@ settings! {
         /// memory by default.
         redis as "store.redis": Option<RedisConfig> = None,
             kind: Optional(REDIS),
-            about: "",
             diff: (Store, Never),
             builder: [#[cfg(feature = "redis")] redis(redis: RedisConfig) = Some(redis)];
 
-        /// What decides while Redis is down; by default this process carries on from what it last saw.
+        /// What decides while Redis is down. By default this process carries on from what it last saw (`local`);
+        /// `open` admits, and `closed` answers 503.
         on_failure as "store.redis.on_failure": OnFailure = OnFailure::Local,
             kind: ON_FAILURE,
-            about: ABOUT_FAILURE,
             diff: (Policies, IfTighter),
             builder: [on_failure(on_failure: OnFailure) = on_failure];
 
-        /// The dialects to write; draft 11 by default. With none, clients cannot pace themselves.
+        /// The dialects of the response headers: at most one draft, 11 by default, and `x-ratelimit` if you like.
+        /// With none, clients cannot pace themselves.
         headers: Vec<Dialect> = vec![Dialect::Draft11],
             kind: List(Keyword(Dialect::ALL.map(|one| (one.name(), one)))),
-            about: "The dialects of the response headers. The default is draft-11.",
+            default: "draft-11",
             diff: (Dialects, Never),
             builder: [headers(dialects: impl IntoIterator<Item = Dialect>) = dialects.into_iter().collect()];
 
         /// The `type` of a 429's body; IANA's `quota-exceeded` by default.
         problem_type: String = QUOTA_EXCEEDED.to_owned(),
             kind: URI,
-            about: "The type of a 429's body.",
             diff: (ProblemType, Never),
             builder: [problem_type(uri: impl Into<String>) = uri.into()];
     }

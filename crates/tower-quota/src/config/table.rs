@@ -8,13 +8,14 @@ use super::aspect::Breaks;
 use super::error::{Checked, Place};
 use super::file::field::{Field, Read};
 
-/// Declares a struct of settings. Each field is followed by these columns:
+/// Declares a struct of settings. A field's documentation is also its [`description`] in the schema. The field is
+/// followed by these columns:
 ///
 /// | Column | Gives |
 /// |---|---|
 /// | `as "a.b"` | Its name in the file, if that is not the field's. Two fields may each read a part of one setting |
 /// | `kind` | Its [`Kind`](super::kind::Kind): how it is read, its range, and its type in the schema |
-/// | `about` | Its description in the schema |
+/// | `default` | Its default as a file would write it, for the schema, if the kind cannot tell that from the field |
 /// | `only` | The algorithms that use it, if some do not |
 /// | `diff` | The aspect under which `diff` reports a change, and when that [`Breaks`] clients |
 /// | `builder` | A method that sets it with `=` or adds to it with `+=`, or `none` |
@@ -25,7 +26,7 @@ macro_rules! settings {
             $(#[doc = $doc:literal])*
             $field:ident $(as $in_file:literal)?: $type:ty = $default:expr,
             kind: $kind:expr,
-            about: $about:expr,
+            $(default: $written:literal,)?
             $(only: $only:expr,)?
             diff: ($aspect:ident, $breaks:expr),
             builder: [$($builder:tt)+];
@@ -52,7 +53,8 @@ macro_rules! settings {
                     check: |section, place| Kind::<$type>::check(&$kind, &section.$field, place),
                     is_set: |section| { let default: $type = $default; section.$field != default },
                     schema: || Kind::<$type>::schema(&$kind, Some(&$default)),
-                    about: $about,
+                    written_default: || None$(.or(Some(serde_json::Value::from($written))))?,
+                    doc: &[$($doc),*],
                     only: [$($only,)? (|_| true) as fn(_) -> _][0],
                     aspect: <$aspects>::$aspect,
                     breaks: $breaks,
@@ -104,7 +106,8 @@ pub(crate) struct Row<T: Section> {
     pub(super) check: fn(&T, &Place) -> Checked,
     pub(super) is_set: fn(&T) -> bool,
     pub(super) schema: fn() -> Value,
-    pub(super) about: &'static str,
+    pub(super) written_default: fn() -> Option<Value>,
+    pub(super) doc: &'static [&'static str],
     pub(super) only: fn(Algorithm) -> bool,
     pub(super) aspect: T::Aspect,
     pub(super) breaks: Breaks<T>,
@@ -156,10 +159,12 @@ pub(super) fn check<T: Section>(section: &T, place: &Place) -> Checked {
 
 pub(super) fn schema<T: Section>(required: &[&str]) -> Value {
     let mut schema = object(Map::new(), required);
-    for row in T::ROWS {
+    // Where two fields read one setting, the first describes it.
+    for row in T::ROWS.chunk_by(|one, next| one.name == next.name).map(|rows| &rows[0]) {
         let mut setting = (row.schema)();
-        if !row.about.is_empty() {
-            setting["description"] = row.about.into();
+        setting["description"] = description(row.doc).into();
+        if let Some(default) = (row.written_default)() {
+            setting["default"] = default;
         }
         let (tables, name) = row.name.rsplit_once('.').unwrap_or(("", row.name));
         let table = tables.split_terminator('.').fold(&mut schema, |table, name| {
@@ -175,6 +180,12 @@ pub(super) fn schema<T: Section>(required: &[&str]) -> Value {
     schema
 }
 
+/// A field's documentation without the paragraphs that link to a Rust item, which are of no use in a file.
+fn description(lines: &[&str]) -> String {
+    let paragraphs = lines.split(|line| line.is_empty()).map(|lines| lines.concat().trim().to_owned());
+    paragraphs.filter(|text| !text.contains("[`")).collect::<Vec<_>>().join("\n\n")
+}
+
 pub(super) fn object(properties: Map<String, Value>, required: &[&str]) -> Value {
     let optional = |(name, schema): (String, Value)| match required.contains(&&*name) {
         true => (name, schema),
@@ -186,10 +197,12 @@ pub(super) fn object(properties: Map<String, Value>, required: &[&str]) -> Value
 
 /// `null` stands for the default.
 pub(super) fn or_null(mut schema: Value) -> Value {
-    let (list, choice) = match () {
-        () if schema.get("anyOf").is_some() => ("anyOf", json!({ "type": "null" })),
-        () if schema.get("enum").is_some() => ("enum", Value::Null),
-        () => ("type", "null".into()),
+    let (list, choice) = if schema.get("anyOf").is_some() {
+        ("anyOf", json!({ "type": "null" }))
+    } else if schema.get("enum").is_some() {
+        ("enum", Value::Null)
+    } else {
+        ("type", "null".into())
     };
     match &mut schema[list] {
         Value::Array(choices) => choices.push(choice),

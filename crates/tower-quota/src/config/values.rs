@@ -22,12 +22,6 @@ use crate::syntax::address;
 use crate::syntax::pattern::Pattern;
 use crate::syntax::word::{self, quote};
 
-pub(super) const ABOUT_PATHS: &str = "axum patterns, such as /users/{id} or /v1/{*rest}.";
-pub(super) const ABOUT_METHODS: &str = "Such as POST. GET covers HEAD.";
-pub(super) const ABOUT_WHEN: &str = "Conditions on identities, and address ranges under ip. All of a table must hold, and any one table of a list.";
-pub(super) const ABOUT_FAILURE: &str =
-    "While Redis is down: count in this process, admit, or answer 503.";
-
 /// IANA's registry and `PURGE`. Anything else is taken for a typing error, which would otherwise
 /// turn a policy off in silence.
 pub(super) const KNOWN_METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT TRACE QUERY PURGE ACL \
@@ -128,9 +122,9 @@ impl<T, K: Kind<T>> Kind<Case<T>> for CaseOf<K> {
     fn schema(&self, _: Option<&Case<T>>) -> Value {
         let mut properties = Map::from_iter([(self.name.to_owned(), self.value.schema(None))]);
         for (name, mut schema, about) in [
-            ("paths", PATHS.schema(None), ABOUT_PATHS),
-            ("methods", METHODS.schema(None), ABOUT_METHODS),
-            ("when", WHEN.schema(None), ABOUT_WHEN),
+            ("paths", PATHS.schema(None), "axum's patterns, such as `/users/{id}`."),
+            ("methods", METHODS.schema(None), "Such as `POST`. `GET` covers `HEAD`."),
+            ("when", WHEN.schema(None), "Conditions, as in a policy's `when`."),
         ] {
             schema["description"] = about.into();
             properties.insert(name.to_owned(), schema);

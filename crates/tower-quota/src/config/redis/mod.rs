@@ -20,57 +20,59 @@ use super::table::{self, settings};
 settings! {
     #[derive(PartialEq)]
     pub(super) struct Redis: FileAspect {
+        /// `redis://user:password@host:port/db`, or `rediss://` for TLS.
         url: Option<String> = None,
             kind: Optional(TEXT),
-            about: "redis:// or rediss://",
             diff: (Store, Never),
             builder: [none];
 
+        /// The environment variable that holds the URL.
         url_env: Option<String> = None,
             kind: Optional(VARIABLE),
-            about: "The environment variable that holds the URL.",
             diff: (Store, Never),
             builder: [none];
 
+        /// URLs of some of a cluster's nodes.
         cluster: Option<Vec<String>> = None,
             kind: Optional(URLS),
-            about: "URLs of some of a cluster's nodes.",
             diff: (Store, Never),
             builder: [none];
 
+        /// The environment variable that holds those URLs, separated by commas.
         cluster_env: Option<String> = None,
             kind: Optional(VARIABLE),
-            about: "The environment variable that holds those URLs, separated by commas.",
             diff: (Store, Never),
             builder: [none];
 
+        /// In place of `url`: the sentinels that know the primary.
         sentinel: Option<Sentinel> = None,
             kind: Optional(SENTINEL),
-            about: "",
             diff: (Store, Never),
             builder: [none];
 
+        /// The environment variable that holds the servers' password.
         password_env: Option<String> = None,
             kind: Optional(VARIABLE),
-            about: "The environment variable that holds the servers' password.",
             diff: (Store, Never),
             builder: [none];
 
+        /// Certificates for `rediss://`.
         tls: Option<Tls> = None,
             kind: Optional(Nested),
-            about: "",
             diff: (Store, Never),
             builder: [none];
 
+        /// What every key starts with. Services with the same prefix and policy names share their quotas.
         prefix: Option<String> = None,
             kind: Optional(TEXT),
-            about: "What every key starts with. The default is quota.",
+            default: "quota",
             diff: (Store, Never),
             builder: [none];
 
+        /// How long Redis may stay silent before that is an outage.
         timeout: Option<Duration> = None,
             kind: Optional(Span),
-            about: "How long Redis may stay silent before that is an outage. The default is 100ms.",
+            default: "100ms",
             diff: (Store, Never),
             builder: [none];
     }
@@ -79,39 +81,39 @@ settings! {
 settings! {
     #[derive(PartialEq)]
     pub(super) struct Sentinel: FileAspect {
+        /// The sentinels.
         urls: Option<Vec<String>> = None,
             kind: Optional(URLS),
-            about: "The sentinels.",
             diff: (Store, Never),
             builder: [none];
 
+        /// The environment variable that holds their URLs, separated by commas.
         urls_env: Option<String> = None,
             kind: Optional(VARIABLE),
-            about: "The environment variable that holds their URLs, separated by commas.",
             diff: (Store, Never),
             builder: [none];
 
+        /// Their name for the primary.
         master: Option<String> = None,
             kind: Optional(TEXT),
-            about: "Their name for the primary.",
             diff: (Store, Never),
             builder: [none];
 
+        /// The sentinels' own user.
         username: Option<String> = None,
             kind: Optional(TEXT),
-            about: "The sentinels' own user.",
             diff: (Store, Never),
             builder: [none];
 
+        /// The sentinels' own password.
         password: Option<String> = None,
             kind: Optional(TEXT),
-            about: "The sentinels' own password.",
             diff: (Store, Never),
             builder: [none];
 
+        /// The environment variable that holds that password.
         password_env: Option<String> = None,
             kind: Optional(VARIABLE),
-            about: "The environment variable that holds that password.",
             diff: (Store, Never),
             builder: [none];
     }
@@ -120,27 +122,27 @@ settings! {
 settings! {
     #[derive(PartialEq)]
     pub(super) struct Tls: FileAspect {
+        /// The authorities to trust in place of the system's, as PEM.
         ca_file: Option<PathBuf> = None,
             kind: Optional(PATH),
-            about: "The authorities to trust in place of the system's, as PEM.",
             diff: (Store, Never),
             builder: [none];
 
+        /// The client certificate, as PEM.
         cert_file: Option<PathBuf> = None,
             kind: Optional(PATH),
-            about: "The client certificate, as PEM.",
             diff: (Store, Never),
             builder: [none];
 
+        /// Its private key, as PEM.
         key_file: Option<PathBuf> = None,
             kind: Optional(PATH),
-            about: "Its private key, as PEM.",
             diff: (Store, Never),
             builder: [none];
 
+        /// The name that the servers' certificates have.
         server_name: Option<String> = None,
             kind: Optional(TEXT),
-            about: "The name that the servers' certificates have.",
             diff: (Store, Never),
             builder: [none];
     }
