@@ -352,3 +352,24 @@ fn a_setting_for_billing_or_leases_that_cannot_work_says_why() {
         assert!(error.contains("keep_usage") && error.contains(cause), "{span}: {error}");
     }
 }
+
+#[test]
+fn a_yaml_tag_in_place_of_a_negation_fails_the_load() {
+    let file = |condition| {
+        format!("identity: {{plan: extension}}\npolicy:\n  name: a\n  limit: 1/s\n  when:\n    plan: {condition}\n")
+    };
+    for condition in ["!pro", "!not pro", "!not [pro, team]"] {
+        let error = error(&file(condition), Format::Yaml);
+        assert!(error.starts_with("line 6") && error.contains("tag"), "{error}");
+    }
+    Policies::from_text(&file("!!str 7"), Format::Yaml).unwrap();
+}
+
+#[test]
+fn growing_blocks_in_one_text_are_not_added_up() {
+    let file = |blocks| one(&format!("limit = '1/s'; block_for = '{blocks}'"));
+    for blocks in ["1min 10min 1h", "1min, 10min", "1 hour 1 day"] {
+        assert!(error(&file(blocks), Format::Toml).contains("as a list"), "{blocks}");
+    }
+    assert_eq!(file("1h 30min").parse::<Policies>().unwrap(), file("90min").parse().unwrap());
+}

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use tower_quota_core::parse_duration;
+
 use super::definition::Policy;
 use super::error::{Checked, Place};
-use super::file::field::Field;
+use super::file::field::{Field, Read};
 use super::kind::{Custom, Filter, Kind, Span};
 
 /// Each call to Redis carries the list.
@@ -13,10 +15,27 @@ const DAY: Duration = Duration::from_secs(86_400);
 
 pub(super) const FIRST_BLOCK: Custom<Option<Duration>> = Custom {
     schema: || Filter(Span).schema(None),
-    ..Custom::text(|field| Ok(field.filter(Field::duration)?.first().copied()))
+    ..Custom::text(|field| Ok(field.filter(block)?.first().copied()))
 };
 pub(super) const LATER_BLOCKS: Custom<Vec<Duration>> =
-    Custom::text(|field| Ok(field.filter(Field::duration)?.into_iter().skip(1).collect()));
+    Custom::text(|field| Ok(field.filter(block)?.into_iter().skip(1).collect()));
+
+fn block(field: &Field<'_>) -> Read<Duration> {
+    field.place.require(
+        !field.text().is_ok_and(is_rising_list),
+        "write blocks that grow as a list, like [\"1min\", \"10min\"]",
+    )?;
+    field.duration()
+}
+
+/// Whether it is like `1min 10min`, which would be added up as `1h 30min` is.
+fn is_rising_list(text: &str) -> bool {
+    let unit = text.find(char::is_alphabetic).unwrap_or(text.len());
+    let Some(second) = text[unit..].find(|c: char| c.is_ascii_digit()) else { return false };
+    let (first, rest) = text.split_at(unit + second);
+    let span = |text: &str| parse_duration(&text.replace(',', " "));
+    matches!((span(first), span(rest)), (Ok(first), Ok(rest)) if first <= rest)
+}
 
 impl Policy {
     /// How long a refusal keeps the key refused; no longer than needed by default. Whoever can

@@ -78,6 +78,8 @@ impl Format {
                     // `NO` is a country and `007` an id, not false and 7.
                     strict_booleans: true,
                     leading_zero_numbers_as_strings: true,
+                    // A tag would be dropped, so `!not pro` would mean `pro`, and `!pro` nothing.
+                    reject_unsupported_tags: true,
                     with_snippet: false,
                 };
                 serde_saphyr::with_deserializer_from_str_with_options(text, options, |yaml| {
