@@ -232,3 +232,20 @@ fn unsafe_or_useless_settings_fail_the_load() {
     assert!(absent.unwrap().build().unwrap_err().to_string().contains("absent.json"));
     assert!(!format!("{:?}", by_user("").settings()).contains("thirty-two"));
 }
+
+#[test]
+fn a_claim_that_is_false_does_not_meet_the_condition_true() {
+    let admitted = |rest: &str, admin: &Value| {
+        let api = Api::with(with_secret(&format!("identity.admin = 'jwt:admin'\n{rest}")));
+        api.admitted(&bearing(&signed(&with("admin", admin.clone()))), 3)
+    };
+    let exempt = format!("exempt.when.admin = true\n{}", one("limit = '1/hour'"));
+    let limited = one("limit = '1/hour'; when.admin = false");
+    // A user may be called "false".
+    for (admin, expected) in
+        [(json!(true), 3), (json!(false), 1), (Value::Null, 1), (json!("false"), 3)]
+    {
+        assert_eq!([admitted(&exempt, &admin), admitted(&limited, &admin)], [expected; 2], "{admin}");
+    }
+    assert_eq!(admitted(&one("limit = '1/hour'; when.admin = 'false'"), &json!(false)), 1);
+}

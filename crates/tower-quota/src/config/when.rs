@@ -77,9 +77,9 @@ impl FromIterator<Vec<(String, Condition)>> for When {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Condition {
-    /// It has some value.
+    /// It has some value: `true` in a file. A token's claim that is the JSON value `false` does not meet this.
     Present,
-    /// It has none.
+    /// The opposite of that: `false` in a file.
     Absent,
     /// It has exactly one of these values. For `ip` they are addresses and CIDR ranges.
     OneOf(Vec<String>),

@@ -1,12 +1,22 @@
 //! The claims of a verified token that some identity reads.
 
-/// Each claim's name with one value. A claim that is a list has a pair for each item.
+use std::sync::Arc;
+
 #[derive(Default)]
-pub(crate) struct Claims(Vec<(std::sync::Arc<str>, Box<[u8]>)>);
+pub(crate) struct Claims {
+    /// Each claim's name with one value. A claim that is a list has a pair for each item.
+    pairs: Vec<(Arc<str>, Box<[u8]>)>,
+    /// The names of those that are the JSON value `false`.
+    false_claims: Vec<Arc<str>>,
+}
 
 impl Claims {
     pub(crate) fn values(&self, claim: &str) -> impl Iterator<Item = &[u8]> {
-        self.0.iter().filter(move |(name, _)| **name == *claim).map(|(_, value)| &**value)
+        self.pairs.iter().filter(move |(name, _)| **name == *claim).map(|(_, value)| &**value)
+    }
+
+    pub(crate) fn is_false(&self, claim: &str) -> bool {
+        self.false_claims.iter().any(|name| **name == *claim)
     }
 }
 
@@ -28,7 +38,10 @@ mod reading {
                     None => &[],
                 };
                 let texts = values.iter().filter_map(text);
-                claims.0.extend(texts.map(|text| (Arc::clone(name), text.into_bytes().into())));
+                claims.pairs.extend(texts.map(|text| (Arc::clone(name), text.into_bytes().into())));
+                if matches!(values, [Value::Bool(false)]) {
+                    claims.false_claims.push(Arc::clone(name));
+                }
             }
             claims
         }

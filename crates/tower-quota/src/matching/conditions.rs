@@ -122,15 +122,16 @@ impl Wanted {
         patterns: &Patterns,
         mut visit: impl FnMut(bool),
     ) {
-        if let (Self::OneOf { has_wildcard: true, .. }, Source::Query(_) | Source::Path(_)) =
-            (self, source)
-        {
+        match (self, source) {
             // A pattern such as `+44*` is about the text, which is lost once that is read as a number.
-            request.each_as_sent(source, patterns, |text| {
-                visit(self.is_met_by(text.as_bytes()) || self.is_met_by(&extracted(text)))
-            });
-        } else {
-            request.each_value(name, source, patterns, |value| visit(self.is_met_by(&value)));
+            (Self::OneOf { has_wildcard: true, .. }, Source::Query(_) | Source::Path(_)) => {
+                request.each_as_sent(source, patterns, |text| {
+                    visit(self.is_met_by(text.as_bytes()) || self.is_met_by(&extracted(text)))
+                });
+            }
+            // `admin = true` must not hold for a token that says `"admin": false`.
+            (Self::Any, Source::Jwt(claim)) if request.head.has_false_claim(claim) => visit(false),
+            _ => request.each_value(name, source, patterns, |value| visit(self.is_met_by(&value))),
         }
     }
 

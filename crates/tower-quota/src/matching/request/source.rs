@@ -31,6 +31,10 @@ impl<'a> Head<'a> {
             words
         })
     }
+
+    pub(crate) fn has_false_claim(&self, claim: &str) -> bool {
+        self.claims.is_some_and(|claims| claims.is_false(claim))
+    }
 }
 
 impl View<'_> {
