@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use http::{Request, Response};
 use tower::{ServiceBuilder, ServiceExt};
-use tower_quota::{Format, Policies, RateLimitLayer};
+use tower_quota::{Format, Policies, RateLimitLayer, Settings};
 
 const JSON: &str = r#"{"policy": [{"name": "per-ip", "limit": "1/day"}]}"#;
 
@@ -44,4 +44,12 @@ fn a_file_that_needs_a_feature_loads_or_names_it() {
             Err(error) => assert!(!on && error.to_string().contains(feature), "{error}"),
         }
     }
+}
+
+#[test]
+fn a_check_accepts_a_store_file_only_if_this_build_can_open_one() {
+    let text = r#"{"store": {"file": "quota.db"}, "policy": {"name": "a", "limit": "1/s"}}"#;
+    let error = Settings::check_text(text, Format::Json, |_| None).err();
+    let names_feature = error.map(|error| error.to_string().contains("`file` feature"));
+    assert_eq!(names_feature, if cfg!(feature = "file") { None } else { Some(true) });
 }

@@ -55,6 +55,13 @@ impl Settings {
         self.redis.is_some()
     }
 
+    pub(crate) fn check_file_feature(&self) -> Result<(), ConfigError> {
+        Place::top("store").setting("file").require(
+            self.file.path().is_none() || cfg!(feature = "file"),
+            "this needs the `file` feature of tower-quota",
+        )
+    }
+
     /// Rejects a period of more than a day that only memory would keep, since each restart would reset it.
     pub(crate) fn check_long_periods(self) -> Result<Self, ConfigError> {
         let has_redis = self.has_redis();

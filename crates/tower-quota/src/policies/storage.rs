@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use tower_quota_core::{Clock, MemoryStore, Store};
 
-use crate::config::{ConfigError, Place, Settings};
+#[cfg(any(feature = "file", feature = "redis"))]
+use crate::config::Place;
+use crate::config::{ConfigError, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Role {
     Server,
+    /// A tool that works on running servers' store: see [`Settings::visit`].
     Visitor,
 }
 
@@ -22,26 +25,21 @@ pub(crate) struct Storage {
 
 impl Storage {
     pub(super) fn open(settings: &Settings, role: Role) -> Result<Self, ConfigError> {
-        let store = Place::top("store");
+        settings.check_file_feature()?;
         #[cfg(feature = "redis")]
         if let Some(Err(error)) = settings.redis.as_ref().map(|redis| redis.check_files()) {
-            return Err(store.setting("redis").setting("tls").error(error));
+            return Err(Place::top("store").setting("redis").setting("tls").error(error));
         }
-        let (path, place) = (settings.file.path(), store.setting("file"));
-        place.require(
-            path.is_none() || cfg!(feature = "file"),
-            "this needs the `file` feature of tower-quota",
-        )?;
         Ok(Self {
             role,
             #[cfg(feature = "file")]
-            file: path
+            file: settings.file.path()
                 .map(|path| match role {
                     Role::Server => tower_quota_file::FileStore::open(path),
                     Role::Visitor => tower_quota_file::FileStore::visit(path),
                 })
                 .transpose()
-                .map_err(|error| place.error(error))?,
+                .map_err(|error| Place::top("store").setting("file").error(error))?,
         })
     }
 
@@ -58,8 +56,13 @@ impl Storage {
     pub(crate) fn store(&self, settings: &Settings, clock: &Arc<dyn Clock>) -> Arc<dyn Store> {
         #[cfg(feature = "redis")]
         if let Some(redis) = settings.redis.clone() {
-            let patient = redis.clone().with_timeout(std::time::Duration::from_secs(5));
-            let redis = patient.ok().filter(|_| self.role == Role::Visitor).unwrap_or(redis);
+            // No request is waiting for a visitor, and it may be far from Redis.
+            let redis = match self.role {
+                Role::Server => redis,
+                Role::Visitor => {
+                    redis.clone().with_timeout(std::time::Duration::from_secs(5)).unwrap_or(redis)
+                }
+            };
             let redis = tower_quota_redis::RedisStore::with_local_clock(redis, Arc::clone(clock));
             return Arc::new(tower_quota_core::Tiered::new(
                 Arc::new(redis),

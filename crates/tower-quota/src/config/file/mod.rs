@@ -101,7 +101,8 @@ impl Format {
     }
 }
 
-/// For tools. None of these opens the store file or a certificate, or connects to Redis.
+/// For tools. None of these opens the store file, a key set or a certificate, or connects to Redis. `env` looks up
+/// the variables that settings such as `url_env` name. [`build`](Self::build) makes `Policies` of the result.
 impl Settings {
     /// Reads and validates a policy file, and accepts a period of more than a day with no store file or Redis.
     pub fn read_file(
@@ -111,7 +112,8 @@ impl Settings {
         load_file(path.as_ref(), &read_text(path.as_ref())?, &env, Self::validate)
     }
 
-    /// The same, but like a server it rejects a period of more than a day that only memory would keep.
+    /// The same, but like a server it rejects a period of more than a day that only memory would keep, and
+    /// `store.file` in a build without that feature. This is what `tower-quota check` does.
     pub fn check_file(
         path: impl AsRef<Path>,
         env: impl Fn(&str) -> Option<String>,
@@ -130,7 +132,9 @@ impl Settings {
 
     /// The same for settings that were made in code.
     pub fn check(self) -> Result<Self, ConfigError> {
-        self.validate()?.check_long_periods()
+        let settings = self.validate()?;
+        settings.check_file_feature()?;
+        settings.check_long_periods()
     }
 }
 
