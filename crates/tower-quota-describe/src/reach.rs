@@ -31,8 +31,9 @@ fn pattern_covers(wide: &str, narrow: &str) -> bool {
 }
 
 /// An empty list stands for all.
-pub(crate) fn all_within<T>(wide: &[T], narrow: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
+pub(crate) fn all_within<T: PartialEq>(wide: &[T], narrow: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
     wide.is_empty()
+        || wide == narrow
         || !narrow.is_empty()
             && narrow.iter().all(|narrow| wide.iter().any(|wide| covers(wide, narrow)))
 }
@@ -89,24 +90,24 @@ pub(crate) fn prefixes_cover(wide: (&Policy, &Settings), narrow: (&Policy, &Sett
     wide.0 <= narrow.0 && wide.1 <= narrow.1
 }
 
-pub(crate) fn exempts_all_of(exemption: &Exemption, policy: &Policy) -> bool {
+pub(crate) fn exempts_all_of(exemption: &Exemption, policy: &Policy, settings: &Settings) -> bool {
     let paths: Vec<_> =
         exemption.paths.iter().filter(|path| !Exemption::is_by_suffix(path)).cloned().collect();
     exemption.ips.is_empty()
         && paths.is_empty() == exemption.paths.is_empty()
         && when_covers(&exemption.when, &policy.when)
-        && exemption.names(&policy.name)
+        && exemption.lifts(policy, settings)
         && routes_cover((&paths, &exemption.methods), (&policy.paths, &policy.methods))
 }
 
-pub(crate) fn exemption_covers(wide: &Exemption, narrow: &Exemption) -> bool {
-    // One that goes by a suffix lifts less than one that names the same file.
-    let lifts = |wide: &String, narrow: &String| {
-        pattern_covers(wide, narrow)
-            && (Exemption::is_by_suffix(narrow) || !Exemption::is_by_suffix(wide))
-    };
-    all_within(&wide.paths, &narrow.paths, lifts)
-        && routes_cover((&[], &wide.methods), (&[], &narrow.methods))
+/// An exemption that goes by a suffix lifts less than one that names the same file.
+pub(crate) fn exempt_path_covers(wide: &str, narrow: &str) -> bool {
+    pattern_covers(wide, narrow)
+        && (Exemption::is_by_suffix(narrow) || !Exemption::is_by_suffix(wide))
+}
+
+pub(crate) fn exemption_covers_but_for_paths(wide: &Exemption, narrow: &Exemption) -> bool {
+    routes_cover((&[], &wide.methods), (&[], &narrow.methods))
         && when_covers(&wide.when, &narrow.when)
         && all_within(&wide.ips, &narrow.ips, |wide, narrow| wide.contains(narrow))
         && all_within(&wide.policies, &narrow.policies, |wide, narrow| {

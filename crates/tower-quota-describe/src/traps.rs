@@ -90,7 +90,7 @@ fn chosen_plan(policy: &Policy, settings: &Settings) -> Option<String> {
 
 fn unreachable(policy: &Policy, settings: &Settings) -> Option<String> {
     if policy.key != [Key::Manual]
-        && settings.exemptions.iter().any(|exemption| exempts_all_of(exemption, policy))
+        && settings.exemptions.iter().any(|exemption| exempts_all_of(exemption, policy, settings))
     {
         return Some(
             "it can never refuse, because an exemption covers all of its requests".to_owned(),

@@ -379,3 +379,27 @@ fn writing_out_the_schemas_defaults_changes_nothing() {
     let ran = folder.run("diff a.json b.json");
     assert!(ran.out.contains("Nothing changes"), "{}{}", ran.out, ran.err);
 }
+
+#[test]
+fn a_new_source_of_the_address_or_of_an_identity_breaks_unless_nobody_can_lose_by_it() {
+    let by_key = "identity.k = 'header:x-key'";
+    for (old, new, code) in [
+        ("client_ip.trusted_proxies = []", "client_ip.trusted_proxies = '10.0.0.0/8'", 0),
+        ("client_ip.trusted_proxies = []", "", 1),
+        ("client_ip.trusted_proxies = '10.0.0.0/8'", "client_ip.hops = 1", 1),
+        ("client_ip.hops = 1", "client_ip.trusted_proxies = '10.0.0.0/8'", 1),
+        (
+            "client_ip.trusted_proxies = '10.0.0.0/8'",
+            "client_ip.trusted_proxies = ['10.0.0.0/9', '10.128.0.0/9']",
+            0,
+        ),
+        ("identity.unused = 'bearer'", "identity.unused = 'host'", 0),
+    ] {
+        let file = |top| format!("{by_key}\n{top}\n{}", one("limit = '5/min'; key = 'k'"));
+        let ran = Folder::new(&file(old)).with("new.toml", file(new)).run("diff p.toml new.toml");
+        assert_eq!(ran.code, code, "{old} to {new}: {}{}", ran.out, ran.err);
+    }
+    let old = format!("{by_key}\n{}", one("limit = '5/min'; key = 'k'"));
+    let folder = Folder::new(&old).with("new.toml", old.replace("x-key", "x-api-key"));
+    assert!(folder.run("diff p.toml new.toml").out.contains("breaking: the source of k"));
+}

@@ -4,13 +4,13 @@
 //! The tables of settings give each setting an aspect, and say when it breaks. The matches here put each aspect
 //! into words, and work out whether it has become tighter.
 
+mod exemptions;
 mod policy;
 
 use tower_quota::internal::FileAspect;
-use tower_quota::{Allowance, ClientIp, Exemption, Mode, Policy, Settings};
+use tower_quota::{Allowance, ClientIp, Mode, Policy, Settings};
 
-use crate::reach::exemptions_may_overlap;
-use crate::reach::{exemption_covers, policy_covers};
+use crate::reach::policy_covers;
 use crate::text::{list, number, printable};
 use crate::{resets, words};
 
@@ -48,17 +48,8 @@ pub fn changes(old: &Settings, new: &Settings) -> Vec<Change> {
         };
         match aspect {
             FileAspect::Policies => compare_policies(&mut changes, old, new),
-            FileAspect::Exemptions => compare_exemptions(&mut changes, old, new),
-            FileAspect::Identities => {
-                for (name, _) in
-                    new.identities.iter().filter(|(name, _)| old.source(name).is_some())
-                {
-                    let source = |file: &Settings| {
-                        file.source(name).map(ToString::to_string).unwrap_or_default()
-                    };
-                    compare(&format!("the source of {name}"), &source);
-                }
-            }
+            FileAspect::Exemptions => exemptions::compare(&mut changes, old, new),
+            FileAspect::Identities => compare_identities(&mut changes, old, new),
             FileAspect::Tokens => {
                 // Adding or dropping [jwt] shows in the identities and the policies that go with it.
                 if let (Some(before), Some(after)) = (&old.jwt, &new.jwt) {
@@ -101,7 +92,8 @@ pub fn changes(old: &Settings, new: &Settings) -> Vec<Change> {
     changes.0
 }
 
-/// With only the blocked callers of a policy that is off, without shadow policies, without a prefix that only repeats the file's, and with plans in lower case.
+/// The settings without what no client can notice: shadow policies, all of a policy that is off but its blocked
+/// callers, a prefix that only repeats the file's, and the letter case of plans.
 fn as_clients_see_it(settings: &Settings) -> Settings {
     let mut settings = settings.clone();
     settings.policies.retain_mut(|policy| {
@@ -183,68 +175,17 @@ fn compare_policies(changes: &mut Changes, old: &Settings, new: &Settings) {
     }
 }
 
-fn compare_exemptions(changes: &mut Changes, old: &Settings, new: &Settings) {
-    for (from, to, is_tighter, verb) in
-        [(old, new, true, "are no longer"), (new, old, false, "become")]
-    {
-        let is_kept =
-            |narrow: &Exemption| to.exemptions.iter().any(|wide| exemption_covers(wide, narrow));
-        for whole in from.exemptions.iter().filter(|whole| !is_kept(whole)) {
-            let mut exemption = whole.clone();
-            let mut lost = std::mem::take(&mut exemption.paths);
-            lost.retain(|path| {
-                exemption.paths = vec![path.clone()];
-                !is_kept(&exemption)
-            });
-            exemption.paths = lost;
-            if exemption.paths.is_empty() && !whole.paths.is_empty() {
-                continue;
-            }
-            let is_partly_kept =
-                to.exemptions.iter().any(|other| exemptions_may_overlap(&exemption, other));
-            let except = if is_partly_kept { ", except those that both files exempt" } else { "" };
-            let some = if exemption.ips.is_empty() { "" } else { " from some addresses" };
-            let requests = words::requests(&exemption.methods, &exemption.paths, printable);
-            let when = words::provided(&exemption.when, printable);
-            changes.add(
-                FileAspect::Exemptions.breaks(old, new, is_tighter),
-                &format!("{requests}{some}{when} {verb} exempt{except}"),
-            );
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use tower_quota::Format;
-
-    use super::*;
-
-    #[test]
-    fn a_narrowed_exemption_names_only_what_it_loses() {
-        let file = |exempt: &str| {
-            let text =
-                format!(r#"{{"policy": [{{"name": "p", "limit": "1/s"}}], "exempt": [{exempt}]}}"#);
-            Settings::check_text(&text, Format::Json, |_| None).unwrap()
-        };
-        let old = file(r#"{"paths": ["/a", "/b"]}"#);
-        for (new, expected) in [
-            (r#"{"paths": "/a"}"#, &["all requests to /b are no longer exempt"][..]),
-            (r#"{"paths": "/a"}, {"paths": "/b"}"#, &[]),
-            (
-                r#"{"paths": "/{any}", "methods": "POST"}"#,
-                &[
-                    "all requests to /a or /b are no longer exempt, except those that both files exempt",
-                    "POST requests to /{any} become exempt, except those that both files exempt",
-                ],
-            ),
-            (
-                r#"{"paths": "/a"}, {"paths": "/b", "methods": "POST"}"#,
-                &["all requests to /b are no longer exempt, except those that both files exempt"],
-            ),
-        ] {
-            let texts: Vec<_> = changes(&old, &file(new)).into_iter().map(|one| one.text).collect();
-            assert_eq!(texts, expected);
-        }
+/// A client that goes on sending an identity in the old place has none, and so may be refused or share an address's quota.
+fn compare_identities(changes: &mut Changes, old: &Settings, new: &Settings) {
+    let in_exemptions = new.exemptions.iter().flat_map(|exemption| exemption.when.conditions());
+    let names = new.policies.iter().flat_map(Policy::names).chain(in_exemptions.map(|(name, _)| &**name));
+    let in_use: Vec<_> = names.filter_map(|name| new.source(name)).collect();
+    for (name, after) in &new.identities {
+        let Some(before) = old.source(name) else { continue };
+        changes.compare(
+            &format!("the source of {name}"),
+            [before, after].map(ToString::to_string),
+            FileAspect::Identities.breaks(old, new, in_use.iter().any(|&used| std::ptr::eq(used, after))),
+        );
     }
 }

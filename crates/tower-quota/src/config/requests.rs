@@ -33,7 +33,7 @@ settings! {
         /// server cannot be reached except through the proxies. 0 says that there is no proxy.
         hops: Option<usize> = None,
             kind: Optional(Count(0, 64, "write a number from 1 to 64, or 0 if there is no proxy")),
-            diff: (Proxies, When(|old, new| new.hops < old.hops)),
+            diff: (Proxies, When(reads_fewer_hops)),
             builder: [none];
 
         /// The one header that is read: `x-forwarded-for` by default, `forwarded`, or one that holds a single
@@ -56,7 +56,7 @@ settings! {
 
 settings! {
     /// Requests that skip policies. One has to meet every condition that is not empty.
-    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Exemption: FileAspect {
         /// Path patterns. A path with dot segments, repeated or trailing slashes or needless escapes is never
         /// exempt.
@@ -119,10 +119,17 @@ const PROXY: Custom<IpNet> = Custom {
     ..RANGE
 };
 
-/// The clients behind a proxy that is no longer trusted share its quota.
+/// The clients behind a proxy that is no longer trusted share its quota. That includes any move to `hops`, since a
+/// file does not say how many proxies a request passes.
 fn trusts_fewer(old: &ClientIp, new: &ClientIp) -> bool {
-    let is_trusted = |proxy: &IpNet| new.trusted_proxies.iter().any(|range| range.contains(proxy));
-    !old.trusted_proxies.iter().all(is_trusted)
+    let trusted = IpNet::aggregate(&new.trusted_proxies);
+    !old.trusted_proxies.iter().all(|proxy| trusted.iter().any(|range| range.contains(proxy)))
+}
+
+/// Any move from `hops` to `trusted_proxies` counts, since those may leave a proxy out. With no proxy before, there
+/// is none to leave out.
+fn reads_fewer_hops(old: &ClientIp, new: &ClientIp) -> bool {
+    new.hops < old.hops && (old.has_proxy() || !new.has_proxy())
 }
 
 impl ClientIp {

@@ -19,7 +19,7 @@ pub(super) const SECRET: Custom<Secret> = Custom::text(|field| {
 });
 
 /// A shared secret. `Debug` shows only the name of its variable.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Secret {
     pub(crate) bytes: Vec<u8>,
     variable: Option<String>,

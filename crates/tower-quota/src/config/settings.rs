@@ -57,7 +57,7 @@ settings! {
         /// The source of each name that keys and conditions use. The name `plan` selects from `plans`.
         identities as "identity": Vec<(String, Source)> = Vec::new(),
             kind: IDENTITIES,
-            diff: (Identities, Never),
+            diff: (Identities, IfTighter),
             builder: [identity(name: impl Into<String>, source: Source) += (name.into(), source)];
 
         /// How bearer tokens are verified, for identities that are read from their claims.

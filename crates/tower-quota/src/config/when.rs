@@ -15,7 +15,7 @@ use crate::syntax::address;
 ///
 /// let paging = When::new("page", Condition::Present).or("after", Condition::Present);
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct When(Vec<Vec<(String, Condition)>>);
 
@@ -74,7 +74,7 @@ impl FromIterator<Vec<(String, Condition)>> for When {
 }
 
 /// What an identity, or the address, has to be.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Condition {
     /// It has some value: `true` in a file. A token's claim that is the JSON value `false` does not meet this.
@@ -129,7 +129,7 @@ impl std::ops::Not for Condition {
 }
 
 /// Text in which `*` matches any run of characters, such as `*.example.com`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Wildcard(pub(crate) Vec<String>);
 
 impl Wildcard {
