@@ -15,6 +15,7 @@
 #![forbid(unsafe_code)]
 
 mod diff;
+mod headers;
 mod openapi;
 mod page;
 mod policy;

@@ -47,36 +47,33 @@ pub(crate) fn of(
     let is_recounted = old.effective_algorithm() != new.effective_algorithm()
         && !old.limits().all(|limit| is_fixed(&limit));
 
+    let is_same_store = is_same_store((old, old_file), (new, new_file));
     let everyone = || "every caller".to_owned();
-    let (whose, why) = match () {
-        () if !old.name.eq_ignore_ascii_case(&new.name) => (everyone(), "the name changes"),
-        () if has_other_key => (everyone(), "the key changes"),
-        () if !is_same_store((old, old_file), (new, new_file)) => {
-            (everyone(), "it moves to another store")
-        }
-        () if is_recounted && kept.is_empty() => (everyone(), "the algorithm changes"),
-        () if is_recounted => {
-            (format!("callers whose period is not {}", list(kept, "or")), "the algorithm changes")
-        }
-        () if differs(None, None) => {
-            ("callers with the policy's own limit".to_owned(), "the period changes")
-        }
-        () if !plans.is_empty() => {
-            (format!("callers on the plan {}", list(plans, "or")), "the period changes")
-        }
-        () if overrides > 0 => (
-            format!("the callers of {}", counted(overrides as u64, "override")),
-            "the period changes",
-        ),
-        () if prefixes[0] != prefixes[1] && new.key.iter().any(by_address) => {
-            ("callers who are keyed by address".to_owned(), "a prefix changes")
-        }
-        () => return None,
+    let (whose, why) = if !old.name.eq_ignore_ascii_case(&new.name) {
+        (everyone(), "the name changes")
+    } else if has_other_key {
+        (everyone(), "the key changes")
+    } else if !is_same_store {
+        (everyone(), "it moves to another store")
+    } else if is_recounted && kept.is_empty() {
+        (everyone(), "the algorithm changes")
+    } else if is_recounted {
+        (format!("callers whose period is not {}", list(kept, "or")), "the algorithm changes")
+    } else if differs(None, None) {
+        ("callers with the policy's own limit".to_owned(), "the period changes")
+    } else if !plans.is_empty() {
+        (format!("callers on the plan {}", list(plans, "or")), "the period changes")
+    } else if overrides > 0 {
+        (format!("the callers of {}", counted(overrides as u64, "override")), "the period changes")
+    } else if prefixes[0] != prefixes[1] && new.key.iter().any(by_address) {
+        ("callers who are keyed by address".to_owned(), "a prefix changes")
+    } else {
+        return None;
     };
     let is_rate = old.limit.period() != Period::AtOnce;
     let has_store = old_file.redis.is_some() || old_file.file.path().is_some();
     let is_renamed = !old.name.eq_ignore_ascii_case(&new.name) || has_other_key;
-    let loses_orders = is_renamed || has_store && !is_same_store((old, old_file), (new, new_file));
+    let loses_orders = is_renamed || has_store && !is_same_store;
     let usage = if old.is_metered() && (is_renamed || !is_same_ledger(old_file, new_file)) {
         "; its usage so far can then be exported only with the old file"
     } else {

@@ -9,7 +9,7 @@ use crate::reach::{exempts_all_of, is_slower, policy_covers, prefixes_cover, sec
 
 /// A sentence for each valid setting that probably does not do what was meant.
 pub fn warnings(settings: &Settings) -> Vec<String> {
-    let checks = [chosen_key, chosen_plan, unreachable, forgotten, nameless, blocks_all];
+    let checks = [chosen_key, chosen_plan, unreachable, kept_only_in_memory, unlabelled, blocks_all];
     let about = |policy: &Policy| {
         checks
             .iter()
@@ -181,25 +181,25 @@ fn hides(strict: &Policy, lax: &Policy, settings: &Settings) -> bool {
         })
 }
 
-fn nameless(policy: &Policy, settings: &Settings) -> Option<String> {
-    let is_nameless = policy.label.is_empty()
+fn unlabelled(policy: &Policy, settings: &Settings) -> Option<String> {
+    let lacks_label = policy.label.is_empty()
         && policy.key != [Key::Global]
         && (policy.is_metered() || !policy.thresholds.is_empty());
     let is_app_given = |part: &&Key| **part == Key::Manual || is_vouched_for(part, settings);
-    let part = policy.key.iter().find(is_app_given).filter(|_| is_nameless)?;
+    let part = policy.key.iter().find(is_app_given).filter(|_| lacks_label)?;
     Some(format!(
         "its exports and events show each caller only as a fingerprint; if the value is safe to keep, add label = {:?}",
         part.name()
     ))
 }
 
-fn forgotten(policy: &Policy, settings: &Settings) -> Option<String> {
+fn kept_only_in_memory(policy: &Policy, settings: &Settings) -> Option<String> {
     let is_unchosen = settings.file == StoreFile::Unset;
     let long = policy.limits().find(|limit| is_unchosen && seconds(limit) >= 86_400)?;
-    let fix = if settings.redis.is_none() {
-        "add `store.file` or [store.redis]"
-    } else {
-        policy.local.then_some("drop `local`")?
+    let fix = match settings.redis {
+        None => "add `store.file` or [store.redis]",
+        Some(_) if policy.local => "drop `local`",
+        Some(_) => return None,
     };
     Some(format!(
         "{long} is counted in memory, so each restart forgets it and each instance grants all of it; {fix}"
