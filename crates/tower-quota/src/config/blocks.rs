@@ -7,18 +7,18 @@ use tower_quota_core::parse_duration;
 use super::definition::Policy;
 use super::error::{Checked, Place};
 use super::file::field::{Field, Read};
-use super::kind::{Custom, Filter, Kind, Span};
+use super::kind::{Custom, NonEmpty, Kind, Span};
 
 /// Each call to Redis carries the list.
 const MAX_BLOCKS: usize = 32;
 const DAY: Duration = Duration::from_secs(86_400);
 
 pub(super) const FIRST_BLOCK: Custom<Option<Duration>> = Custom {
-    schema: || Filter(Span).schema(None),
-    ..Custom::text(|field| Ok(field.filter(block)?.first().copied()))
+    schema: || NonEmpty(Span).schema(None),
+    ..Custom::text(|field| Ok(field.non_empty_list(block)?.first().copied()))
 };
 pub(super) const LATER_BLOCKS: Custom<Vec<Duration>> =
-    Custom::text(|field| Ok(field.filter(block)?.into_iter().skip(1).collect()));
+    Custom::text(|field| Ok(field.non_empty_list(block)?.into_iter().skip(1).collect()));
 
 fn block(field: &Field<'_>) -> Read<Duration> {
     field.place.require(

@@ -8,7 +8,6 @@ use super::allowance::Allowance;
 use super::definition::Policy;
 use super::error::{Checked, Place};
 use super::key::Key;
-use super::validate_policy::forbid;
 use crate::syntax::bytes::as_count;
 
 /// Whose bodies a policy counts the bytes of.
@@ -63,18 +62,16 @@ pub(super) fn read_amount<T, E: Display>(
 
 pub(super) fn check_bytes(policy: &Policy, place: &Place) -> Checked {
     let Some(counted) = policy.count_bytes else { return Ok(()) };
-    forbid(
+    place.forbid(
         &[
             ("unit", policy.unit.is_some()),
             ("cost", policy.cost.is_some()),
             ("costs", !policy.costs.is_empty()),
         ],
-        place,
         "under `count_bytes` a request costs its bytes; drop this setting",
     )?;
-    forbid(
+    place.forbid(
         &[("count_statuses", counted.has_request() && !policy.count_statuses.is_empty())],
-        place,
         "an upload is charged as it arrives, before there is a status; drop this setting, or count only the response",
     )?;
     let place = place.setting("count_bytes");

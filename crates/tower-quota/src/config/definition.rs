@@ -15,7 +15,7 @@ use super::bytes::CountBytes;
 use super::case::Case;
 use super::key::{Key, Missing};
 use super::kind::{
-    Capacity, Count, Custom, Filter, Flag, Keyword, List, NAME, Optional, Span, TEXT,
+    Capacity, Count, Custom, NonEmpty, Flag, Keyword, List, NAME, Optional, Span, TEXT,
 };
 use super::read_when::WHEN;
 use super::mode::Mode;
@@ -234,7 +234,7 @@ settings! {
         ///
         /// If only charges in flight stand in a request's way, it waits up to `max_wait` for their refunds.
         count_statuses: Vec<RangeInclusive<u16>> = Vec::new(),
-            kind: Filter(STATUSES),
+            kind: NonEmpty(STATUSES),
             only: is_rate,
             diff: (Terms, IfTighter),
             builder: [count_statuses(statuses: impl IntoIterator<Item = RangeInclusive<u16>>) = statuses.into_iter().collect()];
@@ -286,7 +286,7 @@ settings! {
         /// The parts of the key that the store may keep in the clear, to list callers by; none by
         /// default. Any other part is shown as a fingerprint.
         label: Vec<Key> = Vec::new(),
-            kind: Filter(KEY),
+            kind: NonEmpty(KEY),
             diff: (Bookkeeping, Never),
             builder: [label(parts: impl IntoIterator<Item = impl Into<Key>>) = parts.into_iter().map(Into::into).collect()];
 
@@ -294,7 +294,7 @@ settings! {
         ///
         /// See [`Event`](crate::Event).
         thresholds: Vec<u16> = Vec::new(),
-            kind: Filter(PERCENT),
+            kind: NonEmpty(PERCENT),
             diff: (Bookkeeping, Never),
             builder: [thresholds(percents: impl IntoIterator<Item = u16>) = percents.into_iter().collect()];
 

@@ -63,10 +63,10 @@ impl Policy {
         let queues =
             matches!(self.effective_algorithm(), Algorithm::LeakyBucket | Algorithm::Adaptive)
                 || self.waits_for_refunds();
-        self.max_wait.unwrap_or(Duration::from_secs(queues.into()))
+        self.max_wait.unwrap_or(if queues { Duration::from_secs(1) } else { Duration::ZERO })
     }
 
-    /// Whether its queue is for requests that only charges in flight stand in the way of.
+    /// Whether a request waits if refunds of the charges in flight could still make room for it.
     pub(crate) fn waits_for_refunds(&self) -> bool {
         !self.count_statuses.is_empty() && self.effective_algorithm() != Algorithm::LeakyBucket
     }
@@ -138,36 +138,34 @@ impl Policy {
 
     /// The same for a caller whose own limit may be another.
     pub(crate) fn detail_under(&self, is_lifetime: bool) -> &str {
-        self.detail.as_deref().unwrap_or(match self.is_concurrency() {
-            _ if is_lifetime => {
-                "The quota is spent, and does not renew. Sending the request again will not help."
-            }
-            _ if self.is_adaptive() => {
-                "The service is overloaded. Send the request again after the time in Retry-After."
-            }
-            _ if self.only_blocks() => {
-                "This request is not allowed. Sending it again will not help."
-            }
-            true => "Too many requests are in progress. Send this one again when one has finished.",
-            false => "The quota is spent. Send the request again after the time in Retry-After.",
+        self.detail.as_deref().unwrap_or(if is_lifetime {
+            "The quota is spent, and does not renew. Sending the request again will not help."
+        } else if self.is_adaptive() {
+            "The service is overloaded. Send the request again after the time in Retry-After."
+        } else if self.only_blocks() {
+            "This request is not allowed. Sending it again will not help."
+        } else if self.is_concurrency() {
+            "Too many requests are in progress. Send this one again when one has finished."
+        } else {
+            "The quota is spent. Send the request again after the time in Retry-After."
         })
     }
 
     /// The most that an idle caller with `limit` can spend at once.
     pub fn capacity(&self, limit: &Limit) -> u64 {
-        self.sizing().capacity(limit)
+        self.rule_for_capacity().capacity(limit)
     }
 
     /// How much of that a leaky bucket lets through with no delay.
     pub fn leaky_burst(&self, limit: &Limit) -> u64 {
-        self.sizing().at_once(limit)
+        self.rule_for_capacity().at_once(limit)
     }
 
-    /// As much of its rule as a capacity depends on.
-    fn sizing(&self) -> Rule {
+    /// A rule with only the settings that a capacity depends on.
+    fn rule_for_capacity(&self) -> Rule {
         let mut rule = Rule::new("", self.effective_algorithm());
-        (rule.max_wait, rule.passes_burst) =
-            (self.effective_max_wait().into(), self.passes_burst());
+        rule.max_wait = self.effective_max_wait().into();
+        rule.passes_burst = self.passes_burst();
         rule
     }
 

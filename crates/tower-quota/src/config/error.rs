@@ -69,8 +69,16 @@ impl Place {
         &self,
         holds: bool,
         message: impl fmt::Display,
-    ) -> Result<(), ConfigError> {
+    ) -> Checked {
         if holds { Ok(()) } else { Err(self.error(message)) }
+    }
+
+    /// Fails with `message` at the first of this table's `settings` that is paired with true.
+    pub(crate) fn forbid(&self, settings: &[(&str, bool)], message: impl fmt::Display) -> Checked {
+        match settings.iter().find(|(_, is_forbidden)| *is_forbidden) {
+            Some((setting, _)) => Err(self.setting(setting).error(message)),
+            None => Ok(()),
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use super::aspect::Breaks::When;
 use super::aspect::FileAspect;
 use super::error::{Checked, Place};
 use super::key::Source;
-use super::kind::{Custom, Filter, Optional, TEXT};
+use super::kind::{Custom, NonEmpty, Optional, TEXT};
 use super::secret::{SECRET, Secret};
 use super::settings::Settings;
 use super::table::{Section, settings};
@@ -65,13 +65,13 @@ settings! {
 
         /// A token's `iss` has to be one of these. A key set needs it.
         issuer: Vec<String> = Vec::new(),
-            kind: Filter(CLAIMED),
+            kind: NonEmpty(CLAIMED),
             diff: (Tokens, When(|old, new| takes_fewer(&old.issuer, &new.issuer))),
             builder: [issuer(issuer: impl Into<String>) += issuer.into()];
 
         /// A token's `aud` has to include one of these. A key set needs it.
         audience: Vec<String> = Vec::new(),
-            kind: Filter(CLAIMED),
+            kind: NonEmpty(CLAIMED),
             diff: (Tokens, When(|old, new| takes_fewer(&old.audience, &new.audience))),
             builder: [audience(audience: impl Into<String>) += audience.into()];
 

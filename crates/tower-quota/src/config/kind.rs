@@ -1,4 +1,4 @@
-//! The kinds of values that settings have in any program's file. [`values`](super::values) has our own.
+//! General kinds of values, such as counts, flags and lists. [`values`](super::values) has those of a policy file.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -24,7 +24,7 @@ pub(crate) trait Kind<T> {
     fn schema(&self, default: Option<&T>) -> Value;
 }
 
-/// A whole number from the first to the second, and what to say of another.
+/// A whole number: its minimum, its maximum, and the error for one outside them.
 pub(super) struct Count<M>(pub(super) u64, pub(super) u64, pub(super) M);
 
 impl<T: Copy + TryFrom<u64> + TryInto<u64>, M: Display> Kind<T> for Count<M> {
@@ -118,7 +118,7 @@ impl<T: Copy + PartialEq, const N: usize> Kind<T> for Keyword<T, N> {
     }
 }
 
-/// A kind that is given by its three parts.
+/// A kind made of three functions, so that a constant can declare it.
 pub(super) struct Custom<T> {
     pub(super) read: fn(&Field<'_>) -> Read<T>,
     pub(super) check: fn(&T, &Place) -> Checked,
@@ -126,7 +126,7 @@ pub(super) struct Custom<T> {
 }
 
 impl<T> Custom<T> {
-    /// Text, of which all that can be read is in range.
+    /// A kind that is a string in the schema, and needs no check beyond `read`.
     pub(super) const fn text(read: fn(&Field<'_>) -> Read<T>) -> Self {
         Self { read, check: |_, _| Ok(()), schema: || json!({ "type": "string" }) }
     }
@@ -211,11 +211,11 @@ impl<T, K: Kind<T>> Kind<Vec<T>> for List<K> {
 }
 
 /// A [`List`] that a file cannot leave empty, since that would mean "all" to some and "none" to others.
-pub(super) struct Filter<K>(pub(super) K);
+pub(super) struct NonEmpty<K>(pub(super) K);
 
-impl<T, K: Kind<T>> Kind<Vec<T>> for Filter<K> {
+impl<T, K: Kind<T>> Kind<Vec<T>> for NonEmpty<K> {
     fn read(&self, field: &Field<'_>) -> Read<Vec<T>> {
-        field.filter(|item| self.0.read(item))
+        field.non_empty_list(|item| self.0.read(item))
     }
 
     fn check(&self, items: &Vec<T>, place: &Place) -> Checked {

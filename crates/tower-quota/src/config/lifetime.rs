@@ -11,11 +11,11 @@ use crate::syntax::word::quote;
 impl Policy {
     /// Why the policy cannot give a caller a lifetime limit, with the fix.
     pub(crate) fn obstacle_to_lifetimes(&self, settings: &Settings) -> Option<String> {
-        self.unbounded_key(settings).map(|(_, why)| why).or_else(|| self.forgetful_store(settings))
+        self.forgeable_key(settings).map(|(_, why)| why).or_else(|| self.store_obstacle(settings))
     }
 
     /// The setting that lets callers make up keys, and what to say of it.
-    fn unbounded_key(&self, settings: &Settings) -> Option<(&'static str, String)> {
+    fn forgeable_key(&self, settings: &Settings) -> Option<(&'static str, String)> {
         const WHY: &str = "a lifetime is counted for good, and a caller could start a new one";
         let can_be_forged = |part: &&Key| match part {
             Key::Identity(name) => settings.source(name).is_none_or(Source::can_be_forged),
@@ -41,7 +41,8 @@ impl Policy {
         })
     }
 
-    fn forgetful_store(&self, settings: &Settings) -> Option<String> {
+    /// What to say if a restart would forget its counters.
+    fn store_obstacle(&self, settings: &Settings) -> Option<String> {
         let lasts = match settings.file {
             StoreFile::Path(_) => true,
             StoreFile::InCode => !self.local,
@@ -65,7 +66,7 @@ pub(super) fn check_lifetime(policy: &Policy, settings: &Settings, place: &Place
     if !policy.gives_lifetimes() {
         return Ok(());
     }
-    if let Some((setting, why)) = policy.unbounded_key(settings) {
+    if let Some((setting, why)) = policy.forgeable_key(settings) {
         return Err(place.setting(setting).error(why));
     }
     place.setting("block_for").require(
@@ -77,8 +78,8 @@ pub(super) fn check_lifetime(policy: &Policy, settings: &Settings, place: &Place
 
 /// This is apart from the rest, since a tool that only simulates the file needs no store.
 pub(super) fn check_lifetime_store(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
-    match policy.forgetful_store(settings).filter(|_| policy.gives_lifetimes()) {
-        Some(why) => Err(place.error(why)),
-        None => Ok(()),
+    match policy.store_obstacle(settings) {
+        Some(why) if policy.gives_lifetimes() => Err(place.error(why)),
+        _ => Ok(()),
     }
 }

@@ -25,6 +25,7 @@ mod table;
 mod validate;
 mod validate_billing;
 mod validate_exemption;
+mod validate_limits;
 mod validate_matching;
 mod validate_policy;
 mod values;

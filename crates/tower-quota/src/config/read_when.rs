@@ -101,7 +101,7 @@ fn when(field: &Field<'_>) -> Read<When> {
         )?;
         Ok(all)
     };
-    Ok(field.filter(alternative)?.into_iter().collect())
+    Ok(field.non_empty_list(alternative)?.into_iter().collect())
 }
 
 /// Other tools put `not` and `or` around the names. An identity can still be called that.
@@ -143,7 +143,7 @@ fn condition(field: &Field<'_>) -> Read<Condition> {
     let values = match field.node {
         Node::Flag(true) => return Ok(Condition::Present),
         Node::Flag(false) => return Ok(Condition::Absent),
-        _ => field.filter(values)?.concat(),
+        _ => field.non_empty_list(values)?.concat(),
     };
     let literals: Option<_> =
         values.iter().map(|value| value.as_literal().map(str::to_owned)).collect();
@@ -152,7 +152,7 @@ fn condition(field: &Field<'_>) -> Read<Condition> {
 
 fn values(field: &Field<'_>) -> Read<Vec<Wildcard>> {
     if let Some(literals) = operator(field, "is")? {
-        return literals.filter(|literal| literal.text().map(Wildcard::literal));
+        return literals.non_empty_list(|literal| literal.text().map(Wildcard::literal));
     }
     field.place.require(
         !matches!(field.node, Node::Table(_)),

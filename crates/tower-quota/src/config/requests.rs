@@ -9,7 +9,7 @@ use super::aspect::Breaks::{IfTighter, When};
 use super::aspect::FileAspect;
 use super::definition::Policy;
 use super::key::Source;
-use super::kind::{Count, Custom, Filter, List, Optional, TEXT};
+use super::kind::{Count, Custom, NonEmpty, List, Optional, TEXT};
 use super::read_when::WHEN;
 use super::settings::Settings;
 use super::table::{self, Section, settings};
@@ -77,7 +77,7 @@ settings! {
 
         /// Addresses or ranges of clients.
         ips: Vec<IpNet> = Vec::new(),
-            kind: Filter(RANGE),
+            kind: NonEmpty(RANGE),
             diff: (Exemptions, IfTighter),
             builder: [none];
 
@@ -90,7 +90,7 @@ settings! {
 
         /// The policies that are skipped; all by default.
         policies: Vec<String> = Vec::new(),
-            kind: Filter(TEXT),
+            kind: NonEmpty(TEXT),
             diff: (Exemptions, IfTighter),
             builder: [none];
     }

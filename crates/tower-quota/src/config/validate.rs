@@ -14,9 +14,7 @@ use super::settings::{Settings, StoreFile};
 use super::table;
 use super::validate_exemption::check_exemption;
 use super::validate_policy::check_policy;
-use crate::syntax::address;
-
-use crate::syntax::word;
+use crate::syntax::{address, word};
 
 const MAX_IDENTITIES: usize = 1000;
 

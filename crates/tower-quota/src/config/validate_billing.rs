@@ -7,7 +7,6 @@ use super::definition::Policy;
 use super::error::{Checked, Place};
 use super::key::{Key, Source};
 use super::settings::{Settings, StoreFile};
-use super::validate_policy::forbid;
 use crate::syntax::word::{self, quote};
 
 pub(super) fn check_billing(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
@@ -88,7 +87,9 @@ pub(super) fn check_lease(policy: &Policy, settings: &Settings, place: &Place) -
         _ => Some("only a rate can be paid for ahead; drop this setting"),
     };
     let lease = place.setting("lease");
-    obstacle.map_or(Ok(()), |obstacle| Err(lease.error(obstacle)))?;
+    if let Some(obstacle) = obstacle {
+        return Err(lease.error(obstacle));
+    }
     lease.require(
         !policy.local,
         "a local policy is in memory already; drop this setting or `local`",
@@ -98,9 +99,8 @@ pub(super) fn check_lease(policy: &Policy, settings: &Settings, place: &Place) -
         settings.has_redis() || matches!(settings.file, StoreFile::Off | StoreFile::InCode),
         "a lease saves calls to Redis, and there is no [store.redis]; drop this setting",
     )?;
-    forbid(
-        &[("lease", policy.block_for.is_some() && !policy.count_statuses.is_empty())],
-        place,
+    lease.require(
+        policy.block_for.is_none() || policy.count_statuses.is_empty(),
         "a lockout has to count each failure as it happens; drop this setting",
     )
 }

@@ -1,15 +1,13 @@
 //! Validation of what chooses a policy's requests and makes their keys.
 
-use tower_quota_core::Priority;
-
 use http::header::USER_AGENT;
+use tower_quota_core::Priority;
 
 use super::case::Case;
 use super::definition::Policy;
 use super::error::{Checked, Place};
 use super::key::{Key, PLAN, Source};
 use super::settings::Settings;
-use super::validate_policy::forbid;
 use super::when::{Condition, When};
 use crate::syntax::address;
 use crate::syntax::pattern::Pattern;
@@ -47,11 +45,10 @@ pub(super) fn check_key(
     check_when(&policy.when, settings, patterns, place)?;
 
     if !policy.key.contains(&Key::Manual) {
-        return if policy.plans.is_empty() {
-            Ok(())
-        } else {
-            declared(PLAN, &[], &place.setting("plans"))
-        };
+        if !policy.plans.is_empty() {
+            declared(PLAN, &[], &place.setting("plans"))?;
+        }
+        return Ok(());
     }
     key.require(policy.key.len() == 1, "\"manual\" stands alone; the handler gives every part")?;
     let unused = [
@@ -61,7 +58,7 @@ pub(super) fn check_key(
         ("costs", !policy.costs.is_empty()),
         ("before_auth", policy.before_auth),
     ];
-    forbid(&unused, place, "a manual policy never sees the request; drop this setting")
+    place.forbid(&unused, "a manual policy never sees the request; drop this setting")
 }
 
 /// Before authentication, the app has set no identity.

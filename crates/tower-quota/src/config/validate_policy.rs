@@ -1,25 +1,20 @@
 //! What concerns more than one setting of a policy. A setting that could have no effect is an error.
 
-use std::collections::{HashMap, HashSet};
-
-use ipnet::IpNet;
-use tower_quota_core::{Algorithm, Limit, Period};
+use tower_quota_core::{Algorithm, Period};
 use tower_quota_wire::{CONCURRENT_REQUESTS, REQUESTS};
 
 use super::blocks::check_blocks;
 use super::bytes::check_bytes;
 use super::definition::Policy;
 use super::error::{Checked, Place};
-use super::key::{Key, Missing, PLAN, Source, as_read};
+use super::key::{Key, Missing, Source};
 use super::lifetime::check_lifetime;
 use super::settings::Settings;
 use super::table::{self, Section};
 use super::validate_billing::{check_billing, check_lease};
 use super::validate_matching::{check_before_auth, check_case, check_key, check_priorities};
-use super::values::KNOWN_METHODS;
-use crate::syntax::address::{self, Prefixes};
+use super::validate_limits::check_limits;
 use crate::syntax::pattern::Pattern;
-use crate::syntax::spelling::any_case;
 use crate::syntax::word;
 
 pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
@@ -33,72 +28,35 @@ pub(super) fn check_policy(policy: &Policy, settings: &Settings, place: &Place) 
     check_algorithm(policy, place)?;
     check_blocks(policy, place)?;
     check_bytes(policy, place)?;
-    if !policy.limit.is_blocked() {
-        check_limit(policy, &policy.limit, &place.setting("limit"))?;
-    }
-    for (setting, chosen_by, allowances) in
-        [("plans", PLAN, &policy.plans), ("overrides", policy.key[0].name(), &policy.overrides.0)]
-    {
-        let mut by_value = HashMap::new();
-        for (name, allowance) in allowances {
-            let place = place.setting(setting).entry(name);
-            let value = as_read(name, settings.source(chosen_by));
-            let value = if setting == "plans" { any_case(&value).into_owned() } else { value };
-            let earlier = by_value.insert(value, allowance);
-            place.require(
-                earlier.is_none_or(|earlier| earlier == allowance),
-                "another entry spells the same value differently, as 7 does 007, or Pro the plan pro; drop one",
-            )?;
-            place.require(
-                !name.is_empty(),
-                "an empty value counts as absent, so this would never match",
-            )?;
-            allowance.limit().map_or(Ok(()), |limit| check_limit(policy, &limit, &place))?;
-        }
-    }
-    check_overrides(policy, settings, &place.setting("overrides"))?;
+    check_limits(policy, settings, place)?;
     check_costs(policy, settings, &patterns, place)?;
     check_priorities(policy, settings, &patterns, place)?;
     check_billing(policy, settings, place)?;
     check_lifetime(policy, settings, place)?;
     check_lease(policy, settings, place)?;
-    forbid(
+    place.forbid(
         &[("on_failure", policy.local && policy.on_failure.is_some())],
-        place,
         "a local policy never uses Redis; drop this setting",
     )
 }
 
+/// The settings that mean something to a policy that only blocks.
+const USED_BY_BLOCKING: &str = "name limit key ipv4_prefix ipv6_prefix paths methods when missing plans overrides \
+    label mode before_auth advertise local reason title detail";
+
 fn check_blocked(policy: &Policy, place: &Place) -> Checked {
-    const USED: [&str; 19] = [
-        "name",
-        "limit",
-        "key",
-        "ipv4_prefix",
-        "ipv6_prefix",
-        "paths",
-        "methods",
-        "when",
-        "missing",
-        "plans",
-        "overrides",
-        "label",
-        "mode",
-        "before_auth",
-        "advertise",
-        "local",
-        "reason",
-        "title",
-        "detail",
-    ];
-    let is_unused = |name| match policy.only_blocks() {
-        true => !USED.contains(&name),
-        false => name == "burst" || name == "algorithm" && policy.is_adaptive(),
-    };
-    let rows = Policy::ROWS.iter().filter(|_| policy.limit.is_blocked());
-    let unused: Vec<_> =
-        rows.map(|row| (row.name, (row.is_set)(policy) && is_unused(row.name))).collect();
-    forbid(&unused, place, "a blocked policy counts nothing, so it ignores this setting; drop it")
+    const FIX: &str = "a blocked policy counts nothing, so it ignores this setting; drop it";
+    if !policy.limit.is_blocked() {
+        return Ok(());
+    }
+    if !policy.only_blocks() {
+        // The other settings are for the limits of its plans and overrides.
+        return place.forbid(&[("algorithm", policy.is_adaptive()), ("burst", policy.burst.is_some())], FIX);
+    }
+    for row in Policy::ROWS.iter().filter(|row| (row.is_set)(policy)) {
+        place.setting(row.name).require(USED_BY_BLOCKING.split(' ').any(|used| used == row.name), FIX)?;
+    }
+    Ok(())
 }
 
 fn check_prefixes(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
@@ -110,11 +68,10 @@ fn check_prefixes(policy: &Policy, settings: &Settings, place: &Place) -> Checke
         (part, _) => matches!(part, Key::Ip | Key::Manual),
     };
     let prefixes = [("ipv4_prefix", policy.ipv4_prefix), ("ipv6_prefix", policy.ipv6_prefix)];
-    forbid(
+    place.forbid(
         &prefixes.map(|(setting, bits)| {
             (setting, bits.is_some() && !policy.key.iter().any(takes_address))
         }),
-        place,
         "the key never holds an address; add `ip` to it, or drop this setting",
     )
 }
@@ -129,26 +86,22 @@ fn check_algorithm(policy: &Policy, place: &Place) -> Checked {
             policy.limit.count()
         ),
     )?;
-    let unused: Vec<_> = Policy::ROWS
-        .iter()
-        .map(|row| (row.name, (row.is_set)(policy) && !(row.only)(algorithm)))
-        .collect();
-    forbid(
-        &unused,
-        place,
-        &format!("{algorithm} ignores this setting; drop it or change the algorithm"),
-    )?;
+    for row in Policy::ROWS.iter().filter(|row| (row.is_set)(policy)) {
+        place.setting(row.name).require(
+            (row.only)(algorithm),
+            format_args!("{algorithm} ignores this setting; drop it or change the algorithm"),
+        )?;
+    }
 
     let has_no_queue = !(algorithm.counts_in_flight()
         || algorithm == Algorithm::LeakyBucket
         || policy.waits_for_refunds());
-    forbid(
+    place.forbid(
         &[
             ("max_wait", has_no_queue && policy.max_wait.is_some()),
             ("max_queue", has_no_queue && policy.max_queue.is_some()),
         ],
-        place,
-        &format!(
+        format_args!(
             "{algorithm} ignores this setting without `count_statuses`; drop it or change the algorithm"
         ),
     )?;
@@ -160,98 +113,6 @@ fn check_algorithm(policy: &Policy, place: &Place) -> Checked {
         policy.max_queue.is_none() || !policy.effective_max_wait().is_zero(),
         "nobody waits without `max_wait`; add that, or drop this setting",
     )
-}
-
-fn check_limit(policy: &Policy, limit: &Limit, place: &Place) -> Checked {
-    let algorithm = policy.effective_algorithm();
-    let counted_by = algorithm.for_limit(limit);
-    let fix = match limit.period() {
-        _ if counted_by == algorithm => None,
-        _ if policy.is_adaptive() => Some(
-            "this is a ceiling on requests in flight; write a plain number, like 500, or leave it out",
-        ),
-        _ if policy.is_concurrency() => Some("a concurrency limit is a plain number, like 10"),
-        // The algorithm is then for its other periods.
-        period
-            if period.is_always_fixed()
-                && (policy.algorithm.is_none()
-                    || policy.limits().any(|other| !other.period().is_always_fixed())) =>
-        {
-            None
-        }
-        Period::Quarter | Period::Year | Period::Lifetime => {
-            Some("this period is always a fixed window; drop `algorithm`")
-        }
-        Period::Month => {
-            Some("a calendar month is always a fixed window; drop `algorithm`, or write \"30d\"")
-        }
-        _ => Some("add a period, like \"100/min\""),
-    };
-    fix.map_or(Ok(()), |fix| Err(place.error(fix)))?;
-    place.require(
-        !limit.is_unlimited() || policy.is_metered() && counted_by == Algorithm::FixedWindow,
-        "only the fixed windows of a policy with `meter` can count without a limit; set `meter = true` and drop `algorithm`",
-    )?;
-    match counted_by {
-        _ if limit.burst() == limit.count() => Ok(()),
-        Algorithm::TokenBucket => Ok(()),
-        Algorithm::LeakyBucket => place.require(
-            policy.passes_burst(),
-            "a leaky bucket passes no burst unless the policy has one; set `burst` there too, if only to 1",
-        ),
-        _ => Err(place.error(format_args!("{counted_by} has no burst; drop it"))),
-    }
-}
-
-fn check_overrides(policy: &Policy, settings: &Settings, place: &Place) -> Checked {
-    if policy.overrides.0.is_empty() {
-        return Ok(());
-    }
-    let single = policy.key.len() == 1 && policy.key != [Key::Global];
-    place.require(
-        single,
-        "overrides go by the value of a one-part key; use `plans`, or another policy with `when`",
-    )?;
-    for value in policy.overrides.0.keys() {
-        let known = |method: &str| method.eq_ignore_ascii_case(value);
-        match policy.key[0] {
-            Key::Route => drop(Pattern::parse(value).map_err(|fix| place.entry(value).error(fix))?),
-            Key::Method => place.entry(value).require(
-                KNOWN_METHODS.split(' ').any(known),
-                "the key is `method`, so write one, like POST",
-            )?,
-            _ => {}
-        }
-    }
-    let mut keys = HashSet::new();
-    for value in policy.overrides.0.keys().filter(|_| policy.key == [Key::Ip]) {
-        let place = place.entry(value);
-        let (v4, v6) = policy.effective_prefixes(&settings.client_ip);
-        let range = address::parse_range(value)
-            .map_err(|_| place.error("the key is `ip`, so write one address"))?;
-        let is_v4 = range.addr().is_ipv4();
-        let (bits, is_own) = if is_v4 {
-            (v4, policy.ipv4_prefix.is_some())
-        } else {
-            (v6, policy.ipv6_prefix.is_some())
-        };
-        let is_one_key =
-            range.prefix_len() == bits || !is_own && range.prefix_len() == range.max_prefix_len();
-        let subnet = IpNet::new(range.addr(), bits).map_or(range, |subnet| subnet.trunc());
-        match is_own {
-            true => place.require(
-                is_one_key,
-                format_args!("the policy counts each /{bits} as one caller, so write \"{subnet}\""),
-            )?,
-            false => place.require(
-                is_one_key,
-                "the key is `ip`, so write one address; for a range, use [[exempt]]",
-            )?,
-        }
-        let unique = keys.insert(Prefixes { v4, v6 }.key(range.addr()));
-        place.require(unique, "another override names the same address or prefix; drop one")?;
-    }
-    Ok(())
 }
 
 fn check_costs(
@@ -293,6 +154,3 @@ fn check_costs(
     Ok(())
 }
 
-pub(super) fn forbid(settings: &[(&str, bool)], place: &Place, message: &str) -> Checked {
-    settings.iter().try_for_each(|&(setting, set)| place.setting(setting).require(!set, message))
-}

@@ -15,7 +15,7 @@ use super::error::{Checked, Place};
 use super::file::field::{Field, Read};
 use super::file::node::Node;
 use super::key::{Key, Source};
-use super::kind::{Custom, Filter, Keyword, Kind, TEXT};
+use super::kind::{Custom, NonEmpty, Keyword, Kind, TEXT};
 use super::read_when::WHEN;
 use super::table::object;
 use crate::syntax::address;
@@ -29,13 +29,13 @@ pub(super) const KNOWN_METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS C
     MKREDIRECTREF MKWORKSPACE MOVE ORDERPATCH PROPFIND PROPPATCH REBIND REPORT SEARCH UNBIND \
     UNCHECKOUT UNLINK UNLOCK UPDATE UPDATEREDIRECTREF VERSION-CONTROL";
 
-pub(super) const PATHS: Filter<Custom<String>> = Filter(Custom {
+pub(super) const PATHS: NonEmpty<Custom<String>> = NonEmpty(Custom {
     check: |text, place| Pattern::parse(text).map(drop).map_err(|fix| place.error(fix)),
     schema: || json!({ "type": "string", "pattern": "^/" }),
     ..TEXT
 });
-pub(super) const METHODS: Filter<Custom<Method>> =
-    Filter(Custom { check: check_method, ..Custom::text(method) });
+pub(super) const METHODS: NonEmpty<Custom<Method>> =
+    NonEmpty(Custom { check: check_method, ..Custom::text(method) });
 pub(super) const KEY: Custom<Key> = Custom::text(|field| field.text().map(Key::from));
 pub(super) const RANGE: Custom<IpNet> = Custom::text(|field| field.parse(address::parse_range));
 pub(super) const HEADER: Custom<HeaderName> = Custom::text(|field| field.parse(header_name));

@@ -1,4 +1,4 @@
-//! What tokens have come to, within a bound. It holds their hashes, never the tokens.
+//! A bounded cache of the results of verifying tokens. It holds their hashes, never the tokens.
 
 use std::collections::HashMap;
 use std::sync::Mutex;

@@ -17,9 +17,10 @@ use crate::lock;
 
 /// No token can make loads follow each other more closely.
 const SHORTEST_GAP: Micros = Micros::from_seconds(10);
+/// How long keys from a URL are used before they are fetched again.
 const URL_LASTS: Micros = Micros::from_seconds(300);
 /// How long a request waits for a load that may bring its key.
-const PATIENCE: Micros = Micros::from_seconds(2);
+const LONGEST_WAIT: Micros = Micros::from_seconds(2);
 
 pub(super) struct Keys {
     jwt: Jwt,
@@ -107,7 +108,7 @@ impl Keys {
         Some(Box::pin(async move {
             let ended = pin!(async { drop(is_loading.wait_for(|is_loading| !is_loading).await) });
             match clock.can_sleep() {
-                true => drop(select(ended, clock.sleep_until(now + PATIENCE)).await),
+                true => drop(select(ended, clock.sleep_until(now + LONGEST_WAIT)).await),
                 false => ended.await,
             }
         }))

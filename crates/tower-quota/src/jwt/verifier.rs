@@ -29,7 +29,8 @@ pub(crate) struct Verifier {
     keys: Arc<Keys>,
     wanted: Vec<Arc<str>>,
     hasher: SipHasher13,
-    /// With the generation of the keys. They are apart, so that bad tokens cannot push out good ones.
+    /// Each result has the generation of the keys that gave it. There are two caches, so that bad tokens cannot push
+    /// out good ones.
     signed: Cache<(u64, Signed)>,
     failed: Cache<(u64, TokenError)>,
     failures: Failures,

@@ -28,6 +28,7 @@ pub struct Explanation {
 }
 
 impl Matcher {
+    /// The account of a caller whom a handler or support has named.
     pub(crate) fn account_of(
         &self,
         caller: &Caller,

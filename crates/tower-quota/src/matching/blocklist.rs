@@ -98,7 +98,7 @@ impl Matcher {
         })
     }
 
-    /// Those that an address has as the part `name` of a key.
+    /// The fingerprints that an address has as the part `name` of a key.
     pub(crate) fn fingerprints_of(&self, name: &str, address: IpAddr) -> impl Iterator<Item = u64> {
         self.prefixes_under(name)
             .into_iter()
@@ -137,7 +137,7 @@ impl Matcher {
         self.counters.hash(&[part]).0[0]
     }
 
-    /// Those of every value that the request has for the identity `name`.
+    /// The fingerprints of every value that the request has for the identity `name`.
     fn fingerprints_in(&self, view: &View<'_>, name: &str) -> SmallVec<[u64; 2]> {
         let mut all = SmallVec::new();
         let Some((name, source)) =

@@ -16,6 +16,9 @@ use super::skip::{Fault, Skip};
 use crate::config::{Allowance, Key, Policy, Source, as_read};
 use crate::extension::Identity;
 
+const LIFETIME_BY_ADDRESS: &str = "a lifetime is counted for good, and a caller could start a new one from each \
+    address; leave the address out of the key";
+
 /// Whose quota is meant: a value for each part of the policy's key but `global`, in order.
 ///
 /// Text and addresses convert to it. `Caller::default()` has no part, as a `global` key needs.
@@ -187,9 +190,9 @@ impl Facts for Caller {
         for ((index, name), part) in names.into_iter().zip(&self.parts) {
             key.push(match part {
                 Part::Address(_) if *name == Key::Manual && selector.policy.definition.gives_lifetimes() => {
-let why = "a lifetime is counted for good, and a caller could start a new one from each address; leave the address out of the key";
-return Err(Fault::NoLifetime(why.to_owned()).into()); }
-Part::Address(address) => KeyPart::Address(selector.prefixes.key(*address)),
+                    return Err(Fault::NoLifetime(LIFETIME_BY_ADDRESS.to_owned()).into());
+                }
+                Part::Address(address) => KeyPart::Address(selector.prefixes.key(*address)),
                 Part::Read(part) => part.clone(),
                 Part::Known(_) | Part::Identity(_) | Part::Request(_) | Part::Skip(_) => {
                     return Err(Fault::WrongCaller.into());

@@ -56,7 +56,8 @@ impl Label {
         Self::with_texts(policy, texts)
     }
 
-    /// The address of a policy's own prefix gets its length, or a ban everywhere would take it for less.
+    /// An address, with the length of the prefix if the policy sets one. Without that, a ban everywhere of this text
+    /// would cover less than the caller's range.
     pub(super) fn address(policy: &ActivePolicy, address: IpAddr) -> String {
         policy.own_prefix(address).map_or(address.to_string(), |bits| format!("{address}/{bits}"))
     }
@@ -74,7 +75,7 @@ impl Label {
         text.chars().count() <= MAX_CHARS && text != OTHERS && Fingerprint::ending(text).is_none()
     }
 
-    /// As much of such a value as is shown before its fingerprint.
+    /// What is shown before the fingerprint of a value that is not shown as it is.
     pub(super) fn beginning(value: &[u8]) -> String {
         String::from_utf8_lossy(value).chars().take(MAX_CHARS).collect()
     }
@@ -132,7 +133,7 @@ impl<'a> Fingerprint<'a> {
         (is_hex && matches!(digits.len(), 16 | 32 | 48)).then_some(Self(digits))
     }
 
-    /// That of the one part.
+    /// The fingerprint of this part alone.
     pub(crate) fn part(self) -> u64 {
         self.word(0)
     }
@@ -174,7 +175,7 @@ fn fingerprint(key: KeyHash) -> String {
     format!("#{:016x}", key.0[0])
 }
 
-/// That of `part`, and then the hash of its whole `key`. See [`Fingerprint::key`].
+/// The fingerprint of `part`, and then the hash of its whole `key`. See [`Fingerprint::key`].
 pub(super) fn long_fingerprint(
     part: &KeyPart<'_>,
     key: &[KeyPart<'_>],

@@ -30,23 +30,23 @@ pub struct ObservedCaller {
 pub(crate) enum KeySource<'a> {
     Request(&'a Head<'a>),
     Checks(&'a [(&'a str, Caller)]),
-    Kept(&'a KeptKeys),
+    Kept(&'a CopiedKeys),
 }
 
 /// For a decision that outlasts the access to its request. Names outlast a reload, as indices would not.
-pub(crate) struct KeptKeys {
+pub(crate) struct CopiedKeys {
     keys: Vec<(NameHash, KeyParts<'static>)>,
     address: Option<IpAddr>,
 }
 
 impl Matcher {
-    pub(crate) fn keep_keys(&self, head: &Head<'_>) -> KeptKeys {
+    pub(crate) fn keep_keys(&self, head: &Head<'_>) -> CopiedKeys {
         let view = View::new(head, &self.finder);
         let facts = RequestFacts::new(self, &view);
         let applying = self.selectors.iter().filter(|selector| facts.applies(selector).is_ok());
         let keys = applying
             .filter_map(|selector| Some((selector.policy.name_hash, key(&facts, selector)?)));
-        KeptKeys { keys: keys.collect(), address: view.client().map(|client| client.address()) }
+        CopiedKeys { keys: keys.collect(), address: view.client().map(|client| client.address()) }
     }
 
     /// With no policy, the key is the client's address.

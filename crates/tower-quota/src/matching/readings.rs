@@ -47,6 +47,7 @@ impl Readings {
         if count <= 1 {
             return different.pop();
         }
+        // If the last value repeats an earlier one, it takes one more reading to have the last of every name.
         let needed = if last + 1 == count { count - 1 } else { count };
         self.last.set(self.last.get().max(needed as u8));
         different.into_iter().nth(if current < count { current } else { last })

@@ -27,7 +27,7 @@ pub(crate) struct Selection {
     pub(crate) further: Option<Box<Selection>>,
 }
 
-/// The methods whose responses are not as they look.
+/// The methods whose responses need special handling.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum MethodKind {
     Other,
@@ -54,7 +54,7 @@ pub(crate) struct Account {
     pub(crate) charge: Charge,
     pub(crate) allowance: Allowance,
     pub(crate) is_charged: bool,
-    /// Support has no other way to know its allowance.
+    /// Its allowance is to be written down, since support could not work it out from the file.
     pub(crate) is_noted: bool,
     /// The app has given it that allowance.
     pub(crate) is_own: bool,

@@ -126,9 +126,12 @@ impl fmt::Display for Fault {
             Self::NoLifetime(why) => write!(f, "the policy cannot keep a lifetime for this caller: {why}"),
             Self::UnknownPolicy(error) => error.fmt(f),
             Self::WrongBillingDay(day) => write!(f, "the billing day is {day}; give one from 1 to 31"),
-            Self::UncountedBody => f.write_str("the policy has `count_bytes`, and the layer cannot count a request's body of this type; put `CountBytesLayer` outside it"),
-Self::NoLength => f.write_str("The request has to have a Content-Length."),
-Self::PolicyTwice => f.write_str("`check_all` takes each policy once; use two policies, or two checks"),
+            Self::UncountedBody => f.write_str(
+                "the policy has `count_bytes`, and the layer cannot count a request's body of this type; put \
+                 `CountBytesLayer` outside it",
+            ),
+            Self::NoLength => f.write_str("The request has to have a Content-Length."),
+            Self::PolicyTwice => f.write_str("`check_all` takes each policy once; use two policies, or two checks"),
             Self::WrongCaller => f.write_str(
                 "the caller does not fit the policy's key; give one value for each part but `global`, in \
                  order, and an address for `ip`; an `Identity` fits a manual key if it has one value besides `plan`",

@@ -110,8 +110,8 @@ impl ActivePolicy {
         self.rule.algorithm.counts_in_flight()
     }
 
-    /// Whether it refuses a caller who is blocked, or else banned. To block is all that a policy with
-    /// `limit = "blocked"` does, so there that follows the mode.
+    /// Whether it refuses a blocked caller, or with `is_blocked` false, a banned one. Blocking is all that a policy
+    /// with `limit = "blocked"` does, so such a policy blocks only while it is enforced.
     pub(crate) fn refuses_forbidden(&self, is_blocked: bool) -> bool {
         self.forbids && !(is_blocked && self.limit.is_blocked() && self.rule.shadow)
     }
@@ -175,7 +175,10 @@ impl ActivePolicy {
     /// The final price of `charge` that `cost` gives. The charge has paid for the first byte of a response.
     pub(crate) fn price(&self, cost: &Cost, charge: &Charge) -> Option<u64> {
         cost.get(&self.unit).or_else(|| {
-            let sent = self.counts_response_bytes().then(|| cost.get(SENT))??;
+            if !self.counts_response_bytes() {
+                return None;
+            }
+            let sent = cost.get(SENT)?;
             Some(charge.cost.saturating_sub(1).saturating_add(sent))
         })
     }

@@ -114,7 +114,7 @@ impl Prefixes {
         let key = self.key(address);
         let bits = match address {
             _ if key.is_ipv4() => self.v4,
-            IpAddr::V6(v6) if carried(v6).is_none() => self.v6,
+            IpAddr::V6(v6) if embedded(v6).is_none() => self.v6,
             _ => 128,
         };
         IpNet::new(key, bits).unwrap_or(key.into())
@@ -136,28 +136,33 @@ impl Prefixes {
     }
 
     fn of_v6(self, address: Ipv6Addr) -> Bits {
-        match carried(address) {
-            Some(Ok(v4)) => Bits::of_v4(self.of_v4(v4)),
-            Some(Err(caller)) => Bits(caller.to_bits()),
+        match embedded(address) {
+            Some(Embedded::Routed(v4)) => Bits::of_v4(self.of_v4(v4)),
+            Some(Embedded::Unproven(caller)) => Bits(caller.to_bits()),
             None => Bits(address.to_bits() & !u128::MAX.checked_shr(self.v6.into()).unwrap_or(0)),
         }
     }
 }
 
-/// The caller behind an address whose prefix is routed by the IPv4 address that it carries.
-///
-/// It is `Ok` with the IPv4 address if routing proves that. Otherwise it is `Err` with the IPv6
-/// address less the bits that a host picks, so that nobody can pose as a private IPv4 caller.
-fn carried(address: Ipv6Addr) -> Option<Result<Ipv4Addr, Ipv6Addr>> {
+/// The caller behind an IPv6 address that has an IPv4 address inside it.
+enum Embedded {
+    /// Replies are routed to this IPv4 address, so it is the caller's.
+    Routed(Ipv4Addr),
+    /// The IPv4 address is private or cannot be located, so anyone could claim it. The caller is then the IPv6 address
+    /// less the bits that a host picks.
+    Unproven(Ipv6Addr),
+}
+
+fn embedded(address: Ipv6Addr) -> Option<Embedded> {
     let bits = address.to_bits();
     let (v4, given) = match address.segments() {
         // How a dual-stack listener shows an IPv4 peer.
-        [0, 0, 0, 0, 0, 0xffff, ..] => return Some(Ok(Ipv4Addr::from_bits(bits as u32))),
+        [0, 0, 0, 0, 0, 0xffff, ..] => return Some(Embedded::Routed(Ipv4Addr::from_bits(bits as u32))),
         // NAT64 (RFC 6052) and the older stateless translation (RFC 2765).
         [0x64, 0xff9b, 0, 0, 0, 0, ..] | [0, 0, 0, 0, 0xffff, 0, ..] => (bits, bits),
         // A site's own NAT64 (RFC 8215). Only with a /96 are any of the last 24 bits set; with a
         // shorter prefix, the address does not show where the IPv4 address is.
-        [0x64, 0xff9b, 1, ..] if bits & 0xff_ffff == 0 => return Some(Err(address)),
+        [0x64, 0xff9b, 1, ..] if bits & 0xff_ffff == 0 => return Some(Embedded::Unproven(address)),
         [0x64, 0xff9b, 1, ..] => (bits, bits),
         // 6to4 (RFC 3056).
         [0x2002, ..] => (bits >> 80, bits >> 80 << 80),
@@ -167,7 +172,7 @@ fn carried(address: Ipv6Addr) -> Option<Result<Ipv4Addr, Ipv6Addr>> {
     };
     let v4 = Ipv4Addr::from_bits(v4 as u32);
     let routed = !is_private(v4.into()) && (1..224).contains(&v4.octets()[0]);
-    Some(if routed { Ok(v4) } else { Err(Ipv6Addr::from_bits(given)) })
+    Some(if routed { Embedded::Routed(v4) } else { Embedded::Unproven(Ipv6Addr::from_bits(given)) })
 }
 
 /// Whether `address` cannot have come from the internet.

@@ -10,7 +10,8 @@ use super::pattern::{Patterns, Segment, split_segment};
 /// Room for the candidates of one path.
 pub(crate) type Found = SmallVec<[usize; 8]>;
 
-/// Narrows many policies down to those whose patterns may match a path.
+/// A tree of path segments that narrows many policies down to those whose patterns may match a path. A pattern's
+/// *owner* is the index of its policy.
 #[derive(Debug, Default)]
 pub(crate) struct Index {
     literals: BTreeMap<String, Index>,
@@ -24,7 +25,9 @@ pub(crate) struct Index {
 
 impl Index {
     pub(crate) fn insert(&mut self, patterns: &Patterns, owner: usize) {
-        self.everywhere.extend(patterns.is_empty().then_some(owner));
+        if patterns.is_empty() {
+            self.everywhere.push(owner);
+        }
         for pattern in &patterns.0 {
             self.add(&pattern.segments, owner, str::to_owned);
             // Loose forms are looked up in lower case.

@@ -96,8 +96,7 @@ impl<'a> Field<'a> {
         items.iter().enumerate().map(read).collect()
     }
 
-    /// A list that cannot be empty.
-    pub(crate) fn filter<T>(&self, read: impl Fn(&Field<'a>) -> Read<T>) -> Read<Vec<T>> {
+    pub(crate) fn non_empty_list<T>(&self, read: impl Fn(&Field<'a>) -> Read<T>) -> Read<Vec<T>> {
         let items = self.list(read)?;
         self.place.require(
             !items.is_empty(),

@@ -204,7 +204,7 @@ fn load<T>(
     check_size(text.len())?;
     let text = text.strip_prefix('\u{feff}').unwrap_or(text);
     let mut tree: Node = format.read(text, PhantomData)?;
-    tree.distrust_thousands(text);
+    tree.reject_dotted_thousands(text);
     read(&tree, surroundings).and_then(finish).map_err(|error| {
         let positions = locate::positions(&tree, error.steps());
         let stop = format.read(text, Locate(&positions)).err().filter(|_| !positions.is_empty());

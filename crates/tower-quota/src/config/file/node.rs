@@ -20,20 +20,20 @@ pub(crate) enum Node {
 }
 
 impl Node {
-    /// Has numbers written like `1.000` rejected as fractions, since that is a thousand in some
+    /// Marks numbers written like `1.000` as fractions, which no setting takes, since that is a thousand in some
     /// countries. Parsers lose the spelling, so this searches the text.
-    pub(super) fn distrust_thousands(&mut self, text: &str) {
+    pub(super) fn reject_dotted_thousands(&mut self, text: &str) {
         let numbers = text.split(|c: char| !c.is_ascii_digit() && c != '.');
         let short = numbers.filter_map(|number| number.strip_suffix(".000"));
-        self.distrust(&short.filter(|digits| digits.len() <= 3).collect());
+        self.mark_as_fractions(&short.filter(|digits| digits.len() <= 3).collect());
     }
 
-    fn distrust(&mut self, doubtful: &HashSet<&str>) {
+    fn mark_as_fractions(&mut self, doubtful: &HashSet<&str>) {
         match self {
             Self::Whole(digits) if doubtful.contains(digits.as_str()) => *self = Self::Fraction,
-            Self::List(items) => items.iter_mut().for_each(|item| item.distrust(doubtful)),
+            Self::List(items) => items.iter_mut().for_each(|item| item.mark_as_fractions(doubtful)),
             Self::Table(entries) => {
-                entries.iter_mut().for_each(|(_, node)| node.distrust(doubtful))
+                entries.iter_mut().for_each(|(_, node)| node.mark_as_fractions(doubtful))
             }
             _ => {}
         }

@@ -53,8 +53,13 @@ fn certificates(
     Tls { ca_file, cert_file, key_file, server_name }: Tls,
     place: &Place,
 ) -> Read<RedisTls> {
-    let tls = ca_file.into_iter().fold(RedisTls::default(), RedisTls::ca_file);
-    let tls = server_name.into_iter().fold(tls, RedisTls::server_name);
+    let mut tls = RedisTls::default();
+    if let Some(ca_file) = ca_file {
+        tls = tls.ca_file(ca_file);
+    }
+    if let Some(server_name) = server_name {
+        tls = tls.server_name(server_name);
+    }
     match (cert_file, key_file) {
         (Some(cert_file), Some(key_file)) => Ok(tls.client_certificate(cert_file, key_file)),
         (None, None) => Ok(tls),
@@ -75,8 +80,8 @@ fn exactly_one<T>(
     names: &str,
 ) -> Read<T> {
     let mut given = choices.into_iter().flatten();
-    given
-        .next()
-        .filter(|_| given.next().is_none())
-        .ok_or_else(|| place.error(format_args!("set exactly one of {names}")))
+    match (given.next(), given.next()) {
+        (Some(only), None) => Ok(only),
+        _ => Err(place.error(format_args!("set exactly one of {names}"))),
+    }
 }

@@ -29,7 +29,7 @@ pub(crate) struct Head<'a> {
     body: &'a dyn Measured,
     /// The app has changed the URI, so what an axum router has noted of it no longer holds.
     is_rewritten: bool,
-    /// Those of its bearer token, once that is verified.
+    /// The claims of its bearer token, once that is verified.
     claims: Option<&'a Arc<Claims>>,
 }
 
@@ -129,6 +129,7 @@ impl<'a> Head<'a> {
     }
 }
 
+/// A request's head, with its client and the forms of its path once they have been asked for.
 pub(crate) struct View<'a> {
     pub(crate) head: &'a Head<'a>,
     pub(crate) identity: Option<&'a Identity>,
