@@ -26,6 +26,16 @@ settings! {
     /// How bearer tokens are verified, for identities whose source is [`Source::Jwt`]. It needs the `jwt` feature,
     /// and exactly one of a secret, a file and a URL.
     ///
+    /// The token is taken from `Authorization` under any scheme, and a second token or word after it gets a 400. It
+    /// needs `exp`; that and `nbf` have a minute's leeway. The claims of a token that fails are absent, so the
+    /// limiter does not authenticate: the app still has to.
+    ///
+    /// Up to 65,536 verified tokens are cached. With a key set, after 100 bad signatures from one address in a
+    /// second, its uncached tokens get a 429 for the rest of that second.
+    ///
+    /// Unless the app has chosen a backend for `jsonwebtoken` by then, the first token installs one that only
+    /// verifies.
+    ///
     /// ```
     /// use tower_quota::{Jwt, Policies, Source};
     ///

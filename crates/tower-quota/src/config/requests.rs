@@ -19,6 +19,9 @@ use crate::syntax::address;
 
 settings! {
     /// How the client's address is found.
+    ///
+    /// If this says nothing of proxies and a peer on a private network sends a proxy's header, all of that peer's
+    /// clients would share one quota. So a policy that needs the address answers 500, and logs the fix.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub struct ClientIp: FileAspect {
         /// The addresses or ranges whose header is believed. It is read from the right, up to the first address

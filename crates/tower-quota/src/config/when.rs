@@ -73,7 +73,10 @@ impl FromIterator<Vec<(String, Condition)>> for When {
     }
 }
 
-/// What an identity, or the address, has to be.
+/// What an identity, or the address, has to be. Letter case matters, except in a host or a plan.
+///
+/// In a file, other tools' spellings such as `"!x"`, `"~x"` and `"a|b"` fail the load. `{ is = "..." }` takes any
+/// text literally.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Condition {

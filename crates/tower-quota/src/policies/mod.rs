@@ -13,6 +13,18 @@ use self::storage::{Role, Storage};
 use crate::config::{ConfigError, Place, Settings};
 
 /// A validated set of policies, from a file, from text, from serde or from [`Policies::builder`].
+///
+/// # How a file is read
+///
+/// It has the settings of [`Settings`], and in each `[[policy]]` those of [`Policy`](crate::Policy). An unknown
+/// setting, or one that could have no effect, fails the load.
+///
+/// - Letter case is free in settings, keywords, methods, header names and plans. In settings and keywords, `_` and
+///   `-` are alike.
+/// - One value stands for a list of one.
+/// - In JSON and YAML, `null` for an optional setting is its default. A count may be written `10.0`.
+/// - The file is UTF-8, of up to 4 MiB. A byte-order mark and CRLF make no difference.
+/// - Relative paths start at the file's folder.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policies {
     settings: Arc<Settings>,

@@ -1,4 +1,7 @@
-//! axum's path patterns, and a suffix after `{*rest}`. A router finds the one best match; policies overlap and need them all.
+//! axum's path patterns, and a suffix after `{*rest}`.
+//!
+//! They have a matcher of their own because a router finds the one best match, while policies overlap and need them
+//! all. A property test holds it to what axum routes.
 
 use std::borrow::Cow;
 

@@ -1,4 +1,6 @@
 //! Policies from text: any format becomes one tree, which the tables of settings turn into settings.
+//!
+//! One reader and one validation then serve TOML, JSON, YAML and serde, and any error can be given its line.
 
 pub(super) mod field;
 mod locate;
