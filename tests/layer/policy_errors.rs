@@ -356,7 +356,9 @@ fn a_setting_for_billing_or_leases_that_cannot_work_says_why() {
 #[test]
 fn a_yaml_tag_in_place_of_a_negation_fails_the_load() {
     let file = |condition| {
-        format!("identity: {{plan: extension}}\npolicy:\n  name: a\n  limit: 1/s\n  when:\n    plan: {condition}\n")
+        format!(
+            "identity: {{plan: extension}}\npolicy:\n  name: a\n  limit: 1/s\n  when:\n    plan: {condition}\n"
+        )
     };
     for condition in ["!pro", "!not pro", "!not [pro, team]"] {
         let error = error(&file(condition), Format::Yaml);

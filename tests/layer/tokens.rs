@@ -245,7 +245,11 @@ fn a_claim_that_is_false_does_not_meet_the_condition_true() {
     for (admin, expected) in
         [(json!(true), 3), (json!(false), 1), (Value::Null, 1), (json!("false"), 3)]
     {
-        assert_eq!([admitted(&exempt, &admin), admitted(&limited, &admin)], [expected; 2], "{admin}");
+        assert_eq!(
+            [admitted(&exempt, &admin), admitted(&limited, &admin)],
+            [expected; 2],
+            "{admin}"
+        );
     }
     assert_eq!(admitted(&one("limit = '1/hour'; when.admin = 'false'"), &json!(false)), 1);
 }

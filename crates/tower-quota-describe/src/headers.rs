@@ -41,4 +41,3 @@ pub(crate) fn meanings(dialect: Dialect) -> Vec<(&'static str, &'static str)> {
         ],
     }
 }
-

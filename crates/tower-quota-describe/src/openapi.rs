@@ -9,7 +9,9 @@ use crate::words;
 /// The 429 and the headers as an OpenAPI 3.1 document of components.
 pub fn openapi(settings: &Settings) -> Value {
     let mut headers = Map::new();
-    for (name, meaning) in settings.headers.iter().flat_map(|&dialect| crate::headers::meanings(dialect)) {
+    for (name, meaning) in
+        settings.headers.iter().flat_map(|&dialect| crate::headers::meanings(dialect))
+    {
         let kind =
             if ["RateLimit", "RateLimit-Policy"].contains(&name) { "string" } else { "integer" };
         headers.insert(

@@ -112,8 +112,11 @@ fn write_page(settings: &Settings, public: &[&Policy]) -> Result<String, fmt::Er
     let enforced = || settings.policies.iter().filter(|policy| policy.mode == Mode::Enforce);
     let has_quotas = enforced().next().is_none() || enforced().any(|policy| !policy.is_adaptive());
     let mut heading = "\n## Response headers\n\n";
-    for (header, meaning) in
-        settings.headers.iter().filter(|_| has_quotas).flat_map(|&dialect| crate::headers::meanings(dialect))
+    for (header, meaning) in settings
+        .headers
+        .iter()
+        .filter(|_| has_quotas)
+        .flat_map(|&dialect| crate::headers::meanings(dialect))
     {
         writeln!(page, "{}- `{header}`: {meaning}", std::mem::take(&mut heading))?;
     }

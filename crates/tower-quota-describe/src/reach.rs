@@ -31,7 +31,11 @@ fn pattern_covers(wide: &str, narrow: &str) -> bool {
 }
 
 /// An empty list stands for all.
-pub(crate) fn all_within<T: PartialEq>(wide: &[T], narrow: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
+pub(crate) fn all_within<T: PartialEq>(
+    wide: &[T],
+    narrow: &[T],
+    covers: impl Fn(&T, &T) -> bool,
+) -> bool {
     wide.is_empty()
         || wide == narrow
         || !narrow.is_empty()

@@ -9,7 +9,8 @@ use crate::reach::{exempts_all_of, is_slower, policy_covers, prefixes_cover, sec
 
 /// A sentence for each valid setting that probably does not do what was meant.
 pub fn warnings(settings: &Settings) -> Vec<String> {
-    let checks = [chosen_key, chosen_plan, unreachable, kept_only_in_memory, unlabelled, blocks_all];
+    let checks =
+        [chosen_key, chosen_plan, unreachable, kept_only_in_memory, unlabelled, blocks_all];
     let about = |policy: &Policy| {
         checks
             .iter()

@@ -373,7 +373,10 @@ fn writing_out_the_schemas_defaults_changes_nothing() {
     fill(&mut full["policy"], &schema["definitions"]["policy"]);
     // These two keep their values, but `diff` would report that the description now states them.
     let policy = full["policy"].as_object_mut().unwrap();
-    assert_eq!([policy.remove("cost"), policy.remove("unit")], [Some(1.into()), Some("requests".into())]);
+    assert_eq!(
+        [policy.remove("cost"), policy.remove("unit")],
+        [Some(1.into()), Some("requests".into())]
+    );
 
     let folder = Folder::new("").with("a.json", bare.to_string()).with("b.json", full.to_string());
     let ran = folder.run("diff a.json b.json");

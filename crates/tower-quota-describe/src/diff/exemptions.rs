@@ -68,7 +68,8 @@ mod tests {
             [(r#"{"paths": ["#, ", ", "]}"), (r#"{"paths": "#, r#"}, {"paths": "#, "}")]
         {
             let [old, new] = [0, 1].map(|first| {
-                let paths: Vec<_> = (first..30_000).map(|number| format!("\"/{number}\"")).collect();
+                let paths: Vec<_> =
+                    (first..30_000).map(|number| format!("\"/{number}\"")).collect();
                 file(&format!("{start}{}{end}", paths.join(separator)))
             });
             let texts: Vec<_> = changes(&old, &new).into_iter().map(|one| one.text).collect();

@@ -178,14 +178,19 @@ fn compare_policies(changes: &mut Changes, old: &Settings, new: &Settings) {
 /// A client that goes on sending an identity in the old place has none, and so may be refused or share an address's quota.
 fn compare_identities(changes: &mut Changes, old: &Settings, new: &Settings) {
     let in_exemptions = new.exemptions.iter().flat_map(|exemption| exemption.when.conditions());
-    let names = new.policies.iter().flat_map(Policy::names).chain(in_exemptions.map(|(name, _)| &**name));
+    let names =
+        new.policies.iter().flat_map(Policy::names).chain(in_exemptions.map(|(name, _)| &**name));
     let in_use: Vec<_> = names.filter_map(|name| new.source(name)).collect();
     for (name, after) in &new.identities {
         let Some(before) = old.source(name) else { continue };
         changes.compare(
             &format!("the source of {name}"),
             [before, after].map(ToString::to_string),
-            FileAspect::Identities.breaks(old, new, in_use.iter().any(|&used| std::ptr::eq(used, after))),
+            FileAspect::Identities.breaks(
+                old,
+                new,
+                in_use.iter().any(|&used| std::ptr::eq(used, after)),
+            ),
         );
     }
 }

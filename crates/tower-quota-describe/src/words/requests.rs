@@ -63,4 +63,3 @@ pub fn provided(when: &When, code: Code) -> String {
 pub fn case<T>(case: &Case<T>, code: Code) -> String {
     requests(&case.methods, &case.paths, code) + &provided(&case.when, code)
 }
-

@@ -114,4 +114,3 @@ pub fn bookkeeping(policy: &Policy, settings: &Settings) -> Vec<String> {
     }
     sentences
 }
-

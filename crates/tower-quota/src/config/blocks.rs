@@ -7,7 +7,7 @@ use tower_quota_core::parse_duration;
 use super::definition::Policy;
 use super::error::{Checked, Place};
 use super::file::field::{Field, Read};
-use super::kind::{Custom, NonEmpty, Kind, Span};
+use super::kind::{Custom, Kind, NonEmpty, Span};
 
 /// Each call to Redis carries the list.
 const MAX_BLOCKS: usize = 32;

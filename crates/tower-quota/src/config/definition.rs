@@ -15,14 +15,13 @@ use super::bytes::CountBytes;
 use super::case::Case;
 use super::key::{Key, Missing};
 use super::kind::{
-    Capacity, Count, Custom, NonEmpty, Flag, Keyword, List, NAME, Optional, Span, TEXT,
+    Capacity, Count, Custom, Flag, Keyword, List, NAME, NonEmpty, Optional, Span, TEXT,
 };
-use super::read_when::WHEN;
 use super::mode::Mode;
+use super::read_when::WHEN;
 use super::table::settings;
 use super::values::{
-    CaseOf, KEY, METHODS, ON_FAILURE,
-    OVERRIDES, PATHS, PERCENT, PLANS, POLICY_LIMIT, STATUSES,
+    CaseOf, KEY, METHODS, ON_FAILURE, OVERRIDES, PATHS, PERCENT, PLANS, POLICY_LIMIT, STATUSES,
 };
 use super::when::{self, Condition};
 

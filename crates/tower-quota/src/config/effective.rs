@@ -7,8 +7,8 @@ use tower_quota_wire::{CONCURRENT_REQUESTS, CONTENT_BYTES, REQUESTS};
 
 use super::allowance::Allowance;
 use super::definition::Policy;
-use super::mode::Mode;
 use super::key::{Key, PLAN};
+use super::mode::Mode;
 use super::requests::ClientIp;
 use super::settings::Settings;
 use super::when::Condition;

@@ -65,11 +65,7 @@ impl Place {
     }
 
     /// Fails with `message` unless `holds`.
-    pub(crate) fn require(
-        &self,
-        holds: bool,
-        message: impl fmt::Display,
-    ) -> Checked {
+    pub(crate) fn require(&self, holds: bool, message: impl fmt::Display) -> Checked {
         if holds { Ok(()) } else { Err(self.error(message)) }
     }
 

@@ -33,4 +33,3 @@ impl Mode {
         Self::ALL.into_iter().find(|mode| mode.name().eq_ignore_ascii_case(name))
     }
 }
-

@@ -58,4 +58,3 @@ impl Policy {
         schema
     }
 }
-

@@ -9,7 +9,7 @@ use super::aspect::Breaks::{IfTighter, When};
 use super::aspect::FileAspect;
 use super::definition::Policy;
 use super::key::Source;
-use super::kind::{Count, Custom, NonEmpty, List, Optional, TEXT};
+use super::kind::{Count, Custom, List, NonEmpty, Optional, TEXT};
 use super::read_when::WHEN;
 use super::settings::Settings;
 use super::table::{self, Section, settings};

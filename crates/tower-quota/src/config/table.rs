@@ -182,7 +182,8 @@ pub(super) fn schema<T: Section>(required: &[&str]) -> Value {
 
 /// A field's documentation without the paragraphs that link to a Rust item, which are of no use in a file.
 fn description(lines: &[&str]) -> String {
-    let paragraphs = lines.split(|line| line.is_empty()).map(|lines| lines.concat().trim().to_owned());
+    let paragraphs =
+        lines.split(|line| line.is_empty()).map(|lines| lines.concat().trim().to_owned());
     paragraphs.filter(|text| !text.contains("[`")).collect::<Vec<_>>().join("\n\n")
 }
 

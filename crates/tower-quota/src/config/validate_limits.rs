@@ -44,7 +44,10 @@ fn check_allowances(
             earlier.is_none_or(|earlier| earlier == allowance),
             "another entry spells the same value differently, as 7 does 007, or Pro the plan pro; drop one",
         )?;
-        place.require(!name.is_empty(), "an empty value counts as absent, so this would never match")?;
+        place.require(
+            !name.is_empty(),
+            "an empty value counts as absent, so this would never match",
+        )?;
         if let Some(limit) = allowance.limit() {
             check_limit(policy, &limit, &place)?;
         }
@@ -111,7 +114,8 @@ fn check_overridden_values(policy: &Policy, settings: &Settings, place: &Place) 
             )?,
             Key::Ip => {
                 let (v4, v6) = policy.effective_prefixes(&settings.client_ip);
-                let key = address_key(value, policy, Prefixes { v4, v6 }).map_err(|fix| place.error(fix))?;
+                let key = address_key(value, policy, Prefixes { v4, v6 })
+                    .map_err(|fix| place.error(fix))?;
                 place.require(
                     addresses.insert(key),
                     "another override names the same address or prefix; drop one",
@@ -133,10 +137,14 @@ fn address_key(text: &str, policy: &Policy, prefixes: Prefixes) -> Result<IpAddr
     if range.prefix_len() != bits {
         if is_set_by_policy {
             let subnet = IpNet::new(range.addr(), bits).map_or(range, |subnet| subnet.trunc());
-            return Err(format!("the policy counts each /{bits} as one caller, so write \"{subnet}\""));
+            return Err(format!(
+                "the policy counts each /{bits} as one caller, so write \"{subnet}\""
+            ));
         }
         if range.prefix_len() != range.max_prefix_len() {
-            return Err("the key is `ip`, so write one address; for a range, use [[exempt]]".to_owned());
+            return Err(
+                "the key is `ip`, so write one address; for a range, use [[exempt]]".to_owned()
+            );
         }
     }
     Ok(prefixes.key(range.addr()))

@@ -12,8 +12,8 @@ use super::lifetime::check_lifetime;
 use super::settings::Settings;
 use super::table::{self, Section};
 use super::validate_billing::{check_billing, check_lease};
-use super::validate_matching::{check_before_auth, check_case, check_key, check_priorities};
 use super::validate_limits::check_limits;
+use super::validate_matching::{check_before_auth, check_case, check_key, check_priorities};
 use crate::syntax::pattern::Pattern;
 use crate::syntax::word;
 
@@ -51,10 +51,15 @@ fn check_blocked(policy: &Policy, place: &Place) -> Checked {
     }
     if !policy.only_blocks() {
         // The other settings are for the limits of its plans and overrides.
-        return place.forbid(&[("algorithm", policy.is_adaptive()), ("burst", policy.burst.is_some())], FIX);
+        return place.forbid(
+            &[("algorithm", policy.is_adaptive()), ("burst", policy.burst.is_some())],
+            FIX,
+        );
     }
     for row in Policy::ROWS.iter().filter(|row| (row.is_set)(policy)) {
-        place.setting(row.name).require(USED_BY_BLOCKING.split(' ').any(|used| used == row.name), FIX)?;
+        place
+            .setting(row.name)
+            .require(USED_BY_BLOCKING.split(' ').any(|used| used == row.name), FIX)?;
     }
     Ok(())
 }
@@ -153,4 +158,3 @@ fn check_costs(
     }
     Ok(())
 }
-

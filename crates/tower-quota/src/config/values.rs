@@ -15,7 +15,7 @@ use super::error::{Checked, Place};
 use super::file::field::{Field, Read};
 use super::file::node::Node;
 use super::key::{Key, Source};
-use super::kind::{Custom, NonEmpty, Keyword, Kind, TEXT};
+use super::kind::{Custom, Keyword, Kind, NonEmpty, TEXT};
 use super::read_when::WHEN;
 use super::table::object;
 use crate::syntax::address;

@@ -189,7 +189,9 @@ impl Facts for Caller {
         }
         for ((index, name), part) in names.into_iter().zip(&self.parts) {
             key.push(match part {
-                Part::Address(_) if *name == Key::Manual && selector.policy.definition.gives_lifetimes() => {
+                Part::Address(_)
+                    if *name == Key::Manual && selector.policy.definition.gives_lifetimes() =>
+                {
                     return Err(Fault::NoLifetime(LIFETIME_BY_ADDRESS.to_owned()).into());
                 }
                 Part::Address(address) => KeyPart::Address(selector.prefixes.key(*address)),

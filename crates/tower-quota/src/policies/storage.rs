@@ -33,7 +33,9 @@ impl Storage {
         Ok(Self {
             role,
             #[cfg(feature = "file")]
-            file: settings.file.path()
+            file: settings
+                .file
+                .path()
                 .map(|path| match role {
                     Role::Server => tower_quota_file::FileStore::open(path),
                     Role::Visitor => tower_quota_file::FileStore::visit(path),

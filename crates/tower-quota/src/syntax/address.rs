@@ -157,7 +157,9 @@ fn embedded(address: Ipv6Addr) -> Option<Embedded> {
     let bits = address.to_bits();
     let (v4, given) = match address.segments() {
         // How a dual-stack listener shows an IPv4 peer.
-        [0, 0, 0, 0, 0, 0xffff, ..] => return Some(Embedded::Routed(Ipv4Addr::from_bits(bits as u32))),
+        [0, 0, 0, 0, 0, 0xffff, ..] => {
+            return Some(Embedded::Routed(Ipv4Addr::from_bits(bits as u32)));
+        }
         // NAT64 (RFC 6052) and the older stateless translation (RFC 2765).
         [0x64, 0xff9b, 0, 0, 0, 0, ..] | [0, 0, 0, 0, 0xffff, 0, ..] => (bits, bits),
         // A site's own NAT64 (RFC 8215). Only with a /96 are any of the last 24 bits set; with a
