@@ -350,3 +350,59 @@ fn diff_says_that_a_rename_drops_orders() {
         assert!(ran.out.contains("grants, overrides and bans"), "{}", ran.out);
     }
 }
+
+#[test]
+fn writing_out_the_schemas_defaults_changes_nothing() {
+    fn fill(file: &mut serde_json::Value, table: &serde_json::Value) {
+        for (name, setting) in table["properties"].as_object().into_iter().flatten() {
+            if let Some(default) = setting.get("default") {
+                file[name] = default.clone();
+            } else if let Some(inner) = file.get_mut(name) {
+                fill(inner, setting);
+            }
+        }
+    }
+    let schema = tower_quota::Settings::schema();
+    let bare = serde_json::json!({
+        "client_ip": { "hops": 1 },
+        "store": { "redis": { "url": "redis://a" } },
+        "policy": { "name": "p", "limit": "5/min", "block_for": ["1min", "1h"] },
+    });
+    let mut full = bare.clone();
+    fill(&mut full, &schema);
+    fill(&mut full["policy"], &schema["definitions"]["policy"]);
+    // These two keep their values, but `diff` would report that the description now states them.
+    let policy = full["policy"].as_object_mut().unwrap();
+    assert_eq!(
+        [policy.remove("cost"), policy.remove("unit")],
+        [Some(1.into()), Some("requests".into())]
+    );
+
+    let folder = Folder::new("").with("a.json", bare.to_string()).with("b.json", full.to_string());
+    let ran = folder.run("diff a.json b.json");
+    assert!(ran.out.contains("Nothing changes"), "{}{}", ran.out, ran.err);
+}
+
+#[test]
+fn a_new_source_of_the_address_or_of_an_identity_breaks_unless_nobody_can_lose_by_it() {
+    let by_key = "identity.k = 'header:x-key'";
+    for (old, new, code) in [
+        ("client_ip.trusted_proxies = []", "client_ip.trusted_proxies = '10.0.0.0/8'", 0),
+        ("client_ip.trusted_proxies = []", "", 1),
+        ("client_ip.trusted_proxies = '10.0.0.0/8'", "client_ip.hops = 1", 1),
+        ("client_ip.hops = 1", "client_ip.trusted_proxies = '10.0.0.0/8'", 1),
+        (
+            "client_ip.trusted_proxies = '10.0.0.0/8'",
+            "client_ip.trusted_proxies = ['10.0.0.0/9', '10.128.0.0/9']",
+            0,
+        ),
+        ("identity.unused = 'bearer'", "identity.unused = 'host'", 0),
+    ] {
+        let file = |top| format!("{by_key}\n{top}\n{}", one("limit = '5/min'; key = 'k'"));
+        let ran = Folder::new(&file(old)).with("new.toml", file(new)).run("diff p.toml new.toml");
+        assert_eq!(ran.code, code, "{old} to {new}: {}{}", ran.out, ran.err);
+    }
+    let old = format!("{by_key}\n{}", one("limit = '5/min'; key = 'k'"));
+    let folder = Folder::new(&old).with("new.toml", old.replace("x-key", "x-api-key"));
+    assert!(folder.run("diff p.toml new.toml").out.contains("breaking: the source of k"));
+}

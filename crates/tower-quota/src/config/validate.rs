@@ -14,9 +14,7 @@ use super::settings::{Settings, StoreFile};
 use super::table;
 use super::validate_exemption::check_exemption;
 use super::validate_policy::check_policy;
-use crate::syntax::address;
-
-use crate::syntax::word;
+use crate::syntax::{address, word};
 
 const MAX_IDENTITIES: usize = 1000;
 
@@ -53,6 +51,13 @@ impl Settings {
 
     pub(crate) fn has_redis(&self) -> bool {
         self.redis.is_some()
+    }
+
+    pub(crate) fn check_file_feature(&self) -> Result<(), ConfigError> {
+        Place::top("store").setting("file").require(
+            self.file.path().is_none() || cfg!(feature = "file"),
+            "this needs the `file` feature of tower-quota",
+        )
     }
 
     /// Rejects a period of more than a day that only memory would keep, since each restart would reset it.

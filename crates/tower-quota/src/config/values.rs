@@ -15,18 +15,12 @@ use super::error::{Checked, Place};
 use super::file::field::{Field, Read};
 use super::file::node::Node;
 use super::key::{Key, Source};
-use super::kind::{Custom, Filter, Keyword, Kind, TEXT};
+use super::kind::{Custom, Keyword, Kind, NonEmpty, TEXT};
 use super::read_when::WHEN;
 use super::table::object;
 use crate::syntax::address;
 use crate::syntax::pattern::Pattern;
 use crate::syntax::word::{self, quote};
-
-pub(super) const ABOUT_PATHS: &str = "axum patterns, such as /users/{id} or /v1/{*rest}.";
-pub(super) const ABOUT_METHODS: &str = "Such as POST. GET covers HEAD.";
-pub(super) const ABOUT_WHEN: &str = "Conditions on identities, and address ranges under ip. All of a table must hold, and any one table of a list.";
-pub(super) const ABOUT_FAILURE: &str =
-    "While Redis is down: count in this process, admit, or answer 503.";
 
 /// IANA's registry and `PURGE`. Anything else is taken for a typing error, which would otherwise
 /// turn a policy off in silence.
@@ -35,13 +29,13 @@ pub(super) const KNOWN_METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS C
     MKREDIRECTREF MKWORKSPACE MOVE ORDERPATCH PROPFIND PROPPATCH REBIND REPORT SEARCH UNBIND \
     UNCHECKOUT UNLINK UNLOCK UPDATE UPDATEREDIRECTREF VERSION-CONTROL";
 
-pub(super) const PATHS: Filter<Custom<String>> = Filter(Custom {
+pub(super) const PATHS: NonEmpty<Custom<String>> = NonEmpty(Custom {
     check: |text, place| Pattern::parse(text).map(drop).map_err(|fix| place.error(fix)),
     schema: || json!({ "type": "string", "pattern": "^/" }),
     ..TEXT
 });
-pub(super) const METHODS: Filter<Custom<Method>> =
-    Filter(Custom { check: check_method, ..Custom::text(method) });
+pub(super) const METHODS: NonEmpty<Custom<Method>> =
+    NonEmpty(Custom { check: check_method, ..Custom::text(method) });
 pub(super) const KEY: Custom<Key> = Custom::text(|field| field.text().map(Key::from));
 pub(super) const RANGE: Custom<IpNet> = Custom::text(|field| field.parse(address::parse_range));
 pub(super) const HEADER: Custom<HeaderName> = Custom::text(|field| field.parse(header_name));
@@ -128,9 +122,9 @@ impl<T, K: Kind<T>> Kind<Case<T>> for CaseOf<K> {
     fn schema(&self, _: Option<&Case<T>>) -> Value {
         let mut properties = Map::from_iter([(self.name.to_owned(), self.value.schema(None))]);
         for (name, mut schema, about) in [
-            ("paths", PATHS.schema(None), ABOUT_PATHS),
-            ("methods", METHODS.schema(None), ABOUT_METHODS),
-            ("when", WHEN.schema(None), ABOUT_WHEN),
+            ("paths", PATHS.schema(None), "axum's patterns, such as `/users/{id}`."),
+            ("methods", METHODS.schema(None), "Such as `POST`. `GET` covers `HEAD`."),
+            ("when", WHEN.schema(None), "Conditions, as in a policy's `when`."),
         ] {
             schema["description"] = about.into();
             properties.insert(name.to_owned(), schema);

@@ -15,7 +15,7 @@ use crate::syntax::address;
 ///
 /// let paging = When::new("page", Condition::Present).or("after", Condition::Present);
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct When(Vec<Vec<(String, Condition)>>);
 
@@ -73,13 +73,16 @@ impl FromIterator<Vec<(String, Condition)>> for When {
     }
 }
 
-/// What an identity, or the address, has to be.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// What an identity, or the address, has to be. Letter case matters, except in a host or a plan.
+///
+/// In a file, other tools' spellings such as `"!x"`, `"~x"` and `"a|b"` fail the load. `{ is = "..." }` takes any
+/// text literally.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Condition {
-    /// It has some value.
+    /// It has some value: `true` in a file. A token's claim that is the JSON value `false` does not meet this.
     Present,
-    /// It has none.
+    /// The opposite of that: `false` in a file.
     Absent,
     /// It has exactly one of these values. For `ip` they are addresses and CIDR ranges.
     OneOf(Vec<String>),
@@ -129,7 +132,7 @@ impl std::ops::Not for Condition {
 }
 
 /// Text in which `*` matches any run of characters, such as `*.example.com`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Wildcard(pub(crate) Vec<String>);
 
 impl Wildcard {

@@ -1,4 +1,6 @@
 //! Policies from text: any format becomes one tree, which the tables of settings turn into settings.
+//!
+//! One reader and one validation then serve TOML, JSON, YAML and serde, and any error can be given its line.
 
 pub(super) mod field;
 mod locate;
@@ -78,6 +80,8 @@ impl Format {
                     // `NO` is a country and `007` an id, not false and 7.
                     strict_booleans: true,
                     leading_zero_numbers_as_strings: true,
+                    // A tag would be dropped, so `!not pro` would mean `pro`, and `!pro` nothing.
+                    reject_unsupported_tags: true,
                     with_snippet: false,
                 };
                 serde_saphyr::with_deserializer_from_str_with_options(text, options, |yaml| {
@@ -99,7 +103,8 @@ impl Format {
     }
 }
 
-/// For tools. None of these opens the store file or a certificate, or connects to Redis.
+/// For tools. None of these opens the store file, a key set or a certificate, or connects to Redis. `env` looks up
+/// the variables that settings such as `url_env` name. [`build`](Self::build) makes `Policies` of the result.
 impl Settings {
     /// Reads and validates a policy file, and accepts a period of more than a day with no store file or Redis.
     pub fn read_file(
@@ -109,7 +114,8 @@ impl Settings {
         load_file(path.as_ref(), &read_text(path.as_ref())?, &env, Self::validate)
     }
 
-    /// The same, but like a server it rejects a period of more than a day that only memory would keep.
+    /// The same, but like a server it rejects a period of more than a day that only memory would keep, and
+    /// `store.file` in a build without that feature. This is what `tower-quota check` does.
     pub fn check_file(
         path: impl AsRef<Path>,
         env: impl Fn(&str) -> Option<String>,
@@ -128,7 +134,9 @@ impl Settings {
 
     /// The same for settings that were made in code.
     pub fn check(self) -> Result<Self, ConfigError> {
-        self.validate()?.check_long_periods()
+        let settings = self.validate()?;
+        settings.check_file_feature()?;
+        settings.check_long_periods()
     }
 }
 
@@ -198,7 +206,7 @@ fn load<T>(
     check_size(text.len())?;
     let text = text.strip_prefix('\u{feff}').unwrap_or(text);
     let mut tree: Node = format.read(text, PhantomData)?;
-    tree.distrust_thousands(text);
+    tree.reject_dotted_thousands(text);
     read(&tree, surroundings).and_then(finish).map_err(|error| {
         let positions = locate::positions(&tree, error.steps());
         let stop = format.read(text, Locate(&positions)).err().filter(|_| !positions.is_empty());
