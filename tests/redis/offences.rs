@@ -74,11 +74,12 @@ async fn offences_from_before_and_during_an_outage_reach_a_redis_that_has_lost_i
     running.catch_up().await;
     assert_eq!(offences(&server, "192.0.2.2").await, 0);
 
-    // They expire with the block and the quiet time.
+    // They expire with the block and the quiet time, and the note of the unblock with the longest of those.
     let notes = server.keys().into_iter().filter(|key| key.ends_with(":notes"));
-    let days: Vec<_> =
+    let mut days: Vec<_> =
         notes.map(|key| (server.run::<i64>(&format!("TTL {key}")) + 600) / 86_400).collect();
-    assert_eq!(days, [7, 7]);
+    days.sort_unstable();
+    assert_eq!(days, [7, 7, 14]);
 }
 
 #[tokio::test]

@@ -252,6 +252,69 @@ async fn a_reset_outlasts_an_old_snapshot_and_an_instance_that_has_not_heard_of_
     }
 }
 
+/// The offences of a caller who is blocked, as an instance that remembers nothing sees them.
+async fn block(server: &Redis, file: &str, caller: &str) -> Option<u16> {
+    let new = Instance::on(server, file);
+    let status = new.0.limiter().status("p", caller).await.unwrap().unwrap();
+    status.retry_after.filter(|wait| wait.as_secs() > 86_400).map(|_| status.offences)
+}
+
+const LOCKOUT: &str = "limit = '1/day'; block_for = ['2day', '9day']";
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn an_unblock_outlasts_an_old_snapshot_and_an_instance_that_has_not_heard_of_it() {
+    for has_snapshot in [true, false] {
+        let (mut server, file) = (Redis::start(), one(LOCKOUT));
+        let network = Proxy::to(server.port);
+        let absent = Instance::new(&format!("url = '{}'; {PATIENT}", network.url()), &file);
+        let running = Instance::on(&server, &file);
+        absent.admitted(&get("/"), 2).await;
+        if has_snapshot {
+            server.run::<()>("SAVE");
+        }
+        absent.admitted(&get("/").from("192.0.2.3"), 2).await;
+        network.set(Fault::Refuse);
+        running.admitted(&get("/").from("192.0.2.4"), 2).await;
+        assert!(running.0.limiter().unblock("p", ME).await.unwrap());
+        server.restart();
+        for (instance, caller) in [(&running, "192.0.2.4"), (&absent, "192.0.2.3")] {
+            eventually(caller, async || block(&server, &file, caller).await == Some(1)).await;
+            instance.catch_up().await;
+            network.set(Fault::None);
+        }
+        let new = Instance::on(&server, &file);
+        let status = new.0.limiter().status("p", ME).await.unwrap().unwrap();
+        assert_eq!(block(&server, &file, ME).await, None, "{has_snapshot}");
+        assert_eq!((status.remaining, status.offences), (0, 0), "{has_snapshot}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn a_block_that_began_after_an_unblock_outlasts_a_restart() {
+    for has_snapshot in [true, false] {
+        let (mut server, file) = (Redis::start(), one(LOCKOUT));
+        let running = Instance::on(&server, &file);
+        running.admitted(&get("/"), 2).await;
+        assert!(running.0.limiter().unblock("p", ME).await.unwrap());
+        running.admitted(&get("/"), 1).await;
+        // After a ban, the instance reads the list that has its own unblock.
+        running.0.limiter().ban("p", "192.0.2.2", None).await.unwrap();
+        if has_snapshot {
+            server.run::<()>("SAVE");
+        }
+        running.admitted(&get("/").from("192.0.2.4"), 2).await;
+        server.restart();
+        eventually("it has written back", async || {
+            block(&server, &file, "192.0.2.4").await.is_some()
+        })
+        .await;
+        running.catch_up().await;
+        assert_eq!(block(&server, &file, ME).await, Some(1), "{has_snapshot}");
+    }
+}
+
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
 async fn a_copy_that_is_older_than_the_list_of_changes_deletes_no_order() {

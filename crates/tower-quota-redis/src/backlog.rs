@@ -6,7 +6,7 @@ use std::collections::{HashMap, VecDeque};
 use smallvec::SmallVec;
 use tower_quota_core::{Algorithm, GrantEnd, Micros, Offences};
 
-use crate::job::{Job, Operation};
+use crate::job::{Job, Operation, Scope};
 use crate::keys::{StateId, Target};
 use crate::remembered::Remembered;
 
@@ -36,7 +36,7 @@ enum Change {
     Excuse { until: Micros },
     Offences { offences: Offences, at: Micros },
     Restore(Box<Remembered>),
-    Reset { at: Micros, remembered_until: Micros },
+    Reset { scope: Scope, at: Micros, remembered_until: Micros },
 }
 
 impl Backlog {
@@ -64,8 +64,8 @@ impl Backlog {
             Operation::Excuse { until } => Change::Excuse { until },
             Operation::Offences { offences, at } => Change::Offences { offences, at },
             Operation::Restore(remembered) => Change::Restore(Box::new(remembered)),
-            Operation::ResetAgain { at, remembered_until } => {
-                Change::Reset { at, remembered_until }
+            Operation::ResetAgain { scope, at, remembered_until } => {
+                Change::Reset { scope, at, remembered_until }
             }
             _ => return false,
         };
@@ -143,8 +143,8 @@ impl Backlog {
                 Change::Excuse { until } => Operation::Excuse { until },
                 Change::Offences { offences, at } => Operation::Offences { offences, at },
                 Change::Restore(remembered) => Operation::Restore(*remembered),
-                Change::Reset { at, remembered_until } => {
-                    Operation::ResetAgain { at, remembered_until }
+                Change::Reset { scope, at, remembered_until } => {
+                    Operation::ResetAgain { scope, at, remembered_until }
                 }
             };
             Job::new(operation, vec![charge], serial)

@@ -17,6 +17,14 @@ pub(crate) struct Ticket {
     pub(crate) arrival: Micros,
 }
 
+/// What a reset forgets of a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Scope {
+    Everything,
+    /// The block and the offences, as `unblock` does.
+    Block,
+}
+
 /// Every time here is on the server's clock.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Operation {
@@ -39,7 +47,6 @@ pub(crate) enum Operation {
     Block {
         until: Micros,
     },
-    Unblock,
     Excuse {
         until: Micros,
     },
@@ -50,11 +57,13 @@ pub(crate) enum Operation {
     },
     Restore(Remembered),
     Reset {
-        /// Until then an instance may hold the spending that it forgets.
+        scope: Scope,
+        /// Until then an instance may remember what it forgets.
         remembered_until: Micros,
     },
     /// Redis may have lost the reset that was made `at` that time.
     ResetAgain {
+        scope: Scope,
         at: Micros,
         remembered_until: Micros,
     },

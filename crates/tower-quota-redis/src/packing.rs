@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tower_quota_core::{Algorithm, End, Micros, Receipt};
 
-use crate::job::{Job, Operation};
+use crate::job::{Job, Operation, Scope};
 use crate::keys::{Name, StateId, Target};
 use crate::link::Link;
 use crate::protocol::{Detail, Kind, Op, Part, Term};
@@ -125,6 +125,7 @@ impl<'a> Call<'a> {
 
     fn push(&mut self, link: &Link, operation: Operation, charges: &'a [Target]) {
         let (none, now) = (Receipt::default(), Micros::ZERO);
+        let reset = |scope| if scope == Scope::Block { Op::Unblock } else { Op::Reset };
         let (code, id, receipt, amount, happened) = match operation {
             Operation::Admit(ticket) => {
                 (Op::Admit, ticket.id, Receipt::new(ticket.arrival, 0, 0), 0, now)
@@ -140,7 +141,6 @@ impl<'a> Call<'a> {
             Operation::End { receipt, end: End::NeverRan, .. } => (Op::Cancel, 0, receipt, 0, now),
             Operation::Spend { amount, at } => (Op::Spend, 0, none, amount, at),
             Operation::Block { until } => (Op::Block, 0, none, 0, until),
-            Operation::Unblock => (Op::Unblock, 0, none, 0, now),
             Operation::Excuse { until } => (Op::Excuse, 0, none, 0, until),
             Operation::Offences { offences, at } => {
                 (Op::Offences, 0, Receipt::new(at, 0, 0), offences.count.into(), offences.until)
@@ -155,9 +155,11 @@ impl<'a> Call<'a> {
                 ..
             }) => (Op::Restore, intact_until.0, Receipt::new(at, expires.0, part), spent, blocked),
             Operation::Refund { amount, at } => (Op::Refund, 0, none, amount, at),
-            Operation::Reset { remembered_until } => (Op::Reset, 0, none, 0, remembered_until),
-            Operation::ResetAgain { at, remembered_until } => {
-                (Op::Reset, 0, Receipt::new(at, 0, 0), 0, remembered_until)
+            Operation::Reset { scope, remembered_until } => {
+                (reset(scope), 0, none, 0, remembered_until)
+            }
+            Operation::ResetAgain { scope, at, remembered_until } => {
+                (reset(scope), 0, Receipt::new(at, 0, 0), 0, remembered_until)
             }
             Operation::Release(id) => (Op::Release, id, none, 0, now),
             Operation::Renew(id) => (Op::Renew, id, none, 0, now),

@@ -61,7 +61,7 @@ numbered! {
     Part from 0 { Terms, Value, Sets, Notes, }
 
     /// `Op.Restore` has a tally in `Amount`, `Generation`, `Time` and `Mark`, and in `Id` the last time at which
-    /// Redis is known to have had all its data. `Op.Reset` has a `Time` if it repeats a reset from then.
+    /// Redis is known to have had all its data. `Op.Reset` and `Op.Unblock` have a `Time` if they repeat one from then.
     /// `Op.Offences` has their count in `Amount`, and the `Time` at which that was known.
     Detail from 0 {
         /// Of a slot or a waiter.

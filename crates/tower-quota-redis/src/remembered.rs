@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tower_quota_core::{Algorithm, KeyHash, Micros, Offences, Period, Seen, Tally};
 
 use crate::backlog::MAX_BACKLOG;
-use crate::job::{Job, Operation};
+use crate::job::{Job, Operation, Scope};
 use crate::keys::{StateId, Target};
 
 /// Spending that refills sooner than this is gone before Redis could be back.
@@ -15,7 +15,7 @@ const DOUBT: Micros = Micros(3 * Micros::SECOND.0);
 /// As many as Redis lists.
 const MAX_RESETS: usize = 10_000;
 /// Ends the name of a key in that list if only its block was lifted.
-pub(crate) const UNBLOCKED: &[u8] = b"unblocked";
+const UNBLOCKED: &[u8] = b"unblocked";
 
 /// A state's tally, as the script has it, the end of its block, and its offences. Times are the server's.
 #[derive(Clone, Copy, Debug)]
@@ -42,8 +42,8 @@ pub(crate) struct SeenKeys {
     keys: HashMap<StateId, Key>,
     /// How many were left by the last sweep.
     swept: usize,
-    /// The keys that have been reset, each with the time of that.
-    resets: HashMap<StateId, Micros>,
+    /// The keys that have been reset or unblocked, each with the time of that.
+    resets: HashMap<(StateId, Scope), Micros>,
     /// A charge under each rule and period, which can stand for that of any other key.
     samples: HashMap<(u64, Period), Target>,
     /// Some key's spending has all but vanished since this was last asked.
@@ -151,17 +151,15 @@ impl SeenKeys {
 
     /// Takes in that a key was reset at `time`. `name` is from [`name_of`].
     pub(crate) fn reset(&mut self, name: &[u8], time: Micros) {
-        let Some(id) = id_of(name) else { return };
-        if name.ends_with(UNBLOCKED) {
-            return self.unblock(id);
-        }
+        let Some((id, scope)) = read_name(name) else { return };
         if self.resets.len() >= 2 * MAX_RESETS {
             let mut times: Vec<_> = self.resets.values().copied().collect();
             let middle = *times.select_nth_unstable(MAX_RESETS).1;
             self.resets.retain(|_, time| *time >= middle);
         }
-        self.resets.insert(id, time);
-        if self.keys.get(&id).is_some_and(|key| key.latest.at > time) {
+        self.resets.insert((id, scope), time);
+        self.forget_block(id, time);
+        if scope == Scope::Block || self.keys.get(&id).is_some_and(|key| key.latest.at > time) {
             return;
         }
         self.keys.remove(&id);
@@ -172,11 +170,12 @@ impl SeenKeys {
         }
     }
 
-    fn unblock(&mut self, id: StateId) {
+    /// Forgets the block and the offences that the key was seen to have up to `time`.
+    fn forget_block(&mut self, id: StateId, time: Micros) {
         let Some(Key { latest, replaced, .. }) = self.keys.get_mut(&id) else { return };
-        (latest.blocked, latest.offences) = Default::default();
-        if let Some(replaced) = replaced {
-            (replaced.0.blocked, replaced.0.offences) = Default::default();
+        let replaced = replaced.as_mut().map(|replaced| &mut replaced.0);
+        for state in replaced.into_iter().chain([latest]).filter(|state| state.at <= time) {
+            (state.blocked, state.offences) = (Micros::ZERO, Offences::default());
         }
     }
 
@@ -218,10 +217,10 @@ impl SeenKeys {
                 }
             }
         }
-        for (&id, &at) in self.resets.iter().filter(|(id, _)| is_lost(id.1)) {
+        for (&(id, scope), &at) in self.resets.iter().filter(|((id, _), _)| is_lost(id.1)) {
             if let Some(charge) = self.charge_of(id).filter(|charge| at + memory_of(charge) > now) {
                 jobs.push(Job::new(
-                    Operation::ResetAgain { at, remembered_until: at + memory_of(&charge) },
+                    Operation::ResetAgain { scope, at, remembered_until: at + memory_of(&charge) },
                     vec![charge],
                     0,
                 ));
@@ -241,15 +240,18 @@ pub(crate) fn memory_of(charge: &Target) -> Micros {
     (period + period).max(refill).max(rule.block_after(u16::MAX)) + quiet
 }
 
-/// How a key is named in the list of resets: its rule, its hash, and its period's code.
-pub(crate) fn name_of(charge: &Target) -> Vec<u8> {
+/// How a key is named in the list of resets: its rule, its hash, its period's code, and [`UNBLOCKED`] or nothing.
+pub(crate) fn name_of(charge: &Target, scope: Scope) -> Vec<u8> {
     let (rule, key, period) = charge.id();
-    [&rule.to_be_bytes()[..], &key.to_bytes(), &period.code().to_be_bytes()].concat()
+    let suffix = if scope == Scope::Block { UNBLOCKED } else { &[] };
+    [&rule.to_be_bytes()[..], &key.to_bytes(), &period.code().to_be_bytes(), suffix].concat()
 }
 
-fn id_of(name: &[u8]) -> Option<StateId> {
+fn read_name(name: &[u8]) -> Option<(StateId, Scope)> {
     let (rule, rest) = name.split_first_chunk()?;
-    let (key, code) = rest.split_first_chunk()?;
-    let period = Period::from_code(u32::from_be_bytes(*code.first_chunk()?));
-    Some((u64::from_be_bytes(*rule), KeyHash::from_bytes(*key), period))
+    let (key, rest) = rest.split_first_chunk()?;
+    let (code, suffix) = rest.split_first_chunk()?;
+    let period = Period::from_code(u32::from_be_bytes(*code));
+    let scope = if suffix == UNBLOCKED { Scope::Block } else { Scope::Everything };
+    Some(((u64::from_be_bytes(*rule), KeyHash::from_bytes(*key), period), scope))
 }

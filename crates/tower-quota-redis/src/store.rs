@@ -11,12 +11,12 @@ use tower_quota_core::{
 use crate::admit::Request;
 use crate::config::RedisConfig;
 use crate::exit::flushed;
-use crate::job::Operation;
+use crate::job::{Operation, Scope};
 use crate::keys::{NamedRule, Target, words};
 use crate::link::Link;
 use crate::lock;
 use crate::records::RedisRecords;
-use crate::remembered::{UNBLOCKED, memory_of, name_of};
+use crate::remembered::{memory_of, name_of};
 
 /// Keeps spending in Redis or Valkey, so that many processes enforce one limit. Clones share
 /// their connections.
@@ -117,28 +117,18 @@ impl Opened {
         }))
     }
 
-    /// Other instances are told too, or they would write the spending back if Redis lost its data.
-    fn reset(&self, charge: &Charge) -> Reply<()> {
-        let life = memory_of(&self.target(charge));
-        let reset =
-            self.ask(Operation::Reset { remembered_until: self.link.server_now() + life }, charge);
+    /// Other instances are told too, or they would write back what it forgets if Redis lost its data.
+    fn reset(&self, charge: &Charge, scope: Scope) -> Reply<()> {
+        let (target, link) = (self.target(charge), Arc::clone(&self.link));
+        let life = memory_of(&target);
+        let reset = self
+            .ask(Operation::Reset { scope, remembered_until: link.server_now() + life }, charge);
         if charge.is_slot() {
             return reset.map(|reply| reply.map(drop));
         }
-        let (records, name) = (RedisRecords(Arc::clone(&self.link)), name_of(&self.target(charge)));
+        let name = name_of(&target, scope);
         Answer::Pending(Box::pin(async move {
             reset.await?;
-            records.announce_reset(name, life).await
-        }))
-    }
-
-    /// Other instances are told for the same reason.
-    fn unblock(&self, charge: &Charge) -> Reply<()> {
-        let (target, unblocked) = (self.target(charge), self.ask(Operation::Unblock, charge));
-        let (name, life) = ([&name_of(&target), UNBLOCKED].concat(), memory_of(&target));
-        let link = Arc::clone(&self.link);
-        Answer::Pending(Box::pin(async move {
-            unblocked.await?;
             // Redis could lose its data before this instance has read the list.
             lock(&link.seen_keys).reset(&name, link.server_now());
             RedisRecords(link).announce_reset(name, life).await
@@ -189,8 +179,8 @@ impl Counters for Handle {
     fn adjust(&self, charge: &Charge, change: Adjust) -> Reply<()> {
         let (link, mut target) = (&self.0.link, self.0.target(charge));
         match change {
-            Adjust::Reset => return self.0.reset(charge),
-            Adjust::Unblock => return self.0.unblock(charge),
+            Adjust::Reset => return self.0.reset(charge, Scope::Everything),
+            Adjust::Unblock => return self.0.reset(charge, Scope::Block),
             Adjust::Excuse(span) => {
                 link.tell(Operation::Excuse { until: link.server_now() + span }, target)
             }

@@ -9,7 +9,7 @@ use tower_quota_core::{
 use super::*;
 use crate::RedisStore;
 use crate::config::RedisConfig;
-use crate::job::Ticket;
+use crate::job::{Scope, Ticket};
 use crate::keys::{NamedRule, Target};
 use crate::protocol::Field;
 
@@ -68,7 +68,7 @@ async fn after_a_call_that_did_not_run_nobody_waits_and_what_is_owed_is_sent_aft
         let call = bench.next().unwrap();
         let mut waiting = [
             Operation::Peek,
-            Operation::Reset { remembered_until: tower_quota_core::Micros::ZERO },
+            Operation::Reset { scope: Scope::Everything, remembered_until: Micros::ZERO },
         ]
         .map(|job| bench.ask(job));
         bench.lane.finish(&bench.link, &call.journal, Err(Unanswered::NotRun));

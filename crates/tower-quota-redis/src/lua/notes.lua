@@ -6,11 +6,12 @@
 -- flight: its name, their sum, the times of the first and the last, and the end of its hold.
 --
 -- A key's offences stand among the tallies, as their count, the time at which they are forgotten and two zeros.
--- Release 0.2 takes that for a tally that has expired.
+-- So does its last unblock, as two zeros, its time and a zero. Release 0.2 takes both for tallies that have expired.
 
 ---@class Notes
 ---@field key integer 0 where the charge has no use for notes
 ---@field reset number
+---@field unblocked number
 ---@field expires number
 ---@field excused number
 ---@field offences number
@@ -35,7 +36,8 @@ end
 ---@return Notes
 function notes.of(key)
   if all_notes[key] then return all_notes[key] end
-  local n, value = { key = key, reset = 0, expires = 0, excused = 0, offences = 0, offences_until = 0, owners = {}, slower = {} }, stored[key]
+  local n = { key = key, reset = 0, unblocked = 0, expires = 0, excused = 0, offences = 0, offences_until = 0, owners = {}, slower = {} }
+  local value = stored[key]
   if value and #value >= 24 then
     local reset, expires, owners, start = unpack_from('<ddd', value)
     n.reset, n.expires = reset, expires
@@ -46,6 +48,7 @@ function notes.of(key)
       local tally = { unpack_from('<dddd', value, place) }
       if tally[State.Expires] > now then n.slower[#n.slower + 1] = tally end
       if tally[State.Expires] == 0 and tally[2] > now then n.offences, n.offences_until = tally[1], tally[2] end
+      if tally[State.Expires] == 0 and tally[3] > 0 then n.unblocked = tally[3] end
     end
     if (#value - start + 1) % 32 == 8 then n.excused = unpack_from('<d', value, #value - 7) end
   end
@@ -106,7 +109,7 @@ function notes.save()
     for _, owner in ipairs(n.owners) do
       if owner[SUM] > 0 then pieces[#pieces + 1] = pack('<ddddd', unpack(owner)) end
     end
-    local expires = (n.reset > 0 or #pieces > 1) and n.expires or 0
+    local expires = (n.reset > 0 or n.unblocked > 0 or #pieces > 1) and n.expires or 0
     pieces[1] = pack('<ddd', n.reset, n.expires, #pieces - 1)
     for _, tally in ipairs(n.slower) do
       pieces[#pieces + 1], expires = pack('<dddd', unpack(tally)), max(expires, tally[State.Expires])
@@ -114,6 +117,7 @@ function notes.save()
     if n.offences_until > now then
       pieces[#pieces + 1], expires = pack('<dddd', n.offences, n.offences_until, 0, 0), max(expires, n.offences_until)
     end
+    if n.unblocked > 0 then pieces[#pieces + 1] = pack('<dddd', 0, 0, n.unblocked, 0) end
     if n.excused > now then pieces[#pieces + 1], expires = pack('<d', n.excused), max(expires, n.excused) end
     if stored[key] or expires > now then stored[key], expiries[key] = table.concat(pieces), expires end
   end

@@ -184,6 +184,21 @@ local function reset(c, remembered_until, at)
   if c.algorithm == log then call('DEL', KEYS[c.aux], KEYS[c.aux + (c.block_for > 0 and 1 or 0)]) end
 end
 
+-- Lifts the key's block and forgets its offences. As for a reset, the time is noted, so that no instance writes them back.
+---@param c Charge
+---@param remembered_until number
+---@param at number? When it was first done, if this repeats an unblock that may have been lost
+local function unblock(c, remembered_until, at)
+  local p, n = states[c.key], c.notes
+  if at and at <= n.unblocked + SECOND then return end
+  n.unblocked, n.expires = at or now, max(n.expires, remembered_until)
+  notes.change(n)
+  -- The key has spent since, so any block that it has is a later one.
+  if at and p[State.At] > at then return end
+  if p[State.Blocked] > now then p[State.Blocked], changed[c.key] = now, true end
+  notes.set_offences(n, 0, 0)
+end
+
 -- The fields of one answer. The table serves the next as well.
 local fields = {}
 
@@ -312,14 +327,13 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
     no_room = full and c.is_new
     if not no_room then states[c.key][State.Blocked], changed[c.key] = max(states[c.key][State.Blocked], happened), true end
   elseif operation == Op.Unblock then
-    if states[c.key][State.Blocked] > now then states[c.key][State.Blocked], changed[c.key] = now, true end
-    if c.notes.offences > 0 then notes.set_offences(c.notes, 0, 0) end
+    unblock(c, happened, time > 0 and time or nil)
   elseif operation == Op.Excuse then
     notes.excuse(c.notes, happened)
   elseif operation == Op.Offences then
     local n = c.notes
     no_room = full and c.is_new and not stored[n.key]
-    if not no_room and time > n.reset and happened > now then
+    if not no_room and time > n.reset and time >= n.unblocked and happened > now then
       notes.set_offences(n, max(n.offences, amount), max(n.offences_until, happened))
     end
   elseif operation == Op.Restore then

@@ -25,7 +25,7 @@ end
 local function restore(c, tally, blocked, intact_until)
   local p, at = states[c.key], tally[State.At]
   if at <= c.notes.reset then return end
-  if blocked > max(p[State.Blocked], now) then p[State.Blocked], changed[c.key] = blocked, true end
+  if at >= c.notes.unblocked and blocked > max(p[State.Blocked], now) then p[State.Blocked], changed[c.key] = blocked, true end
   if at < p[State.At] and p[State.At] <= intact_until then return end
   extend_bucket_expiry(c)
   open_key(c)
