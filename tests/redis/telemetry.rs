@@ -59,3 +59,12 @@ async fn a_recorder_that_is_installed_after_connecting_learns_that_redis_is_up()
     eventually("it is up", async || recorder.handle().render().contains("redis_up 1\n")).await;
     assert_eq!(Scrape::of(&recorder).value(r#"redis_lost_total{cause="unconfirmed"}"#), 0.0);
 }
+
+#[test]
+fn a_limiter_that_has_yet_to_connect_does_not_show_redis_as_down() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    // With no runtime, it connects at its first request.
+    let _instance = Instance::new("url = 'redis://127.0.0.1:1'", &one("limit = '9/day'"));
+    assert_eq!(Scrape::of(&recorder).value("redis_up"), 1.0);
+}

@@ -100,7 +100,7 @@ pub const EVICTIONS: Metric<Counter> = metric(
     "Keys dropped from memory before they had refilled, because store.max_keys was reached.",
 );
 pub const REDIS_UP: Metric<Gauge> =
-    metric("tower_quota_redis_up", "1 while every primary of Redis is in use.");
+    metric("tower_quota_redis_up", "0 while a primary of Redis is down, and otherwise 1.");
 pub const REDIS_CALL_SECONDS: Metric<Histogram> = metric(
     "tower_quota_redis_call_seconds",
     "Time until Redis answers a call, or the call fails. One call can carry many decisions.",

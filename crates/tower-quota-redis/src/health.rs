@@ -115,10 +115,9 @@ impl Health {
     /// Makes every series exist. It is repeated, since the app may install its recorder later.
     pub(crate) fn declare_metrics(&self) {
         self.instruments.declare(Loss::ALL.map(|loss| loss.words().0));
+        // A store that has yet to connect has had no failure, and must not fire an alert.
         let state = lock(&self.state);
-        if *state != State::Starting {
-            self.instruments.set_up(*state == State::Up);
-        }
+        self.instruments.set_up(matches!(*state, State::Starting | State::Up));
     }
 
     pub(crate) fn lost(&self, loss: Loss, count: usize) {
