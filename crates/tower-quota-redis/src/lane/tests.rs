@@ -6,12 +6,14 @@ use tower_quota_core::{
     Algorithm, Charge, Counters, KeyHash, ManualClock, Micros, Rule, Store, Tiered,
 };
 
+use super::results::RETRY_PAUSE;
 use super::*;
 use crate::RedisStore;
 use crate::config::RedisConfig;
-use crate::job::{Scope, Ticket};
+use crate::job::{JobReply, Scope, Ticket};
 use crate::keys::{NamedRule, Target};
 use crate::protocol::Field;
+use crate::routes::Unanswered;
 
 const SPEND: Operation = Operation::Spend { amount: 1, at: Micros::SECOND };
 const RELEASE: Operation = Operation::Release(1);
@@ -62,7 +64,7 @@ fn has_failed(receiver: &mut oneshot::Receiver<JobReply>) -> bool {
 }
 
 #[tokio::test(start_paused = true)]
-async fn after_a_call_that_did_not_run_nobody_waits_and_what_is_owed_is_sent_after_a_rest() {
+async fn after_a_call_that_did_not_run_nobody_waits_and_what_is_owed_is_sent_after_a_pause() {
     for owed in [SPEND, RELEASE] {
         let mut bench = Bench::with(owed);
         let call = bench.next().unwrap();
@@ -73,7 +75,7 @@ async fn after_a_call_that_did_not_run_nobody_waits_and_what_is_owed_is_sent_aft
         .map(|job| bench.ask(job));
         bench.lane.finish(&bench.link, &call.journal, Err(Unanswered::NotRun));
         assert!(waiting.iter_mut().all(has_failed) && bench.next().is_none());
-        advance(REST).await;
+        advance(RETRY_PAUSE).await;
         assert!(bench.next().is_some());
         assert_eq!(bench.lane.calls().map(|call| call.jobs.len()).sum::<usize>(), 1);
     }
@@ -90,12 +92,12 @@ async fn whoever_waits_for_a_change_is_told_of_an_outage_and_the_change_is_kept(
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_lost_answer_is_recalled_at_once_and_then_after_each_rest_until_its_journal_has_gone() {
+async fn a_lost_answer_is_recalled_at_once_and_then_after_each_pause_until_its_journal_has_gone() {
     let mut bench = Bench::with(SPEND);
     bench.call(Err(Unanswered::MayHaveRun));
     bench.call(Err(Unanswered::NotRun));
     assert!(bench.next().is_none());
-    advance(REST).await;
+    advance(RETRY_PAUSE).await;
     bench.call(Err(Unanswered::MayHaveRun));
     assert_eq!(bench.lane.unconfirmed(1), 1);
     advance(JOURNAL_LIFE).await;
@@ -114,7 +116,7 @@ async fn a_new_driver_recalls_the_calls_in_flight_whichever_journal_they_use() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_change_that_a_full_server_turns_down_is_offered_again_after_a_rest() {
+async fn a_change_that_a_full_server_turns_down_is_offered_again_after_a_pause() {
     let mut bench = Bench::with(SPEND);
     bench.call(Ok(&answer(5, Micros::SECOND)));
     assert!(bench.next().is_none());
@@ -122,7 +124,7 @@ async fn a_change_that_a_full_server_turns_down_is_offered_again_after_a_rest() 
     let _waiting = bench.ask(Operation::Peek);
     assert!(bench.next().is_some());
     assert_eq!(bench.lane.backlog.len(), 1);
-    advance(REST).await;
+    advance(RETRY_PAUSE).await;
     assert!(bench.next().is_some());
     assert_eq!(bench.lane.backlog.len(), 0);
 }

@@ -1,8 +1,14 @@
 //! The task that moves jobs into lanes, sends their calls and renews holds.
 //!
-//! All that it works on is in the [`Link`], so another driver can take over at any await.
+//! This one task sends every decision. Only it can tell whether Redis is slow or this process is busy, so
+//! requests have no deadline of their own. It runs on the app's runtime, since waking another thread for
+//! each decision would about halve their rate.
+//!
+//! All that it works on is in the [`Link`], so another driver can take over at any await. That is how
+//! [an exit](crate::exit) delivers the last changes.
 
-use std::collections::BTreeMap;
+mod lanes;
+
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -13,6 +19,7 @@ use futures_util::future::poll_immediate;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep};
 
+pub(crate) use self::lanes::Lanes;
 use crate::backlog::MAX_BACKLOG;
 use crate::health::Loss;
 use crate::job::{Job, JobReply};
@@ -28,41 +35,8 @@ const TICK: Duration = Duration::from_millis(50);
 /// Jobs are overdue once they have waited for this part of the timeout.
 const QUEUE_SHARE: u32 = 20;
 const SWEEP: Duration = Duration::from_secs(1);
-/// The journals of a lane are deleted once it has been idle for this long, which is before the connections rest.
+/// The journals of a lane are deleted once it has been idle for this long, which is before the routes go idle.
 const IDLE: Duration = Duration::from_secs(50);
-
-#[derive(Default)]
-pub(crate) struct Lanes {
-    by_slot: BTreeMap<u16, Lane>,
-    /// The size of all their backlogs.
-    records: usize,
-    /// The number of the driver that is in charge.
-    pub(crate) driver: u64,
-}
-
-impl Lanes {
-    pub(crate) fn unconfirmed(&self, serial: u64) -> usize {
-        self.by_slot.values().map(|lane| lane.unconfirmed(serial)).sum()
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.by_slot.len()
-    }
-
-    /// Makes a new driver the one in charge, and returns its number.
-    pub(crate) fn take_over(&mut self) -> u64 {
-        self.by_slot.values_mut().for_each(Lane::mark_calls_unconfirmed);
-        self.driver += 1;
-        self.driver
-    }
-
-    fn change<T>(&mut self, slot: u16, change: impl FnOnce(&mut Lane) -> T) -> T {
-        let lane = self.by_slot.entry(slot).or_default();
-        let (before, result) = (lane.backlog.len(), change(lane));
-        self.records = self.records + lane.backlog.len() - before;
-        result
-    }
-}
 
 /// A lane, the journal of its call, and what has become of that.
 type Finished = (u16, Arc<str>, Result<Vec<u8>, Unanswered>);
@@ -83,12 +57,13 @@ pub(crate) struct Driver<'a> {
     is_exiting: bool,
     /// The lanes that may have a call to send.
     touched: Vec<u16>,
+    /// An empty buffer, which is swapped with the link's inbox.
     arrived: Vec<Job>,
     outgoing: Vec<(u16, Outgoing)>,
-    jobs_wait: bool,
+    has_waiting_jobs: bool,
     /// Since the routes were last told that they are in use.
     has_had_jobs: bool,
-    next_sweep: Option<Instant>,
+    next_sweep: Instant,
 }
 
 impl<'a> Driver<'a> {
@@ -99,18 +74,17 @@ impl<'a> Driver<'a> {
         number: u64,
         is_exiting: bool,
     ) {
-        let (touched, arrived, outgoing, jobs_wait, has_had_jobs, next_sweep) = <_>::default();
         let driver = Self {
             link,
             routes,
             number,
             is_exiting,
-            touched,
-            arrived,
-            outgoing,
-            jobs_wait,
-            has_had_jobs,
-            next_sweep,
+            touched: Vec::new(),
+            arrived: Vec::new(),
+            outgoing: Vec::new(),
+            has_waiting_jobs: false,
+            has_had_jobs: false,
+            next_sweep: Instant::now(),
         };
         tokio::select! {
             biased;
@@ -152,7 +126,8 @@ impl<'a> Driver<'a> {
                     return;
                 }
             }
-            if self.jobs_wait && !std::mem::replace(&mut is_timing, true) {
+            if self.has_waiting_jobs && !is_timing {
+                is_timing = true;
                 overdue.as_mut().reset(Instant::now() + link.config.timeout / QUEUE_SHARE);
             }
             events.push(tokio::select! {
@@ -162,7 +137,7 @@ impl<'a> Driver<'a> {
                     Event::Tick
                 }
                 () = &mut overdue, if is_timing => {
-                    (is_timing, self.jobs_wait) = (false, false);
+                    (is_timing, self.has_waiting_jobs) = (false, false);
                     Event::Overdue
                 }
                 Some(finished) = calls.next() => {
@@ -226,7 +201,7 @@ impl<'a> Driver<'a> {
             self.dispatch(lanes, job);
         }
         self.arrived = arrived;
-        if is_tick && Some(Instant::now()) >= self.next_sweep {
+        if is_tick && Instant::now() >= self.next_sweep {
             self.sweep(lanes);
         }
         if event != Event::Jobs {
@@ -264,6 +239,7 @@ impl<'a> Driver<'a> {
     fn dispatch(&mut self, lanes: &mut Lanes, mut job: Job) {
         let slot = self.link.hash_slot(&job.charges[0]);
         if job.charges.iter().any(|charge| self.link.hash_slot(charge) != slot) {
+            // The server has turned out to be a cluster. An empty reply has the caller split its charges.
             if let Some(reply) = job.reply.take() {
                 drop(reply.send(JobReply::default()));
             }
@@ -276,18 +252,18 @@ impl<'a> Driver<'a> {
         self.touched.push(slot);
     }
 
+    /// Takes the calls that a lane has to send, and closes the lane if it is no longer needed.
     fn plan(&mut self, lanes: &mut Lanes, slot: u16, mut overdue: bool) {
         let (is_down, is_closing) = (self.routes.is_down(slot), self.is_closing());
         let is_done = lanes.change(slot, |lane| {
             if is_down {
                 lane.fail_waiting_jobs();
+            } else {
+                while let Some(call) = lane.next_call(self.link, &mut overdue) {
+                    self.outgoing.push((slot, call));
+                }
             }
-            while let Some(call) =
-                (!is_down).then(|| lane.next_call(self.link, &mut overdue)).flatten()
-            {
-                self.outgoing.push((slot, call));
-            }
-            self.jobs_wait |= lane.has_waiting_jobs();
+            self.has_waiting_jobs |= lane.has_waiting_jobs();
             let is_done = lane.is_idle() && (is_closing || lane.last_call.elapsed() > IDLE);
             if is_done {
                 self.outgoing.extend(lane.close().map(|call| (slot, call)));
@@ -303,10 +279,12 @@ impl<'a> Driver<'a> {
         let now = self.link.server_now();
         for (&slot, lane) in &mut lanes.by_slot {
             lane.backlog.sweep(now);
-            self.touched.extend((lane.last_call.elapsed() > IDLE).then_some(slot));
+            if lane.last_call.elapsed() > IDLE {
+                self.touched.push(slot);
+            }
         }
         lanes.records = lanes.by_slot.values().map(|lane| lane.backlog.len()).sum();
         self.link.health.backlog(lanes.records);
-        self.next_sweep = Some(Instant::now() + SWEEP);
+        self.next_sweep = Instant::now() + SWEEP;
     }
 }
