@@ -11,11 +11,10 @@ use tower_quota_core::{Algorithm, Charge, End, Micros, Outcome, StoreError, queu
 
 use crate::answers::Queued;
 use crate::job::{Operation, Ticket};
-use crate::keys::Target;
 use crate::lock;
 use crate::store::{Opened, out_of_memory, unavailable};
 
-/// A waiter asks again this often at the head of its queue, and less often further back.
+/// A waiter asks again this often at the head of its queue, and less often further back: at least every 250 ms.
 const POLL: Duration = Duration::from_millis(10);
 const POLL_PER_ROUND: Duration = Duration::from_millis(2);
 const MAX_ROUNDS: u64 = 120;
@@ -57,10 +56,11 @@ impl Request {
                 for (charge, outcome) in charges.iter().zip(&*outcomes) {
                     let may_be_held =
                         (charge.refundable || charge.is_slot()) && outcome.receipt.is_some();
-                    if let Some(target) =
-                        may_be_held.then(|| opened.target(charge)).filter(Target::needs_renewal)
-                    {
-                        lock(&opened.link.holds).hold(ticket.id, target, true);
+                    if may_be_held {
+                        let target = opened.target(charge);
+                        if target.needs_renewal() {
+                            lock(&opened.link.holds).hold(ticket.id, target, true);
+                        }
                     }
                 }
                 *is_queued = false;
@@ -97,7 +97,10 @@ impl Request {
         for parts in [first, second] {
             let is_refused =
                 refusing(&self.opened.rules, &self.charges, &self.outcomes).next().is_some();
-            if let (Some(so_far), false) = (queued, parts.is_empty() || is_refused) {
+            if !parts.is_empty()
+                && !is_refused
+                && let Some(so_far) = queued
+            {
                 queued = self.ask(parts, so_far).await?;
             }
         }
@@ -145,7 +148,9 @@ impl Request {
 
     fn take_back(&mut self) {
         for (charge, outcome) in self.charges.iter().zip(&mut self.outcomes) {
-            outcome.receipt.take().map(|receipt| self.opened.end(charge, receipt, End::NeverRan));
+            if let Some(receipt) = outcome.receipt.take() {
+                drop(self.opened.end(charge, receipt, End::NeverRan));
+            }
         }
     }
 }

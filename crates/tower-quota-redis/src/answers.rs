@@ -85,8 +85,10 @@ impl<'a> Answers<'a> {
             code(*self.bytes.first()?)?
         {
             self.bytes.advance(1);
-            for charge in job.charges.iter().filter(|_| code == Code::AgainWithNotes) {
-                charge.policy.needs_notes.store(true, Relaxed);
+            if code == Code::AgainWithNotes {
+                for charge in &job.charges {
+                    charge.policy.needs_notes.store(true, Relaxed);
+                }
             }
             return Some(if code == Code::Done { Answered::Ran(reply) } else { Answered::Again });
         } else {
@@ -100,8 +102,8 @@ impl<'a> Answers<'a> {
     }
 }
 
-/// The bucket is wound back over the `left` last requests, and the first of them is then charged
-/// as it would be in memory.
+/// The outcome of one request in a run. Redis sends only the bucket's final state, so the last `left`
+/// requests are taken off it, and this one is then charged as it would be in memory.
 fn in_run(
     charge: &Target,
     mut bucket: &[u8],
@@ -159,7 +161,9 @@ fn read(
         reply.queued = reply.queued.and(Queued { arrival, rounds, full });
         reset = 0;
     }
-    reply.no_room.extend((code == Code::NoRoom).then_some(charge.charge.policy));
+    if code == Code::NoRoom {
+        reply.no_room.push(charge.charge.policy);
+    }
     let receipt = match operation {
         Operation::Admit(ticket) if code == Code::Committed => {
             Some(Receipt::new(Micros(at), expires, field(Field::Generation)).with_id(ticket.id))

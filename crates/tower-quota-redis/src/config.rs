@@ -108,7 +108,7 @@ impl RedisConfig {
 
     /// The servers' password, in place of any in the URLs.
     pub fn with_password(mut self, password: &str) -> Result<Self, RedisConfigError> {
-        self.seeds = self.logging_in(None, password)?;
+        self.seeds = with_login(self.seeds, None, password)?;
         self.given.push(format!("password {password}"));
         Ok(self)
     }
@@ -123,28 +123,9 @@ impl RedisConfig {
             return Err(RedisConfigError::NoSentinel);
         }
         let anonymous = |seed: &ConnectionInfo| seed.clone().set_redis_settings(<_>::default());
-        let sentinels = Self { seeds: self.seeds.iter().map(anonymous).collect(), ..self.clone() };
-        self.sentinels = sentinels.logging_in(username, password)?;
+        self.sentinels = with_login(self.seeds.iter().map(anonymous), username, password)?;
         self.given.push(format!("sentinel {username:?} {password}"));
         Ok(self)
-    }
-
-    fn logging_in(
-        &self,
-        username: Option<&str>,
-        password: &str,
-    ) -> Result<Vec<ConnectionInfo>, RedisConfigError> {
-        let log_in = |seed: &ConnectionInfo| {
-            let settings = seed.redis_settings().clone().set_password(password);
-            seed.clone().set_redis_settings(
-                username.into_iter().fold(settings, |settings, name| settings.set_username(name)),
-            )
-        };
-        if password.is_empty() {
-            Err(RedisConfigError::Password)
-        } else {
-            Ok(self.seeds.iter().map(log_in).collect())
-        }
     }
 
     /// A private authority, a client certificate or a server name. Every URL has to use TLS.
@@ -173,7 +154,8 @@ impl RedisConfig {
     }
 
     /// How long Redis may stay silent before that is an outage; 100 ms by default. Time in which
-    /// this process was too busy to listen does not count.
+    /// this process was too busy to listen does not count. The first requests wait ten times as long,
+    /// and at least a second, for the connection.
     pub fn with_timeout(self, timeout: Duration) -> Result<Self, RedisConfigError> {
         let sane = (Duration::from_millis(1)..=Duration::from_secs(60)).contains(&timeout);
         if sane { Ok(Self { timeout, ..self }) } else { Err(RedisConfigError::Timeout) }
@@ -198,6 +180,24 @@ impl RedisConfig {
     pub(crate) fn patience(&self) -> Duration {
         self.timeout.max(Duration::from_secs(1))
     }
+}
+
+fn with_login(
+    servers: impl IntoIterator<Item = ConnectionInfo>,
+    username: Option<&str>,
+    password: &str,
+) -> Result<Vec<ConnectionInfo>, RedisConfigError> {
+    if password.is_empty() {
+        return Err(RedisConfigError::Password);
+    }
+    let log_in = |server: ConnectionInfo| {
+        let mut settings = server.redis_settings().clone().set_password(password);
+        if let Some(name) = username {
+            settings = settings.set_username(name);
+        }
+        server.set_redis_settings(settings)
+    };
+    Ok(servers.into_iter().map(log_in).collect())
 }
 
 impl PartialEq for RedisConfig {

@@ -109,7 +109,8 @@ impl Drop for DriverGuard {
             return;
         }
         if exit.given_up.is_some_and(|time| time.elapsed() < GIVEN_UP_FOR) {
-            return link.health.lost(Loss::Exit, 1);
+            // The earlier changes have been counted, so this counts only the one that started this driver.
+            return link.health.lost(Loss::Exit, owed.min(1));
         }
         // A thread that is inside one runtime may not block on another.
         let deliver = || exit.deliver(link);

@@ -26,9 +26,8 @@ use crate::routes::Routes;
 
 /// The one lane of a server that is no cluster, where any keys can share a call.
 pub(crate) const ANY_SLOT: u16 = u16::MAX;
-/// A caller looks this often whether the driver still runs, and replaces one that it has found
-/// standing still three times over.
-const LOOK: Duration = Duration::from_millis(100);
+/// A waiting caller checks the driver's heartbeat this often, and starts a new driver after three misses.
+const DRIVER_CHECK: Duration = Duration::from_millis(100);
 
 pub(crate) struct Link {
     pub(crate) config: RedisConfig,
@@ -139,7 +138,7 @@ impl Link {
     ) -> Option<T> {
         let (mut heartbeat, mut silences) = (self.heartbeat.load(Relaxed), 0);
         loop {
-            if let Ok(reply) = timeout(LOOK, &mut *receiver).await {
+            if let Ok(reply) = timeout(DRIVER_CHECK, &mut *receiver).await {
                 return reply.ok();
             }
             let last = std::mem::replace(&mut heartbeat, self.heartbeat.load(Relaxed));
@@ -178,7 +177,8 @@ impl Link {
         self.ensure_driver(is_owed);
     }
 
-    /// With no runtime, a question waits until its future is polled in one.
+    /// With no runtime, a change that `is_owed` is delivered at once, and any other job waits until its
+    /// future is polled in one.
     pub(crate) fn ensure_driver(self: &Arc<Self>, is_owed: bool) {
         if !self.has_driver.load(SeqCst)
             && (is_owed || Handle::try_current().is_ok())
@@ -211,7 +211,7 @@ impl Link {
     }
 
     /// If there is no runtime, or it is shutting down, the task is dropped and its guard does the work.
-    pub(crate) fn start_driver(self: &Arc<Self>) {
+    fn start_driver(self: &Arc<Self>) {
         self.has_driver.store(true, SeqCst);
         let mut guard = DriverGuard { link: Arc::clone(self), driver: None };
         let task = async move {

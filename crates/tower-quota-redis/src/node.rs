@@ -20,7 +20,7 @@ use crate::tls::{FixedHostResolver, is_address};
 pub(crate) struct Node {
     pub(crate) address: ConnectionAddr,
     connection: MultiplexedConnection,
-    /// The breaker. A node that has failed is never used again; a new connection replaces it.
+    /// A node that has failed is never used again; a new connection replaces it.
     failed: AtomicBool,
     answers: AtomicU64,
 }
@@ -77,7 +77,7 @@ impl Node {
         !self.failed.load(Relaxed)
     }
 
-    /// Opens the breaker. Returns whether it was closed.
+    /// Marks it as failed. Returns whether this is its first failure.
     pub(crate) fn fail(&self) -> bool {
         !self.failed.swap(true, Relaxed)
     }
@@ -123,7 +123,9 @@ impl Node {
         command: impl Future<Output = T>,
     ) -> Result<T, Failure> {
         let answer = unless_stalled(patience, || self.answers.load(Relaxed), command).await;
-        answer.inspect(|_| _ = self.answers.fetch_add(1, Relaxed)).ok_or_else(Failure::timeout)
+        let answer = answer.ok_or_else(Failure::timeout)?;
+        self.answers.fetch_add(1, Relaxed);
+        Ok(answer)
     }
 }
 
@@ -143,7 +145,9 @@ pub(crate) async fn unless_stalled<T>(
         if let Ok(result) = tokio::time::timeout(patience / steps, &mut work).await {
             return Some(result);
         }
-        left = if std::mem::replace(&mut seen, progress()) == seen { left - 1 } else { steps };
+        let latest = progress();
+        left = if latest == seen { left - 1 } else { steps };
+        seen = latest;
     }
     None
 }

@@ -9,12 +9,12 @@ use crate::job::{Job, Operation, Scope};
 use crate::keys::{Name, StateId, Target};
 use crate::link::Link;
 use crate::protocol::{Detail, Kind, Op, Part, Term};
-use crate::remembered::Remembered;
 
 /// An end that has waited longer than this is dated, so that it counts in its own window.
 const LATE: Micros = Micros(100_000);
 
-/// The coarsest part of a unit in which a bucket's level is always whole.
+/// The coarsest part of a unit in which a bucket's level is always whole: the greatest common divisor of
+/// the limit's count and its period.
 fn grain(charge: &Target) -> u64 {
     let (mut a, mut b) = (charge.limit.count(), charge.limit.period().length().0);
     while b > 0 {
@@ -124,46 +124,7 @@ impl<'a> Call<'a> {
     }
 
     fn push(&mut self, link: &Link, operation: Operation, charges: &'a [Target]) {
-        let (none, now) = (Receipt::default(), Micros::ZERO);
-        let reset = |scope| if scope == Scope::Block { Op::Unblock } else { Op::Reset };
-        let (code, id, receipt, amount, happened) = match operation {
-            Operation::Admit(ticket) => {
-                (Op::Admit, ticket.id, Receipt::new(ticket.arrival, 0, 0), 0, now)
-            }
-            Operation::Peek => (Op::Peek, 0, none, 0, now),
-            Operation::End { receipt, end: End::Price(price), at } => (
-                Op::Settle,
-                0,
-                receipt,
-                price,
-                if at + LATE < link.server_now() { at } else { now },
-            ),
-            Operation::End { receipt, end: End::NeverRan, .. } => (Op::Cancel, 0, receipt, 0, now),
-            Operation::Spend { amount, at } => (Op::Spend, 0, none, amount, at),
-            Operation::Block { until } => (Op::Block, 0, none, 0, until),
-            Operation::Excuse { until } => (Op::Excuse, 0, none, 0, until),
-            Operation::Offences { offences, at } => {
-                (Op::Offences, 0, Receipt::new(at, 0, 0), offences.count.into(), offences.until)
-            }
-            Operation::Restore(Remembered {
-                spent,
-                part,
-                at,
-                expires,
-                blocked,
-                intact_until,
-                ..
-            }) => (Op::Restore, intact_until.0, Receipt::new(at, expires.0, part), spent, blocked),
-            Operation::Refund { amount, at } => (Op::Refund, 0, none, amount, at),
-            Operation::Reset { scope, remembered_until } => {
-                (reset(scope), 0, none, 0, remembered_until)
-            }
-            Operation::ResetAgain { scope, at, remembered_until } => {
-                (reset(scope), 0, Receipt::new(at, 0, 0), 0, remembered_until)
-            }
-            Operation::Release(id) => (Op::Release, id, none, 0, now),
-            Operation::Renew(id) => (Op::Renew, id, none, 0, now),
-        };
+        let (code, Details { id, receipt, amount, happened }) = encode(operation, link);
         self.push_charges(&link.config.prefix, code, charges);
         for detail in Detail::ALL {
             match detail {
@@ -268,12 +229,60 @@ impl<'a> Call<'a> {
             };
             terms.push(number);
         }
-        for &sibling in charge.policy.siblings.iter().filter(|_| is_dated) {
-            terms.push(sibling.into());
+        if is_dated {
+            charge.policy.siblings.iter().for_each(|&sibling| terms.push(sibling.into()));
         }
         self.terms.push_array(&terms);
         self.charges_with_terms.push(charge);
         self.charges_with_terms.len() as u64
+    }
+}
+
+/// The values of an operation's [`Detail`]s.
+#[derive(Default)]
+struct Details {
+    id: u64,
+    /// Holds `Time`, `Mark` and `Generation`.
+    receipt: Receipt,
+    amount: u64,
+    happened: Micros,
+}
+
+fn encode(operation: Operation, link: &Link) -> (Op, Details) {
+    let none = Details::default();
+    let dated = |time| Details { receipt: Receipt::new(time, 0, 0), ..Details::default() };
+    let reset = |scope| if scope == Scope::Block { Op::Unblock } else { Op::Reset };
+    match operation {
+        Operation::Admit(ticket) => (Op::Admit, Details { id: ticket.id, ..dated(ticket.arrival) }),
+        Operation::Peek => (Op::Peek, none),
+        Operation::End { receipt, end: End::Price(amount), at } => {
+            let happened = if at + LATE < link.server_now() { at } else { Micros::ZERO };
+            (Op::Settle, Details { receipt, amount, happened, ..none })
+        }
+        Operation::End { receipt, end: End::NeverRan, .. } => {
+            (Op::Cancel, Details { receipt, ..none })
+        }
+        Operation::Spend { amount, at } => (Op::Spend, Details { amount, happened: at, ..none }),
+        Operation::Refund { amount, at } => (Op::Refund, Details { amount, happened: at, ..none }),
+        Operation::Block { until } => (Op::Block, Details { happened: until, ..none }),
+        Operation::Excuse { until } => (Op::Excuse, Details { happened: until, ..none }),
+        Operation::Offences { offences, at } => {
+            let (amount, happened) = (offences.count.into(), offences.until);
+            (Op::Offences, Details { amount, happened, ..dated(at) })
+        }
+        Operation::Restore(state) => {
+            let (id, receipt) =
+                (state.intact_until.0, Receipt::new(state.at, state.expires.0, state.part));
+            (Op::Restore, Details { id, receipt, amount: state.spent, happened: state.blocked })
+        }
+        Operation::Reset { scope, remembered_until } => {
+            (reset(scope), Details { happened: remembered_until, ..none })
+        }
+        Operation::ResetAgain { scope, at, remembered_until } => {
+            (reset(scope), Details { happened: remembered_until, ..dated(at) })
+        }
+        Operation::Release(id) => (Op::Release, Details { id, ..none }),
+        Operation::Renew(id) => (Op::Renew, Details { id, ..none }),
     }
 }
 

@@ -101,6 +101,7 @@ impl Probes {
             probe.arg(u8::from(is_due)).arg(life);
         }
         let patience = if is_new { config.timeout } else { config.patience() };
+        // For each key, whether it existed and whether it is written now.
         let (long, short, info): ((bool, bool), _, String) =
             match node.ask(probe.arg(u8::from(is_new)), patience).await? {
                 // The slot has moved or is moving, which says nothing against the node.
@@ -110,7 +111,7 @@ impl Probes {
                 answer => answer?,
             };
 
-        // After a long rest the keys have expired, so a flush in that time would leave no trace.
+        // After a long idle time the keys have expired, so a flush in that time would leave no trace.
         let cannot_tell = !long.0 && probed.written[0].is_some();
         let mut was_dropped = false;
         for ((written, life), (existed, is_written)) in

@@ -1,4 +1,8 @@
 //! What Redis last said of each key, to be written back if it loses its data.
+//!
+//! When a probe finds that a node may have lost data, these states go through the backlog, ahead of each key's
+//! next decision. A reset or an unblock leaves its time with the key and in a list that all instances follow,
+//! so no older state comes back.
 
 use std::collections::HashMap;
 
@@ -11,7 +15,7 @@ use crate::keys::{StateId, Target};
 /// Spending that refills sooner than this is gone before Redis could be back.
 const SHORTEST: Micros = Micros(2 * Micros::SECOND.0);
 /// Within this time a probe shows whether Redis has lost data.
-const DOUBT: Micros = Micros(3 * Micros::SECOND.0);
+const PROBE_DELAY: Micros = Micros(3 * Micros::SECOND.0);
 /// As many as Redis lists.
 const MAX_RESETS: usize = 10_000;
 /// Ends the name of a key in that list if only its block was lifted.
@@ -33,8 +37,13 @@ pub(crate) struct Remembered {
 struct Key {
     charge: Target,
     latest: Remembered,
-    /// A higher state that an answer has replaced, and when. Redis may have lost it, which no probe has shown yet.
-    replaced: Option<Box<(Remembered, Micros)>>,
+    /// A higher state that an answer has replaced. Redis may have lost it, which no probe has shown yet.
+    replaced: Option<Box<Replaced>>,
+}
+
+struct Replaced {
+    state: Remembered,
+    at: Micros,
 }
 
 #[derive(Default)]
@@ -44,7 +53,7 @@ pub(crate) struct SeenKeys {
     swept: usize,
     /// The keys that have been reset or unblocked, each with the time of that.
     resets: HashMap<(StateId, Scope), Micros>,
-    /// A charge under each rule and period, which can stand for that of any other key.
+    /// One charge for each rule and period. With its key changed, it names any key in the list of resets.
     samples: HashMap<(u64, Period), Target>,
     /// Some key's spending has all but vanished since this was last asked.
     has_dropped: bool,
@@ -112,12 +121,12 @@ impl SeenKeys {
         };
         let old = std::mem::replace(&mut key.latest, new);
         key.charge.charge.limit = charge.limit;
-        key.replaced.take_if(|replaced| replaced.1 + DOUBT < new.at);
+        key.replaced.take_if(|replaced| replaced.at + PROBE_DELAY < new.at);
         if new.is_below(&old, charge)
-            && key.replaced.as_ref().is_none_or(|higher| !old.is_below(&higher.0, charge))
+            && key.replaced.as_ref().is_none_or(|higher| !old.is_below(&higher.state, charge))
         {
             self.has_dropped |= old.spent > 4 * new.spent.max(1);
-            key.replaced = Some(Box::new((old, new.at)));
+            key.replaced = Some(Box::new(Replaced { state: old, at: new.at }));
         }
         if !is_worth_keeping && key.replaced.is_none() {
             self.keys.remove(&charge.id());
@@ -129,14 +138,15 @@ impl SeenKeys {
         std::mem::take(&mut self.has_dropped)
     }
 
-    /// Sweeps whenever the keys have doubled. At the cap the lighter half goes, so a flood pushes out only itself.
+    /// Sweeps whenever the keys have doubled. At the cap, the half that is not blocked and has spent least goes,
+    /// so a flood pushes out only its own keys.
     fn make_room(&mut self, now: Micros) {
         if self.keys.len() < (2 * self.swept).clamp(1024, MAX_BACKLOG) {
             return;
         }
         self.keys.retain(|_, key| {
             key.latest.is_needed_until() > now
-                || key.replaced.as_ref().is_some_and(|replaced| replaced.1 + DOUBT > now)
+                || key.replaced.as_ref().is_some_and(|replaced| replaced.at + PROBE_DELAY > now)
         });
         if self.keys.len() > MAX_BACKLOG * 3 / 4 {
             let weight = |Key { charge, latest, .. }: &Key| {
@@ -173,7 +183,7 @@ impl SeenKeys {
     /// Forgets the block and the offences that the key was seen to have up to `time`.
     fn forget_block(&mut self, id: StateId, time: Micros) {
         let Some(Key { latest, replaced, .. }) = self.keys.get_mut(&id) else { return };
-        let replaced = replaced.as_mut().map(|replaced| &mut replaced.0);
+        let replaced = replaced.as_mut().map(|replaced| &mut replaced.state);
         for state in replaced.into_iter().chain([latest]).filter(|state| state.at <= time) {
             (state.blocked, state.offences) = (Micros::ZERO, Offences::default());
         }
@@ -197,8 +207,9 @@ impl SeenKeys {
             self.keys.values().filter(|key| is_lost(key.charge.key))
         {
             let replaced =
-                replaced.as_deref().filter(|replaced| replaced.1 + Micros::SECOND > intact_until);
-            for &state in [Some(latest), replaced.map(|replaced| &replaced.0)].into_iter().flatten()
+                replaced.as_deref().filter(|replaced| replaced.at + Micros::SECOND > intact_until);
+            for &state in
+                [Some(latest), replaced.map(|replaced| &replaced.state)].into_iter().flatten()
             {
                 if state.offences.until > now {
                     let Remembered { offences, at, .. } = state;

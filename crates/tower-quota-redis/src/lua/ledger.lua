@@ -65,5 +65,7 @@ for first = 7, #ARGV, 6 do
   end
   answers[#answers + 1] = answer
 end
-for _, key in ipairs(life ~= '0' and KEYS or {}) do call('EXPIRE', key, life) end
+if life ~= '0' then
+  for _, key in ipairs(KEYS) do call('EXPIRE', key, life) end
+end
 return answers

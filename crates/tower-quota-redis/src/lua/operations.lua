@@ -112,8 +112,8 @@ local function settle(c, price, receipt, time)
     reprice(c)
     if capped and #c.notes.slower == 0 then bucket.cap(c, p[SETTLED + State.Spent] + p[PENDING], p[SETTLED + State.Part]) end
     keep(c, 0)
-    for _, tally in ipairs(price < c.cost and c.notes.slower or {}) do
-      if receipt.at <= tally[State.At] then
+    for _, tally in ipairs(c.notes.slower) do
+      if price < c.cost and receipt.at <= tally[State.At] then
         local m = counter_like(c, unpack(tally))
         reprice(m)
         tally[State.Spent], tally[State.Part] = m.spent, m.part
@@ -245,20 +245,22 @@ end
 ---@param id string?
 ---@param arrival number
 local function admit(charges, count, id, arrival)
-  local admitted, patient = true, true
+  local admitted, may_queue = true, true
   for index = 1, count do
     local c = charges[index]
     judge(c, id, arrival)
-    if c.verdict ~= Code.Admitted and not c.shadow then admitted, patient = false, patient and c.queues end
+    if c.verdict ~= Code.Admitted and not c.shadow then admitted, may_queue = false, may_queue and c.queues end
   end
-  for index = 1, admitted and full and count or 0 do
-    local c = charges[index]
-    if c.verdict == Code.Admitted and c.cost > 0 and lacks_room(c) then c.verdict, admitted = Code.NoRoom, false end
+  if admitted and full then
+    for index = 1, count do
+      local c = charges[index]
+      if c.verdict == Code.Admitted and c.cost > 0 and lacks_room(c) then c.verdict, admitted = Code.NoRoom, false end
+    end
   end
   for index = 1, count do
     local c = charges[index]
     if c.queues then
-      if patient and c.verdict == Code.Refused and not c.shadow then slots.join(c, id, arrival) else slots.leave(c, id) end
+      if may_queue and c.verdict == Code.Refused and not c.shadow then slots.join(c, id, arrival) else slots.leave(c, id) end
     end
     if admitted and c.verdict == Code.Admitted then
       commit(c, id)
@@ -311,7 +313,9 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
   -- A process that reports on its own charge is alive.
   local own = (operation == Op.Settle or operation == Op.Cancel) and notes.own(c.notes)
   if own then own[HOLD_END] = real_now + HOLD_TIME end
-  for index = 1, operation < Op.Reset and count or 0 do settle_for_the_dead(charges[index]) end
+  if operation < Op.Reset then
+    for index = 1, count do settle_dead_owners(charges[index]) end
+  end
 
   if operation == Op.Admit then
     admit(charges, count, id, arrival)

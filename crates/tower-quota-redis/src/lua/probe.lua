@@ -15,7 +15,8 @@ for index, key in ipairs(KEYS) do
   result[index] = { existed, is_written and 1 or 0 }
 end
 result[3] = ''
-for _, section in ipairs(ARGV[5] == '1' and { 'server', 'memory' } or {}) do
+if ARGV[5] ~= '1' then return result end
+for _, section in ipairs({ 'server', 'memory' }) do
   local text = redis.pcall('INFO', section)
   if type(text) == 'string' then result[3] = result[3] .. text end
 end

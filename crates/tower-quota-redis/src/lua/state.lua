@@ -30,9 +30,11 @@ end
 local function load(c)
   local key, value = c.key, stored[c.key]
   local p = state_of(value)
-  for place = Term.Siblings, c.nominal_period == 0 and p[State.Expires] <= now and #c.terms or 0 do
-    local other = redis.pcall('MGET', sibling(c, place))[1]
-    if other and state_of(other)[State.Expires] > p[State.Expires] then p, value, moved[key] = state_of(other), other, sibling(c, place) end
+  if c.nominal_period == 0 and p[State.Expires] <= now then
+    for place = Term.Siblings, #c.terms do
+      local other = redis.pcall('MGET', sibling(c, place))[1]
+      if other and state_of(other)[State.Expires] > p[State.Expires] then p, value, moved[key] = state_of(other), other, sibling(c, place) end
+    end
   end
   -- Release 0.2 kept a metered window's dates here. Its totals have to outlast this release's first write.
   if (p[PENDING] or 0) < 0 and c.terms[Term.Siblings] then
@@ -162,8 +164,9 @@ end
 ---@return number
 local function leased(c)
   if c.terms[Term.Leases] == 0 then return 0, 0 end
+  if c.algorithm == bucket then return pending(c), 0 end
   local earlier, start = 0, c.expires - c.period * (c.algorithm == sliding and 2 or 1)
-  for _, owner in ipairs(c.algorithm ~= bucket and c.notes.owners or {}) do
+  for _, owner in ipairs(c.notes.owners) do
     if owner[LAST] < start and start <= now then earlier = earlier + owner[SUM] end
   end
   return pending(c) - earlier, earlier
@@ -198,7 +201,7 @@ end
 
 -- The charges of a process that has died stay charged, as those of a caller who hangs up do.
 ---@param c Charge
-local function settle_for_the_dead(c)
+local function settle_dead_owners(c)
   for _, owner in ipairs(c.notes.owners) do
     if owner[SUM] > 0 and owner[HOLD_END] <= real_now then
       if tracks_settled(c) then

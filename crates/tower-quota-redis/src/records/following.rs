@@ -50,12 +50,14 @@ impl News {
 impl Server<'_> {
     pub(super) async fn follow(&self) -> Result<(), StoreError> {
         let mut known = *lock(&self.link.lists.following);
-        let mut result = Ok(true);
-        while result == Ok(true) {
-            result = self.take_news(&mut known).await;
+        loop {
+            let has_more = self.take_news(&mut known).await;
+            // Progress is kept even if the call has then failed.
             *lock(&self.link.lists.following) = known;
+            if !has_more? {
+                return Ok(());
+            }
         }
-        result.map(drop)
     }
 
     /// Returns whether there is more.

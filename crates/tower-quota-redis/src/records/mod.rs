@@ -1,4 +1,7 @@
 //! The list of orders, and the task that carries its operations and watches it.
+//!
+//! Orders are few, so each instance keeps all of them and polls for those that have changed. Each change has
+//! the server's time, which also settles whose copy is written back after Redis has lost data.
 
 mod following;
 
@@ -98,10 +101,10 @@ pub(crate) async fn serve(link: &Link, routes: &Routes) {
         if lists.orders.was_used() || !asked.is_empty() {
             routes.note_use();
         }
-        let is_resting = routes.is_unused() && lists.orders.let_go_stale();
+        let is_idle = routes.is_unused() && lists.orders.let_go_stale();
         let mut is_loaded = Ok(());
         if lists.is_watched.load(Relaxed)
-            && !is_resting
+            && !is_idle
             && (lists.orders.is_unknown() || Instant::now() >= next_poll)
         {
             // If Redis cannot be reached, the orders stay as they were last seen.

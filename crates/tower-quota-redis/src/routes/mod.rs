@@ -51,17 +51,19 @@ pub(crate) struct Routes {
     health: Option<Arc<Health>>,
     pub(crate) is_cluster: Arc<AtomicBool>,
     table: watch::Sender<Table>,
-    /// The first attempt to connect has ended, one way or the other. A rest begins that anew.
+    /// The first attempt to connect has ended, one way or the other. Going idle clears this.
     has_started: AtomicBool,
     /// That attempt has to open connections, and does not only try those that it has.
     is_connecting: AtomicBool,
-    /// Nodes that the table does not have: those that redirects have named, and all during a rest.
+    /// Nodes that the table does not have: those that redirects have named, and all while the routes are idle.
     spare: Mutex<Vec<Arc<Node>>>,
     probes: Probes,
     pub(crate) losses: Losses,
+    /// Has the nodes checked sooner.
     stale: Notify,
-    /// `None` during a rest.
+    /// `None` while the routes are idle.
     last_use: Mutex<Option<Instant>>,
+    /// Wakes idle routes.
     is_needed: Notify,
 }
 
@@ -71,21 +73,19 @@ impl Routes {
         health: Option<Arc<Health>>,
         is_cluster: Arc<AtomicBool>,
     ) -> Self {
-        let (table, has_started, spare, probes, losses, stale, is_needed) = <_>::default();
-        let (is_connecting, last_use) = (true.into(), Some(Instant::now()).into());
         Self {
             config,
             health,
             is_cluster,
-            table,
-            has_started,
-            is_connecting,
-            spare,
-            probes,
-            losses,
-            stale,
-            last_use,
-            is_needed,
+            table: watch::Sender::default(),
+            has_started: false.into(),
+            is_connecting: true.into(),
+            spare: Mutex::default(),
+            probes: Probes::default(),
+            losses: Losses::default(),
+            stale: Notify::new(),
+            last_use: Mutex::new(Some(Instant::now())),
+            is_needed: Notify::new(),
         }
     }
 
@@ -153,7 +153,7 @@ impl Routes {
         found.map(|(_, node)| Arc::clone(node))
     }
 
-    /// Only the first connection is waited for, and the first after a rest. Later ones are made in the background, and
+    /// Only the first connection is waited for, and the first after idling. Later ones are made in the background, and
     /// calls fail meanwhile.
     async fn first_connection(&self, slot: u16) -> Option<Arc<Node>> {
         let mut table = self.table.subscribe();

@@ -1,4 +1,4 @@
-//! Keeping the routes fresh while they are in use: connecting, following failovers and closing breakers.
+//! Keeping the routes fresh while they are in use: connecting, following failovers and replacing failed nodes.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,10 +18,10 @@ use crate::probe::Lost;
 const CHECK_WHILE_UP: Duration = Duration::from_secs(1);
 const CHECK_WHILE_DOWN: Duration = Duration::from_millis(250);
 /// Some services bill each command, so after about a minute with no use, none is sent until there is some.
-const REST_AFTER: Duration = Duration::from_secs(58);
+const IDLE_AFTER: Duration = Duration::from_secs(58);
 
 impl Routes {
-    /// Puts the next rest off, or ends this one.
+    /// Keeps the routes from going idle, or wakes them.
     pub(crate) fn note_use(&self) {
         if lock(&self.last_use).replace(Instant::now()).is_none() {
             self.is_needed.notify_one();
@@ -33,9 +33,9 @@ impl Routes {
         self.stale.notify_one();
     }
 
-    /// Whether a rest has begun, or is about to.
+    /// Whether the routes are idle, or are about to be.
     pub(crate) fn is_unused(&self) -> bool {
-        lock(&self.last_use).is_none_or(|time| time.elapsed() >= REST_AFTER)
+        lock(&self.last_use).is_none_or(|time| time.elapsed() >= IDLE_AFTER)
     }
 
     /// Runs for as long as it is polled.
@@ -44,10 +44,16 @@ impl Routes {
         loop {
             // While no sentinel answers, the primary that they last named is still the best guess.
             let found = discovery.layout(&self.config, self.is_cluster.load(Relaxed)).await;
-            let found = found.map(|found| layout = found);
+            let discovery_failure = match found {
+                Ok(found) => {
+                    layout = found;
+                    None
+                }
+                Err(failure) => Some(failure),
+            };
             let (table, mut failure) = self.connect(&layout).await;
             if layout.is_empty() {
-                failure = found.err();
+                failure = discovery_failure;
             }
             // A call that has failed on a node since it was checked has said so already.
             if table.iter().all(|(_, node)| node.is_usable()) {
@@ -63,14 +69,14 @@ impl Routes {
             if failure.is_none() {
                 let _ = timeout(CHECK_WHILE_UP - CHECK_WHILE_DOWN, self.stale.notified()).await;
             }
-            self.rest_if_unused(failure.is_none()).await;
+            self.idle_if_unused(failure.is_none()).await;
         }
     }
 
     /// The connections stay open, but the next call waits until they have been checked: the server may have
     /// closed them meanwhile, or restarted.
-    async fn rest_if_unused(&self, is_up: bool) {
-        if lock(&self.last_use).take_if(|time| time.elapsed() >= REST_AFTER).is_none() {
+    async fn idle_if_unused(&self, is_up: bool) {
+        if lock(&self.last_use).take_if(|time| time.elapsed() >= IDLE_AFTER).is_none() {
             return;
         }
         let needs_discovery =
