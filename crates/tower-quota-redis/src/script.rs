@@ -1,4 +1,7 @@
 //! The scripts, and the commands that run them.
+//!
+//! The main script repeats the memory store's algorithms in Lua's doubles, kept exact by long multiplication.
+//! A seeded differential test and the conformance suite hold the two stores together.
 
 use std::sync::LazyLock;
 

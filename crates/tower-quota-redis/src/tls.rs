@@ -10,6 +10,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 /// Certificates and names for `rediss://`. The files are PEM, and are read again for each
 /// connection, so they can be renewed in place.
+///
+/// TLS uses rustls's `ring` provider, unless the app has installed another before the first connection.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct RedisTls {
@@ -19,7 +21,7 @@ pub struct RedisTls {
 }
 
 impl RedisTls {
-    /// Trusts the authorities in this file, in place of the system's.
+    /// Trusts the authorities in this file, in place of the system's or those in `SSL_CERT_FILE`.
     pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
         Self { ca_file: Some(path.into()), ..self }
     }
