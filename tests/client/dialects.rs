@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use tower_quota_wire::{Fields, Pushback, Reported};
+use tower_quota_wire::{Fields, Reader, Reported};
 
 use crate::network::response;
 
@@ -231,9 +231,9 @@ fn refusals_give_their_reason_their_reach_and_their_wait() {
         ),
     ] {
         let refusal = response(429, fields, "");
-        let read =
-            Pushback::read(refusal.status(), refusal.headers(), &read(fields), body.as_bytes())
-                .unwrap();
+        let (status, headers) = (refusal.status(), refusal.headers());
+        let (_, read) = Reader::default().read(status, headers, body.as_bytes(), SystemTime::now());
+        let read = read.unwrap();
         assert_eq!(
             format!(
                 "{:?} {:?} {:?} {:?} {:?}",

@@ -1,12 +1,12 @@
 //! Whether a response is a limiter's refusal, and of what kind.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
 
 use super::reported::{Reported, clip};
 use super::response::Response;
-use super::{BUILT_IN, Fields, Reader};
+use super::{Fields, Reader};
 use crate::names::RETRY_SAFE;
 
 /// A server's refusal of a request.
@@ -55,26 +55,6 @@ pub enum Reach {
     Endpoint,
     /// Those to the same object.
     Object,
-}
-
-impl Pushback {
-    /// Whether a response is an error that may be a refusal, by the default [`Reader`].
-    pub fn is_possible(status: StatusCode, headers: &HeaderMap) -> bool {
-        !status.is_success() && BUILT_IN.may_refuse(status, headers)
-    }
-
-    /// The refusal in a response, if the default [`Reader`] finds one. `fields` are its own, and `body`
-    /// is as much of it as has been read.
-    pub fn read(
-        status: StatusCode,
-        headers: &HeaderMap,
-        fields: &Fields,
-        body: &[u8],
-    ) -> Option<Self> {
-        let response = Response::new(headers, body, SystemTime::now());
-        let retry_after = fields.retry_after.or_else(|| BUILT_IN.wait(&response));
-        BUILT_IN.pushback(status, &response, &mut Fields { retry_after, ..fields.clone() })
-    }
 }
 
 impl Reader {
