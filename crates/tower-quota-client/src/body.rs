@@ -46,8 +46,10 @@ impl<B: Body<Error: Into<BoxError>>> PaceBody<B> {
 
     /// The bytes, if the whole body is in memory.
     pub(crate) fn whole(&self) -> Option<Bytes> {
+        if self.rest.is_some() {
+            return None;
+        }
         match &self.data().cloned().collect::<Vec<_>>()[..] {
-            _ if self.rest.is_some() => None,
             [only] => Some(only.clone()),
             pieces => Some(pieces.concat().into()),
         }
@@ -55,23 +57,18 @@ impl<B: Body<Error: Into<BoxError>>> PaceBody<B> {
 
     /// A copy, if the whole body is in memory.
     pub(crate) fn replay(&self) -> Option<Self> {
-        let copy = |frame: &Result<Frame<Bytes>, _>| {
+        if self.rest.is_some() {
+            return None;
+        }
+        let mut read = VecDeque::new();
+        for frame in &self.read {
             let frame = frame.as_ref().ok()?;
-            frame
-                .data_ref()
-                .cloned()
-                .map(Frame::data)
-                .or_else(|| frame.trailers_ref().cloned().map(Frame::trailers))
-                .map(Ok)
-        };
-        Some(Self {
-            read: self
-                .rest
-                .is_none()
-                .then(|| self.read.iter().map(copy).collect::<Option<_>>())??,
-            rest: None,
-            held_slots: None,
-        })
+            read.push_back(Ok(match frame.data_ref() {
+                Some(data) => Frame::data(data.clone()),
+                None => Frame::trailers(frame.trailers_ref()?.clone()),
+            }));
+        }
+        Some(Self { read, rest: None, held_slots: None })
     }
 
     async fn read_ahead(&mut self, most: usize) {

@@ -16,10 +16,10 @@ const SIGNER: &str = "oauth_consumer_key oauth_token keyid id username client_to
 const SIGNATURE: &str = "signature oauth_signature mac response";
 
 /// A claim with one of these words in its name is about one token or one request.
-const PASSING: &str = "iat exp nbf jti uti aio rh nonce time timestamp ts date expires issued \
+const PER_REQUEST: &str = "iat exp nbf jti uti aio rh nonce time timestamp ts date expires issued \
                        session request trace qsh htm htu ath";
 /// So is one with these, unless it names an owner too, as `store_hash` and `account_sid` do.
-const OFTEN_PASSING: &str = "sid hash digest uri url path method";
+const OFTEN_PER_REQUEST: &str = "sid hash digest uri url path method";
 /// A claim with one of these words in its name says whose quota is spent.
 const OWNER: &str = "iss sub act azp cid oid tid uid acct app application client user username email \
                      tenant org organization organisation account installation install workspace team \
@@ -37,7 +37,7 @@ pub(crate) fn subject_of(credential: &[u8]) -> Cow<'_, [u8]> {
 }
 
 /// With a `sub`, only the claims that name an owner count. Without one, the owner may be in any
-/// claim, so all count that are not known to pass.
+/// claim, so all count that are not known to change with each token.
 fn jwt_claims(token: &str) -> Option<BTreeSet<String>> {
     let [header, claims, _signature] = token.split('.').collect::<Vec<_>>()[..] else {
         return None;
@@ -70,10 +70,11 @@ fn keep_claims(
         });
         let has_word_in = |list| stems.clone().any(|stem| is_in(list, stem));
         let is_owner = has_word_in(OWNER);
-        let passes = has_word_in(PASSING) || has_word_in(OFTEN_PASSING) && !is_owner;
-        let (path, counts) = (format!("{path}/{name}"), !passes && (keeps_all || is_owner));
+        let is_per_request =
+            has_word_in(PER_REQUEST) || has_word_in(OFTEN_PER_REQUEST) && !is_owner;
+        let (path, counts) = (format!("{path}/{name}"), !is_per_request && (keeps_all || is_owner));
         match value {
-            // An object that passes, such as a session, may still name its owner.
+            // An object that is made for one request, such as a session, may still name its owner.
             Value::Object(inner) => keep_claims(inner, &path, counts, kept),
             _ if counts => drop(kept.insert(format!("{path}={value}"))),
             _ => {}

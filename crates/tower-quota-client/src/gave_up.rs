@@ -80,11 +80,16 @@ impl fmt::Display for GaveUp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let plural = if self.attempts == 1 { "" } else { "s" };
         write!(f, "gave up after {} attempt{plural}: {}", self.attempts, self.why)?;
-        self.policy.iter().try_for_each(|policy| write!(f, "; policy {policy:?}"))?;
-        self.reason.iter().try_for_each(|reason| write!(f, "; reason {reason:?}"))?;
-        self.reset
-            .iter()
-            .try_for_each(|reset| write!(f, "; try again in {:.0} s", reset.as_secs_f64().ceil()))
+        if let Some(policy) = &self.policy {
+            write!(f, "; policy {policy:?}")?;
+        }
+        if let Some(reason) = &self.reason {
+            write!(f, "; reason {reason:?}")?;
+        }
+        if let Some(reset) = self.reset {
+            write!(f, "; try again in {:.0} s", reset.as_secs_f64().ceil())?;
+        }
+        Ok(())
     }
 }
 

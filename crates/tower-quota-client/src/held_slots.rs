@@ -19,8 +19,8 @@ impl Drop for HeldSlots {
         if let Some(kept) = self.kept.take() {
             lock(&self.peer.state).free_slots(kept, self.shared.clock.now().monotonic);
         }
-        if let Some(ledger) = &self.shared.ledger {
-            ledger.release(&mut self.slots);
+        if let Some(budget) = &self.shared.budget {
+            budget.release(&mut self.slots);
         }
         self.peer.changed.notify_waiters();
     }

@@ -16,6 +16,9 @@ use crate::pacer::Pacer;
 ///
 /// The inner service gets each request's body as a [`PaceBody`]. One whose length is known and at
 /// most 1 MiB is kept in memory, so that it can be sent again; any other is sent once.
+///
+/// With the feature `follow-redirect`, it notices the [redirects](Pacer#redirects) of a `tower_http`
+/// `FollowRedirect` inside it. With any other layer that follows redirects, put this one inside that layer.
 #[derive(Clone, Debug)]
 pub struct PaceLayer(Pacer);
 

@@ -19,13 +19,27 @@
 //! # }
 //! ```
 //!
-//! [`PaceLayer`] is the same for a Tower client.
+//! [`PaceLayer`] is the same for a Tower client. [`Pacer`] says how requests are paced and retried,
+//! [`Partition`] whose quota they spend, and [`Vendor`] which APIs are understood and how to add one.
 //!
 //! | Feature | Default | Adds |
 //! |---|---|---|
 //! | `reqwest` | yes | `reqwest_middleware::Middleware` for [`Pacer`] |
 //! | `follow-redirect` | yes | [`PaceLayer`] notices where an inner `tower_http` layer was redirected |
 //! | `redis` | no | `RedisStore`, to share a [`Budget`] between processes |
+//!
+//! # Logs
+//!
+//! The target is `tower_quota_client`. The fields are `origin`, `policy`, `reason`, `remaining`, `reset` and
+//! `attempts`, with `status` for a refusal, and never a credential.
+//!
+//! | Level | Event |
+//! |---|---|
+//! | debug | A request waits |
+//! | info | It waits for over ten seconds. A wait whose length is not known ahead, as in a queue or for a slot, is logged once it has lasted that long, in one line for all who share it |
+//! | info | A request is refused |
+//! | warn | A request gives up |
+//! | warn, once | Several quotas seem to be paced as one; or many credentials are refused on their first request, as opaque tokens that keep changing are. A [`Partition`] mends both |
 #![forbid(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
@@ -33,18 +47,17 @@ mod body;
 mod bounds;
 mod budget;
 mod call;
+mod content;
 mod credential;
 mod extension;
 mod gave_up;
 mod held_slots;
 mod layer;
-mod ledger;
 #[cfg(feature = "reqwest")]
 mod middleware;
 mod pace;
 mod pacer;
 mod peer;
-mod subject;
 
 pub use body::PaceBody;
 pub use budget::Budget;

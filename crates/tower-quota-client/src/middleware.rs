@@ -32,11 +32,9 @@ impl Middleware for Pacer {
         loop {
             let spare = request.try_clone();
             let response = rest.clone().run(request, extensions).await?;
-            let (mut response, start) = match call.needs_body(response.status(), response.headers())
-            {
-                true => peek(response).await,
-                false => (response, Vec::new()),
-            };
+            let needs_body = call.needs_body(response.status(), response.headers());
+            let (mut response, start) =
+                if needs_body { peek(response).await } else { (response, Vec::new()) };
             let last = response.url();
             let reply = ResponseHead {
                 status: response.status(),

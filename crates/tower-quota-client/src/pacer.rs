@@ -7,20 +7,83 @@ use tower_quota_core::{Micros, SystemClock};
 use tower_quota_wire::{Reader, Vendor};
 
 use crate::bounds::{Bounds, RetryBudget};
-use crate::budget::Budget;
-use crate::ledger::Ledger;
+use crate::budget::{Budget, OpenBudget};
 use crate::peer::Peers;
 
 /// Paces, retries and stops the requests of one or many clients. Clones share all that it knows.
 ///
 /// `Pacer::default()` suits most callers. See the [crate's front page](crate) for an example.
+///
+/// # Pacing
+///
+/// The pacer remembers how much quota the last responses said was left, subtracts the requests in flight, and
+/// makes a request wait if it would not fit. It does so separately for each origin and
+/// [credential](crate::Partition#credentials), for up to 4,096 of them. It forgets a figure after an hour, or
+/// after [`max_wait`](PacerBuilder::max_wait) if that is longer.
+///
+/// - The first request to an API, or to a new kind of route, is sent alone, to learn the limits. If its answer
+///   takes over a second, the others follow at four a second until one is answered. If the API sends no
+///   rate-limit headers, nothing is slowed after that.
+/// - It learns which routes each of the server's policies covers, and whether each object or endpoint has a
+///   quota of its own. So a spent `search` quota does not hold up other calls.
+/// - With OpenAI's or Anthropic's headers, each model has its own quota. The model is read from the request's
+///   JSON body or its path.
+/// - Without a [`Cost`](crate::Cost) in a request's extensions it learns the price, which can take a few refusals.
+/// - If a quota falls faster than the pacer's own requests explain, other programs are spending it too. The
+///   pacer then slows down as the quota empties, so that several pacers together settle at the quota's rate.
+/// - If one answer says that far less is left than expected, it may be wrong, so a single request checks it a
+///   second later. That never shortens a `Retry-After`.
+///
+/// # Routes that cost nothing
+///
+/// A request does not wait for a spent quota, or behind those that do, if its `Cost` is 0 in the quota's unit or
+/// the server has said `c=0` (draft 12).
+///
+/// In other dialects the pacer has to see that a route's answers leave the quota as it was. It then tries that
+/// route rather than wait, and one refusal ends the tries. A route that it has not seen be free counts as paid,
+/// so give a `Cost` of 0 to one that you may first call when the quota is spent. A refusal that names no quota
+/// pauses free routes too.
+///
+/// # Backing off
+///
+/// | Response | What happens |
+/// |---|---|
+/// | 429, 529, a 403 or 503 that names a wait, or [an API's own refusal](Vendor#what-is-built-in) | The requests under that limit pause for the wait, plus a random extra. That is at most 100 ms plus a tenth of the wait, and never over 5 s |
+/// | The same with no wait, a wait of zero, or one that has proved too short | They pause for at least a backoff, which doubles from about a second to 30 s |
+/// | tower-quota's 503 `overloaded` | Requests to that endpoint pause. Others may have a higher priority, so they go on |
+/// | A concurrency refusal | Fewer requests are kept in flight, and the rate is left alone. A streamed response counts until its body ends |
+/// | Stripe's lock timeout, or any error with `Stripe-Should-Retry` or `X-Should-Retry` set to `true` | That request alone backs off |
+/// | A request that can never fit: OpenAI's "Request too large", or a cost above the limit of a quota that is full | The pacer gives up at once, and other requests go on |
+/// | A ban, a blocked plan, a spent lifetime quota, a bot challenge, spent credit, a spent daily quota at Google, or `Stripe-Should-Retry: false` | The pacer gives up at once |
+/// | An ordinary 403, another error, or a failed connection | You get it as it is, with no retry |
+///
+/// To find a wait in an error's body, the pacer reads up to 16 KiB of it, for up to a second. You still get the
+/// whole body. The body of a 200 is read only if it is a small JSON answer to a GraphQL request.
+///
+/// A refused request is sent again only if one of these holds:
+///
+/// - Its method is idempotent, or it has an `Idempotency-Key`.
+/// - The refusal says `retry_safe`, or is a 429 with `X-Should-Retry: true`.
+/// - It is a kind that the API gives before anything runs: OpenAI's or Anthropic's 429 for rate, AWS's
+///   throttling, or Shopify's `THROTTLED`. A 529 or a 500 is not, nor is AWS's `LimitExceededException`: Kinesis
+///   throttles with it, but other services mean a limit on resources.
+/// - It is marked [`RetrySafe`](crate::RetrySafe).
+///
+/// A request with a streamed body is never sent again.
+///
+/// # Redirects
+///
+/// If a request was redirected and then refused, the first request has already run. So nothing in the refusal
+/// makes it safe to send again, and the refusal's limits are remembered for the URL that sent them. A client
+/// cannot notice a 303 to the same URL, so requests that are not safe to repeat carry `RateLimit-First-Method`,
+/// which lets a tower-quota server detect the redirect.
 #[derive(Clone)]
 pub struct Pacer(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub(crate) bounds: Bounds,
     pub(crate) reader: Reader,
-    pub(crate) ledger: Option<Ledger>,
+    pub(crate) budget: Option<OpenBudget>,
     pub(crate) clock: Arc<SystemClock>,
     pub(crate) hasher: RandomState,
     pub(crate) peers: Peers,
@@ -105,7 +168,8 @@ impl PacerBuilder {
         Self { budget: Some(budget), ..self }
     }
 
-    /// Teaches it an API whose answers it does not understand. The row comes before the built-in ones.
+    /// Adds an API whose answers it does not understand. It is tried before the built-in ones, which
+    /// [`Vendor`] lists.
     pub fn vendor(self, vendor: Vendor) -> Self {
         Self { reader: self.reader.with(vendor), ..self }
     }
@@ -121,7 +185,7 @@ impl PacerBuilder {
         Pacer(Arc::new(Shared {
             bounds: self.bounds,
             reader: self.reader,
-            ledger: self.budget.map(|budget| budget.open(clock.clone())),
+            budget: self.budget.map(|budget| budget.open(clock.clone())),
             clock,
             hasher: RandomState::new(),
             peers: Peers::default(),
@@ -136,10 +200,10 @@ const A_YEAR: Micros = Micros::from_seconds(366 * 86_400);
 
 impl fmt::Debug for Pacer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Shared { bounds, ledger, peers, .. } = &*self.0;
+        let Shared { bounds, budget, peers, .. } = &*self.0;
         f.debug_struct("Pacer")
             .field("bounds", bounds)
-            .field("budget", &ledger.as_ref().map(|ledger| &ledger.limits))
+            .field("budget", &budget.as_ref().map(|budget| &budget.limits))
             .field("peers", &peers.len())
             .finish()
     }

@@ -10,12 +10,12 @@ use tower_quota_core::Micros;
 use tower_quota_wire::{Fields, REQUESTS, Signal, effective_status};
 
 use super::Call;
+use crate::content::is_small_json;
 use crate::gave_up::{GaveUp, Why};
 use crate::held_slots::HeldSlots;
-use crate::pace::{Answered, Hold, Route};
+use crate::pace::{Answered, Backoff, Hold, Route};
 use crate::pacer::Shared;
 use crate::peer::lock;
-use crate::subject::is_small_json;
 
 /// The parts of a response that pacing goes by.
 pub(crate) struct ResponseHead<'a> {
@@ -75,7 +75,7 @@ impl Call {
             client: self.anonymous_client,
             random: lock(&shared.random).f64(),
         };
-        let (wait, everyone) = self.arrive(&answered, redirected.as_ref(), now);
+        let Backoff { wait, concerns_all } = self.arrive(&answered, redirected.as_ref(), now);
         self.warn_of_mixing();
         let streamed = !headers.contains_key(CONTENT_LENGTH)
             && status.is_success()
@@ -90,9 +90,9 @@ impl Call {
         if pauses_others && is_newcomer {
             self.count_refused_newcomer();
         }
-        if let Some(ledger) = shared.ledger.as_ref().filter(|_| pauses_others) {
-            let reach = (!everyone).then_some(pushback.reach);
-            ledger.pause(&self.charges, reach, wait.min(shared.bounds.memory()));
+        if pauses_others && let Some(budget) = &shared.budget {
+            let reach = (!concerns_all).then_some(pushback.reach);
+            budget.pause(&self.charges, reach, wait.min(shared.bounds.memory()));
         }
 
         let remaining = fields.quotas.iter().filter_map(|quota| quota.remaining).min();
@@ -146,15 +146,14 @@ impl Call {
         })
     }
 
-    /// Ends the flight with its answer. For a refusal, returns how long this request has to wait,
-    /// and whether every other with its credential does too.
+    /// Ends the flight with its answer.
     fn arrive(
         &mut self,
         answered: &Answered<'_>,
         redirected: Option<&(String, &str)>,
         now: Micros,
-    ) -> (Micros, bool) {
-        let Some(flight) = self.flight.take() else { return Default::default() };
+    ) -> Backoff {
+        let Some(flight) = self.flight.take() else { return Backoff::default() };
         let Shared { bounds, hasher, peers, .. } = &*self.shared;
         let arrive = |answered| {
             lock(&self.peer.state).arrive(
@@ -176,9 +175,10 @@ impl Call {
             success: false,
             ..*answered
         });
-        let peer = match *origin == self.origin {
-            true => Arc::clone(&self.peer),
-            false => peers.get(hasher.hash_one((origin, self.credential_elsewhere)), now),
+        let peer = if *origin == self.origin {
+            Arc::clone(&self.peer)
+        } else {
+            peers.get(hasher.hash_one((origin, self.credential_elsewhere)), now)
         };
         // Only a 307 or a 308 keeps a POST, and nothing shows which redirect it was.
         let method = if self.method.is_idempotent() { &self.method } else { &Method::GET };

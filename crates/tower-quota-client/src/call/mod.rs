@@ -14,13 +14,13 @@ use tower_quota_wire::names::FIRST_METHOD;
 
 pub(crate) use self::answer::{Next, ResponseHead};
 pub(crate) use self::log::Waits;
+use crate::content::Content;
 use crate::credential::subject_of;
 use crate::extension::{Job, Partition, RetrySafe};
 use crate::gave_up::{GaveUp, Why};
 use crate::pace::{Flight, Hold, Route};
 use crate::pacer::{Pacer, Shared};
 use crate::peer::{Peer, lock};
-use crate::subject::Subject;
 
 /// The headers other than `Authorization` that hold a credential: the usual one, Azure's, Google's
 /// and BigCommerce's.
@@ -74,7 +74,7 @@ pub(crate) struct Call {
 impl Call {
     pub(crate) fn new(Pacer(shared): &Pacer, head: RequestHead<'_>) -> Self {
         let RequestHead { method, origin, path, headers, extensions, body, client } = head;
-        let Subject { model, is_graphql } = Subject::of(path, headers, body);
+        let Content { model, is_graphql } = Content::of(path, headers, body);
         let header = |name| {
             KeyPart::Value(subject_of(headers.get(name).map_or(&[][..], |value| value.as_bytes())))
         };
@@ -88,23 +88,19 @@ impl Call {
         let credential = shared.hasher.hash_one(&who[1..]);
         let (cost, job, now) =
             (extensions.get::<Cost>(), extensions.get::<Job>(), shared.clock.now().monotonic);
+        let charges = shared.budget.as_ref().map_or_else(Vec::new, |budget| {
+            let name = |path: String| match &model {
+                Some(model) => format!("{method} {path} {model}"),
+                None => format!("{method} {path}"),
+            };
+            let (object, endpoint) = (name(Route::object_of(path)), name(Route::pattern_of(path)));
+            budget.charges(&who, [&object, &endpoint], job, cost)
+        });
         Self {
             peer: shared.peers.get(shared.hasher.hash_one((&origin, credential)), now),
             method: method.clone(),
             credential_elsewhere: shared.hasher.hash_one(&elsewhere[1..]),
-            charges: shared
-                .ledger
-                .as_ref()
-                .map(|ledger| {
-                    let [object, endpoint] = [Route::object_of(path), Route::pattern_of(path)].map(
-                        |path| match &model {
-                            Some(model) => format!("{method} {path} {model}"),
-                            None => format!("{method} {path}"),
-                        },
-                    );
-                    ledger.charges(&who, [&object, &endpoint], job, cost)
-                })
-                .unwrap_or_default(),
+            charges,
             open: Vec::new(),
             route: Route::new(method.as_str(), path, model.as_deref(), &shared.hasher),
             is_graphql,
@@ -128,7 +124,8 @@ impl Call {
     /// Has a request that is not safe to repeat name its method. After a 303 to the same URL,
     /// only the server can tell that what it refuses is no longer that request.
     pub(crate) fn label(&self, headers: &mut HeaderMap) {
-        if let (false, Ok(method)) = (self.repeatable, HeaderValue::from_str(self.method.as_str()))
+        if !self.repeatable
+            && let Ok(method) = HeaderValue::from_str(self.method.as_str())
         {
             let _ = headers.try_insert(FIRST_METHOD, method);
         }
@@ -140,7 +137,9 @@ impl Call {
 
     fn end_attempt(&mut self) {
         self.sent = false;
-        self.shared.ledger.iter().for_each(|ledger| ledger.release(&mut self.open));
+        if let Some(budget) = &self.shared.budget {
+            budget.release(&mut self.open);
+        }
         self.peer.changed.notify_waiters();
     }
 

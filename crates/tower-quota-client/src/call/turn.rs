@@ -66,9 +66,9 @@ impl Call {
                             return Ok(());
                         };
                         // Nobody is woken, or two lanes that wait for the budget would wake each other.
-                        self.flight
-                            .take()
-                            .inspect(|flight| lock(&peer.state).abandon(flight, false));
+                        if let Some(flight) = self.flight.take() {
+                            lock(&peer.state).abandon(&flight, false);
+                        }
                         hold
                     }
                 };
@@ -96,8 +96,8 @@ impl Call {
 
     /// Spends one attempt from the budget, or says what it has to wait for.
     async fn spend_budget(&mut self) -> Result<Option<Hold>, GaveUp> {
-        let Some(ledger) = &self.shared.ledger else { return Ok(None) };
-        let obstacle = match ledger.spend(&self.charges).await {
+        let Some(budget) = &self.shared.budget else { return Ok(None) };
+        let obstacle = match budget.spend(&self.charges).await {
             Ok(open) => {
                 self.open = open;
                 return Ok(None);
@@ -106,7 +106,7 @@ impl Call {
         };
         self.paused_object = obstacle.paused_object().unwrap_or(self.paused_object);
         let hold = obstacle.hold(self.now());
-        match obstacle.why.or(ledger.fail_fast.then_some(Why::BudgetSpent)) {
+        match obstacle.why.or(budget.fail_fast.then_some(Why::BudgetSpent)) {
             Some(why) => Err(self.give_up(why, &hold)),
             None => Ok(Some(hold)),
         }

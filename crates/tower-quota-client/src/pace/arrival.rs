@@ -6,8 +6,9 @@ use tower_quota_core::{Cost, Micros};
 use tower_quota_wire::{Fields, Pushback, REQUESTS, Reported, Signal};
 
 use super::gate::Hold;
+use super::moment::Moment;
 use super::policy::Observation;
-use super::refusals::{Refused, split_of};
+use super::refusals::{Backoff, Refused, split_of};
 use super::route::Route;
 use super::split::Split;
 use super::state::{Flight, MAX_POLICIES, State};
@@ -28,8 +29,7 @@ pub(crate) struct Answered<'a> {
 }
 
 impl State {
-    /// Ends a flight with its answer. For a refusal, returns how long this request has to wait,
-    /// and whether every other with its credential does too.
+    /// Ends a flight with its answer.
     pub(crate) fn arrive(
         &mut self,
         flight: &Flight,
@@ -38,11 +38,11 @@ impl State {
         answer: &Answered<'_>,
         bounds: &Bounds,
         now: Micros,
-    ) -> (Micros, bool) {
+    ) -> Backoff {
         let Answered { fields, pushback, success, is_retry, client, random } = *answer;
         let ids: Vec<_> = fields.quotas.iter().map(|report| self.id(report, route)).collect();
         let complete = pushback.is_none() && !fields.cached && (success || !ids.is_empty());
-        self.land(flight, |id| pushback.is_none() && !complete && !ids.contains(&id));
+        self.end_flight(flight, |id| pushback.is_none() && !complete && !ids.contains(&id));
         self.events += 1;
         let has_models = fields.quotas.iter().any(|report| report.per_model);
         if self.models.len() >= MAX_POLICIES {
@@ -74,22 +74,22 @@ impl State {
         let mut violated = Vec::new();
         for (report, &id) in fields.quotas.iter().zip(&ids) {
             let priced = cost.and_then(|cost| cost.get(report.unit.as_deref().unwrap_or(REQUESTS)));
-            let arrived = (self.events, now);
+            let arrived = Moment { event: self.events, time: now };
             let policy = self.policy(id, &report.name);
             let price = policy.cost(route, cost);
             // A request that can never pass says nothing of how full the quota is for the others.
             let refused = pushback.is_some_and(|pushback| pushback.signal != Signal::Final)
                 && (named(report) || report.remaining.is_some_and(|remaining| remaining < price));
             let stake = flight.stakes.iter().find(|stake| stake.policy == id);
-            // A refusal bears out its own report that nothing is left.
+            // A refusal confirms its own report that nothing is left.
             let is_odd = (pushback.is_none() || report.remaining >= Some(price))
                 && policy.is_odd(report, route, stake);
             let changes_limit = policy.changes_limit(report);
             if success && pushback.is_none() {
-                policy.weigh(report, route, stake, [flight.departed.1, now]);
+                policy.weigh(report, route, stake, [flight.departed.time, now]);
             }
             if !is_odd || !policy.is_reported() {
-                policy.update(report, route, price, flight.departed.1, now);
+                policy.update(report, route, price, flight.departed.time, now);
             }
             if let Some(pushback) = pushback.filter(|_| refused) {
                 violated.push(id);
@@ -127,24 +127,18 @@ impl State {
             self.streak.end();
             self.slots.succeed();
             for stake in &flight.stakes {
-                self.policies
-                    .entry(stake.policy)
-                    .and_modify(|policy| policy.partition(stake.partition, now).slots.succeed());
+                if let Some(policy) = self.policies.get_mut(&stake.policy) {
+                    policy.partition(stake.partition, now).slots.succeed();
+                }
             }
-            return (Micros::ZERO, false);
+            return Backoff::default();
         };
         self.streak.add(flight.departed, self.events);
         let wait = self.streak.wait(pushback, is_retry, bounds, random, now);
         let (policy, reason) = (pushback.policy.clone(), pushback.reason.clone());
         let hold = Hold { until: now + wait, certain: true, policy, reason, remaining: None };
-        (
-            wait,
-            self.back_off(
-                Refused { flight, route, pushback, violated, hold },
-                bounds.memory(),
-                now,
-            ),
-        )
+        let refused = Refused { flight, route, pushback, violated, hold };
+        Backoff { wait, concerns_all: self.back_off(refused, bounds.memory(), now) }
     }
 
     /// A dialect without names tells its policies apart by their limits alone.

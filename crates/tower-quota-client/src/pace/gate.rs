@@ -1,3 +1,5 @@
+//! What holds a request up.
+
 use std::time::Duration;
 
 use tower_quota_core::Micros;
@@ -25,11 +27,13 @@ impl Hold {
 
 pub(super) type Clearance = Result<(), Hold>;
 
+/// A wait that the server has named.
 pub(super) fn not_before(until: Micros, now: Micros) -> Clearance {
     if now < until { Err(Hold { until, certain: true, ..Hold::default() }) } else { Ok(()) }
 }
 
-pub(super) fn rather_not_before(until: Micros, now: Micros) -> Clearance {
+/// A wait of our own choice, which never makes a request give up ahead of time.
+pub(super) fn cautiously_not_before(until: Micros, now: Micros) -> Clearance {
     not_before(until, now).map_err(|hold| Hold { certain: false, ..hold })
 }
 

@@ -1,4 +1,4 @@
-//! A policy's last answer, and what the next one shows beside it.
+//! A policy's last answer, and what can be learnt by comparing the next one with it.
 
 use tower_quota_core::Micros;
 use tower_quota_wire::Reported;
@@ -54,10 +54,11 @@ impl Last {
             } else {
                 Micros::ZERO
             },
-            steady_until: match trickles {
-                true => departed + Micros(terms.time_for(1).0 / 4),
+            steady_until: if trickles {
+                departed + Micros(terms.time_for(1).0 / 4)
+            } else {
                 // A reset that is measured against `Date` has been rounded twice.
-                false => departed + (until_reset - Micros::SECOND),
+                departed + (until_reset - Micros::SECOND)
             },
         }
     }

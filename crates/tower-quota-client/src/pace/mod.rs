@@ -7,6 +7,7 @@ mod free;
 mod gate;
 mod last;
 mod mixing;
+mod moment;
 mod policy;
 mod price;
 mod quota;
@@ -19,5 +20,6 @@ mod terms;
 
 pub(crate) use arrival::Answered;
 pub(crate) use gate::Hold;
+pub(crate) use refusals::Backoff;
 pub(crate) use route::Route;
 pub(crate) use state::{Flight, Kept, State};

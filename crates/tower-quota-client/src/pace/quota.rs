@@ -9,7 +9,8 @@ use std::collections::VecDeque;
 use tower_quota_core::Micros;
 use tower_quota_wire::Reported;
 
-use super::gate::{Clearance, PROBE, not_before, rather_not_before};
+use super::gate::{Clearance, PROBE, cautiously_not_before, not_before};
+use super::moment::Moment;
 use super::terms::Terms;
 
 /// While others spend the same quota, at most this part of what is left is put in flight.
@@ -25,10 +26,12 @@ const ODD_REQUESTS: u64 = 8;
 pub(super) struct Quota {
     /// The answers that may have been decided last, by rising `remaining` and order of arrival.
     seen: VecDeque<Seen>,
-    /// When the newest of the answered requests was sent, by the state's count of events and in time.
-    newest: (u64, Micros),
+    /// When the newest of the answered requests was sent.
+    newest: Moment,
+    /// The cost of the requests in flight, and their number.
     in_flight: u64,
     requests: u64,
+    /// The cost of all requests ever sent, and their number.
     sent: u64,
     departures: u64,
     last_sent: Micros,
@@ -37,6 +40,7 @@ pub(super) struct Quota {
     last_free: Micros,
     /// How many may be in flight. It grows fast, but not at once: others may be starting too.
     ramp: u64,
+    /// The most that was ever seen to be left.
     highest: u64,
     contended_since: Micros,
     contended_until: Micros,
@@ -60,9 +64,9 @@ struct Seen {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
     Plain,
-    /// Its own wait is all the caution that is needed.
+    /// Once its wait is over, the first request goes with no further delay.
     Refusal,
-    /// No other answer bears it out, so a probe goes before its wait is over.
+    /// No other answer confirms it, so a probe goes before its wait is over.
     Odd,
 }
 
@@ -106,26 +110,27 @@ impl Quota {
             return if self.is_idle() {
                 Ok(())
             } else {
-                rather_not_before(self.last_sent + PROBE, now)
+                cautiously_not_before(self.last_sent + PROBE, now)
             };
         };
         let (further, contended) = (seen.remaining / cost.max(1), now < self.contended_until);
         if seen.remaining < self.in_flight.saturating_add(cost) {
             if seen.remaining < cost {
                 let until = seen.at + seen.wait(terms, cost);
-                match seen.kind == Kind::Odd {
-                    true => rather_not_before(until.min(seen.at.max(self.last_sent) + PROBE), now)?,
-                    false => not_before(until, now)?,
+                if seen.kind == Kind::Odd {
+                    cautiously_not_before(until.min(seen.at.max(self.last_sent) + PROBE), now)?;
+                } else {
+                    not_before(until, now)?;
                 }
             }
             if !self.is_idle() {
                 // Their answers will say more. Failing that, a window later they count no longer.
-                rather_not_before(self.last_sent + terms.window.max(PROBE), now)?;
+                cautiously_not_before(self.last_sent + terms.window.max(PROBE), now)?;
             }
         } else if self.requests
             >= if contended { (further / CONTENDED_FRACTION).max(1) } else { self.ramp }
         {
-            rather_not_before(self.last_sent + PROBE, now)?;
+            cautiously_not_before(self.last_sent + PROBE, now)?;
         }
         // The emptier the quota, the slower each contender goes. Together they settle at its
         // rate with some left over, however many they are.
@@ -137,7 +142,7 @@ impl Quota {
             // The gaps start short, so that a few wrong answers are soon found out.
             let longest =
                 (self.last_sent - self.contended_since).max(PROBE).min(Micros(terms.window.0 / 2));
-            rather_not_before(self.last_sent + Micros(gap as u64).min(longest), now)?;
+            cautiously_not_before(self.last_sent + Micros(gap as u64).min(longest), now)?;
         }
         Ok(())
     }
@@ -147,7 +152,7 @@ impl Quota {
         if self.free_requests < most {
             Ok(())
         } else {
-            rather_not_before(self.last_free + PROBE, now)
+            cautiously_not_before(self.last_free + PROBE, now)
         }
     }
 
@@ -188,18 +193,18 @@ impl Quota {
         report: &Reported,
         cost: u64,
         kind: Kind,
-        [departed, arrived]: [(u64, Micros); 2],
+        [departed, arrived]: [Moment; 2],
     ) {
         // Some APIs say how much is left only when it is little.
         let remaining = report.remaining.unwrap_or(u64::MAX / 2);
-        if departed.1 + terms.window + terms.window < self.newest.1 {
+        if departed.time + terms.window + terms.window < self.newest.time {
             return;
         }
         self.newest = self.newest.max(departed);
-        self.seen.retain(|seen| seen.event > self.newest.0 && seen.remaining < remaining);
+        self.seen.retain(|seen| seen.event > self.newest.event && seen.remaining < remaining);
         self.seen.push_back(Seen {
-            event: arrived.0,
-            at: arrived.1,
+            event: arrived.event,
+            at: arrived.time,
             remaining,
             // The reset that a free request is told is the time until one unit is back.
             cost: cost.max(1),
@@ -281,6 +286,7 @@ impl Quota {
         has_risen && std::mem::take(&mut self.has_fallen)
     }
 
+    /// Notes that others spend the same quota, which slows the pace for a while.
     pub(super) fn contend(&mut self, terms: &Terms, random: f64, now: Micros) {
         if now >= self.contended_until {
             self.contended_since = now;
@@ -305,15 +311,14 @@ impl Seen {
                 .time_for(lacking)
                 .min(reset);
         }
-        let spreads = self.remaining >= self.cost
-            && reset.ceil_seconds() == terms.time_for(self.remaining).ceil_seconds();
-        match self.remaining < self.cost {
+        let spreads = reset.ceil_seconds() == terms.time_for(self.remaining).ceil_seconds();
+        if self.remaining < self.cost {
             // The reset is the server's own figure for a request like that one.
-            true => {
-                reset + terms.time_for(cost.saturating_sub(self.cost)).min(terms.window - reset)
-            }
-            false if spreads => terms.time_for(lacking),
-            false => reset,
+            reset + terms.time_for(cost.saturating_sub(self.cost)).min(terms.window - reset)
+        } else if spreads {
+            terms.time_for(lacking)
+        } else {
+            reset
         }
     }
 }

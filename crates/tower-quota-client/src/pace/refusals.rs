@@ -6,6 +6,7 @@ use tower_quota_core::Micros;
 use tower_quota_wire::{Pushback, Reach, Signal};
 
 use super::gate::Hold;
+use super::moment::Moment;
 use super::policy::Policy;
 use super::route::Route;
 use super::split::Split;
@@ -29,9 +30,9 @@ impl Streak {
     }
 
     /// Requests that were already on their way are refused for the same cause, not a new one.
-    pub(super) fn add(&mut self, departed: (u64, Micros), event: u64) {
-        if departed.0 > self.event {
-            self.was_too_short = self.length > 0 && departed.1 >= self.until;
+    pub(super) fn add(&mut self, departed: Moment, event: u64) {
+        if departed.event > self.event {
+            self.was_too_short = self.length > 0 && departed.time >= self.until;
             (self.length, self.event) = (self.length.saturating_add(1), event);
         }
     }
@@ -66,6 +67,14 @@ pub(super) fn split_of(pushback: &Pushback, route: &Route) -> Option<Split> {
         _ if in_scope("route") && in_scope("method") => Some(Split::Endpoints),
         _ => in_scope("route").then_some(Split::Routes),
     }
+}
+
+/// How long a request has to wait after its answer, which is zero unless it was refused.
+#[derive(Default)]
+pub(crate) struct Backoff {
+    pub(crate) wait: Micros,
+    /// Every other request with its credential has to wait too.
+    pub(crate) concerns_all: bool,
 }
 
 /// A request that was refused.

@@ -1,4 +1,4 @@
-use super::gate::{Clearance, Hold, PROBE, rather_not_before};
+use super::gate::{Clearance, Hold, PROBE, cautiously_not_before};
 use tower_quota_core::Micros;
 
 /// A cap on requests in flight that a refusal lowers and successes raise again.
@@ -24,7 +24,7 @@ impl Slots {
             return Err(Hold { until: Micros(u64::MAX), ..Hold::default() });
         }
         if self.cap.is_some_and(|cap| self.in_flight >= cap) {
-            rather_not_before(self.last_taken + PROBE, now)
+            cautiously_not_before(self.last_taken + PROBE, now)
         } else {
             Ok(())
         }

@@ -6,9 +6,10 @@ use std::hash::{BuildHasher, RandomState};
 use tower_quota_core::{Cost, Micros};
 
 use super::coverage::Coverage;
-use super::gate::{Clearance, Hold, PROBE, Pause, rather_not_before};
+use super::gate::{Clearance, Hold, PROBE, Pause, cautiously_not_before};
 use super::mixing::Mixing;
-use super::policy::{Policy, Stake, is_nothing};
+use super::moment::Moment;
+use super::policy::{Policy, Stake, is_zero_cost};
 use super::refusals::Streak;
 use super::route::Route;
 use super::slots::Slots;
@@ -16,7 +17,7 @@ use crate::bounds::Bounds;
 
 pub(super) const MAX_POLICIES: usize = 128;
 /// The key in `probes` of the requests about which nothing at all can be inferred.
-const UNCHARTED: u64 = 0;
+const UNKNOWN_ROUTE: u64 = 0;
 
 #[derive(Debug, Default)]
 pub(crate) struct State {
@@ -24,6 +25,7 @@ pub(crate) struct State {
     /// Counts departures and arrivals, to put them in order where the clock cannot.
     pub(super) events: u64,
     pub(super) policies: HashMap<u64, Policy>,
+    /// The policies that each route's answers have listed, and those that have refused it.
     pub(super) admitted: Coverage,
     pub(super) refused: Coverage,
     /// The models that have been answered, once any has had a quota of its own.
@@ -42,7 +44,7 @@ pub(crate) struct State {
 /// A request on its way.
 #[derive(Debug)]
 pub(crate) struct Flight {
-    pub(super) departed: (u64, Micros),
+    pub(super) departed: Moment,
     pub(super) stakes: Vec<Stake>,
     /// It costs nothing under any policy, or seems to.
     pub(super) is_free: bool,
@@ -78,7 +80,7 @@ impl State {
             _ if new_model.is_some() => new_model,
             (Some(_), _) => None,
             _ if self.heard && self.policies.is_empty() => None,
-            (None, [None, None]) => Some(UNCHARTED),
+            (None, [None, None]) => Some(UNKNOWN_ROUTE),
             (None, _) => Some(route.id()),
         };
         (policies, probe)
@@ -100,7 +102,7 @@ impl State {
         let mut rates = policies.filter(|policy| !policy.concurrency).peekable();
         match rates.peek() {
             Some(_) => rates.all(|policy| policy.is_free(route, cost)),
-            None => cost.is_some_and(is_nothing),
+            None => cost.is_some_and(is_zero_cost),
         }
     }
 
@@ -123,7 +125,7 @@ impl State {
             self.slots.gate(None, now),
             probe
                 .and_then(|key| self.probes.get(&key))
-                .map_or(Ok(()), |&next| rather_not_before(next, now)),
+                .map_or(Ok(()), |&next| cautiously_not_before(next, now)),
         ];
         let policies = covering
             .iter()
@@ -134,7 +136,7 @@ impl State {
             return Err(hold);
         }
 
-        if probe == Some(UNCHARTED) {
+        if probe == Some(UNKNOWN_ROUTE) {
             // It waits for no policy, but may turn out to have spent from any.
             let any = self.policies.iter().filter(|(id, policy)| {
                 !policy.is_split() && policy.model.is_none() && !covering.contains(id)
@@ -149,7 +151,7 @@ impl State {
                 .or_insert(now + PROBE);
         }
         let stakes = self.stake(covering, route, cost, bounds.memory(), now);
-        Ok(Flight { departed: (self.events, now), stakes, is_free, probe })
+        Ok(Flight { departed: Moment { event: self.events, time: now }, stakes, is_free, probe })
     }
 
     /// The flight of the request to `route` that a redirect made of `first`, without asking.
@@ -161,7 +163,8 @@ impl State {
         now: Micros,
     ) -> Flight {
         let stakes = self.stake(self.covering(route).0, route, None, memory, now);
-        Flight { departed: (self.events, first.departed.1), stakes, is_free: false, probe: None }
+        let departed = Moment { event: self.events, time: first.departed.time };
+        Flight { departed, stakes, is_free: false, probe: None }
     }
 
     fn stake(
@@ -180,16 +183,19 @@ impl State {
 
     /// Ends a flight that got no answer. The server may have counted it if it was `sent`.
     pub(crate) fn abandon(&mut self, flight: &Flight, sent: bool) {
-        self.land(flight, |_| sent);
+        self.end_flight(flight, |_| sent);
     }
 
-    pub(super) fn land(&mut self, flight: &Flight, spent: impl Fn(u64) -> bool) {
+    /// `spent` says of each policy whether the request has to be taken off what is known to be left.
+    pub(super) fn end_flight(&mut self, flight: &Flight, spent: impl Fn(u64) -> bool) {
         self.slots.free();
-        flight.probe.and_then(|key| self.probes.remove(&key));
+        if let Some(key) = flight.probe {
+            self.probes.remove(&key);
+        }
         for stake in &flight.stakes {
-            self.policies
-                .entry(stake.policy)
-                .and_modify(|policy| policy.release(stake, spent(stake.policy)));
+            if let Some(policy) = self.policies.get_mut(&stake.policy) {
+                policy.release(stake, spent(stake.policy));
+            }
         }
     }
 
@@ -213,15 +219,18 @@ impl State {
     pub(crate) fn free_slots(&mut self, Kept(partitions): Kept, now: Micros) {
         self.slots.free();
         for (id, key) in partitions {
-            self.policies.entry(id).and_modify(|policy| policy.partition(key, now).slots.free());
+            if let Some(policy) = self.policies.get_mut(&id) {
+                policy.partition(key, now).slots.free();
+            }
         }
     }
 
     pub(super) fn policy(&mut self, id: u64, name: &str) -> &mut Policy {
         if self.policies.len() >= MAX_POLICIES && !self.policies.contains_key(&id) {
-            let stalest =
-                self.policies.iter().min_by_key(|(_, policy)| policy.heard).map(|(&id, _)| id);
-            stalest.and_then(|id| self.policies.remove(&id));
+            let stalest = self.policies.iter().min_by_key(|(_, policy)| policy.heard);
+            if let Some((&id, _)) = stalest {
+                self.policies.remove(&id);
+            }
         }
         self.policies.entry(id).or_insert_with(|| Policy::new(name))
     }

@@ -48,7 +48,7 @@ fn items(response: &Response<'_>, field: &str) -> Vec<Item> {
 /// Drafts 8 to 11 write `r` and `t`, and draft 12 `a` and `w`.
 fn named(standing: &Item, policies: &[Item]) -> Option<Reported> {
     let name = word(&standing.bare_item)?;
-    // Absent is fine; present and no count makes the item malformed.
+    // A parameter may be absent, but one that is not a count makes the whole item malformed.
     let either = |names: [&str; 2]| {
         names
             .iter()

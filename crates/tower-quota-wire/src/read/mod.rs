@@ -123,8 +123,8 @@ impl Reader {
         Fields { quotas, retry_after: self.wait(response), cached: false }
     }
 
-    /// The longest wait in the headers, or else in the body. Whole seconds that only round up a
-    /// number of milliseconds give way to it.
+    /// The longest wait in the headers, or else in the body. A wait in milliseconds is preferred to one in
+    /// seconds that only rounds it up.
     fn wait(&self, response: &Response<'_>) -> Option<Duration> {
         let longest_in = |is_in_body: bool| {
             let places = self

@@ -32,6 +32,7 @@ pub struct QuotaShape {
     /// Each place with what a bare number in it counts.
     pub(super) reset: Vec<(String, Duration)>,
     pub(super) window_length: Vec<(String, Duration)>,
+    /// Headers that list limits with their windows.
     pub(super) window: Vec<String>,
     pub(super) known_windows: Vec<Duration>,
     pub(super) on_the_clock: bool,
@@ -41,7 +42,7 @@ pub struct QuotaShape {
     pub(super) cost: Vec<String>,
     pub(super) object: Vec<String>,
     pub(super) unit: Option<String>,
-    pub(super) fixed_window: Option<Duration>,
+    pub(super) refills_in: Option<Duration>,
     pub(super) gradual: bool,
     pub(super) per_model: bool,
 }
@@ -75,7 +76,7 @@ impl QuotaShape {
         self
     }
 
-    /// The same for a place in which a number counts milliseconds.
+    /// Like [`reset`](Self::reset), for a place in which a number counts milliseconds.
     pub fn reset_millis(mut self, place: &str) -> Self {
         self.reset.push((normal(place), MILLISECOND));
         self
@@ -87,7 +88,7 @@ impl QuotaShape {
         self
     }
 
-    /// The same for a place in which a number counts milliseconds.
+    /// The window's length, in a place where a number counts milliseconds.
     pub fn window_millis(mut self, place: &str) -> Self {
         self.window_length.push((normal(place), MILLISECOND));
         self
@@ -144,15 +145,15 @@ impl QuotaShape {
         Self { gradual: true, ..self }
     }
 
-    /// The same, where this place says how many units come back each second.
+    /// Like [`gradual`](Self::gradual), where this place says how many units come back each second.
     pub fn refill_per_second(mut self, place: &str) -> Self {
         self.refill.push(normal(place));
         self.gradual()
     }
 
-    /// The same, where an empty quota is always full again after `time`.
+    /// Like [`gradual`](Self::gradual), where an empty quota is always full again after `time`.
     pub fn refills_in(self, time: Duration) -> Self {
-        Self { fixed_window: Some(time), ..self.gradual() }
+        Self { refills_in: Some(time), ..self.gradual() }
     }
 
     /// Each model that requests name has a quota of its own.

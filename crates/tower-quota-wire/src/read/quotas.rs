@@ -17,7 +17,10 @@ pub(super) fn read<'s>(
 ) -> Vec<Reported> {
     let (mut quotas, mut taken) = (Vec::new(), Vec::new());
     for shape in shapes {
-        let found = if taken.contains(&&shape.count) { Vec::new() } else { shape.read(response) };
+        if taken.contains(&&shape.count) {
+            continue;
+        }
+        let found = shape.read(response);
         if !found.is_empty() {
             taken.push(&shape.count);
             quotas.extend(found);
@@ -56,7 +59,7 @@ impl QuotaShape {
         let (label, remaining, limit) = self.figures(label, value, count(&self.limit))?;
         let rate =
             text(&self.refill).and_then(|rate| values::number(&rate)).filter(|&rate| rate > 0.0);
-        let refills_in = self.fixed_window.or_else(|| values::span(limit? as f64 / rate?));
+        let refills_in = self.refills_in.or_else(|| values::span(limit? as f64 / rate?));
         let until_full = || {
             let spent = limit?.checked_sub(remaining)? as f64 / limit?.max(1) as f64;
             values::span(refills_in?.as_secs_f64() * spent)

@@ -6,6 +6,7 @@ use tower_quota_wire::Reported;
 use super::{MAX_PARTITIONS, Policy, Stake};
 use crate::pace::free::Sign;
 use crate::pace::last::Last;
+use crate::pace::moment::Moment;
 use crate::pace::quota::Kind;
 use crate::pace::route::Route;
 use crate::pace::split::Split;
@@ -119,7 +120,7 @@ impl Policy {
         seen: Observation<'_>,
     ) -> bool {
         let Observation { stake, priced, refused, is_odd, departed, arrived, random } = seen;
-        let (terms, key, now) = (self.terms, self.partition_key(route), arrived.1);
+        let (terms, key, now) = (self.terms, self.partition_key(route), arrived.time);
         let claim = stake.filter(|stake| stake.partition == key).map(|stake| stake.claim);
         let remaining = report.remaining.unwrap_or(u64::MAX);
         // Such a refusal may be for a higher price, or may have nothing to do with this quota.
@@ -170,7 +171,7 @@ pub(in crate::pace) struct Observation<'a> {
     pub(in crate::pace) priced: Option<u64>,
     pub(in crate::pace) refused: bool,
     pub(in crate::pace) is_odd: bool,
-    pub(in crate::pace) departed: (u64, Micros),
-    pub(in crate::pace) arrived: (u64, Micros),
+    pub(in crate::pace) departed: Moment,
+    pub(in crate::pace) arrived: Moment,
     pub(in crate::pace) random: f64,
 }

@@ -114,7 +114,7 @@ impl Policy {
     /// How many such requests may be sent on trial, if they only seem to cost nothing.
     fn trials(&self, route: &Route, cost: Option<&Cost>) -> u64 {
         // A dialect without names has no units either, so any of the caller's may be the one.
-        let hint = cost.filter(|_| self.name.is_empty()).map(is_nothing);
+        let hint = cost.filter(|_| self.name.is_empty()).map(is_zero_cost);
         if self.given(cost).is_some() || hint == Some(false) {
             return 0;
         }
@@ -146,10 +146,14 @@ impl Policy {
         else {
             return Ok(price);
         };
-        let as_paid = pause.gate(false, now).and_then(|()| match self.concurrency {
-            true => slots.gate(self.terms.limit, now),
-            false if self.reported => quota.gate(&self.terms, price, memory, now),
-            false => slots.gate(None, now),
+        let as_paid = pause.gate(false, now).and_then(|()| {
+            if self.concurrency {
+                slots.gate(self.terms.limit, now)
+            } else if self.reported {
+                quota.gate(&self.terms, price, memory, now)
+            } else {
+                slots.gate(None, now)
+            }
         });
         let gate = if self.is_free(route, cost) && self.goes_free(route, cost, &as_paid, quota, now)
         {
@@ -181,7 +185,7 @@ impl Policy {
             Err(_) if self.free.is_sure(route.shape) => true,
             Err(hold) => {
                 // If no other route has been called, this one is probably what spends the quota.
-                (self.prices.len() > 1 || cost.is_some_and(is_nothing))
+                (self.prices.len() > 1 || cost.is_some_and(is_zero_cost))
                     && hold.until - now > WORTH_A_TRIAL
                     && (hold.certain || quota.is_idle())
             }
@@ -231,8 +235,9 @@ impl Policy {
 
     /// Starts to keep partitions apart. What was known of the one partition was known of the last route's.
     pub(super) fn divide(&mut self, split: Split) {
-        if let (false, Some(last), Some(undivided)) =
-            (self.is_split(), self.last, self.partitions.get(&0))
+        if !self.is_split()
+            && let Some(last) = self.last
+            && let Some(undivided) = self.partitions.get(&0)
         {
             self.partitions.insert(
                 last.partition_key(split),
@@ -244,6 +249,6 @@ impl Policy {
 }
 
 /// Whether a `Cost` is 0 in every unit that it names.
-pub(super) fn is_nothing(cost: &Cost) -> bool {
+pub(super) fn is_zero_cost(cost: &Cost) -> bool {
     cost.iter().map(|(_, amount)| amount).max() == Some(0)
 }

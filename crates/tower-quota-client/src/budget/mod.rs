@@ -1,9 +1,12 @@
+mod open;
+
 use std::sync::Arc;
 
 use tower_quota_core::{Algorithm, Clock, Limit, MemoryStore, OnFailure, Rule, Store, Tiered};
 use tower_quota_wire::REQUESTS;
 
-use crate::ledger::{Ledger, POLICIES};
+pub(crate) use self::open::OpenBudget;
+use self::open::POLICIES;
 
 /// A limit of the caller's own, for each origin and credential. It holds whether or not the API
 /// sends headers.
@@ -66,13 +69,13 @@ impl Budget {
         Self { algorithm, ..self }
     }
 
-    /// Gives up at once, with the time until the reset, where it would by default wait.
+    /// A request that the budget has no room for gives up at once, with the time until the reset. By default it waits.
     pub fn fail_fast(self) -> Self {
         Self { fail_fast: true, ..self }
     }
 
     /// Counts in `store`, not in this process. With a `RedisStore`, every process has one budget
-    /// and pauses when one of them is refused.
+    /// and pauses when one of them is refused: on that route, or on all routes if the refusal concerns all.
     pub fn store(self, store: impl Store) -> Self {
         Self { store: Some(Arc::new(store)), ..self }
     }
@@ -82,11 +85,12 @@ impl Budget {
         Self { on_failure, ..self }
     }
 
-    pub(crate) fn open(self, clock: Arc<dyn Clock>) -> Ledger {
+    pub(crate) fn open(self, clock: Arc<dyn Clock>) -> OpenBudget {
         let store =
             self.store.unwrap_or_else(|| Arc::new(MemoryStore::with_clock(Arc::clone(&clock))));
         let limit = percent_of(self.limit, 100u8.saturating_sub(self.margin));
-        // Nothing is ever spent under these: their blocks share a refusal for one object or endpoint.
+        // Nothing is spent under the two pause policies. A block under one tells other processes that the
+        // API has refused an object or an endpoint.
         let pause = Limit::per_second(1).unwrap_or(limit);
         let mut limits = vec![limit, pause, pause];
         limits.extend(self.job_share.map(|share| percent_of(limit, share)));
@@ -98,7 +102,7 @@ impl Budget {
         };
         let rules: Vec<_> = limits.iter().zip(POLICIES).map(rule).collect();
         let counters = Tiered::around(store, clock).open(&rules);
-        Ledger { counters, limits, unit: self.unit, fail_fast: self.fail_fast }
+        OpenBudget { counters, limits, unit: self.unit, fail_fast: self.fail_fast }
     }
 }
 

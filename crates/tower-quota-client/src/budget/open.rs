@@ -22,14 +22,14 @@ const ENDPOINT: usize = 2;
 const JOB: usize = 3;
 
 /// A budget opened in its store.
-pub(crate) struct Ledger {
+pub(crate) struct OpenBudget {
     pub(crate) counters: Arc<dyn Counters>,
     pub(crate) fail_fast: bool,
     pub(crate) limits: Vec<Limit>,
     pub(crate) unit: String,
 }
 
-impl Ledger {
+impl OpenBudget {
     /// What one attempt is charged under each policy.
     pub(crate) fn charges(
         &self,
@@ -58,7 +58,7 @@ impl Ledger {
     }
 
     /// Spends all of `charges`, and returns those that have to be ended. Or it spends none, and
-    /// names the gravest obstacle.
+    /// names the worst obstacle.
     pub(crate) async fn spend(
         &self,
         charges: &[Charge],
@@ -80,8 +80,8 @@ impl Ledger {
             Some(Obstacle { charge, why, wait, remaining })
         };
         let obstacles = charges.iter().enumerate().rev().filter_map(obstacle);
-        if let Some(gravest) = obstacles.max_by_key(|one| (one.why.is_some(), one.wait)) {
-            return Err(gravest);
+        if let Some(worst) = obstacles.max_by_key(|one| (one.why.is_some(), one.wait)) {
+            return Err(worst);
         }
         let decided = charges.iter().zip(reply.unwrap_or_default());
         let committed = decided.filter_map(|(charge, outcome)| Some((*charge, outcome.receipt?)));
@@ -100,9 +100,9 @@ impl Ledger {
 
     /// Frees the slots.
     pub(crate) fn release(&self, open: &mut Vec<(Charge, Receipt)>) {
-        open.drain(..).for_each(|(charge, receipt)| {
-            drop(self.counters.end(&charge, receipt, End::Price(charge.cost)))
-        });
+        for (charge, receipt) in open.drain(..) {
+            drop(self.counters.end(&charge, receipt, End::Price(charge.cost)));
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::body::REFUSAL_BYTES;
 
 #[derive(Default)]
-pub(crate) struct Subject<'a> {
+pub(crate) struct Content<'a> {
     /// The language model that it names.
     pub(crate) model: Option<Cow<'a, str>>,
     pub(crate) is_graphql: bool,
@@ -23,7 +23,7 @@ struct Members {
     query: Value,
 }
 
-impl<'a> Subject<'a> {
+impl<'a> Content<'a> {
     /// `body` is empty unless all of it is in memory.
     pub(crate) fn of(path: &'a str, headers: &HeaderMap, body: &'a [u8]) -> Self {
         // Serde would fill the members from a list too.
