@@ -1,21 +1,25 @@
 //! What Redis last said of each key, to be written back if it loses its data.
+//!
+//! When a probe finds that a node may have lost data, these states go through the backlog, ahead of each key's
+//! next decision. A reset or an unblock leaves its time with the key and in a list that all instances follow,
+//! so no older state comes back.
 
 use std::collections::HashMap;
 
 use tower_quota_core::{Algorithm, KeyHash, Micros, Offences, Period, Seen, Tally};
 
 use crate::backlog::MAX_BACKLOG;
-use crate::job::{Job, Operation};
+use crate::job::{Job, Operation, Scope};
 use crate::keys::{StateId, Target};
 
 /// Spending that refills sooner than this is gone before Redis could be back.
 const SHORTEST: Micros = Micros(2 * Micros::SECOND.0);
 /// Within this time a probe shows whether Redis has lost data.
-const DOUBT: Micros = Micros(3 * Micros::SECOND.0);
+const PROBE_DELAY: Micros = Micros(3 * Micros::SECOND.0);
 /// As many as Redis lists.
 const MAX_RESETS: usize = 10_000;
 /// Ends the name of a key in that list if only its block was lifted.
-pub(crate) const UNBLOCKED: &[u8] = b"unblocked";
+const UNBLOCKED: &[u8] = b"unblocked";
 
 /// A state's tally, as the script has it, the end of its block, and its offences. Times are the server's.
 #[derive(Clone, Copy, Debug)]
@@ -33,8 +37,13 @@ pub(crate) struct Remembered {
 struct Key {
     charge: Target,
     latest: Remembered,
-    /// A higher state that an answer has replaced, and when. Redis may have lost it, which no probe has shown yet.
-    replaced: Option<Box<(Remembered, Micros)>>,
+    /// A higher state that an answer has replaced. Redis may have lost it, which no probe has shown yet.
+    replaced: Option<Box<Replaced>>,
+}
+
+struct Replaced {
+    state: Remembered,
+    at: Micros,
 }
 
 #[derive(Default)]
@@ -42,9 +51,9 @@ pub(crate) struct SeenKeys {
     keys: HashMap<StateId, Key>,
     /// How many were left by the last sweep.
     swept: usize,
-    /// The keys that have been reset, each with the time of that.
-    resets: HashMap<StateId, Micros>,
-    /// A charge under each rule and period, which can stand for that of any other key.
+    /// The keys that have been reset or unblocked, each with the time of that.
+    resets: HashMap<(StateId, Scope), Micros>,
+    /// One charge for each rule and period. With its key changed, it names any key in the list of resets.
     samples: HashMap<(u64, Period), Target>,
     /// Some key's spending has all but vanished since this was last asked.
     has_dropped: bool,
@@ -112,12 +121,12 @@ impl SeenKeys {
         };
         let old = std::mem::replace(&mut key.latest, new);
         key.charge.charge.limit = charge.limit;
-        key.replaced.take_if(|replaced| replaced.1 + DOUBT < new.at);
+        key.replaced.take_if(|replaced| replaced.at + PROBE_DELAY < new.at);
         if new.is_below(&old, charge)
-            && key.replaced.as_ref().is_none_or(|higher| !old.is_below(&higher.0, charge))
+            && key.replaced.as_ref().is_none_or(|higher| !old.is_below(&higher.state, charge))
         {
             self.has_dropped |= old.spent > 4 * new.spent.max(1);
-            key.replaced = Some(Box::new((old, new.at)));
+            key.replaced = Some(Box::new(Replaced { state: old, at: new.at }));
         }
         if !is_worth_keeping && key.replaced.is_none() {
             self.keys.remove(&charge.id());
@@ -129,14 +138,15 @@ impl SeenKeys {
         std::mem::take(&mut self.has_dropped)
     }
 
-    /// Sweeps whenever the keys have doubled. At the cap the lighter half goes, so a flood pushes out only itself.
+    /// Sweeps whenever the keys have doubled. At the cap, the half that is not blocked and has spent least goes,
+    /// so a flood pushes out only its own keys.
     fn make_room(&mut self, now: Micros) {
         if self.keys.len() < (2 * self.swept).clamp(1024, MAX_BACKLOG) {
             return;
         }
         self.keys.retain(|_, key| {
             key.latest.is_needed_until() > now
-                || key.replaced.as_ref().is_some_and(|replaced| replaced.1 + DOUBT > now)
+                || key.replaced.as_ref().is_some_and(|replaced| replaced.at + PROBE_DELAY > now)
         });
         if self.keys.len() > MAX_BACKLOG * 3 / 4 {
             let weight = |Key { charge, latest, .. }: &Key| {
@@ -151,17 +161,15 @@ impl SeenKeys {
 
     /// Takes in that a key was reset at `time`. `name` is from [`name_of`].
     pub(crate) fn reset(&mut self, name: &[u8], time: Micros) {
-        let Some(id) = id_of(name) else { return };
-        if name.ends_with(UNBLOCKED) {
-            return self.unblock(id);
-        }
+        let Some((id, scope)) = read_name(name) else { return };
         if self.resets.len() >= 2 * MAX_RESETS {
             let mut times: Vec<_> = self.resets.values().copied().collect();
             let middle = *times.select_nth_unstable(MAX_RESETS).1;
             self.resets.retain(|_, time| *time >= middle);
         }
-        self.resets.insert(id, time);
-        if self.keys.get(&id).is_some_and(|key| key.latest.at > time) {
+        self.resets.insert((id, scope), time);
+        self.forget_block(id, time);
+        if scope == Scope::Block || self.keys.get(&id).is_some_and(|key| key.latest.at > time) {
             return;
         }
         self.keys.remove(&id);
@@ -172,11 +180,12 @@ impl SeenKeys {
         }
     }
 
-    fn unblock(&mut self, id: StateId) {
+    /// Forgets the block and the offences that the key was seen to have up to `time`.
+    fn forget_block(&mut self, id: StateId, time: Micros) {
         let Some(Key { latest, replaced, .. }) = self.keys.get_mut(&id) else { return };
-        (latest.blocked, latest.offences) = Default::default();
-        if let Some(replaced) = replaced {
-            (replaced.0.blocked, replaced.0.offences) = Default::default();
+        let replaced = replaced.as_mut().map(|replaced| &mut replaced.state);
+        for state in replaced.into_iter().chain([latest]).filter(|state| state.at <= time) {
+            (state.blocked, state.offences) = (Micros::ZERO, Offences::default());
         }
     }
 
@@ -198,8 +207,9 @@ impl SeenKeys {
             self.keys.values().filter(|key| is_lost(key.charge.key))
         {
             let replaced =
-                replaced.as_deref().filter(|replaced| replaced.1 + Micros::SECOND > intact_until);
-            for &state in [Some(latest), replaced.map(|replaced| &replaced.0)].into_iter().flatten()
+                replaced.as_deref().filter(|replaced| replaced.at + Micros::SECOND > intact_until);
+            for &state in
+                [Some(latest), replaced.map(|replaced| &replaced.state)].into_iter().flatten()
             {
                 if state.offences.until > now {
                     let Remembered { offences, at, .. } = state;
@@ -218,10 +228,10 @@ impl SeenKeys {
                 }
             }
         }
-        for (&id, &at) in self.resets.iter().filter(|(id, _)| is_lost(id.1)) {
+        for (&(id, scope), &at) in self.resets.iter().filter(|((id, _), _)| is_lost(id.1)) {
             if let Some(charge) = self.charge_of(id).filter(|charge| at + memory_of(charge) > now) {
                 jobs.push(Job::new(
-                    Operation::ResetAgain { at, remembered_until: at + memory_of(&charge) },
+                    Operation::ResetAgain { scope, at, remembered_until: at + memory_of(&charge) },
                     vec![charge],
                     0,
                 ));
@@ -241,15 +251,18 @@ pub(crate) fn memory_of(charge: &Target) -> Micros {
     (period + period).max(refill).max(rule.block_after(u16::MAX)) + quiet
 }
 
-/// How a key is named in the list of resets: its rule, its hash, and its period's code.
-pub(crate) fn name_of(charge: &Target) -> Vec<u8> {
+/// How a key is named in the list of resets: its rule, its hash, its period's code, and [`UNBLOCKED`] or nothing.
+pub(crate) fn name_of(charge: &Target, scope: Scope) -> Vec<u8> {
     let (rule, key, period) = charge.id();
-    [&rule.to_be_bytes()[..], &key.to_bytes(), &period.code().to_be_bytes()].concat()
+    let suffix = if scope == Scope::Block { UNBLOCKED } else { &[] };
+    [&rule.to_be_bytes()[..], &key.to_bytes(), &period.code().to_be_bytes(), suffix].concat()
 }
 
-fn id_of(name: &[u8]) -> Option<StateId> {
+fn read_name(name: &[u8]) -> Option<(StateId, Scope)> {
     let (rule, rest) = name.split_first_chunk()?;
-    let (key, code) = rest.split_first_chunk()?;
-    let period = Period::from_code(u32::from_be_bytes(*code.first_chunk()?));
-    Some((u64::from_be_bytes(*rule), KeyHash::from_bytes(*key), period))
+    let (key, rest) = rest.split_first_chunk()?;
+    let (code, suffix) = rest.split_first_chunk()?;
+    let period = Period::from_code(u32::from_be_bytes(*code));
+    let scope = if suffix == UNBLOCKED { Scope::Block } else { Scope::Everything };
+    Some(((u64::from_be_bytes(*rule), KeyHash::from_bytes(*key), period), scope))
 }

@@ -112,8 +112,8 @@ local function settle(c, price, receipt, time)
     reprice(c)
     if capped and #c.notes.slower == 0 then bucket.cap(c, p[SETTLED + State.Spent] + p[PENDING], p[SETTLED + State.Part]) end
     keep(c, 0)
-    for _, tally in ipairs(price < c.cost and c.notes.slower or {}) do
-      if receipt.at <= tally[State.At] then
+    for _, tally in ipairs(c.notes.slower) do
+      if price < c.cost and receipt.at <= tally[State.At] then
         local m = counter_like(c, unpack(tally))
         reprice(m)
         tally[State.Spent], tally[State.Part] = m.spent, m.part
@@ -184,6 +184,21 @@ local function reset(c, remembered_until, at)
   if c.algorithm == log then call('DEL', KEYS[c.aux], KEYS[c.aux + (c.block_for > 0 and 1 or 0)]) end
 end
 
+-- Lifts the key's block and forgets its offences. As for a reset, the time is noted, so that no instance writes them back.
+---@param c Charge
+---@param remembered_until number
+---@param at number? When it was first done, if this repeats an unblock that may have been lost
+local function unblock(c, remembered_until, at)
+  local p, n = states[c.key], c.notes
+  if at and at <= n.unblocked + SECOND then return end
+  n.unblocked, n.expires = at or now, max(n.expires, remembered_until)
+  notes.change(n)
+  -- The key has spent since, so any block that it has is a later one.
+  if at and p[State.At] > at then return end
+  if p[State.Blocked] > now then p[State.Blocked], changed[c.key] = now, true end
+  notes.set_offences(n, 0, 0)
+end
+
 -- The fields of one answer. The table serves the next as well.
 local fields = {}
 
@@ -230,20 +245,22 @@ end
 ---@param id string?
 ---@param arrival number
 local function admit(charges, count, id, arrival)
-  local admitted, patient = true, true
+  local admitted, may_queue = true, true
   for index = 1, count do
     local c = charges[index]
     judge(c, id, arrival)
-    if c.verdict ~= Code.Admitted and not c.shadow then admitted, patient = false, patient and c.queues end
+    if c.verdict ~= Code.Admitted and not c.shadow then admitted, may_queue = false, may_queue and c.queues end
   end
-  for index = 1, admitted and full and count or 0 do
-    local c = charges[index]
-    if c.verdict == Code.Admitted and c.cost > 0 and lacks_room(c) then c.verdict, admitted = Code.NoRoom, false end
+  if admitted and full then
+    for index = 1, count do
+      local c = charges[index]
+      if c.verdict == Code.Admitted and c.cost > 0 and lacks_room(c) then c.verdict, admitted = Code.NoRoom, false end
+    end
   end
   for index = 1, count do
     local c = charges[index]
     if c.queues then
-      if patient and c.verdict == Code.Refused and not c.shadow then slots.join(c, id, arrival) else slots.leave(c, id) end
+      if may_queue and c.verdict == Code.Refused and not c.shadow then slots.join(c, id, arrival) else slots.leave(c, id) end
     end
     if admitted and c.verdict == Code.Admitted then
       commit(c, id)
@@ -296,7 +313,9 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
   -- A process that reports on its own charge is alive.
   local own = (operation == Op.Settle or operation == Op.Cancel) and notes.own(c.notes)
   if own then own[HOLD_END] = real_now + HOLD_TIME end
-  for index = 1, operation < Op.Reset and count or 0 do settle_for_the_dead(charges[index]) end
+  if operation < Op.Reset then
+    for index = 1, count do settle_dead_owners(charges[index]) end
+  end
 
   if operation == Op.Admit then
     admit(charges, count, id, arrival)
@@ -312,14 +331,13 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
     no_room = full and c.is_new
     if not no_room then states[c.key][State.Blocked], changed[c.key] = max(states[c.key][State.Blocked], happened), true end
   elseif operation == Op.Unblock then
-    if states[c.key][State.Blocked] > now then states[c.key][State.Blocked], changed[c.key] = now, true end
-    if c.notes.offences > 0 then notes.set_offences(c.notes, 0, 0) end
+    unblock(c, happened, time > 0 and time or nil)
   elseif operation == Op.Excuse then
     notes.excuse(c.notes, happened)
   elseif operation == Op.Offences then
     local n = c.notes
     no_room = full and c.is_new and not stored[n.key]
-    if not no_room and time > n.reset and happened > now then
+    if not no_room and time > n.reset and time >= n.unblocked and happened > now then
       notes.set_offences(n, max(n.offences, amount), max(n.offences_until, happened))
     end
   elseif operation == Op.Restore then
