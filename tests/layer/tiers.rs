@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 use tower_quota::store::{Adjust, Micros, Rule, Verdict};
-use tower_quota::{Algorithm, MemoryStore};
+use tower_quota::{Algorithm, ManualClock, MemoryStore};
 use tower_quota_core::conformance::Subject;
 use tower_quota_core::{Charge, OnFailure, Seen, Tally, Tiered};
 use tower_quota_tests::remote::{Link, Remote};
@@ -31,6 +31,22 @@ async fn a_reused_refusal_counts_down_and_ends_with_a_refund() {
     assert_eq!(link.calls.load(Relaxed), 2);
     s.settle(&first, 0).await;
     assert_eq!(s.admitted(charge, 1).await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_refusal_of_a_dear_request_says_what_a_cheaper_one_can_spend() {
+    let store = MemoryStore::with_clock(Arc::new(ManualClock::new()));
+    let [here, elsewhere] = [(); 2].map(|()| {
+        let remote = Arc::new(Remote(store.clone(), Arc::default()));
+        let s = Subject::new(|clock| Tiered::around(remote, Arc::new(clock)));
+        s.open("p", Algorithm::FixedWindow, |_| {});
+        s
+    });
+    let [dear, cheap] = [5, 1].map(|cost| here.charge(0, "k", "8/min", cost));
+    assert_eq!(here.admitted(dear, 2).await, 1);
+    assert_eq!(here.admit(dear).await.remaining, 3);
+    assert_eq!(elsewhere.admitted(cheap, 2).await, 2);
+    assert_eq!(here.admit(dear).await.remaining, 1);
 }
 
 #[tokio::test(start_paused = true)]

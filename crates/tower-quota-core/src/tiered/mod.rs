@@ -15,7 +15,7 @@ use self::lease::Leases;
 use self::leasing::Leasing;
 use self::mirror::rehashed;
 use self::records::TieredRecords;
-use self::refusals::Refusals;
+use self::refusals::{Lookup, Refusals};
 use crate::answer::{Answer, Reply};
 use crate::change::{Adjust, End};
 use crate::charge::{Charge, Outcome, Receipt, Tier};
@@ -236,9 +236,9 @@ impl Counters for Arc<Tiers> {
         if let Some(outcomes) = self.draw_all(charges) {
             return Answer::Ready(Ok(outcomes));
         }
-        match self.refusals.reuse(charges, self.clock.now().monotonic) {
-            Ok(outcomes) => Answer::Ready(Ok(outcomes)),
-            Err(asked) => {
+        match self.refusals.look_up(charges, self.clock.now().monotonic) {
+            Lookup::Hit(outcomes) => Answer::Ready(Ok(outcomes)),
+            Lookup::Miss(asked) => {
                 let mut request = Request::new(Self::clone(self), charges);
                 Answer::Pending(Box::pin(async move { request.decide(asked).await }))
             }

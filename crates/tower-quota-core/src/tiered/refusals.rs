@@ -1,11 +1,14 @@
-//! Refusals that are still true, so that a caller who hammers away costs the remote store nothing.
+//! A cache of refusals, so that a caller who keeps trying costs the remote store nothing.
 //!
 //! Other instances can only add spending, which never shortens a wait. A refund or a reset can, so
-//! refundable charges are never kept here, and nothing is kept for more than a second.
+//! refundable charges are never cached, and nothing is cached for more than a second.
+//!
+//! Nor is a refusal cached while some quota is left. A cheaper request could spend that on any instance,
+//! and the cached remainder and wait would then promise too much.
 
 use std::collections::HashMap;
 
-use crate::charge::{Charge, Outcome, Verdict};
+use crate::charge::{Charge, Outcome, Standing, Verdict};
 use crate::sync::{Mutex, lock};
 use crate::time::Micros;
 
@@ -13,10 +16,10 @@ const LONGEST: Micros = Micros::SECOND;
 const MAX_KEPT: usize = 10_000;
 
 #[derive(Default)]
-pub(super) struct Refusals(Mutex<All>);
+pub(super) struct Refusals(Mutex<Cache>);
 
 #[derive(Default)]
-struct All {
+struct Cache {
     kept: HashMap<Vec<Charge>, Kept>,
     /// When the last of them ends.
     until: Micros,
@@ -37,14 +40,19 @@ pub(super) struct Asked {
     generation: u64,
 }
 
+pub(super) enum Lookup {
+    /// The outcomes of an equal request's refusal.
+    Hit(Vec<Outcome>),
+    Miss(Asked),
+}
+
 impl Refusals {
-    /// The outcomes of an equal request's refusal, or else the time of asking.
-    pub(super) fn reuse(&self, charges: &[Charge], now: Micros) -> Result<Vec<Outcome>, Asked> {
-        let all = lock(&self.0);
-        let kept = (now < all.until).then(|| all.kept.get(charges)).flatten();
-        let kept = kept
-            .filter(|kept| now < kept.until)
-            .ok_or(Asked { at: now, generation: all.generation })?;
+    pub(super) fn look_up(&self, charges: &[Charge], now: Micros) -> Lookup {
+        let cache = lock(&self.0);
+        let kept = if now < cache.until { cache.kept.get(charges) } else { None };
+        let Some(kept) = kept.filter(|kept| now < kept.until) else {
+            return Lookup::Miss(Asked { at: now, generation: cache.generation });
+        };
         let mut outcomes = kept.outcomes.clone();
         for outcome in &mut outcomes {
             outcome.starts_block = false;
@@ -52,41 +60,38 @@ impl Refusals {
                 (&mut outcome.verdict, &mut outcome.standing)
             {
                 *wait = *wait - (now - kept.answered);
-                // A cheaper request may have spent what was left.
-                (standing.reset, standing.remaining) = (*wait, 0);
+                standing.reset = *wait;
             }
         }
-        Ok(outcomes)
+        Lookup::Hit(outcomes)
     }
 
     pub(super) fn keep(&self, charges: &[Charge], outcomes: &[Outcome], asked: Asked, now: Micros) {
-        let lasts = |(charge, outcome): (&Charge, &Outcome)| match outcome.verdict {
-            _ if charge.refundable || charge.is_slot() || outcome.standing.is_none() => {
-                Micros::ZERO
-            }
-            Verdict::Refused { wait } => wait.min(LONGEST),
-            Verdict::Admitted { .. } => LONGEST,
-            Verdict::TooLarge => Micros::ZERO,
+        let lasts = |(charge, outcome): (&Charge, &Outcome)| match (outcome.verdict, outcome.standing) {
+            _ if charge.must_end() => Micros::ZERO,
+            (Verdict::Refused { wait }, Some(Standing { remaining: 0, .. })) => wait.min(LONGEST),
+            (Verdict::Admitted { .. }, Some(_)) => LONGEST,
+            _ => Micros::ZERO,
         };
         // The store decided at some time between the two readings. The first keeps the reuse from
         // ending late, and the second keeps `Retry-After` from being early.
         let until = asked.at + charges.iter().zip(outcomes).map(lasts).min().unwrap_or_default();
-        let mut all = lock(&self.0);
-        if now >= until || all.generation != asked.generation {
+        let mut cache = lock(&self.0);
+        if now >= until || cache.generation != asked.generation {
             return;
         }
-        if now >= all.until || all.kept.len() >= MAX_KEPT {
-            all.kept.clear();
+        if now >= cache.until || cache.kept.len() >= MAX_KEPT {
+            cache.kept.clear();
         }
-        all.until = all.until.max(until);
-        all.kept
+        cache.until = cache.until.max(until);
+        cache.kept
             .insert(charges.to_vec(), Kept { outcomes: outcomes.to_vec(), answered: now, until });
     }
 
     /// Forgets them all, and those of decisions under way.
     pub(super) fn clear(&self) {
-        let mut all = lock(&self.0);
-        all.generation += 1;
-        all.until = Micros::ZERO;
+        let mut cache = lock(&self.0);
+        cache.generation += 1;
+        cache.until = Micros::ZERO;
     }
 }
