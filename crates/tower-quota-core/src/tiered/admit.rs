@@ -1,6 +1,6 @@
-//! One request across memory and the remote store.
+//! Deciding one request whose charges are in different tiers.
 //!
-//! Each part is atomic. Earlier ones are taken back if a later one refuses, so a request can
+//! Each tier's part is atomic. Earlier ones are taken back if a later one refuses, so a request can
 //! be refused for a charge that is about to be refunded, but is never admitted over a limit.
 
 use std::borrow::Cow;
@@ -22,6 +22,7 @@ use crate::time::Micros;
 pub(super) struct Request {
     tiers: Arc<Tiers>,
     charges: Box<[Charge]>,
+    /// Where each charge is decided.
     places: SmallVec<[Tier; 8]>,
     outcomes: Vec<Outcome>,
 }
@@ -36,11 +37,14 @@ impl Request {
         let mut failure = None;
         while let Err(error) = self.attempt().await {
             self.take_back();
-            self.fall_back(&error)?;
-            if failure.replace(error).is_none() {
-                #[cfg(feature = "metrics")]
+            if !self.fall_back(&error) {
+                return Err(error);
+            }
+            #[cfg(feature = "metrics")]
+            if failure.is_none() {
                 crate::telemetry::REDIS_FALLBACKS.series(&[]).increment(1);
             }
+            failure = Some(error);
         }
         if self.is_refused() {
             self.take_back();
@@ -52,23 +56,29 @@ impl Request {
             return Err(error.only_for(self.part(Tier::Closed).iter().map(|charge| charge.policy)));
         }
         self.tell_the_other_tier();
-        let receipts = self.outcomes.iter_mut().filter_map(|outcome| outcome.receipt.as_mut());
-        receipts.for_each(|receipt| receipt.received = milliseconds(asked.at));
-        for ((charge, outcome), place) in
+        self.note_commits(asked.at);
+        Ok(std::mem::take(&mut self.outcomes))
+    }
+
+    /// Dates the receipts, and counts the request toward the leases of its keys.
+    fn note_commits(&mut self, asked_at: Micros) {
+        for ((charge, outcome), &place) in
             self.charges.iter().zip(&mut self.outcomes).zip(&self.places)
         {
-            if let (true, Some(_), Some(standing)) =
-                (self.tiers.rules[charge.policy].leases, outcome.receipt, &mut outcome.standing)
+            let Some(receipt) = &mut outcome.receipt else { continue };
+            receipt.received = milliseconds(asked_at);
+            if self.tiers.rules[charge.policy].leases
+                && let Some(standing) = &mut outcome.standing
             {
-                // A store takes every refundable charge for a share, but this one is in use.
-                standing.used +=
-                    if charge.refundable && *place != Tier::Lease { charge.cost } else { 0 };
-                if *place == Tier::Remote {
-                    self.tiers.consider_lease(charge, *standing, asked.at);
+                // The store left this charge out of `used`, since it takes any refundable one for a share.
+                if charge.refundable && place != Tier::Lease {
+                    standing.used += charge.cost;
+                }
+                if place == Tier::Remote {
+                    self.tiers.consider_lease(charge, *standing, asked_at);
                 }
             }
         }
-        Ok(std::mem::take(&mut self.outcomes))
     }
 
     /// A slot counts both in the mirror and in the remote store, and so do a block, its offence
@@ -109,11 +119,12 @@ impl Request {
         // for a remote slot must not hold a local one meanwhile, and a place in a leaky bucket's
         // queue cannot always be given back.
         let mut order = [Tier::Local, Tier::Mirror, Tier::Remote];
-        let goes_last = |(charge, place): (&Charge, &Tier)| {
+        let needs_remote_first = |(charge, place): (&Charge, &Tier)| {
             let has_queue = self.tiers.rules[charge.policy].max_wait > Micros::ZERO;
-            has_queue && *place == if charge.is_slot() { Tier::Remote } else { Tier::Local }
+            let tier = if charge.is_slot() { Tier::Remote } else { Tier::Local };
+            has_queue && *place == tier
         };
-        if self.charges.iter().zip(&self.places).any(goes_last) {
+        if self.charges.iter().zip(&self.places).any(needs_remote_first) {
             order.reverse();
         }
         for tier in order.into_iter().filter(|tier| self.places.contains(tier)) {
@@ -126,9 +137,10 @@ impl Request {
                 break;
             }
             self.outcomes.resize(self.charges.len(), Outcome::default());
-            let places = self.outcomes.iter_mut().zip(&self.places);
-            let places = places.filter(|(_, place)| **place == tier);
-            places.zip(outcomes).for_each(|((place, _), outcome)| *place = outcome);
+            let indexes = (0..self.places.len()).filter(|&index| self.places[index] == tier);
+            for (index, outcome) in indexes.zip(outcomes) {
+                self.outcomes[index] = outcome;
+            }
         }
         self.outcomes.resize(self.charges.len(), Outcome::default());
         Ok(())
@@ -147,8 +159,8 @@ impl Request {
         }
     }
 
-    /// Once the request is known to be stopped, the rest is only looked at, since it may have the
-    /// longer wait.
+    /// Decides the charges of one tier. If the request is stopped already, they are only peeked at, since they
+    /// may have the longer wait.
     fn ask(&self, tier: Tier) -> Reply<Vec<Outcome>> {
         let (tiers, part) = (&self.tiers, self.part(tier));
         if !self.is_refused() && !self.places.contains(&Tier::Closed) {
@@ -171,19 +183,21 @@ impl Request {
         }))
     }
 
-    /// Moves the charges that failed to where `on_failure` says. It is an error if there are none.
-    fn fall_back(&mut self, error: &StoreError) -> Result<(), StoreError> {
-        let before = self.places.clone();
+    /// Moves the charges that failed to where `on_failure` says. Returns whether there were any.
+    fn fall_back(&mut self, error: &StoreError) -> bool {
+        let mut has_moved = false;
         for (charge, place) in self.charges.iter().zip(&mut self.places) {
-            let rule = &self.tiers.rules[charge.policy];
-            *place = match rule.on_failure {
-                _ if *place != Tier::Remote || !error.concerns(charge) => *place,
-                OnFailure::Local => Tier::Mirror,
-                OnFailure::Closed if !rule.shadow => Tier::Closed,
-                OnFailure::Closed | OnFailure::Open => Tier::Open,
-            };
+            if *place == Tier::Remote && error.concerns(charge) {
+                let rule = &self.tiers.rules[charge.policy];
+                *place = match rule.on_failure {
+                    OnFailure::Local => Tier::Mirror,
+                    OnFailure::Closed if !rule.shadow => Tier::Closed,
+                    OnFailure::Closed | OnFailure::Open => Tier::Open,
+                };
+                has_moved = true;
+            }
         }
-        if self.places == before { Err(error.clone()) } else { Ok(()) }
+        has_moved
     }
 
     fn part(&self, tier: Tier) -> Cow<'_, [Charge]> {
@@ -219,15 +233,14 @@ impl Tiers {
         let charges: SmallVec<[_; 3]> =
             charges.iter().map(|charge| self.counters_for(tier, charge).1).collect();
         let counters: &dyn Counters = if tier == Tier::Local { &*self.local } else { &self.mirror };
-        let id = self.next_id.fetch_add(u64::from(tier == Tier::Mirror), Relaxed);
+        // The remote store tells apart the slots of an outage by this id.
+        let id = (tier == Tier::Mirror).then(|| self.next_id.fetch_add(1, Relaxed));
         counters.admit(&charges).map(move |mut decided| {
             for receipt in
                 decided.iter_mut().flatten().filter_map(|outcome| outcome.receipt.as_mut())
             {
                 receipt.tier = tier;
-                if tier == Tier::Mirror {
-                    receipt.id = id;
-                }
+                receipt.id = id.unwrap_or(receipt.id);
             }
             decided
         })

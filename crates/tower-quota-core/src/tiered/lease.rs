@@ -11,8 +11,8 @@ use crate::sync::{Mutex, lock};
 use crate::time::Micros;
 
 /// A share is meant to last this long, and the next is asked for when half of it is spent.
-const SPAN: Micros = Micros(400_000);
-/// A share is at most this part of what is left, so two of them strand a sixteenth at the most.
+const SHARE_SPAN: Micros = Micros(400_000);
+/// A share is at most what is left divided by this.
 const PART_OF_REMAINING: u64 = 32;
 /// A share for fewer requests than this saves too little.
 const FEWEST_REQUESTS: u64 = 8;
@@ -51,6 +51,7 @@ impl Leases {
 pub(super) struct Lease {
     /// The oldest first.
     shares: SmallVec<[Share; 2]>,
+    /// A request for another share is on its way.
     pub(super) is_asking: bool,
 }
 
@@ -70,17 +71,18 @@ pub(super) struct Share {
     pub(super) window_ends: Option<Micros>,
 }
 
-/// What a draw has led to, besides its outcome.
+/// What has to be done after a draw, once the lease is unlocked.
 #[derive(Default)]
 pub(super) struct Followup {
+    /// Shares to give back.
     pub(super) finished: SmallVec<[Share; 2]>,
     /// The size of a share to ask for.
     pub(super) wanted: Option<u64>,
 }
 
-/// The share that serves `units` in every `time`, if there is enough left for one.
+/// The size of a share for a demand of `units` in every `time`. `None` if it would be too small to be worth taking.
 pub(super) fn share_size(units: u64, time: Micros, cost: u64, remaining: u64) -> Option<u64> {
-    let needed = u128::from(units) * u128::from(SPAN.0) / u128::from(time.0.max(1000));
+    let needed = u128::from(units) * u128::from(SHARE_SPAN.0) / u128::from(time.0.max(1000));
     let size = needed.min((remaining / PART_OF_REMAINING).into()) as u64;
     (size / cost.max(1) >= FEWEST_REQUESTS).then_some(size)
 }
@@ -136,13 +138,15 @@ impl Lease {
         Some(Outcome { standing: Some(standing), receipt: Some(receipt), ..Outcome::default() })
     }
 
-    /// Replaces a charge of `cost` by its price, if its share is still here and can bear that.
+    /// Replaces a charge of `cost` by its price. Returns false if its share is gone, or has too little left.
     pub(super) fn reprice(&mut self, id: u64, cost: u64, price: u64) -> bool {
-        let share = self.shares.iter_mut().find(|share| share.id == id);
-        let share = share.filter(|share| {
-            share.drawn.saturating_sub(cost).saturating_add(price) <= share.charge.cost
-        });
-        share.map(|share| share.drawn = share.drawn.saturating_sub(cost) + price).is_some()
+        let Some(share) = self.shares.iter_mut().find(|share| share.id == id) else { return false };
+        let drawn = share.drawn.saturating_sub(cost).saturating_add(price);
+        let fits = drawn <= share.charge.cost;
+        if fits {
+            share.drawn = drawn;
+        }
+        fits
     }
 }
 

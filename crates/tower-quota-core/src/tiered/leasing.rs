@@ -1,11 +1,25 @@
 //! Asking the remote store for shares, and giving back what is left of them.
+//!
+//! A share is one refundable charge in the remote store, which ends at the price of what was drawn from it. So
+//! shares need no protocol of their own, and survive an outage as any refund does.
+//!
+//! - Only a [busy](super::busy) key gets a lease. Requests for other keys go to the store one by one.
+//! - A share covers about 0.4 s of demand, and the next is asked for when half of it is spent.
+//! - It is at most 1/32 of the quota that is left. An instance holds up to two, so one that is killed leaves at
+//!   most 1/16 counted as spent.
+//! - None is taken for fewer than 8 requests. So with fewer than 256 requests left, each goes to the store.
+//! - What is unspent goes back after 0.9 s, when the share's window ends, at a flush, or when the process exits.
+//!
+//! A share is paid for first, so a fixed or sliding window never admits more than its limit. In any span of time,
+//! a token bucket admits at most what it would in a span one second longer.
 
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::runtime::Handle;
 
+use super::busy::{BUSY_REQUESTS, BusyKeys};
 use super::lease::{Followup, Lease, Share, share_size};
 use super::{Tiers, milliseconds};
 use crate::change::End;
@@ -16,38 +30,12 @@ use crate::time::Micros;
 
 /// A share goes back after this long, which is also how late a reset or a block elsewhere can be felt.
 const LIFE: Micros = Micros(900_000);
-/// A key is busy once it has had this many requests in this time.
-const BUSY: (u64, Micros) = (16, Micros(250_000));
-const PLACES: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Leasing {
-    /// Counts exact requests. A key has its place for as long as it keeps it busier than others do.
-    /// From the top: 24 bits of its hash, 32 of the milliseconds at its first request, and 8 of count.
-    counts: OnceLock<Box<[AtomicU64]>>,
-    /// A charge for each share that is held.
+    busy: BusyKeys,
+    /// The charge and the id of each share that is held.
     held: Mutex<HashSet<(Charge, u64)>>,
-}
-
-impl Leasing {
-    /// Returns how long the key has taken for the requests that make it busy, if it has just had them.
-    fn count(&self, charge: &Charge, now: Micros) -> Option<Micros> {
-        let counts = self.counts.get_or_init(|| (0..PLACES).map(|_| 0.into()).collect());
-        let hash = charge.key.0[0].wrapping_add(charge.policy as u64);
-        let (place, tag) = (&counts[hash as usize % PLACES], hash >> 40);
-        let entry = place.load(Relaxed);
-        let elapsed = Micros(u64::from(milliseconds(now).wrapping_sub((entry >> 8) as u32)) * 1000);
-        let (next, is_busy) = match entry & 0xff {
-            count if count == 0 || elapsed > BUSY.1 => {
-                (tag << 40 | u64::from(milliseconds(now)) << 8 | 1, false)
-            }
-            _ if entry >> 40 != tag => (entry - 1, false),
-            count if count + 1 >= BUSY.0 => (0, true),
-            _ => (entry + 1, false),
-        };
-        place.store(next, Relaxed);
-        is_busy.then_some(elapsed)
-    }
 }
 
 impl Tiers {
@@ -98,20 +86,22 @@ impl Tiers {
         None
     }
 
-    /// Notes an exact admission, after which the key stands at `standing`.
+    /// Counts a request that the remote store has admitted, and starts a lease if its key is busy.
     pub(super) fn consider_lease(
         self: &Arc<Self>,
         charge: &Charge,
         standing: Standing,
         now: Micros,
     ) {
-        let size = self.leasing.count(charge, now).and_then(|time| {
-            share_size(BUSY.0.saturating_mul(charge.cost), time, charge.cost, standing.remaining)
-        });
-        let begin = |lease: &mut Lease, _| {
-            lease.is_idle() && !std::mem::replace(&mut lease.is_asking, true)
+        let Some(time) = self.leasing.busy.count(charge, now) else { return };
+        let units = BUSY_REQUESTS.saturating_mul(charge.cost);
+        let Some(size) = share_size(units, time, charge.cost, standing.remaining) else { return };
+        let start = |lease: &mut Lease, _| {
+            let was_idle = lease.is_idle();
+            lease.is_asking |= was_idle;
+            was_idle
         };
-        if let Some(size) = size.filter(|_| self.with_lease(charge, true, begin) == Some(true)) {
+        if self.with_lease(charge, true, start) == Some(true) {
             self.ask_for_share(charge, size);
         }
     }
@@ -133,19 +123,23 @@ impl Tiers {
         // The share may be from before a reload, which can have moved its policy.
         let share = &Share { charge: Charge { policy: charge.policy, ..share.charge }, ..*share };
         lock(&self.leasing.held).remove(&(share.charge, share.id));
-        self.count_units(share, true);
+        self.report_metrics(share, true);
         drop(self.end_remote(&share.charge, share.receipt, End::Price(share.drawn)));
     }
 
     /// Gives back the key's share with this id, or all of its shares.
     pub(super) fn end_lease(&self, charge: &Charge, id: Option<u64>) {
         let shares = self.with_lease(charge, false, |lease, _| lease.remove(id));
-        shares.iter().flatten().for_each(|share| self.give_back(charge, share));
+        for share in &shares.unwrap_or_default() {
+            self.give_back(charge, share);
+        }
     }
 
     pub(super) fn end_leases(&self) {
         let held: Vec<_> = lock(&self.leasing.held).iter().copied().collect();
-        held.iter().for_each(|(charge, id)| self.end_lease(charge, Some(*id)));
+        for (charge, id) in held {
+            self.end_lease(&charge, Some(id));
+        }
     }
 
     /// Replaces a charge that was drawn from a share by its price.
@@ -156,15 +150,15 @@ impl Tiers {
         }
         // Its share has ended, so the remote store counts it as settled.
         let settled = Charge { refundable: false, ..*charge };
-        if let Some(change) = self.repricing(charge, price, self.clock.now().monotonic - receipt.at)
-        {
+        let age = self.clock.now().monotonic - receipt.at;
+        if let Some(change) = self.repricing(charge, price, age) {
             self.adjust_mirror(&settled, change);
             drop(self.remote.adjust(&settled, change));
         }
     }
 
     #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
-    fn count_units(&self, share: &Share, has_ended: bool) {
+    fn report_metrics(&self, share: &Share, has_ended: bool) {
         #[cfg(feature = "metrics")]
         {
             use crate::telemetry::{LEASE_CALLS, LEASE_HELD_UNITS, LEASE_RETURNED_UNITS};
@@ -196,8 +190,8 @@ impl Holder {
         let Self { tiers, charge, .. } = &*self;
         let asked = tiers.clock.now().monotonic;
         let Outcome { standing, receipt, .. } = tiers.remote.admit(&[*charge]).await.ok()?.pop()?;
-        let (standing, receipt) =
-            (standing?, Receipt { received: milliseconds(asked), ..receipt? });
+        let standing = standing?;
+        let receipt = Receipt { received: milliseconds(asked), ..receipt? };
         // The store decided after the time of asking, so its window cannot end before this.
         let expires = asked + (Micros(receipt.mark) - receipt.at);
         let algorithm = tiers.rules[charge.policy].algorithm.for_limit(&charge.limit);
@@ -210,7 +204,7 @@ impl Holder {
         let share =
             Share { charge: *charge, receipt, id, drawn: 0, standing, asked, ends, window_ends };
         lock(&tiers.leasing.held).insert((*charge, id));
-        tiers.count_units(&share, false);
+        tiers.report_metrics(&share, false);
         tiers.with_lease(charge, true, |lease, _| {
             lease.add(share);
             lease.is_asking = false;

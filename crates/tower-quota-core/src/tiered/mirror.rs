@@ -18,10 +18,8 @@ pub(super) fn observer(mirror: Opened) -> Observer {
                 || seen.tally.previous > 0
                 || seen.blocked_for > Micros::ZERO
                 || seen.offences.count > 0;
-            drop(
-                mirror
-                    .update(&rehashed(&mirror, charge), may_insert, |mut step| step.observe(seen)),
-            );
+            let charge = rehashed(&mirror, charge);
+            drop(mirror.update(&charge, may_insert, |mut step| step.observe(seen)));
         }
     })))
 }

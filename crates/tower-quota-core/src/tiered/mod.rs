@@ -1,6 +1,12 @@
 //! A remote store with this process's memory beside it.
+//!
+//! Each charge is decided in one *tier*: the remote store, the store of `local` policies, a share that was paid
+//! for ahead (`leasing`), or in an outage the *mirror*. That is a memory store which holds what the remote store
+//! last reported of each key. What the mirror admits is handed to the remote store at once, or, if a refund could
+//! still avert a block, when the charge ends.
 
 mod admit;
+mod busy;
 mod lease;
 mod leasing;
 mod mirror;
@@ -36,6 +42,11 @@ use crate::time::Micros;
 /// With [`OnFailure::Local`], it carries on from what the store last [reported](Rule::report) of
 /// each key, and hands the store all that it does meanwhile as [`Adjust`]s. Its `admit` fails only
 /// for a policy that fails closed.
+///
+/// It repeats a refusal to an equal request without asking the store, until the wait is over or for a second at
+/// most. So a reset by another process can take a second, and what such a refusal says of the request's other
+/// policies can be a second old. It always asks about slots, refundable charges, and a cost that is refused while
+/// some quota is left.
 #[derive(Debug)]
 pub struct Tiered {
     remote: Arc<dyn Store>,
@@ -44,9 +55,10 @@ pub struct Tiered {
     clock: Arc<dyn Clock>,
     leases: Arc<Leases>,
     /// The versions of the policies that may hold shares.
-    leasing: Mutex<Vec<Weak<Tiers>>>,
+    versions: Mutex<Vec<Weak<Tiers>>>,
 }
 
+/// A [`Tiered`] store, opened for one version of the policies.
 struct Tiers {
     rules: Vec<Rule>,
     remote: Arc<dyn Counters>,
@@ -69,7 +81,7 @@ impl Tiered {
             mirror: MemoryStore::with_clock(Arc::clone(&clock)),
             clock,
             leases: Arc::default(),
-            leasing: Mutex::default(),
+            versions: Mutex::default(),
         }
     }
 
@@ -84,8 +96,8 @@ impl Tiered {
 
 impl Store for Tiered {
     fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
-        let (mirror, mut reporting) =
-            (self.mirror.open_tables(rules, Role::Mirror), rules.to_vec());
+        let mirror = self.mirror.open_tables(rules, Role::Mirror);
+        let mut reporting = rules.to_vec();
         for rule in reporting.iter_mut().filter(|rule| rule.on_failure == OnFailure::Local) {
             rule.observer = mirror::observer(mirror.clone());
         }
@@ -100,9 +112,9 @@ impl Store for Tiered {
             leasing: Leasing::default(),
             next_id: (random() >> 1).into(),
         });
-        let mut leasing = lock(&self.leasing);
-        leasing.retain(|tiers| tiers.strong_count() > 0);
-        leasing.push(Arc::downgrade(&tiers));
+        let mut versions = lock(&self.versions);
+        versions.retain(|tiers| tiers.strong_count() > 0);
+        versions.push(Arc::downgrade(&tiers));
         Arc::new(tiers)
     }
 
@@ -113,7 +125,9 @@ impl Store for Tiered {
     }
 
     fn flush(&self) -> Reply<()> {
-        lock(&self.leasing).iter().filter_map(Weak::upgrade).for_each(|tiers| tiers.end_leases());
+        for tiers in lock(&self.versions).iter().filter_map(Weak::upgrade) {
+            tiers.end_leases();
+        }
         let (local, remote) = (self.local.flush(), self.remote.flush());
         Answer::Pending(Box::pin(async { local.await.and(remote.await) }))
     }
@@ -178,7 +192,7 @@ impl Tiers {
         charge.refundable && self.rules[charge.policy].block_for > Micros::ZERO
     }
 
-    /// What spends `amount` of a charge that the mirror has committed.
+    /// The change that makes the remote store spend `amount` of a charge that the mirror has committed.
     fn spending(&self, charge: &Charge, receipt: Receipt, amount: u64) -> Adjust {
         Adjust::Spend {
             amount,
@@ -189,7 +203,7 @@ impl Tiers {
         }
     }
 
-    /// What replaces a charge that is `age` old by its price, in the tier that has no receipt for it.
+    /// The change that replaces a charge that is `age` old by its price, in a tier that has no receipt for it.
     fn repricing(&self, charge: &Charge, price: u64, age: Micros) -> Option<Adjust> {
         let refilled = match self.rules[charge.policy].algorithm.for_limit(&charge.limit) {
             Algorithm::TokenBucket | Algorithm::LeakyBucket => {
@@ -206,20 +220,28 @@ impl Tiers {
     /// Tells the remote store how a charge that was made in an outage has ended. It knows of the
     /// charge already, unless that [waits](Self::waits_for_its_end).
     fn write_back(&self, charge: &Charge, receipt: Receipt, price: u64) {
-        let (sent, age) = (price.min(charge.cost), self.clock.now().monotonic - receipt.at);
-        let changes = match self.waits_for_its_end(charge) {
-            _ if charge.is_slot() => [Some(Adjust::Release(receipt.id)), None],
-            true => [
-                (sent > 0).then(|| self.spending(charge, receipt, sent)),
-                self.repricing(charge, price.max(charge.cost), age),
-            ],
-            false => [self.repricing(charge, price, age), None],
-        };
         let settled = Charge { refundable: false, ..*charge };
-        changes.into_iter().flatten().for_each(|change| drop(self.remote.adjust(&settled, change)));
+        let send = |change| drop(self.remote.adjust(&settled, change));
+        if charge.is_slot() {
+            send(Adjust::Release(receipt.id));
+            return;
+        }
+        let age = self.clock.now().monotonic - receipt.at;
+        if self.waits_for_its_end(charge) {
+            let amount = price.min(charge.cost);
+            if amount > 0 {
+                send(self.spending(charge, receipt, amount));
+            }
+            if price > charge.cost {
+                send(Adjust::spend(price - charge.cost));
+            }
+        } else if let Some(change) = self.repricing(charge, price, age) {
+            send(change);
+        }
     }
 }
 
+/// It wraps, so only differences mean anything.
 fn milliseconds(time: Micros) -> u32 {
     (time.0 / 1000) as u32
 }

@@ -1,4 +1,4 @@
-//! The remote store's orders and ledger, with the way to what the local store has counted.
+//! The remote store's orders and ledger, and the local store's ledger for the import of release 0.2's totals.
 
 use std::sync::Arc;
 

@@ -67,12 +67,15 @@ impl Refusals {
     }
 
     pub(super) fn keep(&self, charges: &[Charge], outcomes: &[Outcome], asked: Asked, now: Micros) {
-        let lasts = |(charge, outcome): (&Charge, &Outcome)| match (outcome.verdict, outcome.standing) {
-            _ if charge.must_end() => Micros::ZERO,
-            (Verdict::Refused { wait }, Some(Standing { remaining: 0, .. })) => wait.min(LONGEST),
-            (Verdict::Admitted { .. }, Some(_)) => LONGEST,
-            _ => Micros::ZERO,
-        };
+        let lasts =
+            |(charge, outcome): (&Charge, &Outcome)| match (outcome.verdict, outcome.standing) {
+                _ if charge.must_end() => Micros::ZERO,
+                (Verdict::Refused { wait }, Some(Standing { remaining: 0, .. })) => {
+                    wait.min(LONGEST)
+                }
+                (Verdict::Admitted { .. }, Some(_)) => LONGEST,
+                _ => Micros::ZERO,
+            };
         // The store decided at some time between the two readings. The first keeps the reuse from
         // ending late, and the second keeps `Retry-After` from being early.
         let until = asked.at + charges.iter().zip(outcomes).map(lasts).min().unwrap_or_default();
@@ -84,7 +87,8 @@ impl Refusals {
             cache.kept.clear();
         }
         cache.until = cache.until.max(until);
-        cache.kept
+        cache
+            .kept
             .insert(charges.to_vec(), Kept { outcomes: outcomes.to_vec(), answered: now, until });
     }
 
