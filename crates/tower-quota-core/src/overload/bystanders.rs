@@ -1,11 +1,11 @@
 //! Finding the routes that an overload does not touch. They stay on time while another's requests wait, so they
 //! do not need what is overloaded, and holding them back would help nobody.
 
-use super::routes::PLACES;
+use super::routes::ROUTES;
 use crate::time::Micros;
 
-/// A route is apart from this score on, and until it is back at 0.
-const APART: f64 = 8.0;
+/// A route is a bystander from this score on, and until it is back at 0.
+const BYSTANDER_SCORE: f64 = 8.0;
 /// So many requests of a route in a row have to be late before its wait is believed.
 const LATE_RUN: u32 = 4;
 /// A new route's time is known well enough for a trial after so many answers.
@@ -13,7 +13,7 @@ const BEFORE_TRIAL: u32 = 8;
 
 #[derive(Debug)]
 pub(super) struct Bystanders {
-    routes: Box<[Route; PLACES]>,
+    routes: Box<[Route; ROUTES]>,
     wait: Option<Wait>,
 }
 
@@ -22,11 +22,13 @@ struct Route {
     /// The mean time of its last few requests, and how far one usually is from that.
     recent: f64,
     scatter: f64,
-    /// How many those have found in flight.
+    /// How many others those requests found in flight.
     ahead: f64,
+    /// How many of its requests in a row were late.
     late: u32,
+    /// Rises with each request that is on time while another route waits.
     score: f64,
-    is_apart: bool,
+    is_bystander: bool,
     trial: Trial,
 }
 
@@ -59,27 +61,27 @@ struct Wait {
 
 impl Default for Bystanders {
     fn default() -> Self {
-        Self { routes: Box::new([Route::default(); PLACES]), wait: None }
+        Self { routes: Box::new([Route::default(); ROUTES]), wait: None }
     }
 }
 
 impl Bystanders {
     #[inline]
-    pub(super) fn has(&self, place: usize) -> bool {
-        self.routes[place].is_apart
+    pub(super) fn has(&self, index: usize) -> bool {
+        self.routes[index].is_bystander
     }
 
     /// Takes in a request that has ended after `time`.
     #[inline]
     pub(super) fn observe(
         &mut self,
-        place: usize,
+        index: usize,
         time: f64,
         baseline: f64,
         ahead: f64,
         now: Micros,
     ) {
-        let route = &mut self.routes[place];
+        let route = &mut self.routes[index];
         let baseline = if let Trial::Running(time) = route.trial { time } else { baseline };
         let recent = if route.recent > 0.0 { route.recent } else { time };
         route.scatter += ((time - recent).abs() - route.scatter) / 32.0;
@@ -87,70 +89,72 @@ impl Bystanders {
         route.ahead += (ahead - route.ahead) / 8.0;
         route.late = if time > 1.3 * baseline { route.late.saturating_add(1) } else { 0 };
         if route.late >= LATE_RUN || route.score > 0.0 || self.wait.is_some() {
-            self.compare(place, time, baseline, ahead, now);
+            self.compare(index, time, baseline, ahead, now);
         }
     }
 
-    fn compare(&mut self, place: usize, time: f64, baseline: f64, ahead: f64, now: Micros) {
-        let route = &mut self.routes[place];
+    /// Updates the longest wait, and scores the route against it.
+    fn compare(&mut self, index: usize, time: f64, baseline: f64, ahead: f64, now: Micros) {
+        let route = &mut self.routes[index];
         let own_wait = route.recent - baseline - route.scatter;
-        self.wait.take_if(|wait| wait.until < now || wait.route == place);
+        self.wait.take_if(|wait| wait.until < now || wait.route == index);
         if route.late >= LATE_RUN && own_wait > self.wait.map_or(0.0, |wait| wait.time) {
             let until = now + Micros((2.0 * route.recent) as u64).max(Micros::SECOND);
             self.wait =
-                Some(Wait { route: place, time: own_wait, ahead: route.ahead.max(ahead), until });
+                Some(Wait { route: index, time: own_wait, ahead: route.ahead.max(ahead), until });
         }
         if own_wait > 0.5 * baseline + route.scatter {
             route.score = 0.0;
         } else if let Some(wait) = self.wait
-            && wait.route != place
+            && wait.route != index
             && ahead >= 0.8 * wait.ahead
             && wait.time > 3.0 * route.scatter + 0.1 * baseline
         {
-            // A request that was over before a wait could have been is nearly proof.
-            let gain = if 4.0 * time < wait.time { APART / 2.0 } else { 1.0 };
+            // A request that took far less than the other route's wait can hardly have been in that queue.
+            let gain = if 4.0 * time < wait.time { BYSTANDER_SCORE / 2.0 } else { 1.0 };
             let change = if 2.0 * (time - baseline) < wait.time { gain } else { -3.0 };
-            route.score = (route.score + change).clamp(0.0, 3.0 * APART);
+            route.score = (route.score + change).clamp(0.0, 3.0 * BYSTANDER_SCORE);
         }
-        route.is_apart = route.score >= APART || route.is_apart && route.score > 0.0;
-        if !route.is_apart && matches!(route.trial, Trial::Running(_)) {
+        route.is_bystander =
+            route.score >= BYSTANDER_SCORE || route.is_bystander && route.score > 0.0;
+        if !route.is_bystander && matches!(route.trial, Trial::Running(_)) {
             route.trial = Trial::Failed;
         }
     }
 
-    /// Takes in that a new, light route has answered under a limit, where heavy requests take `latency`. One that is
+    /// Counts an answer of a new, light route under a limit, where heavy requests take `latency`. A route that is
     /// about as slow is not tried: it is likely to need the same thing, and could do much harm before that showed.
-    pub(super) fn consider_trial(&mut self, place: usize, latency: f64) {
-        let route = &mut self.routes[place];
+    pub(super) fn consider_trial(&mut self, index: usize, latency: f64) {
+        let route = &mut self.routes[index];
         let Trial::Due(answers) = route.trial else { return };
         route.trial = Trial::Due(answers.saturating_add(1));
         if answers >= BEFORE_TRIAL && route.recent < 0.7 * latency {
-            (route.trial, route.score, route.is_apart) =
-                (Trial::Running(route.recent), APART, true);
+            route.trial = Trial::Running(route.recent);
+            (route.score, route.is_bystander) = (BYSTANDER_SCORE, true);
         }
     }
 
-    /// For when the limit is lifted. Gives the place and the time of each route that has stood its trial.
+    /// For when the limit is lifted. Gives the index and the time of each route that has passed its trial.
     pub(super) fn end_trials(&mut self, mut passed: impl FnMut(usize, f64)) {
-        for (place, route) in self.routes.iter_mut().enumerate() {
+        for (index, route) in self.routes.iter_mut().enumerate() {
             if let Trial::Running(time) = std::mem::take(&mut route.trial) {
-                passed(place, time);
+                passed(index, time);
             }
         }
     }
 
-    /// A limit ends the wait, and with it the chance to tell. So routes that look untouched so far count as such.
+    /// For when a limit begins. It ends the wait that routes are scored against, so a low score has to be enough.
     pub(super) fn decide_now(&mut self) {
         for route in self.routes.iter_mut() {
-            route.is_apart |= route.score >= 2.0;
+            route.is_bystander |= route.score >= 2.0;
         }
     }
 
     /// For a time with no limit: once no route waits, the next overload may be of another kind.
-    pub(super) fn forget_unless_one_waits(&mut self, now: Micros) {
+    pub(super) fn forget_if_no_route_waits(&mut self, now: Micros) {
         if self.wait.is_none_or(|wait| wait.until < now) {
             for route in self.routes.iter_mut() {
-                (route.score, route.is_apart) = (0.0, false);
+                (route.score, route.is_bystander) = (0.0, false);
             }
         }
     }

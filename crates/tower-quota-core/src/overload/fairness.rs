@@ -36,13 +36,13 @@ struct Share {
     waiting: u32,
     /// How many of its requests in a row have held a seat for nothing.
     wasted: u32,
-    /// When it was given its one seat since.
+    /// When it was last given the one seat that it then gets.
     trial: Option<Micros>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Level {
-    /// Those of its largest caller.
+    /// What the largest caller of this priority has asked for and been given.
     most_asked: f64,
     most_given: f64,
     last_admission: Option<u64>,
@@ -65,7 +65,9 @@ impl Fairness {
     }
 
     pub(super) fn leave(&mut self, arrival: Arrival) {
-        self.callers.entry((arrival.priority, arrival.key)).and_modify(|share| share.waiting -= 1);
+        if let Some(share) = self.callers.get_mut(&(arrival.priority, arrival.key)) {
+            share.waiting -= 1;
+        }
     }
 
     /// `usual` is how many requests the service has in flight when it is full.
@@ -116,14 +118,13 @@ impl Fairness {
         let is_served = |level: &Level| {
             level.last_admission.is_some_and(|last| self.admissions - last < self.recent)
         };
-        lower.iter().any(is_served)
-            || asked < 0.8 * level.most_given
-            || self.admissions < SETTLED
-                && (3.0 * asked < level.most_asked
-                    || lower.iter().any(|level| level.most_asked > 0.0))
+        let fits_by_service = lower.iter().any(is_served) || asked < 0.8 * level.most_given;
+        let fits_by_demand =
+            || 3.0 * asked < level.most_asked || lower.iter().any(|level| level.most_asked > 0.0);
+        fits_by_service || self.admissions < SETTLED && fits_by_demand()
     }
 
-    /// Returns whether any caller could still be forgotten.
+    /// Halves all shares, and forgets the callers who have little left. Returns whether halving again could forget more.
     fn halve(&mut self) -> bool {
         for level in &mut self.levels {
             (level.most_asked, level.most_given) = (level.most_asked / 2.0, level.most_given / 2.0);

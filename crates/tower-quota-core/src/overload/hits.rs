@@ -1,19 +1,20 @@
 //! Telling a route's cache hits from its misses. Hits never meet the queue, so only the misses may set the
 //! route's baseline, or show whether it is on time.
 
-use super::routes::PLACES;
+use super::routes::ROUTES;
 
 /// A hit is so many times quicker than a miss.
 const GAP: f64 = 16.0;
 /// After so many misses between hits, a baseline is known to have been learnt from hits.
 const MISSES: u32 = 3;
-/// Where times scatter widely, a smaller share of this many answers is so quick by chance.
+/// A route has hits only if more than this share of its answers is so quick. Fewer can be so by chance.
 const LEAST_SHARE: f64 = 0.2;
+/// The share is of this many answers.
 const MEMORY: u32 = 128;
 
 #[derive(Debug)]
 pub(super) struct Hits {
-    routes: Box<[Route; PLACES]>,
+    routes: Box<[Route; ROUTES]>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,7 +27,7 @@ struct Route {
     suspicion: Option<Suspicion>,
 }
 
-/// Some answers take far longer than the baseline, and most of the route's time.
+/// Evidence that a baseline was learnt from hits: some answers take far longer, and most of the route's time.
 #[derive(Clone, Copy, Debug)]
 struct Suspicion {
     /// The baseline before them.
@@ -35,13 +36,13 @@ struct Suspicion {
     misses: u32,
     time: f64,
     follows_usual: bool,
-    /// It is dropped once other answers have taken this much time.
+    /// The slow answers' time less that of the others. At zero, the suspicion is dropped.
     lead: f64,
 }
 
 impl Default for Hits {
     fn default() -> Self {
-        Self { routes: Box::new([Route::default(); PLACES]) }
+        Self { routes: Box::new([Route::default(); ROUTES]) }
     }
 }
 
@@ -49,8 +50,8 @@ impl Hits {
     /// Takes in an answer, and returns whether it is a hit. A route with nothing but hits
     /// has become quicker, so these stop counting as hits.
     #[inline]
-    pub(super) fn is_hit(&mut self, place: usize, time: f64, baseline: f64) -> bool {
-        let (route, is_quick) = (&mut self.routes[place], GAP * time < baseline);
+    pub(super) fn is_hit(&mut self, index: usize, time: f64, baseline: f64) -> bool {
+        let (route, is_quick) = (&mut self.routes[index], GAP * time < baseline);
         route.hit_time = if is_quick { route.hit_time + time } else { 0.0 };
         route.samples = (route.samples + 1).min(MEMORY);
         route.share += (f64::from(u8::from(is_quick)) - route.share) / f64::from(route.samples);
@@ -58,10 +59,10 @@ impl Hits {
     }
 
     /// Hits end first, so a new route's baseline is often theirs. Takes in an answer that is not known to be
-    /// a hit, and returns the time of a miss once that has shown.
+    /// a hit, and returns the time of a miss once the baseline has proved to be that of hits.
     #[inline]
-    pub(super) fn find_misses(&mut self, place: usize, time: f64, baseline: f64) -> Option<f64> {
-        let slot = &mut self.routes[place].suspicion;
+    pub(super) fn find_misses(&mut self, index: usize, time: f64, baseline: f64) -> Option<f64> {
+        let slot = &mut self.routes[index].suspicion;
         if slot.is_none() && time <= GAP * baseline {
             return None;
         }
@@ -77,9 +78,13 @@ impl Hits {
             suspicion.lead -= time;
         }
         suspicion.follows_usual = time < 2.0 * suspicion.usual;
-        slot.take_if(|suspicion| suspicion.lead <= 0.0);
-        let found = slot.take_if(|suspicion| suspicion.misses >= MISSES)?;
-        self.routes[place] = Route::default();
-        Some(found.time / f64::from(MISSES))
+        if suspicion.lead <= 0.0 {
+            *slot = None;
+        } else if suspicion.misses >= MISSES {
+            let miss = suspicion.time / f64::from(MISSES);
+            self.routes[index] = Route::default();
+            return Some(miss);
+        }
+        None
     }
 }

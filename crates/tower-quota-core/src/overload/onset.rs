@@ -3,17 +3,17 @@
 //! In a queue, every request is late and each is later than the last. A service that is only slower has its
 //! requests late too, but by the same time again and again, and it answers as many as arrive.
 
+use super::hang_ups::HangUps;
 use super::routes::Routes;
-use super::witnesses::Witnesses;
 use crate::time::Micros;
 
-/// A run is believed at this score. A late request adds one, and one on time takes off `ON_TIME`.
-const BELIEVED: f64 = 16.0;
+/// A run is significant from this score on. A late request adds one, and one on time takes off `ON_TIME`.
+const SIGNIFICANT: f64 = 16.0;
 const ON_TIME: f64 = 8.0;
 /// Without a surge, requests have to take this many microseconds longer than at the run's start.
 const GROWTH: f64 = 600_000.0;
 
-/// What a request has met while it was in flight.
+/// What happened while one request was in flight.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stay {
     pub(super) time: f64,
@@ -63,16 +63,18 @@ pub(super) struct Run {
     ahead: f64,
     /// Two earlier moments. The second is after a quarter to a half of the run.
     marks: [Mark; 2],
-    /// Recent shares: of those that ended in their turn, of those during which far more came than ended or than
-    /// usually come, and of hang-ups.
+    /// Of the latest requests, the share that ended in their turn.
     in_order: f64,
+    /// The shares during whose stay more arrived than ended, twice as many did, and more arrived than usual.
     behind: f64,
     swamped: f64,
     busier: f64,
+    /// The share whose callers gave up.
     abandoned: f64,
-    witnesses: Witnesses,
+    hang_ups: HangUps,
 }
 
+/// A run's figures at one moment.
 #[derive(Clone, Copy, Debug, Default)]
 struct Mark {
     length: f64,
@@ -87,13 +89,13 @@ impl Run {
         Self { start, ..Self::default() }
     }
 
-    pub(super) fn is_believed(&self) -> bool {
-        self.score >= BELIEVED
+    pub(super) fn is_significant(&self) -> bool {
+        self.score >= SIGNIFICANT
     }
 
     /// Whether its requests end in the order in which they came.
     pub(super) fn is_in_order(&self) -> bool {
-        self.is_believed() && self.in_order > 0.9
+        self.is_significant() && self.in_order > 0.9
     }
 
     /// The work that its answers have done, as the number in flight that it would take with no slowdown.
@@ -129,7 +131,7 @@ impl Run {
         now: Micros,
     ) {
         self.restart_after_silence(now);
-        if self.witnesses.add(key, sole_caller) {
+        if self.hang_ups.add(key, sole_caller) {
             self.add(stay, usual, true, now);
         }
     }
@@ -152,7 +154,7 @@ impl Run {
 
     fn add(&mut self, stay: Stay, usual: f64, is_hang_up: bool, now: Micros) {
         (self.score, self.endings) =
-            ((self.score + 1.0).min(3.0 * BELIEVED), self.endings.saturating_add(1));
+            ((self.score + 1.0).min(3.0 * SIGNIFICANT), self.endings.saturating_add(1));
         let part = 1.0 / f64::from(self.endings.min(12));
         for (share, holds) in [
             (&mut self.in_order, stay.is_in_turn()),
@@ -181,7 +183,7 @@ impl Run {
                 time: self.time,
                 ahead: self.ahead,
                 endings: self.endings,
-                hang_ups: self.witnesses.count,
+                hang_ups: self.hang_ups.count,
             };
             self.marks = [mark, self.marks[0]];
         }
@@ -193,7 +195,7 @@ impl Run {
         healthy_work: f64,
         now: Micros,
     ) -> Option<Finding> {
-        if !self.is_believed() {
+        if !self.is_significant() {
             return None;
         }
         if self.abandoned > 0.6 {
@@ -208,7 +210,7 @@ impl Run {
             since / (length - mark.length) < (1.2 + 2.0 / before.sqrt()) * before / mark.length;
         // By chance, the first answers of a service with a long tail are late one after another, but not in order.
         let is_queue =
-            is_in_order || self.score >= 2.0 * BELIEVED && (routes.are_known() || is_steady);
+            is_in_order || self.score >= 2.0 * SIGNIFICANT && (routes.are_known() || is_steady);
         // A queue builds up from nothing, and costs no work. A run that begins otherwise may be a slowdown, in which
         // the quickest requests end first, so that times grow for a while as well.
         let jump = self.first / routes.heavy();
@@ -220,13 +222,11 @@ impl Run {
             return Some(Finding::Surge);
         }
 
-        let (is_long, growth) = (
-            length > (4.0 * self.time).max(1e6),
-            (self.time / mark.time).min(self.ahead / mark.ahead),
-        );
+        let is_long = length > (4.0 * self.time).max(1e6);
+        let growth = (self.time / mark.time).min(self.ahead / mark.ahead);
         let has_grown = self.time - self.first > GROWTH.max(self.first)
             && (is_in_order && is_behind || is_long && growth > 1.25);
-        let many_leave = is_long && f64::from(self.witnesses.count - mark.hang_ups) > 0.25 * since;
+        let many_leave = is_long && f64::from(self.hang_ups.count - mark.hang_ups) > 0.25 * since;
         if is_steady && (has_grown || many_leave) {
             return Some(if is_in_order && self.swamped > 0.6 {
                 Finding::Swamped

@@ -5,14 +5,15 @@
 
 use crate::time::Micros;
 
-/// Fewer requests in flight are no pile.
-const LEAST: f64 = 24.0;
+/// A pile has at least this many requests in flight.
+const MIN_IN_FLIGHT: f64 = 24.0;
 /// A step ends when so many times as many are in flight.
 const STEP: f64 = 1.5;
-/// So many steps have to bring no more answers, and leave them this many times slower.
-const STEPS: (u32, f64) = (4, 3.6);
-/// And a new request has to need this many microseconds.
-const LONG: f64 = 1e6;
+/// The service is full once so many steps have brought no more answers, these have become so many times slower,
+/// and the pile would take so many microseconds to clear.
+const STEPS: u32 = 4;
+const SLOWDOWN: f64 = 3.6;
+const TIME_TO_CLEAR: f64 = 1e6;
 
 #[derive(Debug, Default)]
 pub(super) struct Pile {
@@ -30,6 +31,7 @@ struct Step {
     log_times: f64,
 }
 
+/// The step at which the pile began.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Bottom {
     pub(super) in_flight: f64,
@@ -44,7 +46,7 @@ impl Pile {
     /// Returns where the pile began, once it is certain that the service is full.
     #[inline]
     pub(super) fn answer(&mut self, time: f64, in_flight: f64, now: Micros) -> Option<Bottom> {
-        if in_flight < LEAST.max(0.75 * self.step.in_flight) {
+        if in_flight < MIN_IN_FLIGHT.max(0.75 * self.step.in_flight) {
             *self =
                 Self { step: Step { start: now, in_flight, ..Step::default() }, ..Self::default() };
             return None;
@@ -56,6 +58,7 @@ impl Pile {
         }
         let rate = step.answers / ((now - step.start).0 as f64).max(1.0);
         let (time, noise) = ((step.log_times / step.answers).exp(), 2.0 / step.answers.sqrt());
+        // More answers, or answers that are no slower, show that the service still had room.
         self.bottom
             .take_if(|bottom| rate > (1.1 + noise) * bottom.rate || time < 1.15 * bottom.latest);
         self.steps = if self.bottom.is_some() { self.steps + 1 } else { 0 };
@@ -67,7 +70,9 @@ impl Pile {
         });
         (bottom.rate, bottom.latest) = (bottom.rate.min(rate), time);
         self.step = Step { start: now, in_flight, ..Step::default() };
-        (self.steps >= STEPS.0 && time > STEPS.1 * bottom.time && in_flight > LONG * rate)
-            .then_some(*bottom)
+        let is_full = self.steps >= STEPS
+            && time > SLOWDOWN * bottom.time
+            && in_flight > TIME_TO_CLEAR * rate;
+        is_full.then_some(*bottom)
     }
 }

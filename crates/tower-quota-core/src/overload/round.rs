@@ -25,7 +25,7 @@ pub(super) struct Round {
 
 /// A round's result.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Point {
+pub(super) struct Measurement {
     pub(super) in_flight: f64,
     /// How many times their baselines requests have taken.
     pub(super) slowdown: f64,
@@ -33,6 +33,13 @@ pub(super) struct Point {
     pub(super) noise: f64,
     /// Throughput, as the number in flight that it would take with no slowdown.
     pub(super) work: f64,
+}
+
+impl Measurement {
+    /// Two figures that differ by more than this factor do not differ by chance.
+    pub(super) fn margin(self) -> f64 {
+        1.2 + 2.0 * self.noise
+    }
 }
 
 impl Round {
@@ -58,7 +65,7 @@ impl Round {
         self.wasted += time;
     }
 
-    /// Leaves out a request that has only sat on its seat for `time`.
+    /// Leaves out a request that has hung for `time`, since it put no load on the service.
     pub(super) fn leave_out(&mut self, time: f64) {
         self.area = (self.area - time.min(self.length())).max(0.0);
     }
@@ -77,7 +84,7 @@ impl Round {
     }
 
     /// Whether much of the answers' time went on waiting for the processor, which proves a queue.
-    pub(super) fn has_waited(&self) -> bool {
+    pub(super) fn has_waited_for_processor(&self) -> bool {
         2.0 * self.waited > self.time
     }
 
@@ -86,15 +93,15 @@ impl Round {
         2 * self.arrivals > 3 * self.answers
     }
 
-    /// The work as counted from the answers. Unlike a point's, it is right while a queue grows.
+    /// The work as counted from the answers. Unlike that from their times, it is right while a queue grows.
     pub(super) fn counted_work(&self) -> f64 {
         self.weight / self.length().max(1.0)
     }
 
-    /// The result by that count, for a service whose `heavy` requests have this baseline.
-    pub(super) fn counted_point(&self, heavy: f64) -> Point {
+    /// The measurement from the number of answers, for a service whose `heavy` requests have this baseline.
+    fn measure_by_count(&self, heavy: f64) -> Measurement {
         let (in_flight, work) = (self.area / self.length().max(1.0), self.counted_work());
-        Point {
+        Measurement {
             in_flight,
             slowdown: in_flight / work,
             noise: (heavy / self.weight).sqrt().min(1.0),
@@ -103,25 +110,27 @@ impl Round {
     }
 
     /// The work comes from the answers' times by Little's law, since answers can come in batches.
-    /// If their number tells another story, the times are out of date.
-    pub(super) fn point(&self, heavy: f64) -> Point {
+    /// If their number shows far less work, the times are out of date, and the number is used.
+    pub(super) fn measure(&self, heavy: f64) -> Measurement {
         let (in_flight, slowdown) = (self.area / self.length().max(1.0), self.slowdown());
         let [weights, both, times] = self.products;
         let scatter = (times - 2.0 * slowdown * both + slowdown * slowdown * weights).max(0.0);
         let useful = self.time.max(1.0) / (self.time.max(1.0) + self.wasted);
         let slowdown = slowdown / useful;
-        let counted = self.counted_point(heavy);
+        let counted = self.measure_by_count(heavy);
         let noise = scatter.sqrt() / self.time.max(1.0);
         // Many answers whose times scatter widely do not come in batches, and the slow ones lag.
         let is_count_exact = counted.noise < 0.05 && noise > 0.7 * counted.noise;
-        match is_count_exact || (counted.slowdown / slowdown).ln() > 0.2 + 2.0 * counted.noise {
-            true => counted,
-            false => Point { in_flight, slowdown, noise, work: in_flight / slowdown },
+        let are_times_stale = (counted.slowdown / slowdown).ln() > 0.2 + 2.0 * counted.noise;
+        if is_count_exact || are_times_stale {
+            counted
+        } else {
+            Measurement { in_flight, slowdown, noise, work: in_flight / slowdown }
         }
     }
 }
 
-/// The load that is offered, beside the capacity, over enough rounds that chance plays little part.
+/// The load that is offered, index_for_rejections the capacity, over enough rounds that chance plays little part.
 #[derive(Debug, Default)]
 pub(super) struct Demand {
     arrivals: f64,
@@ -134,10 +143,16 @@ pub(super) struct Demand {
 }
 
 impl Demand {
-    /// Returns true if it has now been found to fit a service that can do `peak` work.
-    pub(super) fn add(&mut self, round: &Round, point: Point, peak: f64, latency: f64) -> bool {
+    /// Adds a round. Returns true if the load has now been found to fit a service that can do `peak` work.
+    pub(super) fn add(
+        &mut self,
+        round: &Round,
+        measured: Measurement,
+        peak: f64,
+        latency: f64,
+    ) -> bool {
         self.arrivals += f64::from(round.arrivals);
-        self.room += f64::from(round.answers) * (peak / point.work).max(1.0);
+        self.room += f64::from(round.answers) * (peak / measured.work).max(1.0);
         (self.length, self.has_queued) =
             (self.length + round.length(), self.has_queued || round.queued > 0);
         if self.length < 200_000.0 || self.room < 100.0 && self.length < (12.0 * latency).max(1e6) {

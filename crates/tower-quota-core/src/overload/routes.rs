@@ -6,21 +6,22 @@
 use super::Arrival;
 use crate::time::Micros;
 
-/// Routes that share a place only blur each other's weights.
-pub(super) const PLACES: usize = 256;
+/// Routes are hashed into a table of this size. Those that collide only blur each other's weights.
+pub(super) const ROUTES: usize = 256;
 /// The mean goes by this many requests, so that no lucky one moves it.
 const MEMORY: u32 = 256;
 /// With fewer requests than this, the baselines may be far off.
 const ENOUGH: u32 = 128;
-/// A baseline rises by at most this part in a second, so that it does not follow a growing queue.
+/// A baseline rises by at most this fraction in a second, so that it does not follow a growing queue.
 const CREEP: f64 = 0.02;
 
 #[derive(Debug)]
 pub(super) struct Routes {
-    routes: Box<[Route; PLACES]>,
+    routes: Box<[Route; ROUTES]>,
     /// The mean baseline of a request, and the mean of its square.
     moments: (f64, f64),
     samples: u32,
+    /// How many of the answers are known not to have queued.
     calm_samples: u32,
 }
 
@@ -39,7 +40,7 @@ struct Route {
 impl Default for Routes {
     fn default() -> Self {
         Self {
-            routes: Box::new([Route::default(); PLACES]),
+            routes: Box::new([Route::default(); ROUTES]),
             moments: (0.0, 0.0),
             samples: 0,
             calm_samples: 0,
@@ -49,39 +50,39 @@ impl Default for Routes {
 
 impl Routes {
     #[inline]
-    pub(super) fn place(arrival: Arrival) -> usize {
+    pub(super) fn index_of(arrival: Arrival) -> usize {
         (arrival.route.wrapping_add(arrival.priority as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
             >> 56) as usize
     }
 
-    /// The place for those of a route's requests that are turned down.
-    pub(super) fn beside(place: usize) -> usize {
-        (place + PLACES / 2 + 1) % PLACES
+    /// The index under which a route's client errors are timed.
+    pub(super) fn index_for_rejections(index: usize) -> usize {
+        (index + ROUTES / 2 + 1) % ROUTES
     }
 
     /// The route's baseline in microseconds, or that of most requests if it has none.
-    pub(super) fn weight(&self, place: usize) -> f64 {
-        let route = &self.routes[place];
+    pub(super) fn weight(&self, index: usize) -> f64 {
+        let route = &self.routes[index];
         if route.samples > 0 { route.baseline } else { self.moments.0 }.max(1.0)
     }
 
     /// Whether the route's requests are known to end well within `span`.
     #[inline]
-    pub(super) fn is_quicker_than(&self, place: usize, span: Micros) -> bool {
-        let route = &self.routes[place];
+    pub(super) fn is_quicker_than(&self, index: usize, span: Micros) -> bool {
+        let route = &self.routes[index];
         route.samples > 0 && 4.0 * route.mean.max(route.baseline) < span.0 as f64
     }
 
     /// The route's baseline, if it has one.
     #[inline]
-    pub(super) fn baseline(&self, place: usize) -> Option<f64> {
-        let route = &self.routes[place];
+    pub(super) fn baseline(&self, index: usize) -> Option<f64> {
+        let route = &self.routes[index];
         (route.samples > 0).then_some(route.baseline.max(1.0))
     }
 
     /// Whether the route has had too few answers to be sure of its baseline.
-    pub(super) fn is_new(&self, place: usize) -> bool {
-        self.routes[place].samples < ENOUGH / 2
+    pub(super) fn is_new(&self, index: usize) -> bool {
+        self.routes[index].samples < ENOUGH / 2
     }
 
     /// Whether there have been enough requests to go by the baselines.
@@ -103,15 +104,15 @@ impl Routes {
     #[inline]
     pub(super) fn observe(
         &mut self,
-        place: usize,
+        index: usize,
         time: f64,
         may_have_queued: bool,
         now: Micros,
     ) -> f64 {
-        let route = &mut self.routes[place];
+        let route = &mut self.routes[index];
         route.add(time);
         let crept = route.baseline * (1.0 + CREEP * (now - route.updated).0 as f64 / 1e6);
-        // No queue that a request can pass so quickly makes the others so slow.
+        // If one request is on time while the mean is far higher, there is no queue, and the baseline is too low.
         if time < 1.3 * route.baseline && route.mean > 2.5 * route.baseline {
             route.catching_up = MEMORY;
         }
@@ -125,23 +126,24 @@ impl Routes {
         };
         route.updated = now;
         self.calm_samples = self.calm_samples.saturating_add((!may_have_queued).into());
-        self.weigh(place)
+        self.weigh(index)
     }
 
     /// The same under a limit, where `time` is only an estimate of the time with no queue. Only a new route learns from it.
-    pub(super) fn estimate(&mut self, place: usize, time: f64) -> f64 {
-        if self.is_new(place) {
-            let route = &mut self.routes[place];
+    pub(super) fn estimate(&mut self, index: usize, time: f64) -> f64 {
+        if self.is_new(index) {
+            let route = &mut self.routes[index];
             route.mean = route.baseline;
             route.add(time);
             route.baseline = route.mean;
         }
-        self.weigh(place)
+        self.weigh(index)
     }
 
+    /// Counts an answer toward the mean baseline, and returns its weight.
     #[inline]
-    fn weigh(&mut self, place: usize) -> f64 {
-        let weight = self.routes[place].baseline.max(1.0);
+    fn weigh(&mut self, index: usize) -> f64 {
+        let weight = self.routes[index].baseline.max(1.0);
         self.samples = (self.samples + 1).min(4 * MEMORY);
         let share = 1.0 / f64::from(self.samples);
         self.moments.0 += (weight - self.moments.0) * share;
@@ -149,23 +151,24 @@ impl Routes {
         weight
     }
 
-    /// Takes in that requests now take `factor` times as long, although they do not wait. Routes that are `spared` do not.
+    /// Multiplies the baselines by `factor`, except those of the routes that are spared.
     pub(super) fn scale(&mut self, factor: f64, is_spared: impl Fn(usize) -> bool) {
-        for (_, route) in self.routes.iter_mut().enumerate().filter(|&(place, _)| !is_spared(place))
-        {
-            route.baseline *= factor;
-            route.mean = route.baseline;
+        for (index, route) in self.routes.iter_mut().enumerate() {
+            if !is_spared(index) {
+                route.baseline *= factor;
+                route.mean = route.baseline;
+            }
         }
         self.moments = (self.moments.0 * factor, self.moments.1 * factor * factor);
     }
 
-    /// Forgets what the route has taken so far, for `time`.
-    pub(super) fn start_over(&mut self, place: usize, time: f64) {
-        self.routes[place] = Route { baseline: time, ..Route::default() };
-        self.routes[place].add(time);
+    /// Replaces all that is known of the route by one answer that took `time`.
+    pub(super) fn start_over(&mut self, index: usize, time: f64) {
+        self.routes[index] = Route { baseline: time, ..Route::default() };
+        self.routes[index].add(time);
     }
 
-    /// Takes each route's latest requests for its usual ones.
+    /// Raises each route's baseline to the time of its latest requests.
     pub(super) fn accept_as_usual(&mut self) {
         for route in self.routes.iter_mut() {
             route.mean = route.mean.max(route.recent);

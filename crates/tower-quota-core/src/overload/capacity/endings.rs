@@ -24,16 +24,16 @@ impl Capacity {
             ended: self.endings.wrapping_sub(seat.endings).into(),
         };
         if let Some(generation) = seat.generation {
-            self.flights.remove(generation, now - seat.since);
+            self.seats.remove(generation, now - seat.since);
             self.endings = self.endings.wrapping_add((!self.is_quick(stay.time)).into());
         }
-        let place = Routes::place(seat.arrival);
+        let index = Routes::index_of(seat.arrival);
         match ending {
-            Ending::Served(waited) => self.answer(seat, place, stay, waited, now, mode),
+            Ending::Served(waited) => self.answer(seat, index, stay, waited, now, mode),
             Ending::Rejected(waited) => {
-                self.answer(seat, Routes::beside(place), stay, waited, now, mode)
+                self.answer(seat, Routes::index_for_rejections(index), stay, waited, now, mode)
             }
-            Ending::Wasted => return self.waste(seat, place, stay, now),
+            Ending::Wasted => return self.waste(seat, index, stay, now),
         }
         false
     }
@@ -42,7 +42,7 @@ impl Capacity {
     fn answer(
         &mut self,
         seat: Seat,
-        place: usize,
+        index: usize,
         stay: Stay,
         waited: Micros,
         now: Micros,
@@ -51,18 +51,18 @@ impl Capacity {
         if let (Phase::Stalled(stall), Some(_)) = (self.phase, seat.generation) {
             self.end_stall(stall, now);
         }
-        self.flights.has_answer |= seat.generation.is_some();
+        self.seats.has_answer |= seat.generation.is_some();
         if seat.since < self.stale_before {
             return;
         }
-        if let Some(baseline) = self.routes.baseline(place) {
-            if self.hits.is_hit(place, stay.time, baseline * self.least_slowdown().min(1.0)) {
+        if let Some(baseline) = self.routes.baseline(index) {
+            if self.hits.is_hit(index, stay.time, baseline * self.least_slowdown().min(1.0)) {
                 if seat.generation.is_some() {
                     self.round.answer(stay.time, stay.time);
                 }
                 return;
             }
-            self.bystanders.observe(place, stay.time, baseline, stay.ahead, now);
+            self.bystanders.observe(index, stay.time, baseline, stay.ahead, now);
         }
         if seat.generation.is_none() {
             return;
@@ -71,15 +71,15 @@ impl Capacity {
         self.patience.answer(stay.time + seat.wait.0 as f64);
         let is_open = matches!(self.phase, Phase::Open);
         let weight = if is_open {
-            self.watch_answer(place, stay, waited.0 as f64, now)
+            self.watch_answer(index, stay, waited.0 as f64, now)
         } else {
             self.run = Run::new(now);
-            if self.routes.is_new(place) && self.routes.weight(place) < 0.6 * self.routes.heavy() {
-                self.bystanders.consider_trial(place, self.latency());
+            if self.routes.is_new(index) && self.routes.weight(index) < 0.6 * self.routes.heavy() {
+                self.bystanders.consider_trial(index, self.latency());
             }
             let slowdown =
                 if self.samples() >= 8.0 { self.round.slowdown() } else { self.slowdown };
-            self.routes.estimate(place, stay.time / slowdown)
+            self.routes.estimate(index, stay.time / slowdown)
         };
         self.round.answer(weight, stay.time);
         self.round.waited += waited.0 as f64;
@@ -92,11 +92,11 @@ impl Capacity {
         }
     }
 
-    fn waste(&mut self, seat: Seat, place: usize, stay: Stay, now: Micros) -> bool {
+    fn waste(&mut self, seat: Seat, index: usize, stay: Stay, now: Micros) -> bool {
         // A caller who leaves in about the usual time says nothing about the service.
-        let baseline = self.routes.baseline(place).filter(|baseline| stay.time > 1.25 * baseline);
+        let baseline = self.routes.baseline(index).filter(|baseline| stay.time > 1.25 * baseline);
         if let Some(baseline) = baseline.filter(|_| seat.since >= self.stale_before) {
-            self.bystanders.observe(place, stay.time, baseline, stay.ahead, now);
+            self.bystanders.observe(index, stay.time, baseline, stay.ahead, now);
         }
         if seat.generation.is_none() || seat.since < self.stale_before {
             return false;
@@ -110,17 +110,17 @@ impl Capacity {
         }
         if baseline.is_some() && !has_hung {
             let time = stay.time + seat.wait.0 as f64;
-            self.patience.hang_up(time, seat.arrival.key, self.company.sole_caller(now));
+            self.patience.hang_up(time, seat.arrival.key, self.callers.sole_caller(now));
         }
-        let is_news = match self.phase {
+        let is_evidence = match self.phase {
             Phase::Open => true,
             Phase::Stalled(_) => false,
-            // Those from before the limit say nothing against it.
+            // A request that was let in before the limit does not show that the limit is too high.
             _ => u64::from(seat.ahead) < self.limit,
         };
-        if baseline.is_some() && is_news {
+        if baseline.is_some() && is_evidence {
             let (usual, sole_caller) =
-                (self.usual_rate() * stay.time, self.company.sole_caller(now));
+                (self.usual_rate() * stay.time, self.callers.sole_caller(now));
             self.run.hang_up(stay, usual, seat.arrival.key, sole_caller, now);
             self.act_on_run(now);
         }

@@ -1,11 +1,11 @@
 //! When a limit begins: at an overload, or when the service has stopped answering.
 
-use super::flights::STALL;
+use super::in_flight::STALL;
 use super::{Capacity, Phase, Round};
 use crate::overload::onset::{Finding, Run, Stay};
 use crate::time::Micros;
 
-/// Overload takes this many more in flight than twice the usual work. Callers who give up need a quarter of that.
+/// Overload needs twice the usual work in flight, and this many requests more. Where callers give up, a quarter will do.
 pub(super) const CROWD: f64 = 16.0;
 /// While the service is stalled, a request is let in this often to see if it is back.
 const TRICKLE: Micros = Micros(50_000);
@@ -23,13 +23,13 @@ pub(super) struct Stall {
 /// What a service has answered since a stall. If it answers a trickle, and falls silent again as soon as all
 /// are let in, it does not hang: its queue is longer than its callers wait.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Comeback {
+pub(super) struct Recovery {
     since: Micros,
     /// The sum of the answers' baselines.
     weight: f64,
 }
 
-impl Comeback {
+impl Recovery {
     fn is_recent(self, patience: f64, now: Micros) -> bool {
         self.weight > 0.0 && ((now - self.since).0 as f64) < 4.0 * patience
     }
@@ -40,32 +40,28 @@ impl Capacity {
     #[inline]
     pub(super) fn watch_answer(
         &mut self,
-        place: usize,
+        index: usize,
         stay: Stay,
         waited: f64,
         now: Micros,
     ) -> f64 {
-        if let Some(baseline) = self.routes.baseline(place)
-            && let Some(miss) = self.hits.find_misses(place, stay.time - waited, baseline)
+        if let Some(baseline) = self.routes.baseline(index)
+            && let Some(miss) = self.hits.find_misses(index, stay.time - waited, baseline)
         {
-            self.routes.start_over(place, miss);
+            self.routes.start_over(index, miss);
         }
-        let usual = self.routes.baseline(place).unwrap_or(self.routes.heavy());
+        let usual = self.routes.baseline(index).unwrap_or(self.routes.heavy());
         let is_late = stay.time > 1.3 * usual;
-        let may_have_queued = is_late && (stay.is_in_turn() || self.run.is_believed());
-        let weight = self.routes.observe(place, stay.time - waited, may_have_queued, now);
-        if let Some(comeback) = &mut self.comeback {
-            comeback.weight += weight;
+        let may_have_queued = is_late && (stay.is_in_turn() || self.run.is_significant());
+        let weight = self.routes.observe(index, stay.time - waited, may_have_queued, now);
+        if let Some(recovery) = &mut self.recovery {
+            recovery.weight += weight;
         }
         let piled = self.pile.answer(stay.time, self.in_flight() as f64, now);
         if let Some(bottom) = piled.filter(|_| !self.run.is_in_order()) {
             let work = bottom.rate * self.routes.usual();
-            self.limit_to(
-                work,
-                [bottom.in_flight, self.in_flight() as f64].map(|count| count / work),
-                true,
-                now,
-            );
+            let (least, latest) = (bottom.in_flight / work, self.in_flight() as f64 / work);
+            self.limit_to(work, least, latest, now);
         } else if self.is_quick(stay.time) {
             return weight;
         } else if is_late {
@@ -83,18 +79,19 @@ impl Capacity {
         8.0 * time < self.routes.heavy()
     }
 
+    /// Begins a limit or a stall if the run of late requests calls for one.
     pub(super) fn act_on_run(&mut self, now: Micros) {
         let Some(finding) = self.run.finding(&self.routes, self.healthy_work, now) else { return };
         let (work, is_open) = (self.run.work(), matches!(self.phase, Phase::Open));
         let [first, latest] =
             [self.run.first, self.run.time].map(|time| time / self.routes.heavy());
-        let (as_ever, slower) = ([1.0, latest], [first.max(1.0), latest]);
+        let first = first.max(1.0);
         match finding {
             Finding::HangUps if !self.is_crowded(0.0, CROWD / 4.0) && is_open => {}
             Finding::HangUps if self.run.answers < 8 || work < self.healthy_work / 8.0 => {
-                match self.comeback.take().filter(|back| back.is_recent(self.run.time, now)) {
+                match self.recovery.take().filter(|back| back.is_recent(self.run.time, now)) {
                     Some(back) if is_open => {
-                        self.limit_to(back.weight / self.run.time, as_ever, true, now)
+                        self.limit_to(back.weight / self.run.time, 1.0, latest, now)
                     }
                     _ => self.stall(now),
                 }
@@ -106,33 +103,43 @@ impl Capacity {
             }
             Finding::Surge | Finding::Swamped | Finding::Growth
                 if !self.is_crowded(work, CROWD) => {}
-            Finding::Surge => self.limit_to(work, as_ever, true, now),
+            Finding::Surge => self.limit_to(work, 1.0, latest, now),
             // A service that does less than it did has slowed down, and the run's first requests say by how much.
-            Finding::HangUps if work < self.healthy_work => self.limit_to(work, slower, true, now),
-            Finding::HangUps => self.limit_to(work, as_ever, true, now),
-            Finding::Swamped => self.limit_to(work, slower, true, now),
-            Finding::Growth => self.limit_to(work, slower, false, now),
+            Finding::HangUps if work < self.healthy_work => self.limit_to(work, first, latest, now),
+            Finding::HangUps => self.limit_to(work, 1.0, latest, now),
+            Finding::Swamped => self.limit_to(work, first, latest, now),
+            Finding::Growth => self.try_limit(work, first, latest, now),
         }
     }
 
-    /// Begins a limit for a service that does `work`. It would have a slowdown of about `floor` with no queue.
-    fn limit_to(&mut self, work: f64, [floor, slowdown]: [f64; 2], is_proven: bool, now: Micros) {
-        (self.peak, self.floor, self.slowdown) = (work, floor, slowdown);
-        (self.trusted_floor, self.is_floor_sure, self.is_proven) =
-            (floor.min(1.0), false, is_proven);
+    /// Begins a limit for a service that does `work` at this `slowdown`, and would have `least` with no queue.
+    fn limit_to(&mut self, work: f64, least: f64, slowdown: f64, now: Micros) {
+        self.start_search(work, least, slowdown);
+        self.is_proven = true;
+        self.enter(Phase::Testing(slowdown), self.cruising_limit(), now);
+    }
+
+    /// The same for a doubtful finding, which is tested with a mild cut.
+    fn try_limit(&mut self, work: f64, least: f64, slowdown: f64, now: Micros) {
+        self.start_search(work, least, slowdown);
+        self.is_proven = false;
+        self.enter(Phase::Testing(slowdown), 0.6 * work * slowdown, now);
+    }
+
+    fn start_search(&mut self, work: f64, least: f64, slowdown: f64) {
+        (self.peak_work, self.min_slowdown, self.slowdown) = (work, least, slowdown);
+        (self.trusted_min_slowdown, self.is_min_slowdown_sure) = (least.min(1.0), false);
         self.bystanders.decide_now();
-        let limit =
-            if is_proven { self.headroom() * self.knee() } else { 0.6 * work * self.slowdown };
-        self.enter(Phase::Testing(self.slowdown), limit, now);
     }
 
     /// Ends a round with no limit. These are short, so that a busy processor is seen before much has piled up.
     pub(super) fn watch_round(&mut self, now: Micros) {
         let (work, length) = (self.round.counted_work(), self.round.length());
-        if self.round.has_waited() && self.is_crowded(work, CROWD) {
-            return self.limit_to(work, [1.0, self.round.slowdown()], true, now);
+        if self.round.has_waited_for_processor() && self.is_crowded(work, CROWD) {
+            return self.limit_to(work, 1.0, self.round.slowdown(), now);
         }
-        if !self.run.is_believed() && (work > self.healthy_work || !self.is_crowded(work, CROWD)) {
+        if !self.run.is_significant() && (work > self.healthy_work || !self.is_crowded(work, CROWD))
+        {
             let memory = self.memory();
             self.healthy_work += (work - self.healthy_work) * (length / memory).min(1.0);
             let rate = f64::from(self.arrivals.wrapping_sub(self.arrivals_before_round)) / length;
@@ -159,32 +166,33 @@ impl Capacity {
         self.in_flight() as f64 >= 2.0 * work.max(self.healthy_work) + excess
     }
 
+    /// Every two seconds or so, looks for a service that has fallen silent, and for a limit that nobody needs.
     #[cold]
     pub(super) fn next_generation(&mut self, now: Micros) {
         let span = STALL.max(Micros((4.0 * self.latency()) as u64));
-        let is_silent = !self.flights.has_answer && self.flights.due as f64 >= CROWD / 2.0;
+        let is_silent = !self.seats.has_answer && self.seats.due as f64 >= CROWD / 2.0;
         match self.phase {
             Phase::Stalled(_) => {}
             Phase::Open if is_silent && self.is_crowded(0.0, CROWD) => self.stall(now),
-            Phase::Open => self.bystanders.forget_unless_one_waits(now),
+            Phase::Open => self.bystanders.forget_if_no_route_waits(now),
             _ if now > self.round.start + span && self.round.queued == 0 => self.open(1.0, now),
             _ if is_silent => self.stall(now),
             _ => {}
         }
-        self.flights.begin_generation(now + span);
+        self.seats.begin_generation(now + span);
     }
 
     fn stall(&mut self, now: Micros) {
         let was_limited = !matches!(self.phase, Phase::Open | Phase::Testing(_));
         if !was_limited {
             self.limit = (2.0 * self.healthy_work).round().max(1.0) as u64;
+            self.min_slowdown = 1.0;
         }
-        self.floor = if was_limited { self.floor } else { 1.0 };
-        let stall = Stall { next_try: now, suspect: self.company.sole_caller(now), was_limited };
+        let stall = Stall { next_try: now, suspect: self.callers.sole_caller(now), was_limited };
         (self.phase, self.is_proven, self.run) = (Phase::Stalled(stall), true, Run::new(now));
     }
 
-    pub(super) fn note_try(&mut self, now: Micros) {
+    pub(super) fn schedule_next_try(&mut self, now: Micros) {
         if let Phase::Stalled(stall) = &mut self.phase {
             stall.next_try = now + TRICKLE.max(Micros(self.routes.heavy() as u64));
         }
@@ -192,15 +200,15 @@ impl Capacity {
 
     /// The service has answered. What it took on before now says nothing about its speed, and may never end.
     pub(super) fn end_stall(&mut self, stall: Stall, now: Micros) {
-        (self.stale_before, self.has_relief) = (now, true);
-        self.flights.forget_all();
+        (self.stale_before, self.has_load_fitted) = (now, true);
+        self.seats.forget_all();
         if stall.was_limited {
-            (self.floor, self.is_floor_sure) = (self.floor / 2.0, false);
+            (self.min_slowdown, self.is_min_slowdown_sure) = (self.min_slowdown / 2.0, false);
             return self.enter(Phase::Cruising(1), self.limit as f64 / 2.0, now);
         }
         let healthy_work = self.healthy_work;
         self.open(1.0, now);
         self.healthy_work = healthy_work;
-        self.comeback = stall.suspect.is_none().then_some(Comeback { since: now, weight: 0.0 });
+        self.recovery = stall.suspect.is_none().then_some(Recovery { since: now, weight: 0.0 });
     }
 }

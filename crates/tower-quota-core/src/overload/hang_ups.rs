@@ -7,13 +7,13 @@ const ALONE: Micros = Micros::from_seconds(2);
 
 /// Who has sent the latest requests.
 #[derive(Debug, Default)]
-pub(super) struct Company {
+pub(super) struct RecentCallers {
     last: Option<u64>,
     /// When two different callers last followed each other.
     changed: Option<Micros>,
 }
 
-impl Company {
+impl RecentCallers {
     #[inline]
     pub(super) fn arrive(&mut self, key: u64, now: Micros) {
         if self.last.replace(key).is_some_and(|last| last != key) {
@@ -29,12 +29,12 @@ impl Company {
 
 /// A hang-up counts if it is not from the same caller as the last one, or if that caller is alone.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Witnesses {
+pub(super) struct HangUps {
     last: Option<u64>,
     pub(super) count: u32,
 }
 
-impl Witnesses {
+impl HangUps {
     /// Returns whether it counts.
     pub(super) fn add(&mut self, key: u64, sole_caller: Option<u64>) -> bool {
         let counts = self.last.replace(key) != Some(key) || sole_caller == Some(key);

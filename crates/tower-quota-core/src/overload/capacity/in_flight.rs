@@ -1,4 +1,7 @@
 //! Counting the requests in flight, less those that hang. Otherwise those could close the gate for good.
+//!
+//! Requests are grouped by when they began, in generations of two seconds or more. Once no long request has ended
+//! for a generation, those of all earlier ones stop counting.
 
 use crate::time::Micros;
 
@@ -6,21 +9,22 @@ use crate::time::Micros;
 pub(super) const STALL: Micros = Micros::from_seconds(2);
 
 #[derive(Debug, Default)]
-pub(super) struct Flights {
+pub(super) struct InFlight {
     /// Those of the current generation, and all earlier ones from `oldest` on.
     young: u64,
     old: u64,
     pub(super) generation: u32,
     oldest: u32,
     pub(super) next_generation: Micros,
-    /// In this generation, a long request has ended, and any at all has been answered.
+    /// During this generation, a long request from an earlier one has ended.
     has_old_answer: bool,
+    /// During this generation, a request has been answered.
     pub(super) has_answer: bool,
-    /// How many of its requests should have been answered long before it ends.
+    /// How many of this generation's requests should be answered long before it ends.
     pub(super) due: u64,
 }
 
-impl Flights {
+impl InFlight {
     #[inline]
     pub(super) fn count(&self) -> u64 {
         self.young + self.old
