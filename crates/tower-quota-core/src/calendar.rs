@@ -15,16 +15,16 @@ const EPOCH: Date = date(1970, 1, 1);
 const FIRST_MONDAY: i32 = 4;
 const QUARTER_HOUR: u64 = crate::time::QUARTER_HOUR.0;
 
-/// How many windows a zone remembers: 32 for periods of days, and one for each day of the month on which a
-/// month, a quarter or a year can begin, in each of its months.
-const PLACES: usize = 32 * (1 + 1 + 3 + 12);
+/// A zone caches its windows in rows of 32: one row for periods of days, one for months, three for quarters and
+/// twelve for years. The billing month picks the row, and the billing day the column.
+const CACHED_WINDOWS: usize = 32 * (1 + 1 + 3 + 12);
 
 /// An IANA time zone, such as `Europe/Berlin`.
 #[derive(Clone)]
 pub struct TimeZone {
     zone: jiff::tz::TimeZone,
     /// The last windows that were worked out.
-    known: Arc<[AtomicU64; PLACES]>,
+    known: Arc<[AtomicU64; CACHED_WINDOWS]>,
 }
 
 /// No time zone has this name.
@@ -88,7 +88,7 @@ pub struct Window {
 
 impl TimeZone {
     fn new(zone: jiff::tz::TimeZone) -> Self {
-        Self { zone, known: Arc::new([const { AtomicU64::new(0) }; PLACES]) }
+        Self { zone, known: Arc::new([const { AtomicU64::new(0) }; CACHED_WINDOWS]) }
     }
 
     /// The zone of a policy that names none.
@@ -120,19 +120,24 @@ impl TimeZone {
             return plain();
         }
         let days = period.length().0 / Micros::DAY.0;
-        let place = match period.months() {
+        let index = match period.months() {
             None => days % 32,
             Some(months) => {
-                let first_row = [1, 2, 5][usize::from(months / 3).min(2)];
+                let first_row = match months {
+                    1 => 1,
+                    3 => 2,
+                    _ => 5,
+                };
                 32 * u64::from(first_row + billing.offset(months)) + u64::from(billing.day.min(31))
             }
         };
-        let known = &self.known[place as usize];
+        let known = &self.known[index as usize];
         let (known_days, window) = unpack(known.load(Relaxed));
         if known_days == days && (window.start..window.end).contains(&utc) {
             return window;
         }
         let window = self.by_calendar(period, billing, utc).unwrap_or_else(plain);
+        // A window that packing would round is not cached.
         if unpack(pack(days, window)) == (days, window) {
             known.store(pack(days, window), Relaxed);
         }
@@ -143,7 +148,7 @@ impl TimeZone {
     #[cold]
     fn by_calendar(&self, period: Period, billing: BillingDate, utc: Micros) -> Option<Window> {
         let today = self.day(utc).0 as i32;
-        // The first day of the window that is `later` than the one that today is in or before.
+        // The first day of the window that comes `later` windows after the one that today is in or before.
         let first_day = |later: i32| {
             let Some(months) = period.months() else {
                 let days = (period.length().0 / Micros::DAY.0) as i32;

@@ -25,13 +25,15 @@ pub trait Clock: Debug + Send + Sync + 'static {
 /// The operating system's monotonic clock. It follows `tokio::time::pause`.
 ///
 /// That clock stands still while the machine is suspended. So when the wall clock gets further
-/// ahead of it than it has been before, the difference counts as time that has passed.
+/// ahead of it than it has been before, the difference counts as time that has passed. A step back and forth
+/// therefore grants no quota. The processor's own counter would be faster, but can step back between cores.
 #[derive(Debug)]
 pub struct SystemClock {
     origin: tokio::time::Instant,
     /// Steps of the wall clock are measured against this one, which no test can pause.
     real_origin: Instant,
     utc_at_origin: Micros,
+    /// The time that has been added to the monotonic reading.
     suspended: AtomicU64,
     /// By how much UTC is ahead of the monotonic reading.
     utc_ahead: AtomicU64,

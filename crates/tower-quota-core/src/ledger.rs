@@ -15,7 +15,7 @@ use crate::time::Micros;
 
 /// A book is written and read in this many parts, each with a share of the callers.
 pub const SHARDS: u8 = 64;
-/// How many callers that a shard does not know yet it takes in a day: 2,097,152 for a book.
+/// The most new callers that a shard takes in a day, which makes 2,097,152 for a book.
 pub const NEW_CALLERS: usize = 32_768;
 /// The key whose rows take the amounts of further new callers.
 pub const OVERFLOW: KeyHash = KeyHash([0, 0]);
@@ -27,7 +27,7 @@ pub struct Book {
     pub id: u64,
     /// Makes a caller's next note from the one that is kept and the one that has come.
     pub merge: fn(&[u8], &[u8]) -> Vec<u8>,
-    /// For a book that has no usage: a store may drop a shard this many days after it was last written.
+    /// Set only for a book that holds no usage: a store may drop a shard this many days after it was last written.
     pub life: Option<u32>,
 }
 
@@ -70,7 +70,7 @@ pub struct Batch {
     pub shard: u8,
     /// Who has made the batch.
     pub writer: u64,
-    /// Above that of the writer's last batch by more than that had rows, and close to the microseconds of UTC.
+    /// Close to the microseconds of UTC. It exceeds the number of the writer's last batch by more than that batch's rows.
     pub number: u64,
     /// Each with a note of its caller. A row with an empty note is no caller's, and is always taken.
     pub rows: Vec<(Row, Vec<u8>)>,

@@ -3,7 +3,7 @@ use crate::time::Micros;
 /// The blocks that a key has had lately, which make its next one longer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Offences {
-    /// It stops at the most.
+    /// How many there were. It saturates.
     pub count: u16,
     /// When they are forgotten, on the store's clock.
     pub until: Micros,

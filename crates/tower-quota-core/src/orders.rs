@@ -45,7 +45,7 @@ const STALE: u8 = 2;
 
 type List = BTreeMap<Vec<u8>, Record>;
 
-fn starting<'a>(list: &'a List, prefix: &'a [u8]) -> impl Iterator<Item = &'a Record> {
+fn with_prefix<'a>(list: &'a List, prefix: &'a [u8]) -> impl Iterator<Item = &'a Record> {
     let from = list.range::<[u8], _>((Bound::Included(prefix), Bound::Unbounded));
     from.map(|(_, record)| record).take_while(move |record| record.id.starts_with(prefix))
 }
@@ -57,7 +57,7 @@ impl Orders {
         self.version() == 0 || self.state.load(Relaxed) == STALE
     }
 
-    /// Whether a request can pass the orders by. One that cannot has to [say so](Self::note_use).
+    /// Whether a request need not look at the orders. One that cannot has to [say so](Self::note_use).
     #[inline]
     pub fn can_be_skipped(&self) -> bool {
         self.can_be_skipped.load(Relaxed)
@@ -73,30 +73,31 @@ impl Orders {
     #[inline]
     pub fn note_use(&self) {
         if self.state.load(Relaxed) == WATCHED {
-            self.move_on(WATCHED, IN_USE);
+            self.change_state(WATCHED, IN_USE);
         }
     }
 
     /// Whether a request has needed the copy since the last call.
     pub fn was_used(&self) -> bool {
-        self.move_on(IN_USE, WATCHED)
+        self.change_state(IN_USE, WATCHED)
     }
 
     /// Makes the copy [unknown](Self::is_unknown), unless it has been used since [`was_used`](Self::was_used).
     /// Returns whether it now is.
     pub fn let_go_stale(&self) -> bool {
-        self.move_on(WATCHED, STALE) || self.state.load(Relaxed) == STALE
+        self.change_state(WATCHED, STALE) || self.state.load(Relaxed) == STALE
     }
 
-    /// Has requests go by the copy as it is: the store has brought it up to date, or has failed to.
+    /// Lets requests rely on the copy as it is: the store has brought it up to date, or has failed to.
     pub fn mark_known(&self) {
         if self.version() == 0 {
             self.change(|_| {});
         }
-        self.move_on(STALE, IN_USE);
+        self.change_state(STALE, IN_USE);
     }
 
-    fn move_on(&self, from: u8, to: u8) -> bool {
+    /// Returns false if the state was not `from`.
+    fn change_state(&self, from: u8, to: u8) -> bool {
         if self.state.load(Relaxed) != from {
             return false;
         }
@@ -113,13 +114,15 @@ impl Orders {
 
     /// Whether the id of some record starts with `prefix`.
     pub fn has(&self, prefix: &[u8]) -> bool {
-        starting(&self.list.read().unwrap_or_else(PoisonError::into_inner), prefix).next().is_some()
+        with_prefix(&self.list.read().unwrap_or_else(PoisonError::into_inner), prefix)
+            .next()
+            .is_some()
     }
 
     /// The records whose ids start with `prefix`.
     pub fn read(&self, prefix: &[u8]) -> Vec<Record> {
         let list = self.list.read().unwrap_or_else(PoisonError::into_inner);
-        starting(&list, prefix).cloned().collect()
+        with_prefix(&list, prefix).cloned().collect()
     }
 
     /// Makes `records` the whole list.

@@ -1,4 +1,4 @@
-//! What a store keeps beside its counters: support's orders, and the way to its ledger.
+//! What a store keeps beside its counters: the orders (grants, overrides, bans and switches), and the ledger.
 
 use std::sync::Arc;
 

@@ -14,21 +14,34 @@ pub const DEFAULT_MAX_KEYS: usize = 1_000_000;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Algorithm {
-    /// Admits a burst at once and refills at the steady rate.
+    /// Admits a burst at once and refills at the steady rate. Under `100/min`, one minute can see 199 requests:
+    /// the burst, and the refill.
     #[default]
     TokenBucket,
-    /// Queues requests and lets them out at the steady rate.
+    /// Queues requests and lets them out in order, at the steady rate. It holds its burst, which is one request by
+    /// default, and `max_wait` times the rate, rounded down.
+    ///
+    /// A queued request is already charged under every policy, and holds its slots. Under two leaky buckets, it
+    /// waits for the later of its two places. If its caller hangs up, it is refunded, but only the last place in a
+    /// queue goes to another request. A place that stays empty has delayed others, so the caller still pays for it
+    /// under its own limits, except those with `count_statuses`.
     LeakyBucket,
-    /// Counts in windows aligned to UTC, or to a time zone.
+    /// Counts in windows aligned to UTC, or to a time zone. Twice the count can pass around a window's edge.
     FixedWindow,
-    /// Counts the current window and a fading share of the one before.
+    /// Counts the current window and a fading share of the one before, so there is no double burst at an edge.
+    /// One period can still see nearly twice the count, if the earlier window's requests all came at its end.
     SlidingWindow,
-    /// Remembers every admission of the last period.
+    /// Remembers every admission of the last period, so no period ever sees more than the count.
     SlidingLog,
-    /// Counts requests in flight.
+    /// Counts requests in flight, each until its response's body ends or is dropped. One that waits for a slot holds
+    /// nothing and is charged nothing until it gets one.
     Concurrency,
     /// Finds by itself how many requests in flight a service can take. It is kept in the process,
     /// and no store is asked.
+    ///
+    /// It sheds the lowest priority first, and within a priority the caller who has had the most. A request counts
+    /// until its response begins, so leave long polls out. Callers' timeouts have to be about one and a half times
+    /// the handler's time, or longer. Routes that can be overloaded at once by different things need a policy each.
     Adaptive,
 }
 
@@ -164,14 +177,14 @@ pub struct Rule {
     /// A process may take a share of a busy key's quota ahead. It does so as one refundable charge,
     /// which a standing does not count as used.
     pub leases: bool,
-    /// It is no policy that the app has named, so no metric shows it.
+    /// The limiter has made it for its own use, so no metric shows it.
     pub internal: bool,
     pub(crate) observer: Observer,
 }
 
 type Observe = dyn Fn(&Charge, &Seen) + Send + Sync;
 
-/// Where a rule's reports go. It is no part of what the rule says.
+/// Receives what a remote store [reports](Rule::report).
 #[derive(Clone, Default)]
 pub(crate) struct Observer(pub(crate) Option<Arc<Observe>>);
 

@@ -12,8 +12,30 @@ use crate::rule::Rule;
 
 /// Where spending is kept: memory, Redis, or a wrapper around another store.
 ///
-/// To write one, keep a [`State`](crate::State) for each key and let [`Step`](crate::Step) do the
-/// arithmetic. The `conformance` feature of `tower-quota-core` has the tests that it should pass.
+/// # A store of your own
+///
+/// Implement this and [`Counters`], whose types are in `tower_quota::store`, and give it to
+/// `LimiterBuilder::store`. One in the same process takes about 100 lines.
+///
+/// - Keep a [`State`](crate::State) for each rule, key and period, as a value or as bytes, and change it with
+///   [`Step`](crate::Step), which has every algorithm.
+/// - Keep it under [`Rule::identity_for`] its period, so that a month or longer outlasts a change of algorithm.
+///   Never evict a lifetime.
+/// - Override [`is_remote`](Self::is_remote) if the store is in this process.
+/// - [`records`](Self::records) gives the orders, and [`Records::ledger`] the usage. Return `None` to leave them
+///   in each process's memory.
+/// - Waiting for a slot is the store's own work, and [`queue_time`](crate::queue_time) says for how long. A store
+///   with no queues refuses at once.
+/// - Test it with `conformance_tests!`, from the `conformance` feature of `tower-quota-core`, and with
+///   `without_queues` if it has none. Those tests cover neither outages nor the ledger.
+///
+/// A remote store reports a failure as a [`StoreError`](crate::StoreError). The limiter wraps it in a
+/// [`Tiered`](crate::Tiered), which applies `local` and `on_failure`, and repeats a recent refusal without asking.
+/// To lose nothing in an outage is much more work. The store has to:
+///
+/// - pass [`Step::seen`](crate::Step::seen) to [`Rule::report`] after each operation, in order;
+/// - keep each [`end`](Counters::end) and [`adjust`](Counters::adjust) until it can apply it exactly once;
+/// - undo an [`admit`](Counters::admit) that failed or was dropped.
 pub trait Store: fmt::Debug + Send + Sync + 'static {
     /// Prepares for one version of the policies. Rules with an equal [`Rule::identity`] share
     /// their spending, for at least as long as any of their counters is alive.

@@ -66,7 +66,7 @@ pub(super) fn spend(terms: &Terms, tally: &mut Tally, cost: u64) {
     set(terms, tally, (tally.spent + scaled(terms, cost)).min(scaled(terms, MAX_SPENT)));
 }
 
-/// Spends `amount`, less what has refilled of it in `refilling`. If it came from a grant that has ended,
+/// Spends `amount`, less what has refilled of it since. If it came from a grant that has ended,
 /// it fills the bucket no further than that would have left it.
 pub(super) fn spend_earlier(terms: &Terms, tally: &mut Tally, amount: u64, earlier: Earlier) {
     let refilling = earlier.age - earlier.refill_delay;
@@ -107,7 +107,8 @@ pub(super) fn refund(
 /// Only the last place in a queue is given back. Those behind any other keep their times, so that
 /// place would be given out twice.
 pub(super) fn leave_queue(terms: &Terms, tally: &mut Tally, receipt: Receipt, amount: u64) {
-    give_back(terms, tally, if receipt.mark == tally.expires.0 { amount } else { 0 });
+    let is_last = receipt.mark == tally.expires.0;
+    give_back(terms, tally, if is_last { amount } else { 0 });
 }
 
 pub(super) fn give_back(terms: &Terms, tally: &mut Tally, amount: u64) {

@@ -1,4 +1,5 @@
-//! The tally expires when its window ends. An open window never moves, so that end identifies it.
+//! The tally expires when its window ends. An open window never moves, so that end identifies it for refunds,
+//! grants and events. A lifetime is the one window that ends at [`Micros::NEVER`], so it needs no case here.
 
 use super::{MAX_SPENT, Tally, Terms, until_boundary};
 use crate::charge::Receipt;
@@ -12,7 +13,7 @@ pub(super) fn advance(terms: &Terms, stored: Tally, now: Now) -> Tally {
     }
     let [left, next] = terms.ends.unwrap_or([until_boundary(now.utc, terms.period), terms.period]);
     // After new dates, or a step back of the wall clock, a boundary can lie just after the last window's
-    // end. The sliver up to it joins the next window, and grants no quota of its own.
+    // end. The time up to it joins the next window, so that it grants no quota of its own.
     let (has_ended, margin) = (stored.expires > Micros::ZERO, stored.expires + terms.kind.sliver());
     let expires = if has_ended && at + left <= margin { at + left + next } else { at + left };
     let is_next = has_ended && terms.is_next(stored.expires, expires);
@@ -25,7 +26,7 @@ pub(super) fn wait(terms: &Terms, tally: &Tally, cost: u64) -> Micros {
     if tally.units() + cost <= terms.count { Micros::ZERO } else { tally.expires - tally.at }
 }
 
-/// A sliding window's is the same, since its tally also expires a period later with each window.
+/// A sliding window is refunded in the same way, since its tally too expires a period later with each window.
 pub(super) fn refund(terms: &Terms, tally: &mut Tally, receipt: Receipt, amount: u64) {
     if receipt.mark == tally.expires.0 {
         tally.spent = tally.spent.saturating_sub(amount.into());
@@ -42,7 +43,7 @@ pub(super) fn change_earlier(
     change: impl Fn(u64) -> u64,
 ) {
     let left = tally.expires - tally.at;
-    // A window with more than a period left began with a sliver.
+    // A window with more than a period left includes the time left over from a change of dates.
     let length = if left > terms.period { left + terms.kind.sliver() } else { terms.period };
     if age + left <= length {
         tally.spent = change(tally.units()).into();

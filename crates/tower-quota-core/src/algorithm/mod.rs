@@ -165,9 +165,8 @@ impl<const SHAPE: u8> Counter<'_, SHAPE> {
             (SlidingWindow, _) => sliding_window::wait(terms, tally, cost),
             (SlidingLog, Some(log)) => log.wait(terms, tally.at, cost),
             // Nobody knows when a slot will be free.
-            (Concurrency | Adaptive, _) => {
-                Micros::from_seconds((self.used() >= terms.capacity).into())
-            }
+            (Concurrency | Adaptive, _) if self.used() >= terms.capacity => Micros::SECOND,
+            (Concurrency | Adaptive, _) => Micros::ZERO,
         }
     }
 

@@ -6,8 +6,9 @@ use super::{MAX_SPENT, Tally, Terms};
 use crate::charge::Receipt;
 use crate::time::Micros;
 
+/// A refund with no receipt starts this long before its time, and looks at this many entries.
 const CLOCK_SLACK: Micros = Micros(100_000);
-const FEW: usize = 16;
+const REFUND_ENTRIES: usize = 16;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Log {
@@ -99,7 +100,9 @@ impl Log {
         mut amount: u64,
     ) -> Tally {
         let first = self.entries.partition_point(|&(time, _)| time < at - age - CLOCK_SLACK);
-        for (time, spent) in self.entries.range(first..).take(FEW).copied().collect::<Vec<_>>() {
+        for (time, spent) in
+            self.entries.range(first..).take(REFUND_ENTRIES).copied().collect::<Vec<_>>()
+        {
             self.refund(terms, at, Receipt::new(time, 0, 0), amount);
             amount = amount.saturating_sub(spent);
         }
@@ -115,7 +118,9 @@ impl Log {
     pub(crate) fn summarize(&mut self, terms: &Terms, tally: &Tally) {
         self.entries.clear();
         (self.total, self.saved_until) = (tally.units(), Micros::ZERO);
-        self.entries.extend((self.total > 0).then_some((tally.expires - terms.period, self.total)));
+        if self.total > 0 {
+            self.entries.push_back((tally.expires - terms.period, self.total));
+        }
     }
 
     /// What has changed since the last save. Two entries of no cost come first: the time of the oldest entry, and

@@ -80,7 +80,8 @@ impl Period {
         }
     }
 
-    /// New dates can leave a sliver of a window. Up to this length, it is joined to the next one.
+    /// A change of billing date or time zone can leave a short time before the next boundary. Up to this length,
+    /// that time joins the next window, and grants no quota of its own.
     #[inline]
     pub fn sliver(self) -> Micros {
         let two_days = Micros::DAY + Micros::DAY;

@@ -17,7 +17,7 @@ const OLDEST: u32 = u32::MAX / 2;
 
 // A rank's classes. A batch is taken from one class alone.
 const FEW_REQUESTS: u64 = 0;
-/// Any key of a flood can be this, so it must not outlast the next class.
+/// Throttled by its first request. Every key of a flood can be, so these go before callers with many requests.
 const THROTTLED_BY_ONE: u64 = 1;
 const MANY_REQUESTS: u64 = 2;
 const THROTTLED: u64 = 3;
@@ -25,7 +25,7 @@ const BLOCKED: u64 = 4;
 const CLASS_SHIFT: u32 = 48;
 
 /// Evicts from `table`, in which the caller holds no lock. Returns whether a newcomer has to be
-/// let in over the cap: because all in sight are in flight, or because the cap was just lowered.
+/// let in over the cap: because every sampled key is in flight, or because the cap was just lowered.
 #[cold]
 pub(super) fn make_room(table: &Table, now: Micros) -> bool {
     let mut cursor = lock(&table.eviction_cursor);
@@ -100,12 +100,13 @@ fn rank(entry: &mut State, now: Micros, insertions: u32) -> u64 {
     // A share says little of a caller on a large plan, so requests come first. A large share counts as
     // up to four of them, which keeps one dear request ahead of a flood of cheap ones.
     let weight = (rank.requests | 1).ilog2().max(u32::from(rank.share) * 3 / 256);
-    let class = match () {
-        () if blocked => BLOCKED,
-        () if has_offended || rank.share == Rank::THROTTLED && rank.requests > 1 => THROTTLED,
-        () if rank.share == Rank::THROTTLED => THROTTLED_BY_ONE,
-        () if rank.requests >= 16 => MANY_REQUESTS,
-        () => FEW_REQUESTS,
+    let class = match (rank.share, rank.requests) {
+        _ if blocked => BLOCKED,
+        _ if has_offended => THROTTLED,
+        (Rank::THROTTLED, 2..) => THROTTLED,
+        (Rank::THROTTLED, _) => THROTTLED_BY_ONE,
+        (_, 16..) => MANY_REQUESTS,
+        _ => FEW_REQUESTS,
     };
     class << CLASS_SHIFT | u64::from(weight) << 40 | u64::from(rank.share) << 32 | u64::from(age)
 }

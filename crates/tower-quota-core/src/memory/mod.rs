@@ -1,4 +1,8 @@
 //! The store in this process's memory.
+//!
+//! Each policy's keys are spread over small hash maps, each behind a mutex, so that growing, sweeping and evicting
+//! only ever walk one. A key is a 64-bit SipHash under a random secret, with 32 bytes of state. A request locks all
+//! its keys before judging any, in an order that survives reloads, and no lock spans an await.
 
 mod decide;
 mod evict;
@@ -36,8 +40,13 @@ use crate::sync::{Mutex, lock};
 
 /// Keeps spending in this process. Clones share it.
 ///
-/// Each policy holds at most [`Rule::max_keys`] keys beside those of a lifetime, and requests sweep out the
-/// refilled ones as they pass, so there is nothing to run or call.
+/// There is no background task. Every 30 seconds, passing requests sweep out the keys that have refilled, a little
+/// each. So a store with no traffic at all keeps its memory until some comes.
+///
+/// At [`Rule::max_keys`], a policy evicts refilled keys first, then those with the fewest requests, and among those
+/// the smallest share spent and the newest. Throttled keys and those that were lately blocked come after all these,
+/// and blocked ones last. It never evicts a lifetime, or a key with a slot or a refundable charge in flight, even
+/// if that takes it past the cap.
 #[derive(Clone)]
 pub struct MemoryStore(Arc<Tables>);
 
@@ -128,9 +137,8 @@ impl MemoryStore {
                 let table = self.table(rule.identity_for(period), rule.max_keys);
                 table.make_maps_for(rule.max_keys);
                 let is_capped = period != Period::Lifetime || role == Role::Mirror;
-                table
-                    .max_keys
-                    .store(if is_capped { rule.max_keys.max(1) } else { usize::MAX }, Relaxed);
+                let max_keys = if is_capped { rule.max_keys.max(1) } else { usize::MAX };
+                table.max_keys.store(max_keys, Relaxed);
                 table.gauges.open(rule, table.len.load(Relaxed));
                 table
             })
@@ -194,10 +202,8 @@ impl Opened {
             loop {
                 table.lock(Table::key(charge)).visit(may_overfill, |state, _| {
                     let now = self.store.clock.now();
-                    done = Some((
-                        change(Stepper::new(state, &self.rules[charge.policy], charge, now)),
-                        now,
-                    ));
+                    let step = Stepper::new(state, &self.rules[charge.policy], charge, now);
+                    done = Some((change(step), now));
                     Visited { is_kept: !state.is_empty(now.monotonic), has_changed: may_insert }
                 });
                 if let Some((result, now)) = done {

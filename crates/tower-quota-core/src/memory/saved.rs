@@ -58,7 +58,7 @@ impl Saved {
         }
         for &key in &*unsaved {
             self.table.lock(key).visit(true, |state, is_new| {
-                state.rank().replace(Rank::CHANGED, false);
+                state.rank().replace_flag(Rank::CHANGED, false);
                 let (bytes, is_piece) = state.bytes_to_save(allows_pieces && !has_repeats);
                 save(key, if state.expires().0 == 0 { &[] } else { &bytes }, is_piece);
                 Visited::unchanged(!is_new)
@@ -107,13 +107,14 @@ impl Saved {
     pub fn restore(&self, key: u64, bytes: &[u8], is_piece: bool, shift: i64) -> Option<bool> {
         let (mut state, mut is_pinned) = (State::from_bytes(bytes)?, None);
         state.shift(shift);
-        let mut state = Some(state);
         self.table.lock(key).visit(true, |place, _| {
             if is_piece {
                 let earlier = std::mem::replace(place, State::new(0));
-                state = state.take().and_then(|piece| earlier.with_changes(piece));
+                let Some(whole) = earlier.with_changes(state) else {
+                    return Visited::unchanged(false);
+                };
+                state = whole;
             }
-            let Some(mut state) = state else { return Visited::unchanged(false) };
             // Later keys have to be younger, and to have generations of their own.
             self.table.insertions.fetch_max(state.rank().generation.wrapping_add(1), Relaxed);
             (is_pinned, *place) = (Some(state.is_pinned()), state);

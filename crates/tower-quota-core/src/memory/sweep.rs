@@ -10,8 +10,9 @@ use crate::time::Micros;
 
 /// The rest between two rounds over every table.
 const INTERVAL: Micros = Micros::from_seconds(30);
-/// One request's share of a round, in entries. A map is never split, and counts for a few.
+/// One request's share of a round, in entries. A map is never split.
 const STEP: usize = 256;
+/// Locking a map counts as this many entries.
 const MAP_WEIGHT: usize = 4;
 /// A table's turn ends once this many entries in a row were so fresh that under an eighth could go. The
 /// next turn goes on from there, so long-lived keys are not all walked again and again.
@@ -88,8 +89,12 @@ impl Turn {
     fn add(&mut self, (seen, removed): (usize, usize)) -> bool {
         (self.maps_done, self.seen, self.removed) =
             (self.maps_done + 1, self.seen + seen, self.removed + removed);
-        self.seen < SAMPLE
-            || 8 * std::mem::take(&mut self.removed) >= std::mem::take(&mut self.seen)
+        if self.seen < SAMPLE {
+            return true;
+        }
+        let is_worthwhile = 8 * self.removed >= self.seen;
+        (self.seen, self.removed) = (0, 0);
+        is_worthwhile
     }
 }
 

@@ -113,10 +113,13 @@ impl Table {
 
     /// The map at `index`, below [`Table::map_count`], unless it has never been used.
     pub(super) fn map_at(&self, mut index: usize) -> Option<&Map> {
-        let maps = self
-            .sets()
-            .find(|maps| index.checked_sub(maps.count).map(|rest| index = rest).is_none())?;
-        maps.maps.get()?.get(index)
+        for set in self.sets() {
+            if index < set.count {
+                return set.maps.get()?.get(index);
+            }
+            index -= set.count;
+        }
+        None
     }
 
     /// Locks `key`, in the largest set of maps.
@@ -231,7 +234,7 @@ impl Locked<'_> {
 
 #[inline(never)]
 fn note_change(changes: &Mutex<Vec<u64>>, key: u64, state: &mut State) {
-    if !state.rank().replace(Rank::CHANGED, true) {
+    if !state.rank().replace_flag(Rank::CHANGED, true) {
         lock(changes).push(key);
     }
 }

@@ -12,6 +12,8 @@ use crate::time::Micros;
 
 /// A log with more entries is saved a piece at a time.
 const LONG_LOG: usize = 16;
+/// Release 0.2 kept usage in this many words, which only the import reads.
+const IMPORTED_WORDS: usize = 5;
 
 impl State {
     /// Everything but the queue of waiting requests. The times in it are the store's monotonic
@@ -20,16 +22,15 @@ impl State {
         self.to_bytes_with(self.rare().map(|rare| [&rare.log, &rare.settled_log]))
     }
 
-    /// The bytes to save now, and whether they have only what has changed of a long sliding log. That is so only
-    /// if the earlier saves `are_kept`.
-    pub(crate) fn bytes_to_save(&mut self, are_kept: bool) -> (Vec<u8>, bool) {
+    /// The bytes to save now, and whether they are a piece: only what has changed of a long sliding log.
+    pub(crate) fn bytes_to_save(&mut self, allows_pieces: bool) -> (Vec<u8>, bool) {
         let is_long =
-            |rare: &&Rare| rare.log.entries.len() > LONG_LOG && rare.log.saved_until > Micros::ZERO;
-        let saved = match self.rare().filter(|_| are_kept).filter(is_long) {
-            Some(rare) => {
+            |rare: &Rare| rare.log.entries.len() > LONG_LOG && rare.log.saved_until > Micros::ZERO;
+        let saved = match self.rare() {
+            Some(rare) if allows_pieces && is_long(rare) => {
                 (self.to_bytes_with(Some([&rare.log.changes(), &rare.settled_log.changes()])), true)
             }
-            None => (self.to_bytes(), false),
+            _ => (self.to_bytes(), false),
         };
         if self.rare().is_some() {
             let rare = self.rare_mut();
@@ -69,7 +70,7 @@ impl State {
             words.push(rare.slower.len() as u64);
             words.extend(rare.slower.iter().flat_map(words_of));
             words.push(rare.excused_until.min(self.tally().expires).0);
-            words.extend([0; 5]);
+            words.extend([0; IMPORTED_WORDS]);
             words.extend([rare.offences.count.into(), rare.offences.until.0]);
         }
         words.truncate(words.iter().rposition(|&word| word != 0).map_or(0, |last| last + 1));
@@ -103,12 +104,14 @@ impl State {
                 ..Rare::default()
             };
             // Release 0.2 wrote a later time than the expiry here: until when a metered window was kept.
-            // After that it wrote five words that only the import reads.
-            match [(); 6].map(|()| Micros(words.next())) {
-                [kept_until, ..] if kept_until > tally.expires => {
-                    state.rank().set_linger(kept_until - tally.expires)
-                }
-                [excused_until, ..] => state.rare_mut().excused_until = excused_until,
+            let until = Micros(words.next());
+            if until > tally.expires {
+                state.rank().set_linger(until - tally.expires);
+            } else {
+                state.rare_mut().excused_until = until;
+            }
+            for _ in 0..IMPORTED_WORDS {
+                words.next();
             }
             state.set_offences(Offences {
                 count: words.next().try_into().ok()?,

@@ -1,18 +1,23 @@
 //! All that is kept for one key: 32 bytes, and a box only where that is too little.
 
 mod bytes;
+mod full;
 mod queue;
+mod rank;
+mod restore;
 mod step;
 
+use self::full::{Full, Rare};
 pub(crate) use self::queue::{Queue, Waiter};
+pub(crate) use self::rank::Rank;
 pub use self::step::Step;
 pub(crate) use self::step::{Stepper, is_plain};
-use crate::algorithm::{Log, Terms, bucket};
+use crate::algorithm::{Terms, bucket};
 use crate::offences::Offences;
 use crate::tally::Tally;
 use crate::time::Micros;
 
-/// The most slower plans' buckets that one key keeps. Further ones share the last place.
+/// The most slower plans' buckets that one key keeps. A further one replaces the last.
 const MAX_SLOWER: usize = 4;
 
 /// The spending, block and requests in flight of one key, under one policy and one period.
@@ -27,76 +32,6 @@ enum Form {
     OneCounter { rank: Rank, spent: u64, at: Micros, expires: Micros },
     TwoCounters { rank: Rank, spent: u32, previous: u32, at: Micros, expires: Micros },
     Full(Box<Full>),
-}
-
-/// What the memory store notes about a key: most of it is what eviction goes by.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(Rust, packed)]
-pub(crate) struct Rank {
-    /// The share of the capacity that was spent at the last change, out of [`Rank::THROTTLED`].
-    pub(crate) share: u8,
-    /// Its requests since it had last refilled, refused ones too. It stops at the most.
-    pub(crate) requests: u8,
-    /// Counts a table's insertions and this key's resets, so it tells both the key's age and
-    /// whether a receipt is still good. It wraps.
-    pub(crate) generation: u32,
-    /// Above the flags: the state is kept for two to that power of seconds after it has expired.
-    flags: u8,
-}
-
-impl Rank {
-    pub(crate) const THROTTLED: u8 = u8::MAX;
-    /// The flag of a key that is in its table's list of changes.
-    pub(crate) const CHANGED: u8 = 1;
-    /// The flag of a bucket that several limits spend from.
-    const SHARED: u8 = 2;
-
-    #[inline]
-    fn linger(self) -> Micros {
-        Micros::from_seconds((1 << (self.flags >> 3)) & !1)
-    }
-
-    #[inline(always)]
-    fn set_linger(&mut self, span: Micros) {
-        let power = if span == Micros::ZERO { 0 } else { span.ceil_seconds().ilog2().min(30) + 1 };
-        self.flags = self.flags & 7 | (power as u8) << 3;
-    }
-
-    /// Sets or clears `flag`, and returns whether it was set.
-    #[inline]
-    pub(crate) fn replace(&mut self, flag: u8, is_set: bool) -> bool {
-        let was_set = self.flags & flag != 0;
-        self.flags = if is_set { self.flags | flag } else { self.flags & !flag };
-        was_set
-    }
-}
-
-#[derive(Debug, Default)]
-struct Full {
-    rank: Rank,
-    tally: Tally,
-    /// The same spending less the charges that may yet be refunded. It is kept for blocks, and for
-    /// a token bucket while `pending` is not zero.
-    settled: Tally,
-    /// The sum of the refundable charges in flight.
-    pending: u64,
-    blocked_until: Micros,
-    /// Slots held, or refundable charges not yet ended.
-    in_flight: u64,
-    rare: Option<Box<Rare>>,
-}
-
-/// What a block or a refundable charge does not need.
-#[derive(Debug, Default)]
-struct Rare {
-    log: Log,
-    settled_log: Log,
-    /// A bucket as slower limits left it, before a faster one spent from the same key.
-    slower: Vec<Tally>,
-    queue: Queue,
-    /// No block starts before this.
-    excused_until: Micros,
-    offences: Offences,
 }
 
 impl State {
@@ -127,43 +62,6 @@ impl State {
             Form::OneCounter { expires, .. } | Form::TwoCounters { expires, .. } => expires,
             Form::Full(ref record) => record.refills(),
         }
-    }
-
-    /// Readies a state that another process has left: its times move by `shift` microseconds, its
-    /// slots are freed, and its charges in flight stay charged, as those of a caller who hangs up do.
-    pub fn take_over(&mut self, shift: i64) {
-        if let Form::Full(record) = &mut self.0 {
-            record.in_flight = 0;
-            if std::mem::take(&mut record.pending) > 0 {
-                let rare = record.rare.get_or_insert_default();
-                rare.settled_log = rare.log.clone();
-                (record.settled, rare.excused_until) = (record.tally, record.tally.expires);
-            }
-        }
-        self.shift(shift);
-    }
-
-    pub(crate) fn shift(&mut self, shift: i64) {
-        let moved = |time: Micros| {
-            if time == Micros::ZERO { time } else { Micros(time.0.saturating_add_signed(shift)) }
-        };
-        let moved_tally =
-            |tally: Tally| Tally { at: moved(tally.at), expires: moved(tally.expires), ..tally };
-        if let Form::Full(record) = &mut self.0 {
-            (record.settled, record.blocked_until) =
-                (moved_tally(record.settled), moved(record.blocked_until));
-            if let Some(rare) = &mut record.rare {
-                rare.excused_until = moved(rare.excused_until);
-                rare.offences.until = moved(rare.offences.until);
-                for tally in &mut rare.slower {
-                    *tally = moved_tally(*tally);
-                }
-                for (time, _) in rare.log.entries.iter_mut().chain(&mut rare.settled_log.entries) {
-                    *time = moved(*time);
-                }
-            }
-        }
-        self.set_tally(moved_tally(self.tally()));
     }
 
     /// Whether it has the smallest form, as a bucket nearly always does.
@@ -241,10 +139,12 @@ impl State {
         let (rank, Tally { spent, previous, at, expires }) = (*self.rank(), tally);
         if self.full().is_none_or(Full::is_only_a_tally) {
             if let (Ok(spent), 0) = (spent.try_into(), previous) {
-                return self.0 = Form::OneCounter { rank, spent, at, expires };
+                self.0 = Form::OneCounter { rank, spent, at, expires };
+                return;
             }
             if let (Ok(spent), Ok(previous)) = (spent.try_into(), previous.try_into()) {
-                return self.0 = Form::TwoCounters { rank, spent, previous, at, expires };
+                self.0 = Form::TwoCounters { rank, spent, previous, at, expires };
+                return;
             }
         }
         self.full_mut().tally = tally;
@@ -287,37 +187,6 @@ impl State {
                 self.0 = Form::Full(Box::new(Full { rank, tally, ..Full::default() }));
                 self.full_mut()
             }
-        }
-    }
-}
-
-impl Full {
-    fn refills(&self) -> Micros {
-        let slower = self.rare.iter().flat_map(|rare| &rare.slower);
-        let tallies = [&self.tally, &self.settled].into_iter().chain(slower);
-        let forgotten = self.rare.as_ref().map_or(Micros::ZERO, |rare| rare.offences.until);
-        tallies.map(|tally| tally.expires).fold(self.blocked_until.max(forgotten), Micros::max)
-    }
-
-    fn is_pinned(&self) -> bool {
-        self.in_flight > 0 || self.rare.as_ref().is_some_and(|rare| !rare.queue.is_empty())
-    }
-
-    fn is_only_a_tally(&self) -> bool {
-        !self.is_pinned()
-            && self.rare.as_ref().is_none_or(|rare| {
-                rare.log.is_empty()
-                    && rare.slower.is_empty()
-                    && rare.excused_until.max(rare.offences.until) <= self.tally.at
-            })
-            && self.settled == Tally::default()
-            && self.blocked_until == Micros::ZERO
-    }
-
-    /// Wakes the waiters for whom there is a slot.
-    fn wake(&self) {
-        if let Some(rare) = &self.rare {
-            rare.queue.wake(self.in_flight);
         }
     }
 }

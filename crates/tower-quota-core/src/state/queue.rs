@@ -48,7 +48,7 @@ impl Queue {
             .unwrap_or_else(|index| index) as u64
     }
 
-    /// Returns false if `most` others are waiting before it already.
+    /// Returns false if `most` others are waiting before it already. Whoever it pushes past `most` is displaced.
     pub(crate) fn join(
         &mut self,
         waiter: &Waiter,
@@ -77,7 +77,9 @@ impl Queue {
     /// Wakes those for whom there is a slot while `held` are taken.
     pub(crate) fn wake(&self, held: u64) {
         let fitting = self.0.iter().zip(held..).take_while(|(queued, taken)| *taken < queued.limit);
-        fitting.for_each(|(queued, _)| queued.waiter.signal.wake.notify_one());
+        for (queued, _) in fitting {
+            queued.waiter.signal.wake.notify_one();
+        }
     }
 
     fn find(&self, ticket: u64, priority: Priority) -> Result<usize, usize> {

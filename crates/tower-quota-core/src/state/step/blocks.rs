@@ -33,9 +33,10 @@ impl<const SHAPE: u8> Stepper<'_, SHAPE> {
     /// The offences that count under this rule.
     #[inline(always)]
     pub(super) fn offences(&self) -> Offences {
-        match !Self::IS_PLAIN && self.rule.grows_blocks() {
-            true => self.state.offences(self.now.monotonic),
-            false => Offences::default(),
+        if !Self::IS_PLAIN && self.rule.grows_blocks() {
+            self.state.offences(self.now.monotonic)
+        } else {
+            Offences::default()
         }
     }
 

@@ -19,8 +19,8 @@ impl Stepper<'_> {
         if !self.charge.must_end() && end == End::Price(self.charge.cost) {
             return self.peek();
         }
-        let (mut cost, mut end, repriced) =
-            (self.charge.cost, end, end != End::Price(self.charge.cost));
+        let is_repriced = end != End::Price(self.charge.cost);
+        let (mut cost, mut end) = (self.charge.cost, end);
         if receipt.generation != u64::from(self.state.rank().generation) {
             // A reset or an eviction has forgotten the charge, so only a shortfall is left to spend.
             (cost, end) = (0, End::Price(end.price().saturating_sub(cost)));
@@ -32,9 +32,10 @@ impl Stepper<'_> {
         let (refundable, capped) = (self.charge.refundable, self.is_capped());
         let settled = self.tracks_settled().then(|| {
             self.with_settled(|settled| {
-                match refundable {
-                    true => drop(settled.spend(end.price())),
-                    false => settled.end(receipt, cost, end),
+                if refundable {
+                    settled.spend(end.price());
+                } else {
+                    settled.end(receipt, cost, end);
                 }
                 *settled.tally
             })
@@ -47,9 +48,11 @@ impl Stepper<'_> {
                 record.settled = Tally::default();
             }
         }
-        match repriced {
-            true => self.reprice(receipt, cost, end, settled.filter(|_| capped)),
-            false => self.state.set_tally(self.state.tally()),
+        if is_repriced {
+            self.reprice(receipt, cost, end, settled.filter(|_| capped));
+        } else {
+            // This frees the box, if the state needs it no longer.
+            self.state.set_tally(self.state.tally());
         }
         Outcome { receipt: place_lost.then_some(receipt), ..self.peek() }
     }
@@ -100,10 +103,11 @@ impl Stepper<'_> {
         let record = self.state.full_mut();
         let Full { rank, in_flight, rare, .. } = std::mem::take(record);
         let (generation, flags) = (rank.generation.wrapping_add(1), rank.flags & Rank::CHANGED);
-        (record.rank, record.in_flight) =
-            (Rank { generation, flags, ..Rank::default() }, in_flight);
+        record.rank = Rank { generation, flags, ..Rank::default() };
+        record.in_flight = in_flight;
         record.rare = rare.map(|old| Box::new(Rare { queue: old.queue, ..Rare::default() }));
-        // A window that has dates closes, so that the next goes by the dates as they are then.
+        // The window stays open and keeps the total before it. One from the calendar is dropped instead, so that
+        // the next follows the caller's present billing date.
         if self.terms.keeps_previous && !self.charge.limit.period().needs_calendar() {
             self.current.spent = 0;
             self.keep();
@@ -122,7 +126,9 @@ impl Stepper<'_> {
             counter.cap(&settled, pending);
         }
         self.keep();
-        if let (Form::Full(record), true) = (&mut self.state.0, end.price() < cost) {
+        if end.price() < cost
+            && let Form::Full(record) = &mut self.state.0
+        {
             let slower = record.rare.iter_mut().flat_map(|rare| &mut rare.slower);
             for slower in slower.filter(|slower| receipt.at <= slower.at) {
                 let mut refunded = *slower;

@@ -155,7 +155,9 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
         let (mut standing, mut awaits_refunds) = (self.standing(), false);
         if let Verdict::Refused { wait } = verdict {
             awaits_refunds = !blocked && self.awaits_refunds();
-            standing.remaining = if blocked { 0 } else { standing.remaining };
+            if blocked {
+                standing.remaining = 0;
+            }
             standing.reset = if self.is_slot() { Micros::ZERO } else { wait };
         }
         let offences = self.offences().count;
@@ -292,6 +294,7 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
         self.state.full().map_or(0, |record| record.pending)
     }
 
+    /// Whether a refund [caps](Counter::cap) the bucket.
     #[inline]
     fn is_capped(&self) -> bool {
         self.algorithm() == Algorithm::TokenBucket && self.pending() > 0
