@@ -7,8 +7,8 @@ use tower_quota_core::State;
 use crate::database::Database;
 use crate::draft::Draft;
 use crate::error::{Cause, FileError};
-use crate::locks::{beside, is_locked_under_another_name, is_name_locked};
-use crate::place::{Inode, real_path};
+use crate::locks::{is_locked_under_another_name, is_name_locked};
+use crate::path::{Inode, beside, real_path};
 use crate::store::FileStore;
 
 impl FileStore {
@@ -16,13 +16,11 @@ impl FileStore {
     /// its owner, and is checked before it gets its name. It replaces an earlier backup of the same store, but no other file.
     pub fn back_up(path: impl AsRef<Path>, copy: impl AsRef<Path>) -> Result<(), FileError> {
         let (path, copy) = (path.as_ref(), copy.as_ref());
-        let (opening, copying) =
-            (|cause| FileError::opening(path, cause), |cause| FileError::copying_to(copy, cause));
+        let opening = |cause| FileError::opening(path, cause);
+        let copying = |cause| FileError::copying_to(copy, cause);
         let source = Database::visit(path).map_err(opening)?;
-        let copy = real_path(copy)
-            .map_err(Cause::from)
-            .and_then(|copy| check_way(&source, &copy).map(|()| copy))
-            .map_err(copying)?;
+        let copy = real_path(copy).map_err(|error| copying(error.into()))?;
+        check_destination(&source, &copy).map_err(copying)?;
         let draft = Draft::copy_of(&source.connection, &copy).map_err(copying)?;
         drop(source);
         check(draft.path()).map_err(opening)?;
@@ -30,7 +28,7 @@ impl FileStore {
     }
 }
 
-fn check_way(source: &Database, copy: &Path) -> Result<(), Cause> {
+fn check_destination(source: &Database, copy: &Path) -> Result<(), Cause> {
     let path = &source.path;
     let is_part =
         ["", "-wal", "-shm", "-journal", ".lock"].iter().any(|suffix| copy == beside(path, suffix));

@@ -13,6 +13,15 @@ use tower_quota_core::internal::Saved;
 
 pub(crate) const PIECES: &str = "+";
 
+/// SQLite notices damage to its own structure, but not to what it holds.
+pub(crate) fn checksum([k0, k1]: [u64; 2], parts: &[&[u8]]) -> i64 {
+    let mut hasher = SipHasher13::new_with_keys(k0, k1);
+    for part in parts {
+        hasher.write(part);
+    }
+    hasher.finish() as i64
+}
+
 pub(crate) struct Batch {
     /// The rule's identity.
     pub(crate) rule: String,
@@ -28,13 +37,8 @@ impl Batch {
         self.keys.extend(state);
     }
 
-    /// SQLite notices damage to its own structure, but not to what it holds.
-    pub(crate) fn checksum(&self, [k0, k1]: [u64; 2]) -> i64 {
-        let mut hasher = SipHasher13::new_with_keys(k0, k1);
-        [self.rule.as_bytes(), &self.skew.to_le_bytes(), &self.keys]
-            .into_iter()
-            .for_each(|bytes| hasher.write(bytes));
-        hasher.finish() as i64
+    pub(crate) fn checksum(&self, secret: [u64; 2]) -> i64 {
+        checksum(secret, &[self.rule.as_bytes(), &self.skew.to_le_bytes(), &self.keys])
     }
 
     /// Gives `visit` each key with its state's bytes. `None` if the batch or a state cannot be read.
@@ -67,10 +71,13 @@ impl<'a> Restoring<'a> {
         let unfinished = self.unfinished.entry(identity.to_owned()).or_default();
         batch.each(|key, bytes| {
             if wanted(key) {
-                match rule.restore(key, bytes, identity != batch.rule, batch.skew)? {
-                    true => unfinished.insert(key),
-                    false => !unfinished.is_empty() && unfinished.remove(&key),
-                };
+                let is_piece = identity != batch.rule;
+                let has_charges_in_flight = rule.restore(key, bytes, is_piece, batch.skew)?;
+                if has_charges_in_flight {
+                    unfinished.insert(key);
+                } else if !unfinished.is_empty() {
+                    unfinished.remove(&key);
+                }
             }
             Some(())
         })

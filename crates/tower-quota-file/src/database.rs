@@ -21,13 +21,14 @@ use crate::batch::{Batch, PIECES};
 use crate::draft::Draft;
 use crate::error::Cause;
 use crate::locks::{is_left_by_its_server, is_locked_under_another_name, lock_content, lock_name};
-use crate::place::{LastSeen, real_path};
+use crate::path::{beside, real_path};
 use crate::records::RESETS;
+use crate::replacement::LastSeen;
 
 const APPLICATION: i32 = i32::from_be_bytes(*b"tqta");
 const FORMAT: i32 = 1;
 /// How long a write waits for that of another process.
-const PATIENCE: Duration = Duration::from_secs(5);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Database {
     pub(crate) connection: Connection,
@@ -56,6 +57,7 @@ impl Database {
         Ok(database)
     }
 
+    /// The same for a file that exists, and whose name the caller has locked.
     pub(crate) fn serve_locked(path: &Path) -> Result<Self, Cause> {
         let mut lock = lock_content(path)?;
         // On a network file system that lock can be of the same kind as SQLite's, and shut it out.
@@ -111,9 +113,9 @@ impl Database {
         if result == "ok" { Ok(()) } else { Err(Cause::Damaged) }
     }
 
-    /// Call it once the file is known to be whole, since this changes it. Where the mode cannot be had, SQLite
-    /// stays with its journal.
-    pub(crate) fn start_logging_ahead(&mut self) {
+    /// Call it once the file is known to be whole, since this changes it. Where write-ahead mode is not available,
+    /// SQLite stays with its journal.
+    pub(crate) fn enable_wal(&mut self) {
         drop(self.connection.execute_batch("PRAGMA journal_mode = WAL"));
         self.last_seen = Some(LastSeen::of(&self.path, &self.connection));
     }
@@ -130,7 +132,9 @@ impl Database {
         while let Some(row) = rows.next()? {
             let batch = Batch { rule: row.get(0)?, skew: row.get(1)?, keys: row.get(2)? };
             let is_whole = batch.checksum(self.secret) == row.get::<_, i64>(3)?;
-            is_whole.then(|| read(&batch)).flatten().ok_or(Cause::Damaged)?;
+            if !is_whole || read(&batch).is_none() {
+                return Err(Cause::Damaged);
+            }
         }
         Ok(())
     }
@@ -146,7 +150,7 @@ impl Database {
         &mut self,
         work: impl FnOnce(&Transaction<'_>) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
-        self.keep_place()?;
+        self.ensure_own_file()?;
         let transaction =
             self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let result = work(&transaction)?;
@@ -154,7 +158,7 @@ impl Database {
         // What a reader or a full disk keeps in the log moves with a later write.
         self.connection.busy_timeout(Duration::ZERO)?;
         drop(self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)"));
-        self.connection.busy_timeout(PATIENCE)?;
+        self.connection.busy_timeout(BUSY_TIMEOUT)?;
         if let Some(seen) = &mut self.last_seen {
             seen.note_own_write(&self.path, &self.connection);
         }
@@ -178,7 +182,7 @@ impl Database {
     pub(crate) fn append(
         &mut self,
         batches: &[Batch],
-        records: &[(String, Record)],
+        records: &[(&str, Record)],
         now: Micros,
     ) -> Result<(), Cause> {
         let secret = self.secret;
@@ -228,7 +232,7 @@ fn page_count(connection: &Connection) -> rusqlite::Result<i64> {
 /// Release 0.2 created the file in place, so a crash could leave half of it and a journal. Reading rolls that back.
 fn is_unfinished(path: &Path) -> bool {
     let length = || path.metadata().map_or(0, |file| file.len());
-    let has_journal = crate::locks::beside(path, "-journal").exists();
+    let has_journal = beside(path, "-journal").exists();
     has_journal
         && length() > 0
         && connect(path).and_then(|file| page_count(&file)).is_ok()
@@ -237,8 +241,12 @@ fn is_unfinished(path: &Path) -> bool {
 
 fn is_busy(path: &Path) -> bool {
     let read = connect(path)
-        .and_then(|file| file.busy_timeout(PATIENCE / 5).and_then(|()| page_count(&file)));
+        .and_then(|file| file.busy_timeout(BUSY_TIMEOUT / 5).and_then(|()| page_count(&file)));
     read.is_err_and(|error| error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy))
+}
+
+pub(crate) fn last_batch(connection: &Connection) -> rusqlite::Result<i64> {
+    connection.query_one("SELECT coalesce(max(id), 0) FROM batches", [], |row| row.get(0))
 }
 
 pub(crate) fn secret(connection: &Connection) -> rusqlite::Result<[u64; 2]> {

@@ -8,7 +8,8 @@ use rusqlite::backup::{Backup, StepResult};
 use tower_quota_core::internal::random;
 
 use crate::error::Cause;
-use crate::locks::{beside, open_owner_only};
+use crate::locks::open_owner_only;
+use crate::path::beside;
 
 /// Dropping it removes it.
 pub(crate) struct Draft(PathBuf);

@@ -2,23 +2,17 @@
 
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use crate::error::Cause;
+use crate::path::beside;
 
 /// A server that is exiting gets two seconds to let go of the file.
 const TRIES: u32 = 100;
 const PAUSE: Duration = Duration::from_millis(20);
 /// Elsewhere, a lock on the file itself would get in the way of SQLite's.
 const CAN_LOCK_CONTENT: bool = cfg!(target_os = "linux");
-
-/// The path of a file that goes with `path`.
-pub(crate) fn beside(path: &Path, suffix: &str) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    name.push(suffix);
-    name.into()
-}
 
 pub(crate) fn open_owner_only(path: &Path) -> io::Result<File> {
     let mut options = OpenOptions::new();

@@ -33,7 +33,7 @@ impl Months {
     }
 
     #[inline]
-    fn fetch(&self, charge: &Charge) {
+    fn migrate(&self, charge: &Charge) {
         let (Period::Month, Some((own, others))) =
             (charge.limit.period(), self.tables.get(charge.policy))
         else {
@@ -60,7 +60,9 @@ impl Counters for Months {
     }
 
     fn admit(&self, charges: &[Charge]) -> Reply<Vec<Outcome>> {
-        charges.iter().for_each(|charge| self.fetch(charge));
+        for charge in charges {
+            self.migrate(charge);
+        }
         self.counters.admit(charges)
     }
 
@@ -69,12 +71,12 @@ impl Counters for Months {
     }
 
     fn peek(&self, charge: &Charge) -> Reply<Outcome> {
-        self.fetch(charge);
+        self.migrate(charge);
         self.counters.peek(charge)
     }
 
     fn adjust(&self, charge: &Charge, change: Adjust) -> Reply<()> {
-        self.fetch(charge);
+        self.migrate(charge);
         self.counters.adjust(charge, change)
     }
 }

@@ -1,4 +1,4 @@
-//! The store's lists: in memory, with each change written by the next save.
+//! The orders and a tool's resets: in memory, with each change written by the next save.
 
 use std::sync::{Arc, Mutex};
 
@@ -13,7 +13,8 @@ pub(crate) const RESETS: &str = "resets";
 
 pub(crate) struct Lists {
     pub(crate) memory: MemoryRecords,
-    pub(crate) unsaved: Mutex<Vec<(String, Record)>>,
+    /// Each with the name of its list.
+    pub(crate) unsaved: Mutex<Vec<(&'static str, Record)>>,
     /// The newest rules, under which a reset is carried out.
     pub(crate) opened: Mutex<Option<Opened>>,
 }
@@ -32,25 +33,29 @@ pub(crate) fn reset(rule: &Rule, charge: &Charge, change: Adjust) -> Record {
     }
 }
 
+/// The reverse of [`reset`]. `None` if its rule is not among `rules`.
+fn read_reset(reset: &Record, rules: &[Rule]) -> Option<(Charge, Adjust)> {
+    let (key, text) = reset.id.split_first_chunk()?;
+    let text = str::from_utf8(text).ok()?;
+    let (change, text) = match text.strip_prefix(UNBLOCK) {
+        Some(rest) => (Adjust::Unblock, rest),
+        None => (Adjust::Reset, text),
+    };
+    let (limit, text) = text.split_once(' ')?;
+    let (billing_day, identity) = text.split_once(' ')?;
+    let policy = rules.iter().position(|rule| rule.identity() == identity)?;
+    let key = KeyHash([u64::from_be_bytes(*key), 0]);
+    let mut charge = Charge::new(policy, key, limit.parse().ok()?, 0);
+    charge.billing_day = billing_day.parse().ok()?;
+    Some((charge, change))
+}
+
 impl Lists {
     /// Returns false if the reset has to wait for rules that have its policy.
     pub(crate) fn carry_out(&self, reset: &Record) -> bool {
-        let carry_out = || {
-            let (key, text) = reset.id.split_first_chunk()?;
-            let text = str::from_utf8(text).ok()?;
-            let (change, text) = text
-                .strip_prefix(UNBLOCK)
-                .map_or((Adjust::Reset, text), |rest| (Adjust::Unblock, rest));
-            let [limit, billing_day, identity] = text.splitn(3, ' ').collect::<Vec<_>>()[..] else {
-                return None;
-            };
-            let (rules, counters) = lock(&self.opened).clone()?;
-            let policy = rules.iter().position(|rule| rule.identity() == identity)?;
-            let mut charge =
-                Charge::new(policy, KeyHash([u64::from_be_bytes(*key), 0]), limit.parse().ok()?, 0);
-            charge.billing_day = billing_day.parse().ok()?;
-            Some(counters.adjust(&charge, change))
-        };
-        carry_out().is_some()
+        let Some((rules, counters)) = lock(&self.opened).clone() else { return false };
+        let Some((charge, change)) = read_reset(reset, &rules) else { return false };
+        drop(counters.adjust(&charge, change));
+        true
     }
 }

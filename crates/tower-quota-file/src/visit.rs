@@ -31,6 +31,7 @@ impl Unread {
         memory: &MemoryStore,
     ) -> Result<Self, Cause> {
         let rules = lock(database).rules()?;
+        // This makes each rule's table, so that `Saved::all` lists it before any key is read.
         for identity in &rules {
             Saved::to_restore(memory, identity);
         }
@@ -45,13 +46,12 @@ impl Unread {
     /// Reads one key of a rule, or with `None` all of them, unless that has been done.
     pub(crate) fn read(&self, identity: &str, key: Option<u64>) -> Result<(), Cause> {
         let mut rules = lock(&self.rules);
-        let Some(known) =
-            rules.get_mut(identity).filter(|known| key.is_none_or(|key| !known.contains(&key)))
-        else {
+        let Some(known) = rules.get_mut(identity) else { return Ok(()) };
+        if key.is_some_and(|key| known.contains(&key)) {
             return Ok(());
-        };
-        let (only, mut restoring) =
-            (key.filter(|_| known.len() < FEW_KEYS), Restoring::new(&self.memory));
+        }
+        let only = if known.len() < FEW_KEYS { key } else { None };
+        let mut restoring = Restoring::new(&self.memory);
         let is_wanted = |key| only.map_or_else(|| !known.contains(&key), |only| key == only);
         lock(&self.database).each_batch(Some(identity), |batch| restoring.add(batch, is_wanted))?;
         restoring.finish();

@@ -4,12 +4,11 @@
 //! that each writes only its last pages, and move to the indexed one a megabyte at a time.
 
 use std::collections::BTreeMap;
-use std::hash::Hasher;
 use std::ops::Range;
 
 use rusqlite::{Connection, params};
-use siphasher::sip::SipHasher13;
 
+use crate::batch::checksum;
 use crate::error::Cause;
 
 /// Stands for the day in a chunk of notes.
@@ -22,6 +21,7 @@ const TABLES: [&str; 3] = ["ledger", "ledger_recent", "ledger_visit"];
 
 /// A book and a shard.
 pub(super) type Shard = (i64, u8);
+/// Chunks by shard and day.
 pub(super) type Unsaved = BTreeMap<(Shard, i64), Vec<u8>>;
 
 pub(super) struct Chunks<'a> {
@@ -34,25 +34,31 @@ impl Chunks<'_> {
         self.connection.table_exists(None, table)
     }
 
-    pub(super) fn append(&self, mut chunks: Unsaved, is_tool: bool) -> Result<(), Cause> {
-        let (kind, table) = if is_tool { ("TEMP", "ledger_visit") } else { ("", "ledger") };
-        if !self.has(table)? {
-            self.connection.execute_batch(&format!(
-                "CREATE {kind} TABLE {table} {COLUMNS}; CREATE INDEX {table}_by_day ON {table} (book, shard, day)"
-            ))?;
-            if !is_tool {
-                self.connection.execute_batch(&format!("CREATE TABLE ledger_recent {COLUMNS}"))?;
-            }
+    pub(super) fn append(&self, chunks: Unsaved) -> Result<(), Cause> {
+        if !self.has("ledger")? {
+            self.create_indexed("TABLE", "ledger")?;
+            self.connection.execute_batch(&format!("CREATE TABLE ledger_recent {COLUMNS}"))?;
         }
-        if !is_tool {
-            let size = "SELECT coalesce(sum(length(data) + 32), 0) FROM ledger_recent";
-            let recent: i64 = self.connection.query_one(size, [], |row| row.get(0))?;
-            if recent + chunks.values().map(|data| data.len() as i64).sum::<i64>() < RECENT_BYTES {
-                return Ok(self.insert("ledger_recent", &chunks)?);
-            }
-            chunks = self.after_recent(chunks)?;
+        let size = "SELECT coalesce(sum(length(data) + 32), 0) FROM ledger_recent";
+        let recent: i64 = self.connection.query_one(size, [], |row| row.get(0))?;
+        if recent + chunks.values().map(|data| data.len() as i64).sum::<i64>() < RECENT_BYTES {
+            return Ok(self.insert("ledger_recent", &chunks)?);
         }
-        Ok(self.insert(table, &chunks)?)
+        Ok(self.insert("ledger", &self.after_recent(chunks)?)?)
+    }
+
+    /// For a tool, whose usage must not reach the file.
+    pub(super) fn append_temporarily(&self, chunks: &Unsaved) -> Result<(), Cause> {
+        if !self.has("ledger_visit")? {
+            self.create_indexed("TEMP TABLE", "ledger_visit")?;
+        }
+        Ok(self.insert("ledger_visit", chunks)?)
+    }
+
+    fn create_indexed(&self, kind: &str, table: &str) -> rusqlite::Result<()> {
+        self.connection.execute_batch(&format!(
+            "CREATE {kind} {table} {COLUMNS}; CREATE INDEX {table}_by_day ON {table} (book, shard, day)"
+        ))
     }
 
     /// Empties the table of recent chunks, and returns them with `newer` appended.
@@ -76,7 +82,9 @@ impl Chunks<'_> {
             &format!("DELETE FROM ledger_recent WHERE id NOT IN ({})", damaged.join(",")),
             [],
         )?;
-        newer.into_iter().for_each(|(place, data)| all.entry(place).or_default().extend(data));
+        for (place, data) in newer {
+            all.entry(place).or_default().extend(data);
+        }
         Ok(all)
     }
 
@@ -112,7 +120,9 @@ impl Chunks<'_> {
                 let (day, data) =
                     (row.get(0)?, row.get_ref(2)?.as_blob().map_err(|_| Cause::Damaged)?);
                 let is_whole = self.checksum((shard, day), data) == row.get::<_, i64>(1)?;
-                is_whole.then(|| read(day, data)).flatten().ok_or(Cause::Damaged)?;
+                if !is_whole || read(day, data).is_none() {
+                    return Err(Cause::Damaged);
+                }
             }
         }
         Ok(())
@@ -139,12 +149,7 @@ impl Chunks<'_> {
         self.insert("ledger", &Unsaved::from([((shard, day), data)]))
     }
 
-    /// SQLite notices damage to its own structure, but not to what it holds.
     fn checksum(&self, ((book, shard), day): (Shard, i64), data: &[u8]) -> i64 {
-        let mut hasher = SipHasher13::new_with_keys(self.secret[0], self.secret[1]);
-        for bytes in [&book.to_le_bytes()[..], &[shard], &day.to_le_bytes(), data] {
-            hasher.write(bytes);
-        }
-        hasher.finish() as i64
+        checksum(self.secret, &[&book.to_le_bytes(), &[shard], &day.to_le_bytes(), data])
     }
 }

@@ -10,7 +10,7 @@ use tower_quota_core::{
 };
 
 use super::chunks::Chunks;
-use super::transaction;
+use super::read;
 use crate::batch::Batch;
 use crate::database::{Database, record};
 use crate::error::Cause;
@@ -96,7 +96,7 @@ impl Earlier for FileStore {
     fn records(&self, list: &str, prefix: &[u8]) -> Reply<Vec<Record>> {
         let (list, prefix) = (list.to_owned(), prefix.to_owned());
         self.run(move |file| {
-            transaction(file, false, |chunks| {
+            read(file, |chunks| {
                 let query =
                     "SELECT id, value, expires FROM records WHERE list = ? AND id BETWEEN ? AND ?";
                 let range = params![list, prefix, [&prefix[..], &[0xff; 65]].concat()];
@@ -115,11 +115,13 @@ impl Earlier for FileStore {
             let mut copies = lock(&file.earlier);
             if keys.is_empty() {
                 copies.remove(&identity);
-            } else if rule.keeps_previous && !copies.contains_key(&identity) {
-                let counters = transaction(file, false, |chunks| read_counters(chunks, &identity))?;
+                return Ok(Vec::new());
+            }
+            if rule.keeps_previous && !copies.contains_key(&identity) {
+                let counters = read(file, |chunks| read_counters(chunks, &identity))?;
                 copies.insert(identity.clone(), counters);
             }
-            if let Some(unread) = file.unread.as_ref().filter(|_| !keys.is_empty()) {
+            if let Some(unread) = &file.unread {
                 unread.read(&identity, None)?;
             }
             let table =
@@ -145,9 +147,12 @@ fn read_counters(chunks: &Chunks<'_>, identity: &str) -> Result<Counters, Cause>
     // A tool can come before any server has made the copy.
     let table = if chunks.has("batches_to_import")? { "batches_to_import" } else { "batches" };
     let mut counters = HashMap::new();
-    each_counter(chunks, table, identity, |batch, key, bytes| match bytes.len() >= DATED {
-        true => drop(counters.insert(key, (bytes.into(), batch.skew))),
-        false => drop(counters.remove(&key)),
+    each_counter(chunks, table, identity, |batch, key, bytes| {
+        if bytes.len() >= DATED {
+            counters.insert(key, (bytes.into(), batch.skew));
+        } else {
+            counters.remove(&key);
+        }
     })?;
     Ok(counters)
 }

@@ -20,17 +20,22 @@ pub(super) struct Caller {
 }
 
 pub(super) fn push_row(data: &mut Vec<u8>, row: &Row) {
-    row.key.0.into_iter().for_each(|word| data.put_u64_le(word));
+    push_key(data, row.key);
     data.put_u32_le(row.column);
     data.put_u64_le(row.amount);
 }
 
 pub(super) fn push_caller(data: &mut Vec<u8>, key: KeyHash, days: [Day; 2], note: &[u8]) {
-    key.0.into_iter().for_each(|word| data.put_u64_le(word));
-    [days[0].0, days[1].0, note.len() as u32]
-        .into_iter()
-        .for_each(|number| data.put_u32_le(number));
+    push_key(data, key);
+    for number in [days[0].0, days[1].0, note.len() as u32] {
+        data.put_u32_le(number);
+    }
     data.extend(note);
+}
+
+fn push_key(data: &mut Vec<u8>, KeyHash([first, second]): KeyHash) {
+    data.put_u64_le(first);
+    data.put_u64_le(second);
 }
 
 fn take_key(data: &mut &[u8]) -> Option<KeyHash> {
@@ -120,7 +125,9 @@ impl Chunks<'_> {
     /// Leaves one row for each key and column on this day.
     pub(super) fn merge_rows(&self, shard: Shard, day: Day) -> Result<(), Cause> {
         let (day, mut data) = (i64::from(day.0), Vec::new());
-        self.rows(shard, None, day..day + 1)?.iter().for_each(|row| push_row(&mut data, row));
+        for row in self.rows(shard, None, day..day + 1)? {
+            push_row(&mut data, &row);
+        }
         Ok(self.replace(shard, day, data)?)
     }
 }

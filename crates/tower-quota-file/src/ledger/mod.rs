@@ -18,26 +18,33 @@ use self::chunks::Chunks;
 pub(crate) use self::writing::Writing;
 use crate::error::Cause;
 use crate::lock;
-use crate::store::{FileStore, OpenFile};
+use crate::open_file::OpenFile;
+use crate::store::FileStore;
 
-fn transaction<T>(
+/// Runs `work` on the file as of one moment.
+fn read<T>(
     file: &OpenFile,
-    writes: bool,
     work: impl FnOnce(&Chunks<'_>) -> Result<T, Cause>,
 ) -> Result<T, Cause> {
     let database = &mut *lock(&file.database);
-    let secret = database.secret;
-    if writes {
-        return database.write(|connection| work(&Chunks { connection, secret }));
-    }
     let transaction = database.connection.transaction()?;
-    let result = work(&Chunks { connection: &transaction, secret })?;
+    let result = work(&Chunks { connection: &transaction, secret: database.secret })?;
     transaction.commit()?;
     Ok(result)
 }
 
+/// Does all of `work` or none, and returns once it is on the disk.
+fn write<T>(
+    file: &OpenFile,
+    work: impl FnOnce(&Chunks<'_>) -> Result<T, Cause>,
+) -> Result<T, Cause> {
+    let database = &mut *lock(&file.database);
+    let secret = database.secret;
+    database.write(|connection| work(&Chunks { connection, secret }))
+}
+
 impl FileStore {
-    /// Keeps the wait for the disk off a runtime's workers.
+    /// Runs `work` on a blocking thread, so that no worker of the runtime waits for the disk.
     fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&OpenFile) -> Result<T, Cause> + Send + 'static,
@@ -73,9 +80,7 @@ impl Ledger for FileStore {
             return Answer::Ready(Ok(Vec::new()));
         }
         self.run(move |file| {
-            let callers = transaction(file, false, |chunks| {
-                chunks.callers(&book, (book.id as i64, shard), key)
-            })?;
+            let callers = read(file, |chunks| chunks.callers(&book, (book.id as i64, shard), key))?;
             Ok(callers.into_iter().map(|(key, caller)| (key, caller.note)).collect())
         })
     }
@@ -83,7 +88,7 @@ impl Ledger for FileStore {
     fn rows(&self, book: Book, shard: u8, only: Option<Only>, days: Range<Day>) -> Reply<Vec<Row>> {
         let (shard, days) = ((book.id as i64, shard), days.start.0.into()..days.end.0.into());
         self.run(move |file| {
-            transaction(file, false, |chunks| chunks.rows(shard, only.map(|only| only.key), days))
+            read(file, |chunks| chunks.rows(shard, only.map(|only| only.key), days))
         })
     }
 

@@ -10,9 +10,9 @@ use tower_quota_core::ledger::{Batch, Book, NEW_CALLERS, OVERFLOW, Row};
 
 use super::chunks::{NOTES, Shard, Unsaved};
 use super::entries::{push_caller, push_row};
-use super::transaction;
+use super::{read, write};
 use crate::error::Cause;
-use crate::store::OpenFile;
+use crate::open_file::OpenFile;
 
 /// A shard may have this many repeats beyond one for each caller.
 const SLACK: usize = 1024;
@@ -46,8 +46,11 @@ impl Known {
             return true;
         }
         let new = self.new_callers.entry(first).or_default();
-        let has_room = *new < most && self.keys.insert(key);
-        *new += usize::from(has_room);
+        let has_room = *new < most;
+        if has_room {
+            self.keys.insert(key);
+            *new += 1;
+        }
         has_room
     }
 }
@@ -77,9 +80,14 @@ impl Writing {
             }
             overflowed.push(count);
         }
-        transaction(file, !file.is_tool, |chunks| chunks.append(unsaved, file.is_tool))?;
+        if file.is_tool {
+            // The table is temporary, so the file itself is only read.
+            read(file, |chunks| chunks.append_temporarily(&unsaved))?;
+            return Ok(overflowed);
+        }
+        write(file, |chunks| chunks.append(unsaved))?;
         let started = Instant::now();
-        for batch in batches.iter().take_while(|_| !file.is_tool && started.elapsed() < MERGING) {
+        for batch in batches.iter().take_while(|_| started.elapsed() < MERGING) {
             // The rows are saved, whether or not there is room to merge them.
             drop(self.merge(file, &batch.book, batch.shard));
         }
@@ -89,12 +97,14 @@ impl Writing {
     fn known(&mut self, file: &OpenFile, shard: Shard) -> Result<&mut Known, Cause> {
         if let Entry::Vacant(place) = self.0.entry(shard) {
             let mut known = Known::default();
-            let read = transaction(file, false, |chunks| {
+            let result = read(file, |chunks| {
                 chunks
                     .each_caller(shard, |key, days, _| _ = known.admit(key.0[0], days, usize::MAX))
             });
             // Old damage must not stop new usage from being saved.
-            read.or_else(|cause| if let Cause::Damaged = cause { Ok(()) } else { Err(cause) })?;
+            if !matches!(result, Err(Cause::Damaged)) {
+                result?;
+            }
             place.insert(known);
         }
         Ok(self.0.entry(shard).or_default())
@@ -108,7 +118,7 @@ impl Writing {
         }
         known.repeats = 0;
         let days = std::mem::take(&mut known.repeated_days);
-        transaction(file, true, |chunks| {
+        write(file, |chunks| {
             days.into_iter().try_for_each(|day| chunks.merge_rows(shard, day))?;
             chunks.merge_callers(book, shard, Day(0))
         })
@@ -122,7 +132,7 @@ impl Writing {
         day: Day,
     ) -> Result<(), Cause> {
         let shard = (book.id as i64, shard);
-        transaction(file, true, |chunks| {
+        write(file, |chunks| {
             if chunks.has("ledger")? && chunks.delete(shard, &(0..day.0.into()))? > 0 {
                 self.0.remove(&shard);
                 chunks.merge_callers(book, shard, day)?;
