@@ -62,16 +62,24 @@ impl Who {
         if self.anonymous {
             caller = caller.anonymous();
         }
-        caller = self
-            .plan
-            .as_deref()
-            .or(self.no_plan.then_some(""))
-            .into_iter()
-            .fold(caller, Caller::plan);
-        caller = self.billing_day.into_iter().fold(caller, Caller::billing_day);
-        caller = self.start_date.into_iter().fold(caller, Caller::start_date);
-        let own_limit = own_limit.map(|text| allowance(policy, text)).transpose()?;
-        Ok(own_limit.into_iter().fold(caller, Caller::limit))
+        if let Some(plan) = self.chosen_plan() {
+            caller = caller.plan(plan);
+        }
+        if let Some(day) = self.billing_day {
+            caller = caller.billing_day(day);
+        }
+        if let Some(date) = self.start_date {
+            caller = caller.start_date(date);
+        }
+        if let Some(text) = own_limit {
+            caller = caller.limit(allowance(policy, text)?);
+        }
+        Ok(caller)
+    }
+
+    /// The empty name stands for `--no-plan`.
+    pub(crate) fn chosen_plan(&self) -> Option<&str> {
+        if self.no_plan { Some("") } else { self.plan.as_deref() }
     }
 }
 

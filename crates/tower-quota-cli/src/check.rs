@@ -29,9 +29,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
             true => writeln!(text, "{} (blocked)", policy.name)?,
             false => writeln!(text, "{} ({})", policy.name, policy.effective_algorithm())?,
         }
-        describe::policy(policy, &settings)
-            .iter()
-            .try_for_each(|sentence| writeln!(text, "  {sentence}"))?;
+        for sentence in describe::policy(policy, &settings) {
+            writeln!(text, "  {sentence}")?;
+        }
         text.push('\n');
     }
     for exemption in &settings.exemptions {
@@ -47,7 +47,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
         writeln!(text, "{what} is saved in {}.\n", printable(&path.to_string_lossy()))?;
     }
     let warnings = describe::warnings(&settings);
-    warnings.iter().try_for_each(|warning| writeln!(text, "warning: {}", printable(warning)))?;
+    for warning in &warnings {
+        writeln!(text, "warning: {}", printable(warning))?;
+    }
     let policies = if settings.policies.len() == 1 {
         "1 policy".to_owned()
     } else {

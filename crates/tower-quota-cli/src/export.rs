@@ -153,37 +153,33 @@ impl Table {
 
     fn write(mut self, out: &mut impl Write) -> Result<(), Error> {
         if self.is_json {
-            let mut before = "[\n";
-            self.rows.for_each(
-                || false,
-                |_, row| {
-                    out.write_all(std::mem::replace(&mut before, ",\n").as_bytes())?;
-                    Ok(out.write_all(row)?)
-                },
-            )?;
-            out.write_all(if before == "[\n" { b"[\n]\n" } else { b"\n]\n" })?;
+            out.write_all(b"[")?;
+            let mut separator = "";
+            self.rows.for_each(|_, row| {
+                writeln!(out, "{separator}")?;
+                separator = ",";
+                Ok(out.write_all(row)?)
+            })?;
+            out.write_all(b"\n]\n")?;
             return Ok(out.flush()?);
         }
         let mut csv = csv::Writer::from_writer(out);
         let names = self.parts.iter().map(String::as_str).chain(self.columns.iter().copied());
-        csv.write_record(names.map(escape_formula)).map_err(plain)?;
-        self.rows.for_each(
-            || false,
-            |_, row| {
-                let (texts, cells): (Vec<&str>, Vec<&str>) = postcard::from_bytes(row)?;
-                for index in 0..self.parts.len() {
-                    csv.write_field(escape_formula(texts.get(index).unwrap_or(&"")))
-                        .map_err(plain)?;
-                }
-                csv.write_record(cells).map_err(plain)
-            },
-        )?;
+        csv.write_record(names.map(escape_formula)).map_err(unwrap_io)?;
+        self.rows.for_each(|_, row| {
+            let (texts, cells): (Vec<&str>, Vec<&str>) = postcard::from_bytes(row)?;
+            for index in 0..self.parts.len() {
+                csv.write_field(escape_formula(texts.get(index).unwrap_or(&"")))
+                    .map_err(unwrap_io)?;
+            }
+            csv.write_record(cells).map_err(unwrap_io)
+        })?;
         Ok(csv.flush()?)
     }
 }
 
-/// So that a closed pipe can be told.
-fn plain(error: csv::Error) -> Error {
+/// The caller looks for an `io::Error`, since a closed pipe is no failure.
+fn unwrap_io(error: csv::Error) -> Error {
     match error.into_kind() {
         csv::ErrorKind::Io(error) => error.into(),
         other => format!("{other:?}").into(),

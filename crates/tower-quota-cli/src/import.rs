@@ -15,9 +15,8 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
     let live = Live::open(&arguments.file, None)?;
     if live.settings.redis.is_none() {
-        return Ok("Only one server uses a store file, and it imports all by itself.\n"
-            .to_owned()
-            .into());
+        let text = "Only one server uses a store file, and it imports all by itself.\n";
+        return Ok(text.to_owned().into());
     }
     let mut text = String::new();
     for policy in
@@ -26,6 +25,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
         let units = live.runtime.block_on(live.limiter.import_usage(&policy.name))?;
         text += &format!("{}: {} added to the ledger.\n", policy.name, counted(units, "unit"));
     }
-    Ok(if text.is_empty() { "No policy that Redis counts has `meter`.\n".to_owned() } else { text }
-        .into())
+    if text.is_empty() {
+        text += "No policy that Redis counts has `meter`.\n";
+    }
+    Ok(text.into())
 }

@@ -117,8 +117,15 @@ impl<K: SortKey> Sorter<K> {
         Ok(())
     }
 
-    /// Visits each record in order until it `is_done`, as bytes for `postcard::from_bytes`. It can be called again.
+    /// Visits each record in order, as bytes for `postcard::from_bytes`. It can be called again.
     pub(crate) fn for_each(
+        &mut self,
+        visit: impl FnMut(K, &[u8]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.for_each_until(|| false, visit)
+    }
+
+    pub(crate) fn for_each_until(
         &mut self,
         is_done: impl Fn() -> bool,
         mut visit: impl FnMut(K, &[u8]) -> Result<(), Error>,
@@ -211,13 +218,10 @@ mod tests {
         for _ in 0..2 {
             let mut got = Vec::new();
             sorter
-                .for_each(
-                    || false,
-                    |key, bytes| {
-                        got.push((key, postcard::from_bytes::<(u32, &str)>(bytes)?.0));
-                        Ok(())
-                    },
-                )
+                .for_each(|key, bytes| {
+                    got.push((key, postcard::from_bytes::<(u32, &str)>(bytes)?.0));
+                    Ok(())
+                })
                 .unwrap();
             assert_eq!(got, expected);
         }

@@ -28,7 +28,7 @@ fn request(mut fields: Fields<'_>, limiter: &Limiter) -> Result<Request<()>, Fai
     let (method, path, ip) =
         (fields.required("method")?, fields.required("path")?, fields.required("ip")?);
     let mut request = Request::new(());
-    // As in that version, a POST that declares no length may have a body.
+    // In HTTP/2 a POST that declares no length may have a body, so `count_bytes` cannot take it for empty.
     *request.version_mut() = Version::HTTP_2;
     *request.method_mut() =
         described::method(method.text()?.as_bytes()).map_err(|fix| method.wrong(fix))?;

@@ -28,6 +28,7 @@ const MAX_TICKS: u8 = 6;
 struct Idleness(AtomicU8);
 
 impl Idleness {
+    /// A request is being answered. Adding to this overflows, so no tick counts.
     const BUSY: u8 = u8::MAX;
 
     async fn too_long(&self) {
@@ -47,7 +48,8 @@ pub(crate) async fn converse(
     routes: Arc<Routes>,
     mut closing: watch::Receiver<()>,
 ) {
-    let (_, idleness) = (stream.set_nodelay(true), Idleness::default());
+    let _ = stream.set_nodelay(true);
+    let idleness = Idleness::default();
     let service = service_fn(|request| {
         idleness.0.store(Idleness::BUSY, Relaxed);
         routes.respond(request, peer).map(|response| {

@@ -73,7 +73,7 @@ pub(crate) fn renew(mut fields: Fields<'_>, permits: &Permits) -> Result<Vec<u8>
     Ok(answer.to_string().into_bytes())
 }
 
-/// One that names no unit is none.
+/// A cost that names no unit counts as absent.
 fn cost(fields: &mut Fields<'_>) -> Result<Option<Cost>, Failure> {
     let cost = fields.optional("cost").map(|cost| cost.cost()).transpose()?;
     Ok(cost.filter(|cost| *cost != Cost::default()))

@@ -64,7 +64,7 @@ impl Failure {
         response
             .headers_mut()
             .extend(allowed.map(|method| (ALLOW, HeaderValue::from_static(method))));
-        // A stranger must not keep one of the connections.
+        // Connections are limited, so a caller who may not ask must not keep one.
         if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::MISDIRECTED_REQUEST) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }

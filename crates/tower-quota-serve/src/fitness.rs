@@ -1,15 +1,14 @@
-//! Policies that a layer can apply but this service cannot. They fail the start, and any reload.
+//! Policies that a layer can apply but this service cannot. They fail the start, and `Limiter::require`
+//! holds each reload to the same.
 
 use tower_quota::{CountBytes, Key, Missing, Policy, Priority, Settings, Source};
 use tower_quota_wire::REQUESTS;
 
 /// Says why the service would not start with these settings, if it would not.
 pub fn check_settings(settings: &Settings) -> Result<(), String> {
-    match settings
-        .policies
-        .iter()
-        .find(|policy| policy.count_bytes.is_some_and(CountBytes::has_response))
-    {
+    let counts_responses =
+        |policy: &&Policy| policy.count_bytes.is_some_and(CountBytes::has_response);
+    match settings.policies.iter().find(counts_responses) {
         Some(policy) => Err(format!(
             "the policy {:?} counts the bytes of responses, which this service never sees; \
              give it a `unit`, and settle each request with its `cost`",
@@ -19,7 +18,8 @@ pub fn check_settings(settings: &Settings) -> Result<(), String> {
     }
 }
 
-/// Other routers serve `/login.css` from `/login`, so a caller could have a favour by suffix alone on any route.
+/// Other routers serve `/login.css` from `/login`, so a caller could add a suffix to any route, and get an
+/// exemption, a lower price or a higher priority.
 fn for_any_router(settings: &Settings) -> Result<(), String> {
     let exempt = settings.exemptions.iter().flat_map(|exemption| &exemption.paths);
     let favoured = settings.policies.iter().flat_map(|policy| {

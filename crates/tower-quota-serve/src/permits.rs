@@ -15,7 +15,8 @@ const MAX_OPEN: usize = 100_000;
 
 pub(crate) struct Permits {
     pub(crate) timeout: Duration,
-    /// An id is a number and its hash under this key. So an ended permit can be told from a stranger with no record of it.
+    /// An id is a number and its hash under this key. So a permit that has ended can be told from another
+    /// instance's, with no record of it.
     key: RandomState,
     table: Mutex<Table>,
 }
@@ -64,18 +65,16 @@ impl Permits {
     /// Returns its id. If it cannot stay open it is refunded, and the error says why.
     pub(crate) fn open(&self, permit: Permit) -> Result<String, &'static str> {
         let mut table = self.table();
-        let obstacle = match () {
-            () if table.is_draining => "The rate limiter is stopping.",
-            () if table.open.len() >= MAX_OPEN => {
-                "The rate limiter has too many requests in progress."
-            }
-            () => {
-                table.given += 1;
-                let number = table.given;
-                table.open.insert(number, (Held::Admitted(permit), Instant::now() + self.timeout));
-                drop(table);
-                return Ok(self.id(number));
-            }
+        let obstacle = if table.is_draining {
+            "The rate limiter is stopping."
+        } else if table.open.len() >= MAX_OPEN {
+            "The rate limiter has too many requests in progress."
+        } else {
+            table.given += 1;
+            let number = table.given;
+            table.open.insert(number, (Held::Admitted(permit), Instant::now() + self.timeout));
+            drop(table);
+            return Ok(self.id(number));
         };
         drop(table);
         permit.settle(0);

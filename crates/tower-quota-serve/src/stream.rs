@@ -1,4 +1,7 @@
 //! A permit whose response has begun, and whose cost still grows.
+//!
+//! The cost goes through the layer's own response body, around a body that never ends. So it is paid by
+//! the same rules as under a layer.
 
 use std::convert::Infallible;
 use std::pin::Pin;

@@ -45,19 +45,25 @@ impl<'o> Batch<'o> {
         self.text.clear();
         self.lines.clear();
         while self.text.len() < BYTES && self.lines.len() < LINES {
-            let (start, Some(line)) = (self.text.len(), input.next()?) else { break };
-            let place = line
-                .inspect(|line| self.text.extend_from_slice(line))
-                .map(|line| start..start + line.len());
+            let Some(line) = input.next()? else { break };
+            let place = line.map(|line| {
+                let start = self.text.len();
+                self.text.extend_from_slice(line);
+                start..self.text.len()
+            });
             self.lines.push((input.line_number, place));
         }
-        self.first = std::mem::replace(lines_read, *lines_read + self.lines.len() as u64);
+        self.first = *lines_read;
+        *lines_read += self.lines.len() as u64;
         Ok(!self.lines.is_empty())
     }
 
     fn parse(&mut self) {
         let Self { parser, requests, records, skipped, groups, .. } = self;
-        _ = (requests.clear(), records.clear(), skipped.clear(), groups.clear());
+        requests.clear();
+        records.clear();
+        skipped.clear();
+        groups.clear();
         for (number, (line_number, place)) in (self.first..).zip(&self.lines) {
             let mut keep = |request: &Request<'_>| {
                 let &Request { ref entry, logged, start, event, .. } = request;

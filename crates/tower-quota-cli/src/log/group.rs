@@ -29,9 +29,11 @@ pub(super) struct Group {
     pub(super) forwarded_but_ignored: u64,
     pub(super) long_requests: u64,
     pub(super) has_fractions: bool,
-    /// For the status, the duration and each extra: whether a request has it.
-    pub(super) has: Vec<bool>,
-    /// Up to two different ones, if the requests are events.
+    /// Whether any of the requests has it.
+    pub(super) has_status: bool,
+    pub(super) has_duration: bool,
+    pub(super) has_extras: Vec<bool>,
+    /// The hashes of up to two different messages, if the requests are events.
     pub(super) messages: Vec<u64>,
 }
 
@@ -51,15 +53,15 @@ impl Group {
         self.requests += 1;
         if self.first_lines.len() < NAMED_LINES {
             self.first_lines.push(place);
-            self.has.resize(2 + entry.extras.len(), false);
+            self.has_extras.resize(entry.extras.len(), false);
         }
         self.add_reading(request.reading, 1);
         self.forwarded_but_ignored += u64::from(request.ignores_forwarded);
         self.long_requests += u64::from(entry.duration > Some(LONG.0));
         self.has_fractions |= !request.logged.0.is_multiple_of(Micros::SECOND.0);
-        self.has[0] |= entry.status.is_some();
-        self.has[1] |= entry.duration.is_some();
-        for (has, extra) in self.has[2..].iter_mut().zip(&entry.extras) {
+        self.has_status |= entry.status.is_some();
+        self.has_duration |= entry.duration.is_some();
+        for (has, extra) in self.has_extras.iter_mut().zip(&entry.extras) {
             *has |= extra.is_some();
         }
         if let Some(message) = request.event.and_then(|event| event.message) {
@@ -78,8 +80,10 @@ impl Group {
         self.forwarded_but_ignored += other.forwarded_but_ignored;
         self.long_requests += other.long_requests;
         self.has_fractions |= other.has_fractions;
-        self.has.resize(self.has.len().max(other.has.len()), false);
-        for (has, other) in self.has.iter_mut().zip(&other.has) {
+        self.has_status |= other.has_status;
+        self.has_duration |= other.has_duration;
+        self.has_extras.resize(self.has_extras.len().max(other.has_extras.len()), false);
+        for (has, other) in self.has_extras.iter_mut().zip(&other.has_extras) {
             *has |= other;
         }
         for &message in &other.messages {

@@ -92,7 +92,7 @@ impl Input {
             DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(unpacked);
 
         let mut start = Vec::new();
-        let failure = (&mut text).take(64).read_to_end(&mut start).err();
+        (&mut text).take(64).read_to_end(&mut start)?;
         // CloudWatch's commands put the array into an object.
         let opening = start.iter().position(|&byte| byte == b'[').filter(|&bracket| {
             start[..bracket].iter().filter(|byte| !byte.is_ascii_whitespace()).eq(br#"{"events":"#)
@@ -103,7 +103,6 @@ impl Input {
             [b'{', b'\n' | b'\r', ..] => true,
             _ => false,
         };
-        failure.map_or(Ok(()), Err)?;
         let bytes = Box::new(BufReader::with_capacity(BUFFER, io::Cursor::new(start).chain(text)));
         Ok(Self {
             name,

@@ -130,7 +130,7 @@ impl Logs {
             visit(place, Micros(time), postcard::from_bytes::<(u64, Class, Entry<'_>)>(bytes)?.2)
         };
         if self.ties.are_in_order() {
-            return self.requests.for_each(is_done, give);
+            return self.requests.for_each_until(is_done, give);
         }
         let (mut group, mut bytes, mut group_time) = (Vec::new(), Vec::new(), 0);
         let mut give_group = |time, group: &mut Vec<(u64, Range<usize>)>, bytes: &mut Vec<u8>| {
@@ -139,7 +139,7 @@ impl Logs {
             bytes.clear();
             Ok(())
         };
-        self.requests.for_each(is_done, |time, record| {
+        self.requests.for_each_until(is_done, |time, record| {
             if time != group_time {
                 give_group(std::mem::replace(&mut group_time, time), &mut group, &mut bytes)?;
             }

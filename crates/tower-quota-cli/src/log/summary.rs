@@ -165,13 +165,10 @@ impl Summary {
             self.has_doubtful_events |= whole.messages.len() > 1;
             all.merge(&whole);
         }
-        Group {
-            requests: self.requests,
-            forwarded_but_ignored: self.forwarded_but_ignored,
-            long_requests: self.long_requests,
-            has_fractions: self.has_fractions,
-            ..
-        } = all;
+        self.requests = all.requests;
+        self.forwarded_but_ignored = all.forwarded_but_ignored;
+        self.long_requests = all.long_requests;
+        self.has_fractions = all.has_fractions;
         all.readings.sort_by_key(|&(reading, lines)| (Reverse(lines), reading));
         for (reading, lines) in all.readings {
             self.found
@@ -220,15 +217,15 @@ impl Summary {
     }
 
     pub(crate) fn has_status(&self) -> bool {
-        self.each_log_has(|group| group.has[0])
+        self.each_log_has(|group| group.has_status)
     }
 
     pub(crate) fn has_duration(&self) -> bool {
-        self.each_log_has(|group| group.has[1])
+        self.each_log_has(|group| group.has_duration)
     }
 
     pub(crate) fn has_extra(&self, index: usize) -> bool {
-        self.each_log_has(|group| group.has[2 + index])
+        self.each_log_has(|group| group.has_extras[index])
     }
 
     fn each_log_has(&self, has: impl Fn(&Group) -> bool) -> bool {

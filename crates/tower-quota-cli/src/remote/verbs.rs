@@ -73,7 +73,7 @@ fn with_caller(who: &Who, own_limit: Option<&str>, mut body: Value) -> Value {
     body["policy"] = who.policy.clone().into();
     body["values"] = who.values.clone().into();
     body["anonymous"] = who.anonymous.into();
-    body["plan"] = who.plan.as_deref().or(who.no_plan.then_some("")).into();
+    body["plan"] = who.chosen_plan().into();
     body["own_limit"] = own_limit.into();
     body["billing_day"] = who.billing_day.into();
     body["start_date"] = who.start_date.map(|date| date.to_string()).into();

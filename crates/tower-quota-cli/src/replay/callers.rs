@@ -41,7 +41,7 @@ enum Event {
         cost: u64,
         is_refused: bool,
     },
-    /// That of an earlier charge, which waited in a queue.
+    /// An earlier charge has waited in a queue, and is now refused.
     Refusal,
 }
 
@@ -110,7 +110,9 @@ impl Callers {
         // One copy is much cheaper than many small writes to memory that the other thread has read.
         let events = self.waiting.clone();
         self.waiting.clear();
-        drop(self.thread.as_ref().map(|(sender, _)| sender.send(events)));
+        if let Some((sender, _)) = &self.thread {
+            let _ = sender.send(events);
+        }
     }
 
     pub(super) fn count(mut self) -> Result<Vec<Counts>, Error> {
@@ -130,31 +132,31 @@ fn count(events: impl Iterator<Item = Keyed>, policies: &[Policy]) -> Result<Vec
     let mut all: Vec<_> = policies.iter().map(|_| Counts::default()).collect();
     let (mut current, mut caller, mut peak) =
         (None::<(u64, usize)>, Caller::default(), Peak::default());
-    sorted.for_each(
-        || false,
-        |key, bytes| {
-            let (policy, event): (usize, Event) = postcard::from_bytes(bytes)?;
-            if let Some((_, policy)) =
-                current.replace((key, policy)).filter(|before| *before != (key, policy))
-            {
-                all[policy].add(std::mem::take(&mut caller), peak.take());
-            }
-            match event {
-                Event::Charge { place, time, status, duration, cost, is_refused } => {
-                    caller.first = if caller.requests == 0 { place } else { caller.first };
-                    (caller.requests, caller.refused) =
-                        (caller.requests + 1, caller.refused + u64::from(is_refused));
-                    peak.add(
-                        &gauges[policy],
-                        Logged { time: Micros(time), status, duration: Micros(duration), sent: 0 },
-                        cost,
-                    );
+    sorted.for_each(|key, bytes| {
+        let (policy, event): (usize, Event) = postcard::from_bytes(bytes)?;
+        if let Some((last_key, last_policy)) = current
+            && (last_key, last_policy) != (key, policy)
+        {
+            all[last_policy].add(std::mem::take(&mut caller), peak.take());
+        }
+        current = Some((key, policy));
+        match event {
+            Event::Charge { place, time, status, duration, cost, is_refused } => {
+                if caller.requests == 0 {
+                    caller.first = place;
                 }
-                Event::Refusal => caller.refused += 1,
+                caller.requests += 1;
+                caller.refused += u64::from(is_refused);
+                peak.add(
+                    &gauges[policy],
+                    Logged { time: Micros(time), status, duration: Micros(duration), sent: 0 },
+                    cost,
+                );
             }
-            Ok(())
-        },
-    )?;
+            Event::Refusal => caller.refused += 1,
+        }
+        Ok(())
+    })?;
     if let Some((_, policy)) = current {
         all[policy].add(caller, peak.take());
     }
@@ -163,8 +165,8 @@ fn count(events: impl Iterator<Item = Keyed>, policies: &[Policy]) -> Result<Vec
 
 impl Counts {
     fn add(&mut self, caller: Caller, peak: u64) {
-        (self.matched, self.refused) =
-            (self.matched + caller.requests, self.refused + caller.refused);
+        self.matched += caller.requests;
+        self.refused += caller.refused;
         *self.peaks.entry(peak.max(1)).or_default() += 1;
         let word = (caller.first / 64) as usize;
         self.firsts.resize(self.firsts.len().max(word + 1), 0);

@@ -30,8 +30,13 @@ impl LogClock {
             .first_entry()
             .filter(|timer| *timer.key() <= time)
             .map(|timer| timer.remove_entry());
-        self.set(due.as_ref().map_or(time, |(at, _)| *at));
-        due.map(|(_, wakers)| wakers.into_iter().for_each(Waker::wake)).is_some()
+        let Some((at, wakers)) = due else {
+            self.set(time);
+            return false;
+        };
+        self.set(at);
+        wakers.into_iter().for_each(Waker::wake);
+        true
     }
 
     pub(super) fn set(&self, time: Micros) {

@@ -64,12 +64,13 @@ impl Feed {
         let counts = |has: fn(CountBytes) -> bool| {
             settings.policies.iter().any(|policy| policy.count_bytes.is_some_and(has))
         };
-        let mut sizes = Vec::from_iter(
-            counts(CountBytes::has_request).then_some((REQUEST_BYTES, log::Extra::RequestBytes)),
-        );
-        sizes.extend(
-            counts(CountBytes::has_response).then_some((RESPONSE_BYTES, log::Extra::ResponseBytes)),
-        );
+        let mut sizes = Vec::new();
+        if counts(CountBytes::has_request) {
+            sizes.push((REQUEST_BYTES, log::Extra::RequestBytes));
+        }
+        if counts(CountBytes::has_response) {
+            sizes.push((RESPONSE_BYTES, log::Extra::ResponseBytes));
+        }
         for (name, path) in fields {
             let is_size = sizes.iter().any(|(size, _)| size.eq_ignore_ascii_case(name));
             let is_unit = settings.policies.iter().any(|policy| {

@@ -15,26 +15,20 @@ const TOP: f64 = 22.0;
 const HEIGHT: f64 = 150.0;
 
 pub(super) fn page(report: &Report) -> Result<String, fmt::Error> {
+    let warning = |text: &String| format!("<p><strong>Warning:</strong> {}</p>\n", prose(text));
     let mut page = format!(
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<meta name=\"viewport\" content=\"width=device-width\">\n\
          <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
          <title>Rate-limit replay</title>\n<style>\n{}</style>\n<h1>Rate-limit replay</h1>\n{}<p>{}</p>\n{}<p class=\"note\">{}</p>\n",
         include_str!("page.css"),
-        report
-            .warnings
-            .iter()
-            .map(|warning| format!(
-                "<p><strong>Warning:</strong> {}</p>\n",
-                escape_html(&warning.replace('`', ""))
-            ))
-            .collect::<String>(),
+        report.warnings.iter().map(warning).collect::<String>(),
         escape_html(&summary(report)),
         table(&rows(report)),
-        escape_html(&LOWEST_LIMITS.replace('`', "")),
+        prose(LOWEST_LIMITS),
     );
-    [formats(report), remarks(report)].concat().iter().try_for_each(|remark| {
-        writeln!(page, "<p class=\"note\">{}</p>", escape_html(&remark.replace('`', "")))
-    })?;
+    for remark in [formats(report), remarks(report)].concat() {
+        writeln!(page, "<p class=\"note\">{}</p>", prose(&remark))?;
+    }
     if report.requests > 0 {
         let each = span(std::time::Duration::from_secs(report.timeline.width));
         write!(
@@ -43,11 +37,7 @@ pub(super) fn page(report: &Report) -> Result<String, fmt::Error> {
             traffic(report)?
         )?;
     }
-    for (one, figures) in report
-        .policies
-        .iter()
-        .filter_map(|one| Some((one, one.figures.as_ref().filter(|figures| figures.callers > 0)?)))
-    {
+    for (one, figures) in report.simulated().filter(|(_, figures)| figures.callers > 0) {
         let policy = &one.policy;
         let terms = format!(
             "{} for {}",
@@ -75,6 +65,11 @@ pub(super) fn page(report: &Report) -> Result<String, fmt::Error> {
         }
     }
     Ok(page + "</html>\n")
+}
+
+/// A sentence of the terminal's, without its backticks.
+fn prose(text: &str) -> String {
+    escape_html(&text.replace('`', ""))
 }
 
 fn table(rows: &[Vec<String>]) -> String {
@@ -155,9 +150,9 @@ fn traffic(report: &Report) -> Result<String, fmt::Error> {
     );
     let time =
         |bin: usize| date(Micros::from_seconds(timeline.start + timeline.width * bin as u64));
-    [0, most / 2, most]
-        .into_iter()
-        .try_for_each(|level| chart.level(level as f64 / most as f64, level))?;
+    for level in [0, most / 2, most] {
+        chart.level(level as f64 / most as f64, level)?;
+    }
     for (index, &(requests, refused)) in timeline.bins.iter().enumerate() {
         let (across, title) = (
             (index as f64 / bins as f64, (index + 1) as f64 / bins as f64),
@@ -200,9 +195,9 @@ fn peaks(one: &PolicyReport, figures: &Figures) -> Result<String, fmt::Error> {
 
     let mut chart = Chart::new("Callers by their peak rate");
     let powers = || std::iter::successors(Some(1u64), |power| power.checked_mul(10));
-    powers()
-        .take_while(|&level| level <= most)
-        .try_for_each(|level| chart.level(y(level), level))?;
+    for level in powers().take_while(|&level| level <= most) {
+        chart.level(y(level), level)?;
+    }
     for (from, to, callers) in edges
         .windows(2)
         .map(|bin| (bin[0], bin[1], up_to(bin[1]) - up_to(bin[0])))

@@ -6,6 +6,7 @@ mod clock;
 mod feed;
 mod html;
 mod needs;
+mod observed;
 mod peak;
 mod report;
 mod simulation;
@@ -51,14 +52,10 @@ pub(crate) struct Arguments {
 
 pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
     let settings = load::offline(&arguments.file)?;
-    let same_file = |input: &PathBuf| {
-        arguments
-            .html
-            .as_ref()
-            .and_then(|out| out.canonicalize().ok())
-            .is_some_and(|out| input.canonicalize().is_ok_and(|input| input == out))
-    };
-    if arguments.logs.iter().chain([&arguments.file]).any(same_file) {
+    if let Some(Ok(out)) = arguments.html.as_ref().map(|out| out.canonicalize())
+        && let mut inputs = arguments.logs.iter().chain([&arguments.file])
+        && inputs.any(|input| input.canonicalize().is_ok_and(|input| input == out))
+    {
         return Err("--html names one of the input files, which it would overwrite".into());
     }
     let (mut feed, options) = Feed::new(&settings, &arguments.fields)?;
@@ -73,19 +70,21 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
         std::fs::write(out, html::page(&report)?)
             .map_err(|error| format!("cannot write {}: {error}", out.display()))?;
     }
-    Ok(Output::from(if arguments.json {
-        // Whoever pipes the JSON on would not see them otherwise.
-        report.warnings.iter().for_each(|warning| _ = writeln!(io::stderr(), "warning: {warning}"));
-        // JSON may hold these control characters as they are, but a terminal acts on them.
-        let escape = |c: char| {
-            if c.is_control() && c >= '\x7f' {
-                format!("\\u{:04x}", u32::from(c))
-            } else {
-                c.to_string()
-            }
-        };
-        serde_json::to_string_pretty(&report)?.chars().map(escape).collect::<String>() + "\n"
-    } else {
-        terminal::text(&report)?
-    }))
+    if !arguments.json {
+        return Ok(terminal::text(&report)?.into());
+    }
+    // Whoever pipes the JSON on would not see them otherwise.
+    for warning in &report.warnings {
+        let _ = writeln!(io::stderr(), "warning: {warning}");
+    }
+    Ok((escape_controls(&serde_json::to_string_pretty(&report)?) + "\n").into())
+}
+
+/// JSON may hold the control characters from DEL on as they are, but a terminal acts on them.
+fn escape_controls(json: &str) -> String {
+    let escape = |c: char| match c {
+        '\x7f'..='\u{9f}' => format!("\\u{:04x}", u32::from(c)),
+        _ => c.to_string(),
+    };
+    json.chars().map(escape).collect()
 }

@@ -171,7 +171,7 @@ fn lack(policy: &Policy, settings: &Settings, feed: &Feed, logs: &Summary) -> Op
         ]
     });
     let unfed_size = sizes.find(|&(counts, _, field)| counts && !feed.feeds(field, settings));
-    Some(if policy.is_adaptive() {
+    let why = if policy.is_adaptive() {
         "it goes by how the live service responds to its limit, which no log shows".to_owned()
     } else if policy.key == [Key::Manual] {
         "its key comes from a handler".to_owned()
@@ -188,7 +188,10 @@ fn lack(policy: &Policy, settings: &Settings, feed: &Feed, logs: &Summary) -> Op
     } else if policy.key.contains(&Key::Route) && policy.paths.is_empty() {
         "the log has paths but not the router's patterns; give the policy `paths`".to_owned()
     } else if policy.effective_algorithm() == Algorithm::Concurrency {
-        (!logs.has_duration()).then(|| absent("duration", "duration"))?
+        if logs.has_duration() {
+            return None;
+        }
+        absent("duration", "duration")
     } else if let Some((_, body, field)) = unfed_size {
         absent(&format!("size of the {body}"), field)
     } else if unit != "requests"
@@ -197,8 +200,10 @@ fn lack(policy: &Policy, settings: &Settings, feed: &Feed, logs: &Summary) -> Op
         && !feed.feeds(unit, settings)
     {
         absent(unit, unit)
+    } else if !policy.count_statuses.is_empty() && !logs.has_status() {
+        absent("status", "status")
     } else {
-        (!policy.count_statuses.is_empty() && !logs.has_status())
-            .then(|| absent("status", "status"))?
-    })
+        return None;
+    };
+    Some(why)
 }

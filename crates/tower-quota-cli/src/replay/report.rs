@@ -93,16 +93,8 @@ impl Report {
         let mut counts = counts.into_iter();
         let policy = |policy: &Policy| {
             let not_simulated = left_out.remove(&policy.name);
-            let figures = not_simulated.is_none().then(|| counts.next()).flatten().map(
-                |(mut counts, hits): Named| {
-                    let callers = counts.peaks.values().sum();
-                    // No limit would have let a blocked request in.
-                    if policy.limit.is_blocked() {
-                        counts.peaks.clear();
-                    }
-                    Figures::new(counts, hits, callers)
-                },
-            );
+            let own = if not_simulated.is_none() { counts.next() } else { None };
+            let figures = own.map(|(counts, hits)| Figures::new(policy, counts, hits));
             PolicyReport {
                 limit: policy.limit.to_string(),
                 shadow: policy.mode == Mode::Shadow,
@@ -127,6 +119,10 @@ impl Report {
             timeline: tally.timeline,
         }
     }
+
+    pub(super) fn simulated(&self) -> impl Iterator<Item = (&PolicyReport, &Figures)> {
+        self.policies.iter().filter_map(|one| Some((one, one.figures.as_ref()?)))
+    }
 }
 
 impl PolicyReport {
@@ -140,7 +136,12 @@ impl PolicyReport {
 }
 
 impl Figures {
-    fn new(counts: Counts, hardest_hit: Vec<Hit>, callers: u64) -> Self {
+    fn new(policy: &Policy, mut counts: Counts, hardest_hit: Vec<Hit>) -> Self {
+        let callers: u64 = counts.peaks.values().sum();
+        // No limit would have let a blocked request in.
+        if policy.limit.is_blocked() {
+            counts.peaks.clear();
+        }
         let leaving = |per_mille: u64| {
             let mut so_far = 0;
             let enough = |(_, count): &(&u64, &u64)| {

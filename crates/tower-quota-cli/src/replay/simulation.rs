@@ -1,19 +1,17 @@
 //! The real limiter, driven by a log.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Wake, Waker};
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use http::header::CONTENT_LENGTH;
 use http::{Request, Response, StatusCode};
-use tower_quota::store::{
-    Adjust, Answer, BoxFuture, Charge, Counters, End, KeyHash, KeyPart, Micros, Outcome, Receipt,
-    Reply, Rule,
-};
+use tower_quota::store::{Answer, BoxFuture, KeyPart, Micros};
 use tower_quota::{
-    Algorithm, Clock, CountBytes, Key, Limiter, MemoryStore, Mode, Permit, Policy, Settings, Store,
+    Algorithm, Clock, CountBytes, Key, Limiter, MemoryStore, Mode, Permit, Policy, Settings,
 };
 use tower_quota_describe::words;
 
@@ -21,6 +19,7 @@ use super::blocked::Blocked;
 use super::callers::{Callers, Counts};
 use super::clock::{LogClock, lock};
 use super::feed::Feed;
+use super::observed::Observed;
 use super::peak::Logged;
 use super::report::{Hit, Named};
 use super::tally::Tally;
@@ -205,22 +204,23 @@ impl Simulation {
 
     fn run_woken(&mut self) {
         // The set returns early now and then for fairness, and wakes its task to say so.
-        let again = Arc::new(Again::default());
-        let waker = Waker::from(Arc::clone(&again));
-        while matches!(
-            self.running.poll_next_unpin(&mut Context::from_waker(&waker)),
-            Poll::Ready(Some(()))
-        ) || std::mem::take(&mut *lock(&again.0))
-        {}
+        let woken = Arc::new(Woken::default());
+        let waker = Waker::from(Arc::clone(&woken));
+        loop {
+            let polled = self.running.poll_next_unpin(&mut Context::from_waker(&waker));
+            if polled != Poll::Ready(Some(())) && !woken.0.swap(false, Relaxed) {
+                return;
+            }
+        }
     }
 }
 
 #[derive(Default)]
-struct Again(Mutex<bool>);
+struct Woken(AtomicBool);
 
-impl std::task::Wake for Again {
+impl Wake for Woken {
     fn wake(self: Arc<Self>) {
-        *lock(&self.0) = true;
+        self.0.store(true, Relaxed);
     }
 }
 
@@ -253,94 +253,4 @@ fn label(policy: &Policy, key: &[KeyPart<'_>], mask: Option<u64>) -> String {
     let parts: Vec<_> =
         policy.key.iter().filter(|part| **part != Key::Global).zip(key).map(show).collect();
     if parts.is_empty() { "everyone".to_owned() } else { parts.join(", ") }
-}
-
-/// A store or its counters, with every decision shown to the tally.
-struct Observed<T> {
-    inner: T,
-    tally: Arc<Mutex<Tally>>,
-}
-
-impl std::fmt::Debug for Observed<MemoryStore> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.inner.fmt(f)
-    }
-}
-
-impl Store for Observed<MemoryStore> {
-    fn open(&self, rules: &[Rule]) -> Arc<dyn Counters> {
-        Arc::new(Observed { inner: self.inner.open(rules), tally: Arc::clone(&self.tally) })
-    }
-
-    fn is_remote(&self) -> bool {
-        false
-    }
-
-    fn flush(&self) -> Reply<()> {
-        self.inner.flush()
-    }
-
-    fn records(&self) -> Option<Arc<dyn tower_quota_core::Records>> {
-        None
-    }
-}
-
-impl Counters for Observed<Arc<dyn Counters>> {
-    fn admit(&self, charges: &[Charge]) -> Reply<Vec<Outcome>> {
-        let (reply, mut tally) = (self.inner.admit(charges), lock(&self.tally));
-        if !tally.is_unasked {
-            return reply;
-        }
-        let (place, logged) = (tally.requests - 1, tally.current);
-        for (index, charge) in charges.iter().enumerate() {
-            let outcome = if let Answer::Ready(Ok(outcomes)) = &reply {
-                outcomes[index]
-            } else {
-                Outcome::default()
-            };
-            let is_held_up = outcome.awaits_refunds && !tally.shadows[charge.policy];
-            let mut whole = *charge;
-            if tally.counts_sent[charge.policy] {
-                whole.cost = (charge.cost - 1).saturating_add(logged.sent);
-            }
-            tally.callers.charge(
-                &whole,
-                place,
-                logged,
-                outcome.verdict.is_refusal() && !is_held_up,
-            );
-            if is_held_up {
-                tally.held_up.push(*charge);
-            }
-        }
-        if let Answer::Ready(_) = reply {
-            return reply;
-        }
-        let (charges, tally) = (charges.to_vec(), Arc::clone(&self.tally));
-        reply.map(move |reply| {
-            let refused = charges
-                .iter()
-                .zip(reply.iter().flatten())
-                .filter(|(_, outcome)| outcome.verdict.is_refusal());
-            refused.for_each(|(charge, _)| lock(&tally).callers.refuse_later(charge));
-            reply
-        })
-    }
-
-    fn hash(&self, key: &[KeyPart<'_>]) -> KeyHash {
-        lock(&self.tally).note_key(key);
-        self.inner.hash(key)
-    }
-
-    fn end(&self, charge: &Charge, receipt: Receipt, end: End) -> Reply<Outcome> {
-        self.inner.end(charge, receipt, end)
-    }
-
-    fn peek(&self, charge: &Charge) -> Reply<Outcome> {
-        self.inner.peek(charge)
-    }
-
-    fn adjust(&self, charge: &Charge, change: Adjust) -> Reply<()> {
-        self.inner.adjust(charge, change)
-    }
 }

@@ -1,8 +1,10 @@
+//! The report as text. The page takes its sentences and its table from here.
+
 use std::fmt::{self, Write};
 
-use tower_quota::Algorithm;
+use tower_quota::{Algorithm, Mode};
 
-use super::report::{PolicyReport, Report};
+use super::report::{Hit, PolicyReport, Report};
 use crate::log::Found;
 use crate::text::{counted, number, percent, printable, table};
 
@@ -72,9 +74,8 @@ pub(super) fn rows(report: &Report) -> Vec<Vec<String>> {
         "for 99%",
         "for 99.9%",
     ];
-    let rows = report.policies.iter().filter_map(|one| {
-        let figures = one.figures.as_ref()?;
-        Some(vec![
+    let rows = report.simulated().map(|(one, figures)| {
+        vec![
             format!("{}{}", one.policy.name, mode_note(one.policy.mode)),
             one.policy.limit.to_string(),
             number(figures.matched),
@@ -84,7 +85,7 @@ pub(super) fn rows(report: &Report) -> Vec<Vec<String>> {
             number(figures.callers_affected),
             one.with_count(figures.limit_for_99),
             one.with_count(figures.limit_for_99_9),
-        ])
+        ]
     });
     [headings.map(str::to_owned).to_vec()].into_iter().chain(rows).collect()
 }
@@ -99,10 +100,10 @@ pub(super) fn remarks(report: &Report) -> Vec<String> {
         ))
     });
     let faults = report.reasons.iter().filter_map(|(reason, &count)| {
-        let status = if reason == "blocked" {
-            403
-        } else {
-            reason.starts_with("identity-").then_some(400)?
+        let status = match reason.as_str() {
+            "blocked" => 403,
+            reason if reason.starts_with("identity-") => 400,
+            _ => return None,
         };
         Some(format!("Among those refused: {} with {status} {reason}.", number(count)))
     });
@@ -129,12 +130,8 @@ pub(super) fn text(report: &Report) -> Result<String, fmt::Error> {
     if rows.len() > 1 {
         write!(text, "\n{}\n{LOWEST_LIMITS}\n", table(&rows))?;
     }
-    for (one, figures) in report
-        .policies
-        .iter()
-        .filter_map(|one| Some((one, one.figures.as_ref().filter(|figures| figures.refused > 0)?)))
-    {
-        let row = |hit: &super::report::Hit| {
+    for (one, figures) in report.simulated().filter(|(_, figures)| figures.refused > 0) {
+        let row = |hit: &Hit| {
             vec![
                 format!("  {}", printable(&hit.caller)),
                 number(hit.refused),
@@ -155,6 +152,6 @@ pub(super) fn text(report: &Report) -> Result<String, fmt::Error> {
     Ok(text)
 }
 
-fn mode_note(mode: tower_quota::Mode) -> String {
-    if mode == tower_quota::Mode::Enforce { String::new() } else { format!(" ({})", mode.name()) }
+fn mode_note(mode: Mode) -> String {
+    if mode == Mode::Enforce { String::new() } else { format!(" ({})", mode.name()) }
 }

@@ -11,6 +11,7 @@ const BIN_STEPS: [u64; 10] = [5, 3, 4, 5, 3, 4, 3, 2, 4, 7];
 pub(super) struct Timeline {
     pub(super) start: u64,
     pub(super) width: u64,
+    /// The requests in each, and the refused ones among them.
     pub(super) bins: Vec<(u64, u64)>,
     widenings: usize,
 }
@@ -25,11 +26,10 @@ impl Timeline {
             let width = self.width * BIN_STEPS.get(self.widenings).unwrap_or(&2);
             let (start, old) = (self.start - self.start % width, std::mem::take(&mut self.bins));
             for (at, (requests, refused)) in (self.start..).step_by(self.width as usize).zip(old) {
-                self.bins.resize(((at - start) / width) as usize + 1, (0, 0));
-                self.bins
-                    .last_mut()
-                    .into_iter()
-                    .for_each(|bin| *bin = (bin.0 + requests, bin.1 + refused));
+                let index = ((at - start) / width) as usize;
+                self.bins.resize(index + 1, (0, 0));
+                self.bins[index].0 += requests;
+                self.bins[index].1 += refused;
             }
             (self.start, self.width, self.widenings) = (start, width, self.widenings + 1);
         }

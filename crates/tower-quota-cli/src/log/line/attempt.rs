@@ -162,7 +162,9 @@ impl Attempt<'_> {
         let is_whole = mended.len() > line.len() && self.catalog.tree.read(&mended, &mut borrowed);
         *fields =
             borrowed.into_iter().map(|(name, value)| (name, value.into_owned().into())).collect();
-        self.cause = self.cause.or((!is_whole).then_some(BROKEN_JSON));
+        if !is_whole {
+            self.cause.get_or_insert(BROKEN_JSON);
+        }
         is_whole
     }
 
@@ -332,6 +334,7 @@ impl Attempt<'_> {
         true
     }
 
+    /// Keeps the first cause, but any other says more than a lack of time. Returns `false`.
     fn fail(&mut self, cause: Unreadable) -> bool {
         self.cause = self.cause.filter(|&earlier| earlier != NO_TIME).or(Some(cause));
         false

@@ -197,10 +197,9 @@ impl Mapping {
         for (slot, header) in
             [(Slot::Forwarded, Some("x-forwarded-for")), (Slot::ProxyHeader, header)]
         {
-            header
-                .iter()
-                .flat_map(|header| format.header_fields(header))
-                .for_each(|field| add(slot as usize, None, &field, None));
+            for field in header.iter().flat_map(|header| format.header_fields(header)) {
+                add(slot as usize, None, &field, None);
+            }
         }
         for (slot, extra) in (extras..).zip(&options.extras) {
             let fields = match extra {
@@ -216,7 +215,9 @@ impl Mapping {
                 }
                 Extra::ResponseBytes => format.any_of(RESPONSE_BYTES),
             };
-            fields.iter().for_each(|field| add(slot, None, field, None));
+            for field in fields {
+                add(slot, None, &field, None);
+            }
         }
         mapping
     }

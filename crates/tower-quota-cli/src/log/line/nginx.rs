@@ -98,7 +98,9 @@ fn strings(directive: &str) -> Result<String, &'static str> {
                 let rest =
                     std::iter::from_fn(|| chars.next_if(|&c| !c.is_whitespace() && c != ';'));
                 let word: String = [first].into_iter().chain(rest).collect();
-                template += if word.contains('$') { &word } else { "" };
+                if word.contains('$') {
+                    template += &word;
+                }
             }
         }
     }

@@ -49,7 +49,9 @@ impl Attempt<'_> {
             };
             if is_piece {
                 let pieces = self.context.pieces.entry(stream()).or_default();
-                *pieces += if pieces.len() < LONGEST_LINE { inside } else { "" };
+                if pieces.len() < LONGEST_LINE {
+                    pieces.push_str(inside);
+                }
                 return true;
             }
             let pieces = if self.context.pieces.is_empty() {

@@ -1,25 +1,24 @@
+//! `explain`: which policies apply to one request, and why the others do not.
+
+mod responses;
+
 use std::fmt::Write;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use axum::extract::OriginalUri;
-use futures_util::FutureExt;
-use http::header::AUTHORIZATION;
-use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
-use http::{HeaderName, HeaderValue, Method, Request, Response, Uri};
-use tower_quota::store::{Answer, KeyPart};
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, TRANSFER_ENCODING};
+use http::{HeaderName, HeaderValue, Method, Request, Uri};
+use tower_quota::store::KeyPart;
 use tower_quota::{
-    Algorithm, CountBytes, Explanation, Identity, Key, Limiter, ManualClock, Mode, Policy, Refusal,
-    Settings, Skip, Source,
+    Algorithm, CountBytes, Explanation, Identity, Key, ManualClock, Mode, Policy, Settings, Skip,
+    Source,
 };
 use tower_quota_describe::words;
 
-use crate::text::{counted, list, number, pair, printable};
+use crate::text::{list, pair, printable};
 use crate::{Error, Output, load};
-
-/// How many equal requests are tried in search of a refusal.
-const MOST_REQUESTS: u64 = 100_000;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -91,11 +90,15 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
             Err(cause) => writeln!(text, "The token's claims are absent, because {cause}.\n")?,
         }
     }
+    let mut shedding_reason = None;
     for (policy, explanation) in settings.policies.iter().zip(limiter.explain(&request)) {
-        let verdict = explanation.map_or_else(
-            |skip| skipped(policy, &skip),
-            |explanation| applies(policy, &settings, &explanation),
-        );
+        if policy.is_adaptive() && policy.mode == Mode::Enforce && explanation.is_ok() {
+            shedding_reason.get_or_insert_with(|| policy.effective_reason());
+        }
+        let verdict = match explanation {
+            Ok(explanation) => applies(policy, &settings, &explanation),
+            Err(skip) => skipped(policy, &skip),
+        };
         writeln!(text, "{}: {verdict}", policy.name)?;
     }
     for variable in load::secrets(&settings).filter(|variable| std::env::var_os(variable).is_none())
@@ -105,13 +108,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
             "{variable} is not set here, so the request is taken not to have that secret."
         )?;
     }
-    let sheds = |(policy, explanation): (&Policy, Result<_, _>)| {
-        (policy.is_adaptive() && policy.mode == Mode::Enforce && explanation.is_ok())
-            .then(|| policy.effective_reason())
-    };
-    let reason = settings.policies.iter().zip(limiter.explain(&request)).find_map(sheds);
-    text += &responses(&limiter, &request, &clock);
-    if let Some(reason) = reason {
+    text += &responses::describe(&limiter, &request, &clock);
+    if let Some(reason) = shedding_reason {
         writeln!(
             text,
             "\nWhile the service is overloaded it may get 503, with the reason {reason} and a Retry-After of up to 3 s."
@@ -162,7 +160,7 @@ fn request(arguments: &Arguments, settings: &Settings) -> Result<Request<()>, Er
     Ok(request)
 }
 
-fn applies(policy: &Policy, settings: &tower_quota::Settings, explanation: &Explanation) -> String {
+fn applies(policy: &Policy, settings: &Settings, explanation: &Explanation) -> String {
     let value = |(name, part): (&Key, &KeyPart<'_>)| match (name, part) {
         (Key::Ip, KeyPart::Address(address)) => format!("ip {}", words::address(policy, *address)),
         (_, KeyPart::Address(address)) => {
@@ -240,85 +238,4 @@ fn skipped(policy: &Policy, skip: &Skip) -> String {
         _ => "only a handler's own check spends it".to_owned(),
     };
     format!("does not apply: {why}")
-}
-
-/// The first response and the first refusal, if the caller is new and sends without a pause.
-fn responses(limiter: &Limiter, request: &Request<()>, clock: &ManualClock) -> String {
-    // Nothing ends, so slots and queue places stay taken.
-    let (mut text, mut first, mut permits, mut queued) =
-        (String::new(), None, Vec::new(), Vec::new());
-    let refused = |which: String, refusal: Refusal| {
-        let response = refusal.into_http();
-        format!(
-            "\n{which} gets:\n\n{}\n  {}\n",
-            head(&response),
-            printable(&String::from_utf8_lossy(response.body()))
-        )
-    };
-    let policies = limiter.policies();
-    let is_slots = |name: &str| {
-        policies
-            .settings()
-            .find(name)
-            .is_some_and(|policy| policy.effective_algorithm().counts_in_flight())
-    };
-    for sent in 1..=MOST_REQUESTS {
-        match limiter.admit(request) {
-            Answer::Ready(Ok(permit)) if sent == 1 => {
-                first = permit.finish(Response::new(())).now_or_never();
-                text.extend(
-                    first
-                        .as_ref()
-                        .map(|response| format!("\nThe first request gets:\n\n{}", head(response))),
-                );
-            }
-            Answer::Ready(Ok(permit)) => permits.push(permit),
-            Answer::Pending(waiting) => queued.push((sent, waiting)),
-            // The queue for slots is full, but those in it are refused sooner or later too.
-            Answer::Ready(Err(refusal)) if !queued.is_empty() && is_slots(refusal.policy()) => {
-                break;
-            }
-            Answer::Ready(Err(refusal)) => {
-                let which = match (sent, queued.len() as u64) {
-                    (1, _) => "The request".to_owned(),
-                    (_, 0) => format!("Sent at the same moment, request {}", number(sent)),
-                    (_, queued) => format!(
-                        "Sent at the same moment, with {} in a queue, request {}",
-                        counted(queued, "request"),
-                        number(sent)
-                    ),
-                };
-                return text + &refused(which, refusal);
-            }
-        }
-    }
-    clock.advance(Duration::from_secs(367 * 86_400));
-    let timed_out =
-        queued.iter_mut().find_map(|(sent, waiting)| Some((*sent, waiting.now_or_never()?.err()?)));
-    text += &match timed_out {
-        Some((sent, refusal)) => refused(
-            format!(
-                "Sent at the same moment, request {} waits for a slot, and if none comes free in time",
-                number(sent)
-            ),
-            refusal,
-        ),
-        None => format!(
-            "\nNone of {} sent at the same moment is refused.\n",
-            counted(MOST_REQUESTS, "request")
-        ),
-    };
-    drop((queued, first));
-    text
-}
-
-fn head<B>(response: &Response<B>) -> String {
-    let header = |(name, value): (&HeaderName, &HeaderValue)| {
-        format!("  {name}: {}\n", value.to_str().unwrap_or_default())
-    };
-    format!(
-        "  HTTP/1.1 {}\n{}",
-        response.status(),
-        response.headers().iter().map(header).collect::<String>()
-    )
 }
