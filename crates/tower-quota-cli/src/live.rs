@@ -5,14 +5,16 @@ use std::path::Path;
 use std::sync::mpsc;
 use std::thread;
 
+use serde_json::Value;
 use tokio::runtime::Runtime;
-use tower_quota::{Cursor, Limiter, LimiterError, Page, Policy, Settings};
+use tower_quota::{Cursor, Limiter, LimiterError, Order, Page, Policy, Settings, Usage};
+use tower_quota_describe as describe;
 
 use crate::text::list;
-use crate::{Error, load};
+use crate::{Error, load, sentences};
 
-const IN_MEMORY: &str =
-    "counted in each server's memory, which only that server can reach, through its `Limiter`";
+const IN_MEMORY: &str = "counted in each server's memory. To ask a server, give its admin's --url in place of the file \
+    (`export` and `import` take none)";
 
 pub(crate) struct Live {
     pub(crate) limiter: Limiter,
@@ -30,7 +32,7 @@ impl Live {
             .is_some_and(|policy| policy.local);
         if settings.redis.is_none() && settings.file.path().is_none() {
             return Err(format!(
-                "these policies are {IN_MEMORY}; add `store.file` or [store.redis], or give its admin's --url in place of the file"
+                "these policies are {IN_MEMORY}, or add `store.file` or [store.redis]"
             )
             .into());
         }
@@ -88,10 +90,34 @@ impl Live {
         })
     }
 
-    /// If not, its orders are in Redis all the same.
-    pub(crate) fn sees_spending(&self, policy: &Policy) -> bool {
+    /// Whether the policy's spending is in a store that this process can read. Its orders always are.
+    fn sees_spending(&self, policy: &Policy) -> bool {
         let has_file = self.limiter.policies().settings().file.path().is_some();
         !policy.is_adaptive() && (has_file || !policy.local)
+    }
+
+    /// Takes out of `usage` what only a server's memory could say.
+    pub(crate) fn hide_unread(&self, usage: &mut Usage) {
+        if self.is_hidden(usage) {
+            (usage.standing, usage.refusals) = (None, None);
+        }
+    }
+
+    pub(crate) fn is_hidden(&self, usage: &Usage) -> bool {
+        self.settings.find(&usage.policy).is_some_and(|policy| !self.sees_spending(policy))
+    }
+
+    pub(crate) fn usage_json(&self, usage: &Usage) -> Value {
+        let mut json = describe::usage_json(usage);
+        if self.is_hidden(usage) {
+            json["seen"] = Value::Null;
+        }
+        json
+    }
+
+    pub(crate) fn order_line(&self, order: &Order) -> String {
+        let terms = describe::order(order, self.settings.find(&order.policy));
+        sentences::order_line(&order.policy, &order.caller.to_string(), &terms)
     }
 
     pub(crate) fn require_spending_visible(&self, policy: &Policy) -> Result<(), Error> {

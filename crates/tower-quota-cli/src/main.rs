@@ -14,6 +14,7 @@ mod load;
 mod log;
 mod remote;
 mod replay;
+mod sentences;
 mod serve;
 mod sorter;
 mod support;

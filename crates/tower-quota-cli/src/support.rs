@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tower_quota::{Caller, Limiter, Order, Policy};
+use tower_quota::{Caller, Limiter, Policy};
 use tower_quota_core::parse_duration;
 use tower_quota_describe as describe;
 
 use crate::caller::{Arguments, Who, allowance, plan_options};
 use crate::live::Live;
-use crate::text::printable;
+use crate::sentences::{self, NEVER_SEEN, NO_ORDERS, SERVERS_FOLLOW, STANDING_IN_MEMORY};
 use crate::{Error, Output, switches};
 
 #[derive(clap::Args)]
@@ -73,7 +73,7 @@ pub(crate) struct Reach {
 
 #[derive(clap::Args)]
 pub(crate) struct Note {
-    /// Why it is given, which `list` shows
+    /// Why it is given, in up to 500 characters, which `list` shows
     #[arg(long = "note", value_name = "TEXT", default_value = "", hide_default_value = true)]
     pub(crate) text: String,
 }
@@ -190,10 +190,9 @@ fn act(
     let live = Live::open(&who.file, Some(&who.policy))?;
     let policy = live.policy(&who.policy)?;
     let caller = who.caller(&live, policy, own_limit)?;
-    let is_hidden = match live.require_spending_visible(policy) {
-        Err(error) if *needs != Needs::Nothing => return Err(error),
-        seen => seen.is_err(),
-    };
+    if *needs != Needs::Nothing {
+        live.require_spending_visible(policy)?;
+    }
     let done = live.runtime.block_on(action(&live.limiter, policy, caller.clone()))?;
     let usage = live.runtime.block_on(live.limiter.usage(&who.policy, caller));
     let mut usage = usage.map_err(|error| {
@@ -210,50 +209,35 @@ fn act(
         )
         .into());
     }
-    if is_hidden {
-        (usage.standing, usage.refusals) = (None, None);
-    }
+    live.hide_unread(&mut usage);
     if who.json {
-        let mut json = describe::usage_json(&usage);
-        json["seen"] = (!is_hidden).then_some(usage.is_seen).into();
-        return Ok(format!("{json:#}\n").into());
+        return Ok(format!("{:#}\n", live.usage_json(&usage)).into());
     }
+    let is_hidden = live.is_hidden(&usage);
     let standing = match is_hidden {
-        true => "Its standing is in each server's memory.\n".to_owned(),
+        true => STANDING_IN_MEMORY.to_owned(),
         false => describe::usage(policy, &usage, &plan_options(policy)),
     };
     // After a reset, the store has nothing on a caller whom it knew.
     let doubt = match usage.is_seen || is_hidden || *needs == Needs::Spending {
         true => "",
-        false => "The store has never seen this caller, or not lately. Check how it is spelt.\n",
+        false => NEVER_SEEN,
     };
     Ok(Output::from(match done {
         "" => standing + doubt,
-        done => format!("{done} Running servers follow within a second.\n{standing}{doubt}"),
+        done => format!("{done} {SERVERS_FOLLOW}\n{standing}{doubt}"),
     }))
 }
 
 pub(crate) fn list(arguments: &List) -> Result<Output, Error> {
     let live = Live::open(&arguments.file, arguments.policy.as_deref())?;
     let mut orders = live.runtime.block_on(live.limiter.orders())?;
-    orders.retain(|order| {
-        order.policy == Order::EVERYWHERE
-            || arguments.policy.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&order.policy))
-    });
-    Ok(Output::from(match () {
-        () if arguments.json => format!(
-            "{:#}\n",
-            orders.iter().map(describe::order_json).collect::<serde_json::Value>()
-        ),
-        () if orders.is_empty() => "No grant, override or ban is in force.\n".to_owned(),
-        () => orders.iter().map(order_line).collect(),
+    orders.retain(|order| sentences::is_listed(&order.policy, arguments.policy.as_deref()));
+    Ok(Output::from(if arguments.json {
+        format!("{:#}\n", orders.iter().map(describe::order_json).collect::<serde_json::Value>())
+    } else if orders.is_empty() {
+        NO_ORDERS.to_owned()
+    } else {
+        orders.iter().map(|order| live.order_line(order)).collect()
     }))
-}
-
-pub(crate) fn order_line(order: &Order) -> String {
-    let line = match &*order.policy {
-        Order::EVERYWHERE => describe::order(order),
-        policy => format!("{policy}: {}: {}", order.caller, describe::order(order)),
-    };
-    printable(&line) + "\n"
 }

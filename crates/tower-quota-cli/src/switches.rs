@@ -4,16 +4,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use serde_json::json;
-use tower_quota::Mode;
+use tower_quota::{Mode, Order};
 use tower_quota_core::parse_duration;
 
 use crate::caller::Who;
 use crate::live::Live;
-use crate::support::{Note, order_line};
+use crate::sentences::{self, SERVERS_FOLLOW};
+use crate::support::Note;
 use crate::{Error, Output};
-
-const FOLLOW: &str = "Running servers follow within a second.";
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -42,21 +40,24 @@ pub(crate) fn mode(
         let done = match mode {
             Some(mode) => {
                 limiter.noted(&note.text).set_mode(policy, *mode, *span).await?;
-                format!("Switched. {FOLLOW}\n")
+                format!("Switched. {SERVERS_FOLLOW}\n")
             }
             None if !lift => String::new(),
-            None if limiter.lift_mode(policy).await? => format!("The switch is lifted. {FOLLOW}\n"),
+            None if limiter.lift_mode(policy).await? => {
+                format!("The switch is lifted. {SERVERS_FOLLOW}\n")
+            }
             None => "This policy had no switch.\n".to_owned(),
         };
         let now = match settings.find(policy) {
+            // A switch can outlive its policy.
             None if *lift => String::new(),
-            _ => format!("The mode is {}.\n", limiter.mode(policy).await?.name()),
+            _ => sentences::mode(limiter.mode(policy).await?.name()),
         };
         Ok((done + &now).into())
     })
 }
 
-/// The value stands where `who` has the policy.
+/// With `--everywhere`, the argument in the place of the policy is the value to ban.
 pub(crate) fn ban_everywhere(
     who: &Who,
     span: Option<Duration>,
@@ -64,30 +65,16 @@ pub(crate) fn ban_everywhere(
 ) -> Result<Output, Error> {
     let Live { limiter, runtime, .. } = &Live::open(&who.file, None)?;
     runtime.block_on(limiter.noted(&note.text).ban_everywhere(&who.policy, span))?;
-    Ok(match who.json {
-        true => format!("{:#}\n", json!({ "banned": true })),
-        false => format!("Banned everywhere. {FOLLOW}\n"),
-    }
-    .into())
+    Ok(sentences::banned_everywhere(who.json).into())
 }
 
 pub(crate) fn unban_everywhere(who: &Who) -> Result<Output, Error> {
-    let Live { limiter, runtime, .. } = &Live::open(&who.file, None)?;
-    let had_one = runtime.block_on(limiter.unban_everywhere(&who.policy))?;
-    // An address may be in a banned range as well. A range has no standing to show.
-    let standings = runtime.block_on(limiter.why(&[&who.policy])).unwrap_or_default();
+    let live = Live::open(&who.file, None)?;
+    let was_lifted = live.runtime.block_on(live.limiter.unban_everywhere(&who.policy))?;
+    // This fails for a range, which has no standing to show.
+    let standings = live.runtime.block_on(live.limiter.why(&[&who.policy])).unwrap_or_default();
     let orders = standings.first().into_iter().flat_map(|usage| &usage.orders);
-    let left: Vec<_> =
-        orders.filter(|order| order.policy == tower_quota::Order::EVERYWHERE).collect();
-    if who.json {
-        return Ok(
-            format!("{:#}\n", json!({ "lifted": had_one, "banned": !left.is_empty() })).into()
-        );
-    }
-    let mut text = match had_one {
-        true => format!("The ban is lifted. {FOLLOW}\n"),
-        false => "Exactly this had no ban everywhere.\n".to_owned(),
-    };
-    text.extend(left.into_iter().map(|order| format!("Still in force: {}", order_line(order))));
-    Ok(text.into())
+    let left = orders.filter(|order| order.policy == Order::EVERYWHERE);
+    let left: Vec<_> = left.map(|order| live.order_line(order)).collect();
+    Ok(sentences::unbanned_everywhere(who.json, was_lifted, &left).into())
 }

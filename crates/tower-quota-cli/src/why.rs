@@ -6,8 +6,7 @@ use tower_quota::Usage;
 use tower_quota_describe as describe;
 
 use crate::live::Live;
-use crate::support::order_line;
-use crate::text::printable;
+use crate::sentences::{self, Finding, STANDING_IN_MEMORY};
 use crate::{Error, Output};
 
 #[derive(clap::Args)]
@@ -25,52 +24,31 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
     let live = Live::open(&arguments.file, None)?;
     let mut all = live.runtime.block_on(live.limiter.why(&arguments.values))?;
-    let is_hidden = |usage: &Usage| {
-        live.settings.find(&usage.policy).is_some_and(|policy| !live.sees_spending(policy))
-    };
-    for usage in all.iter_mut().filter(|usage| is_hidden(usage)) {
-        (usage.standing, usage.refusals) = (None, None);
+    for usage in &mut all {
+        live.hide_unread(usage);
     }
     if arguments.json {
-        let json = |usage: &Usage| {
-            let mut json = describe::usage_json(usage);
-            json["seen"] = (!is_hidden(usage)).then_some(usage.is_seen).into();
-            json
-        };
-        return Ok(format!("{:#}\n", all.iter().map(json).collect::<serde_json::Value>()).into());
+        let json: serde_json::Value = all.iter().map(|usage| live.usage_json(usage)).collect();
+        return Ok(format!("{json:#}\n").into());
     }
-    let mut text = match all.iter().any(|usage| usage.is_refused) {
-        true => String::new(),
-        false if all.is_empty() => {
-            "These values give a key under no policy, or are a fingerprint that none has seen.\n"
-                .to_owned()
-        }
-        false if all.iter().any(|usage| usage.allowance.is_none()) => {
-            "Whether this caller is refused depends on its plan.\n\n".to_owned()
-        }
-        false if all.iter().any(is_hidden) => {
-            "No policy that can be read from here refuses this caller now.\n\n".to_owned()
-        }
-        false => "No policy refuses this caller now.\n\n".to_owned(),
-    };
-    for usage in &all {
-        let orders = || {
-            usage
-                .orders
-                .iter()
-                .map(|order| format!("In force: {}", order_line(order)))
-                .collect::<String>()
-        };
-        let lines = match live.settings.find(&usage.policy) {
-            Some(_) if is_hidden(usage) => {
-                format!("Its standing is in each server's memory.\n{}", orders())
-            }
+    let findings: Vec<_> = all.iter().map(|usage| finding(&live, usage)).collect();
+    Ok(sentences::why(&findings).into())
+}
+
+fn finding(live: &Live, usage: &Usage) -> Finding {
+    let is_hidden = live.is_hidden(usage);
+    let orders: String =
+        usage.orders.iter().map(|order| format!("In force: {}", live.order_line(order))).collect();
+    Finding {
+        policy: usage.policy.clone(),
+        caller: usage.caller.to_string(),
+        is_refused: usage.is_refused,
+        is_plan_known: usage.allowance.is_some(),
+        is_hidden,
+        lines: match live.settings.find(&usage.policy) {
+            Some(_) if is_hidden => format!("{STANDING_IN_MEMORY}{orders}"),
             Some(policy) => describe::usage(policy, usage, "give plan=NAME"),
-            None => orders(),
-        };
-        let verdict = if usage.is_refused { " refuses" } else { ":" };
-        text += &(printable(&format!("{}{verdict} {}", usage.policy, usage.caller)) + "\n");
-        text.extend(lines.lines().map(|line| format!("  {line}\n")));
+            None => orders,
+        },
     }
-    Ok(text.into())
 }

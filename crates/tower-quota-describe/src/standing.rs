@@ -90,7 +90,9 @@ pub fn usage(policy: &Policy, usage: &Usage, plan_hint: &str) -> String {
             span(next)
         ));
     }
-    lines.extend(usage.orders.iter().map(|order| format!("In force: {}.", self::order(order))));
+    lines.extend(
+        usage.orders.iter().map(|order| format!("In force: {}.", self::order(order, Some(policy)))),
+    );
     lines.iter().map(|line| printable(line) + "\n").collect()
 }
 
@@ -170,11 +172,17 @@ fn granted(usage: &Usage) -> u64 {
         .sum()
 }
 
-/// Such as "a ban, until it is lifted (given 2026-01-15T09:30:00Z)".
-pub fn order(order: &Order) -> String {
+/// Such as "a ban, until it is lifted (given 2026-01-15T09:30:00Z)". With its `policy`, bytes are given as such.
+pub fn order(order: &Order, policy: Option<&Policy>) -> String {
     let terms = match order.kind {
-        OrderKind::Grant(amount) => format!("a grant of {}", number(amount)),
-        OrderKind::Override(allowance) => format!("an override to {allowance}"),
+        OrderKind::Grant(amount) => {
+            let amount = policy.map_or(number(amount), |policy| words::quantity(policy, amount));
+            format!("a grant of {amount}")
+        }
+        OrderKind::Override(to) => {
+            let to = policy.map_or(to.to_string(), |policy| words::short_limit(policy, to));
+            format!("an override to {to}")
+        }
         OrderKind::Mode(mode) => format!("a switch to {}", mode.name()),
         _ if order.policy == Order::EVERYWHERE => format!("a ban everywhere of {}", order.caller),
         _ => "a ban".to_owned(),

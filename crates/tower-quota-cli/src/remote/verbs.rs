@@ -7,6 +7,7 @@ use tower_quota::Order;
 
 use super::client::Client;
 use crate::caller::{Arguments, Who};
+use crate::sentences::{self, Finding, NEVER_SEEN, NO_ORDERS};
 use crate::support::{Ban, Grant, List, Override, Unban};
 use crate::text::{number, table};
 use crate::{Command, Error, switches, top, why};
@@ -39,12 +40,8 @@ pub(super) fn run(command: &Command, client: &Client) -> Result<String, Error> {
                 return act("ban", caller, terms);
             }
             terms["value"] = caller.who.policy.clone().into();
-            let done = client.post("ban-everywhere", &terms)?;
-            Ok(if caller.who.json {
-                format!("{:#}", json!({ "banned": true }))
-            } else {
-                text(&done["message"]).to_owned()
-            })
+            client.post("ban-everywhere", &terms)?;
+            Ok(sentences::banned_everywhere(caller.who.json))
         }
         Command::Unban(Unban { caller, reach }) if reach.everywhere => {
             unban_everywhere(client, &caller.who)
@@ -87,12 +84,13 @@ fn status(client: &Client, Arguments { who, limit }: &Arguments) -> Result<Strin
             "the policy has not recorded this caller's plan; give --plan NAME, or --no-plan".into(),
         );
     }
-    let unseen = "The store has never seen this caller, or not lately. Check how it is spelt.";
-    Ok(match who.json {
-        true => format!("{standing:#}"),
-        false if standing["seen"] == true => text(&standing["text"]).to_owned(),
-        false => format!("{}{unseen}", text(&standing["text"])),
-    })
+    Ok(if who.json { format!("{standing:#}") } else { with_doubt(&standing) })
+}
+
+/// The standing in words, and a warning if the caller may be misspelt.
+fn with_doubt(standing: &Value) -> String {
+    let doubt = if standing["seen"] == true { "" } else { NEVER_SEEN };
+    format!("{}{doubt}", text(&standing["text"]))
 }
 
 fn act(
@@ -107,10 +105,11 @@ fn act(
     if standing.is_null() {
         return Err(format!("{message} But its standing cannot be read.").into());
     }
-    Ok(if who.json {
-        format!("{standing:#}")
-    } else {
-        format!("{message}\n{}", text(&standing["text"]))
+    Ok(match endpoint {
+        _ if who.json => format!("{standing:#}"),
+        // After these, the store may have nothing on a caller whom it knew.
+        "reset" | "unblock" => format!("{message}\n{}", text(&standing["text"])),
+        _ => format!("{message}\n{}", with_doubt(standing)),
     })
 }
 
@@ -119,38 +118,25 @@ fn why(client: &Client, arguments: &why::Arguments) -> Result<String, Error> {
     if arguments.json {
         return Ok(format!("{:#}", answer["standings"]));
     }
-    let standings = rows(&answer["standings"]);
-    let mut lines = match standings.iter().any(|standing| standing["refused"] == true) {
-        true => String::new(),
-        false if standings.is_empty() => {
-            "These values give a key under no policy, or are a fingerprint that none has seen."
-                .to_owned()
-        }
-        false => "No policy refuses this caller now.\n\n".to_owned(),
+    let finding = |standing: &Value| Finding {
+        policy: text(&standing["policy"]).to_owned(),
+        caller: text(&standing["label"]).to_owned(),
+        is_refused: standing["refused"] == true,
+        is_plan_known: !standing["limit"].is_null(),
+        is_hidden: false,
+        lines: text(&standing["text"]).to_owned(),
     };
-    for standing in standings {
-        let verdict = if standing["refused"] == true { " refuses" } else { ":" };
-        lines += &format!("{}{verdict} {}\n", text(&standing["policy"]), text(&standing["label"]));
-        lines.extend(text(&standing["text"]).lines().map(|line| format!("  {line}\n")));
-    }
-    Ok(lines)
+    Ok(sentences::why(&rows(&answer["standings"]).iter().map(finding).collect::<Vec<_>>()))
 }
 
 fn unban_everywhere(client: &Client, who: &Who) -> Result<String, Error> {
     let done = client.post("unban-everywhere", &json!({ "value": who.policy }))?;
-    // An address may be in a banned range as well. A range has no standing to show.
+    // This fails for a range, which has no standing to show.
     let answer = client.post("why", &json!({ "values": [who.policy] })).unwrap_or_default();
     let orders = rows(&answer["standings"][0]["orders"]).iter();
-    let left: Vec<_> = orders.filter(|order| order["policy"] == Order::EVERYWHERE).collect();
-    if who.json {
-        return Ok(format!(
-            "{:#}",
-            json!({ "lifted": done["changed"], "banned": !left.is_empty() })
-        ));
-    }
-    let left: String =
-        left.iter().map(|order| format!("Still in force: {}", order_line(order))).collect();
-    Ok(format!("{}\n{left}", text(&done["message"])))
+    let left: Vec<_> =
+        orders.filter(|order| order["policy"] == Order::EVERYWHERE).map(order_line).collect();
+    Ok(sentences::unbanned_everywhere(who.json, done["changed"] == true, &left))
 }
 
 /// The row of one policy in an answer that has a row for each.
@@ -172,7 +158,7 @@ fn mode(client: &Client, arguments: &switches::Arguments) -> Result<String, Erro
     };
     let done = done.map(|done| format!("{}\n", text(&done["message"]))).unwrap_or_default();
     match row_of(&client.get("policies")?, "name", policy) {
-        Ok(row) => Ok(format!("{done}The mode is {}.", text(&row["mode"]))),
+        Ok(row) => Ok(done + &sentences::mode(text(&row["mode"]))),
         // A switch can outlive its policy.
         Err(_) if *lift => Ok(done),
         Err(error) => Err(error),
@@ -188,23 +174,17 @@ fn list(client: &Client, arguments: &List) -> Result<String, Error> {
     }
     if let Some(policy) = &arguments.policy {
         row_of(&client.get("policies")?, "name", policy)?;
-        orders.retain(|order| {
-            order["policy"] == Order::EVERYWHERE
-                || text(&order["policy"]).eq_ignore_ascii_case(policy)
-        });
+        orders.retain(|order| sentences::is_listed(text(&order["policy"]), Some(policy)));
     }
     Ok(match arguments.json {
         true => format!("{:#}", Value::from(orders)),
-        false if orders.is_empty() => "No grant, override or ban is in force.".to_owned(),
+        false if orders.is_empty() => NO_ORDERS.to_owned(),
         false => orders.iter().map(order_line).collect(),
     })
 }
 
 fn order_line(order: &Value) -> String {
-    match text(&order["policy"]) {
-        Order::EVERYWHERE => format!("{}\n", text(&order["text"])),
-        policy => format!("{policy}: {}: {}\n", text(&order["label"]), text(&order["text"])),
-    }
+    sentences::order_line(text(&order["policy"]), text(&order["label"]), text(&order["text"]))
 }
 
 fn top(client: &Client, arguments: &top::Arguments) -> Result<String, Error> {

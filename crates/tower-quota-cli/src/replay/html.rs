@@ -225,6 +225,10 @@ fn peaks(one: &PolicyReport, figures: &Figures) -> Result<String, fmt::Error> {
         LEFT + WIDTH * x(limit),
         TOP + HEIGHT
     )?;
-    chart.label(x(limit), TOP - 6.0, &format!("limit {}", one.policy.limit))?;
+    chart.label(
+        x(limit),
+        TOP - 6.0,
+        &format!("limit {}", words::short_limit(&one.policy, one.policy.limit)),
+    )?;
     Ok(chart.0 + "</svg>\n")
 }

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 use tower_quota::store::Micros;
-use tower_quota::{Limit, Mode, Policy, Settings};
+use tower_quota::{Mode, Policy, Settings};
+use tower_quota_describe::words;
 
 use super::callers::Counts;
 use super::tally::Tally;
@@ -128,10 +129,8 @@ impl Report {
 impl PolicyReport {
     /// The policy's limit with another count.
     pub(super) fn with_count(&self, count: Option<u64>) -> String {
-        count
-            .and_then(|count| self.policy.limit.with_count(count).ok())
-            .as_ref()
-            .map_or("-".to_owned(), Limit::to_string)
+        let limit = count.and_then(|count| self.policy.limit.with_count(count).ok());
+        limit.map_or("-".to_owned(), |limit| words::short_limit(&self.policy, limit))
     }
 }
 

@@ -410,10 +410,13 @@ fn without_a_store_in_reach_they_say_why_and_create_no_file() {
     let policy = one("limit = '1/s'; label = 'ip'");
     let down = format!("store.redis.url = 'redis://127.0.0.1:{}'\n{policy}", free_port());
     let folder = Folder::new(&policy)
+        .with("local.toml", format!("{down}\nlocal = true"))
         .with("down.toml", down)
         .with("file.toml", format!("store.file = 'quota.db'\n{policy}"));
     for (line, cause) in [
         ("status p.toml p 192.0.2.1", "each server's memory"),
+        ("status p.toml p 192.0.2.1", "--url"),
+        ("status local.toml p 192.0.2.1", "--url"),
         ("reset down.toml p 192.0.2.1", "Redis is unavailable"),
         ("ban down.toml p 192.0.2.1", "Redis is unavailable"),
         ("export down.toml p", "Redis is unavailable"),
@@ -426,7 +429,7 @@ fn without_a_store_in_reach_they_say_why_and_create_no_file() {
         let ran = folder.run(line);
         assert!(ran.code == 1 && ran.err.contains(cause), "{line}: {}", ran.err);
     }
-    assert_eq!(std::fs::read_dir(folder.0.path()).unwrap().count(), 3);
+    assert_eq!(std::fs::read_dir(folder.0.path()).unwrap().count(), 4);
 }
 
 #[tokio::test]
@@ -504,6 +507,9 @@ async fn orders_under_count_bytes_take_bytes() {
             "10 bytes left of 10 bytes of uploads per day",
         ),
         ("status p.toml p 192.0.2.3 --limit 2GiB/day", "2 GiB left"),
+        ("grant p.toml p 192.0.2.4 --amount 100MB", "a grant of 100 MB,"),
+        ("list p.toml", "a grant of 100 MB,"),
+        ("list p.toml", "an override to 10 bytes/day,"),
     ] {
         let out = server.run(line).await;
         assert!(out.contains(words), "{line}: {out}");

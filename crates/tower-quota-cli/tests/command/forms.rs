@@ -99,6 +99,9 @@ fn replay_finds_the_sizes_in_the_log() {
     let responses = under("response", "-", &combined(&lines));
     assert!(responses["refused"] == 2 && responses["limit_for_99"] == 2048, "{responses}");
     assert_eq!(under("request", "-", &combined(&lines))["simulated"], false);
+    let folder = Folder::new(&file(&format!("{limit}; count_bytes = 'response'")));
+    let table = folder.run_on("replay p.toml", combined(&lines).as_bytes()).out;
+    assert!(table.contains(" 1 kB/hour ") && table.contains(" 2 KiB/hour"), "{table}");
 
     let caddy: String =
         lines.iter().map(|line| line.caddy(r#","bytes_read":300,"size":1,"own":600"#)).collect();

@@ -24,7 +24,11 @@ struct Server {
 
 impl Server {
     fn start() -> Self {
-        let (runtime, limiter) = (Runtime::new().unwrap(), Limiter::new(POLICIES.parse().unwrap()));
+        Self::with(POLICIES)
+    }
+
+    fn with(policies: &str) -> Self {
+        let (runtime, limiter) = (Runtime::new().unwrap(), Limiter::new(policies.parse().unwrap()));
         let admin = Admin::builder(&limiter).token(TOKEN).show(["tenant"]).build().unwrap();
         let address = runtime.block_on(serve(Router::new().nest_service("/admin", admin.clone())));
         Self { runtime, limiter, admin, address }
@@ -81,6 +85,16 @@ fn a_listed_caller_can_be_pasted() {
     let listed = server.run("list");
     let caller = listed.split(": ").nth(1).unwrap();
     assert!(server.run(&format!("unban rate {caller}")).starts_with("The ban is lifted."));
+}
+
+#[test]
+fn it_has_the_same_doubts_as_with_a_file_and_takes_as_long_a_note() {
+    let server =
+        Server::with(&format!("identity.plan = 'extension'\n{POLICIES}\nplans.pro = '9/hour'"));
+    let out = server.run("why tenant=acme");
+    assert!(out.starts_with("Whether this caller is refused depends on its plan."), "{out}");
+    let out = server.run(&format!("ban rate amce --no-plan --note {}", "a".repeat(500)));
+    assert!(out.contains("never seen this caller"), "{out}");
 }
 
 #[test]
