@@ -99,7 +99,7 @@ function standingCard(standing, usage) {
         button("Override", () => override(standing)),
         button("Reset", () => resetSpending(standing)),
         !standing.banned && button("Ban", () => ban(standing), "risky"),
-        (standing.retry_after !== null || Boolean(offences)) && button("Unblock", () => unblock(standing)),
+        (standing.has_block !== false || Boolean(offences)) && button("Unblock", () => unblock(standing)),
       ),
   );
   return withAttributes(card, { "aria-label": policy });

@@ -47,7 +47,7 @@ function selectField(label, name, options) {
   return el("label", label, withAttributes(el("select", ...nodes), { name }));
 }
 
-const noteField = () => inputField("Note for the next person (optional)", { name: "note", maxlength: 200 });
+const noteField = () => inputField("Note for the next person (optional)", { name: "note", maxlength: 500 });
 
 const durationField = () =>
   selectField("For", "for", [

@@ -24,7 +24,7 @@
  * @typedef {{policy: string, caller: Caller, values: string[], scope: Scope, mode: Mode, limit: string | null,
  *   limit_from: string | null, granted: number, used: number | null, remaining: number | null,
  *   reset: number | null, retry_after: number | null, banned: boolean, seen: boolean, orders: Order[],
- *   offences: number | null,
+ *   offences: number | null, has_block: boolean | null,
  *   refused: boolean, text: string}} Standing
  * @typedef {{scope: Scope, rows: {days: {day: string, used: number}[]}[], warnings: string[]}} Usage
  * @typedef {{policy: string, values: string[]}} Target

@@ -23,16 +23,27 @@
 //!
 //! # Who gets in
 //!
-//! It cannot be built without a [token](Builder::token) or the app's own [check](Builder::check), and either can
-//! give a read-only role. A request from another origin is refused, and so is one whose `Host` is not an
-//! IP address, `localhost` or [named](Builder::host). No GET changes anything. Each change is logged at `INFO`,
-//! with the target `tower_quota::admin`.
+//! Whoever may write can ban anyone and switch any policy off.
+//!
+//! | Risk | Guard |
+//! |---|---|
+//! | Left open | It cannot be built without a [token](Builder::token) or the app's own [check](Builder::check), and either can give a read-only role. Only the page's static files need neither |
+//! | A request from another site | The API refuses another `Sec-Fetch-Site` or `Origin`. No GET changes anything, and a POST has to be JSON |
+//! | DNS rebinding | `Host` has to be an IP address, `localhost` or [named](Builder::host) |
+//! | A caller named `<script>` | Values stay text, under a Content Security Policy with no inline script and no other origin |
+//! | An unexplained change | Each is logged at `INFO` with its author and peer, under the target `tower_quota::admin` |
+//!
+//! Wrong tokens are not rate-limited, so make the token [random](random_token). The page keeps it in the tab's
+//! session storage until you sign out. Scripts of the same origin can read that, so in production give the page a
+//! host or a listener of its own.
 //!
 //! # What it shows of a caller
 //!
 //! Addresses, routes, methods, the parts that a policy's `label` names and the identities given to
-//! [`Builder::show`] appear as they are. They are kept only in this process's memory. Any other value is a
-//! fingerprint, which can be searched for and banned like a value.
+//! [`Builder::show`] appear as they are. They are kept only in this process's memory, and neither stored nor
+//! logged, but for an order's labelled parts and the address or range of a ban everywhere. Any other value is a
+//! fingerprint, which can be searched for and banned like a value. So a reader can test a guess at a value against
+//! its fingerprint. A search sends its value in a POST's body, never in a URL.
 //!
 //! # Whose figures
 //!
@@ -47,7 +58,7 @@
 //! |---|---|
 //! | A request's body | 16 KiB, within 10 seconds |
 //! | Values that name a caller | 16, of 1,024 bytes each |
-//! | A note | 200 characters |
+//! | A note | 500 characters |
 //! | A page of orders | 500 |
 //! | A page of usage | A 64th of the policy's callers, over 366 days |
 //! | Top callers | 20 in each list |

@@ -3,7 +3,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
 
-use tower_quota::{Key, Label, Policy};
+use tower_quota::Label;
+use tower_quota::internal::{Fingerprint, is_same_name};
 
 use crate::lock;
 
@@ -30,11 +31,11 @@ impl Names {
 
     pub(crate) fn shows(&self, name: &str) -> bool {
         let name = if is_manual(name) { "manual" } else { name };
-        self.shown.iter().any(|shown| is_same(shown, name))
+        self.shown.iter().any(|shown| is_same_name(shown, name))
     }
 
     /// Keeps the values in `given` that may be shown, for the fingerprints that `label` has of them.
-    pub(crate) fn remember(&self, label: &Label, given: &[String]) {
+    pub(crate) fn remember(&self, label: &Label, given: &Label) {
         let remembered = &mut *lock(&self.remembered);
         for (name, text) in label.parts() {
             if let (Some(print), Some(value)) = (fingerprint(text), self.shown_value(name, given))
@@ -49,8 +50,9 @@ impl Names {
         }
     }
 
-    /// The caller for display, with a value from `given` or from memory in place of each fingerprint that may go.
-    pub(crate) fn display(&self, label: &Label, given: &[String]) -> Label {
+    /// The caller for display, with a value from `given` or from memory in place of each fingerprint whose value
+    /// may be shown.
+    pub(crate) fn display(&self, label: &Label, given: &Label) -> Label {
         let remembered = lock(&self.remembered);
         let part = |(name, text): (&str, &str)| {
             let value = fingerprint(text).filter(|_| self.shows(name)).and_then(|print| {
@@ -61,67 +63,45 @@ impl Names {
         label.parts().map(part).collect()
     }
 
-    fn shown_value<'a>(&self, name: &str, given: &'a [String]) -> Option<&'a str> {
-        value_of(name, given).filter(|value| self.shows(name) && fingerprint(value).is_none())
+    fn shown_value<'a>(&self, name: &str, given: &'a Label) -> Option<&'a str> {
+        given.get(name).filter(|value| self.shows(name) && fingerprint(value).is_none())
     }
+}
+
+/// The values that a request has named a caller by, each with its name.
+pub(crate) fn given(pairs: &[String]) -> Label {
+    let pairs = pairs.iter().filter_map(|pair| pair.split_once('='));
+    pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+}
+
+/// The same where bare values stand for the parts of `caller` that are not named, in order.
+pub(crate) fn given_in_order(caller: &Label, values: &[String]) -> Label {
+    // A handler's own keys often look like `user=bob`, and `ip=` names a caller who had no identity.
+    let is_name = |name: &str| {
+        caller.get(name).is_some() || is_same_name(name, "ip") && caller.get("manual").is_none()
+    };
+    let (mut pairs, bare): (Vec<_>, Vec<_>) = values
+        .iter()
+        .cloned()
+        .partition(|value| value.split_once('=').is_some_and(|(name, _)| is_name(name)));
+    let named = given(&pairs);
+    let unnamed = caller.parts().filter(|(name, _)| named.get(name).is_none());
+    pairs.extend(unnamed.zip(bare).map(|((name, _), value)| format!("{name}={value}")));
+    given(&pairs)
 }
 
 /// What names the caller of `label` in a request. A value that was `given` is better than its fingerprint,
 /// which may need a lookup.
-pub(crate) fn values(label: &Label, given: &[String]) -> Vec<String> {
-    let pair = |(name, text)| format!("{name}={}", value_of(name, given).unwrap_or(text));
+pub(crate) fn values(label: &Label, given: &Label) -> Vec<String> {
+    let pair = |(name, text)| format!("{name}={}", given.get(name).unwrap_or(text));
     label.parts().map(pair).collect()
 }
 
-/// `given` with a name for each bare value, which are in the order of the policy's key.
-pub(crate) fn named(policy: &Policy, given: &[String]) -> Vec<String> {
-    let names: Vec<_> = match policy.key == [Key::Manual] {
-        true => (1..=given.len())
-            .map(|part| if part == 1 { "manual".to_owned() } else { format!("manual-{part}") })
-            .collect(),
-        false => policy
-            .key
-            .iter()
-            .filter(|part| **part != Key::Global)
-            .map(|part| part.name().to_owned())
-            .collect(),
-    };
-    let is_named = |value: &&String| {
-        let is_known = |name| {
-            names.iter().any(|own| is_same(own, name))
-                || policy.key != [Key::Manual] && is_same(name, "ip")
-        };
-        value.split_once('=').is_some_and(|(name, _)| is_known(name))
-    };
-    let unnamed = names.iter().filter(|name| value_of(name, given).is_none());
-    let paired = unnamed
-        .zip(given.iter().filter(|value| !is_named(value)))
-        .map(|(name, value)| format!("{name}={value}"));
-    given.iter().filter(is_named).cloned().chain(paired).collect()
-}
-
-fn value_of<'a>(name: &str, given: &'a [String]) -> Option<&'a str> {
-    let mut pairs = given.iter().filter_map(|pair| pair.split_once('='));
-    pairs.find(|(other, _)| is_same(other, name)).map(|(_, value)| value)
-}
-
-/// The first 16 digits of the fingerprint that `text` ends in, which stand for the one part.
-pub(crate) fn fingerprint(text: &str) -> Option<u64> {
-    let (_, digits) = text.rsplit_once('#')?;
-    let is_hex = digits.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
-    if !is_hex || !matches!(digits.len(), 16 | 32 | 48) {
-        return None;
-    }
-    u64::from_str_radix(&digits[..16], 16).ok()
+fn fingerprint(text: &str) -> Option<u64> {
+    Fingerprint::ending(text).map(Fingerprint::part)
 }
 
 /// `manual`, `manual-2` and so on.
 pub(crate) fn is_manual(name: &str) -> bool {
     name == "manual" || name.strip_prefix("manual-").is_some_and(|rest| rest.parse::<u8>().is_ok())
-}
-
-/// As in a policy file, letter case makes no difference, and nor does `-` for `_`.
-pub(crate) fn is_same(one: &str, other: &str) -> bool {
-    let canonical = |byte: u8| if byte == b'-' { b'_' } else { byte.to_ascii_lowercase() };
-    one.bytes().map(canonical).eq(other.bytes().map(canonical))
 }

@@ -157,13 +157,13 @@ impl Admin {
             (Endpoint::Change(_), _) if !access.may_write => {
                 return Err(Failure::new(StatusCode::FORBIDDEN, "this role may only read"));
             }
-            (Endpoint::Change(change), _) => {
+            (Endpoint::Change(action), _) => {
                 let peer = request.extensions.get().map(|&ConnectInfo::<SocketAddr>(peer)| peer);
                 let (admin, body) = (self.clone(), read(request, body).await?);
                 let author = Author { name: access.name, peer };
                 // In a task of its own, a change is logged even if its client hangs up.
                 let task =
-                    tokio::spawn(async move { admin.0.api.change(change, &body, &author).await });
+                    tokio::spawn(async move { admin.0.api.change(action, &body, &author).await });
                 let ended =
                     |_| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "the change was cut short");
                 task.await.map_err(ended)??

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use tower_quota::Day;
+use tower_quota::{Day, Label};
 use tower_quota_core::parse_duration;
 
 use crate::failure::Failure;
+use crate::names::given_in_order;
 
 const MAX_VALUES: usize = 16;
 const MAX_VALUE_BYTES: usize = 1024;
-const MAX_NOTE_CHARS: usize = 200;
 
 /// Each field is taken out as it is read, so that what is left at the [end](Self::end) is unknown.
 pub(super) struct Fields(Map<String, Value>);
@@ -68,12 +68,7 @@ impl Fields {
     }
 
     pub(super) fn note(&mut self) -> Result<Option<String>, Failure> {
-        match self.optional::<String>("note")? {
-            Some(note) if note.chars().count() > MAX_NOTE_CHARS => {
-                Err(wrong("note")("it has over 200 characters"))
-            }
-            note => Ok(note.filter(|note| !note.is_empty())),
-        }
+        Ok(self.optional::<String>("note")?.filter(|note| !note.is_empty()))
     }
 
     pub(super) fn value(&mut self) -> Result<String, Failure> {
@@ -126,7 +121,7 @@ pub(super) fn wrong<E: Display>(name: &str) -> impl Fn(E) -> Failure {
 
 impl Who {
     /// The values, each with its name. An address in place of an identity is not that identity's value.
-    pub(super) fn named(&self, policy: &tower_quota::Policy) -> Vec<String> {
-        if self.anonymous { Vec::new() } else { crate::names::named(policy, &self.values) }
+    pub(super) fn given(&self, caller: &Label) -> Label {
+        if self.anonymous { Label::default() } else { given_in_order(caller, &self.values) }
     }
 }

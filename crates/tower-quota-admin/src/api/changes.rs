@@ -9,9 +9,19 @@ use tower_quota::{Allowance, LimiterError, Mode};
 use super::body::{Fields, wrong};
 use super::{Api, find};
 use crate::failure::Failure;
+use crate::names;
+
+/// A row of [`CHANGES`].
+#[derive(Clone, Copy)]
+pub(crate) struct Action {
+    change: Change,
+    name: &'static str,
+    done: &'static str,
+    needless: &'static str,
+}
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Change {
+enum Change {
     Caller(CallerChange),
     BanEverywhere,
     UnbanEverywhere,
@@ -21,7 +31,7 @@ pub(crate) enum Change {
 
 /// To one caller under one policy.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum CallerChange {
+enum CallerChange {
     Ban,
     Unban,
     Grant,
@@ -71,11 +81,14 @@ struct Attempt {
     standing: Option<Value>,
 }
 
-impl Change {
+impl Action {
     pub(super) fn named(name: &str) -> Option<Self> {
-        CHANGES.iter().find(|row| row.1 == name).map(|row| row.0)
+        let (change, name, done, needless) = CHANGES.into_iter().find(|row| row.1 == name)?;
+        Some(Self { change, name, done, needless })
     }
+}
 
+impl Change {
     fn takes_span(self) -> bool {
         use CallerChange::{Ban, Override};
         matches!(self, Self::Caller(Ban | Override) | Self::BanEverywhere | Self::Mode)
@@ -89,7 +102,7 @@ impl Change {
 impl Api {
     pub(crate) async fn change(
         &self,
-        change: Change,
+        Action { change, name, done, needless }: Action,
         body: &[u8],
         author: &Author,
     ) -> Result<Value, Failure> {
@@ -105,9 +118,7 @@ impl Api {
             Change::Mode | Change::LiftMode => self.switch(change, fields, &mut entry).await?,
             _ => self.change_everywhere(change, fields, &mut entry).await?,
         };
-        let (_, action, done, needless) =
-            CHANGES.into_iter().find(|row| row.0 == change).unwrap_or(CHANGES[0]);
-        entry.log(action, author, &has_changed);
+        entry.log(name, author, &has_changed);
         let changed = has_changed?;
         Ok(
             json!({ "changed": changed, "message": if changed { done } else { needless }, "standing": standing }),
@@ -149,11 +160,14 @@ impl Api {
             CallerChange::Unblock => limiter.unblock(name, own).await,
             CallerChange::Reset => limiter.reset(name, own).await.map(|()| true),
         };
-        let (label, given) = (limiter.label(name, &caller)?, who.named(policy));
+        let label = limiter.label(name, &caller)?;
+        let given = who.given(&label);
         self.names.remember(&label, &given);
         (entry.policy, entry.caller) = (Some(policy.name.clone()), Some(label.to_string()));
-        let usage = limiter.usage(name, caller).await.ok();
-        let standing = usage.map(|usage| self.standing(Some(policy), &usage, &given));
+        let standing = match limiter.usage(name, caller).await {
+            Ok(usage) => Some(self.standing(Some(policy), &usage, &given).await),
+            Err(_) => None,
+        };
         Ok(Attempt { has_changed, standing })
     }
 
@@ -187,7 +201,7 @@ impl Api {
         let given = [fields.value()?];
         fields.end()?;
         if let Ok(label) = self.limiter.label_everywhere(&given[0]) {
-            self.names.remember(&label, &given);
+            self.names.remember(&label, &names::given(&given));
             entry.caller = Some(label.to_string());
         }
         let noted = self.limiter.noted(entry.note.as_deref().unwrap_or_default());

@@ -1,4 +1,6 @@
 //! The JSON API. `openapi.json` describes it, and a test holds the two together.
+//!
+//! It uses only the limiter's public methods, so an app can do whatever the admin does.
 
 mod body;
 mod changes;
@@ -11,8 +13,8 @@ use std::time::SystemTime;
 use http::StatusCode;
 use tower_quota::{Limiter, Policy, Settings};
 
+use self::changes::Action;
 pub(crate) use self::changes::Author;
-use self::changes::Change;
 use self::questions::Question;
 use self::views::View;
 use crate::failure::Failure;
@@ -32,7 +34,7 @@ pub(crate) enum Endpoint {
     View(View),
     /// It changes nothing, and is a POST only so that no caller's value is in a URL.
     Question(Question),
-    Change(Change),
+    Change(Action),
 }
 
 impl Endpoint {
@@ -47,7 +49,7 @@ impl Endpoint {
             "why" => Self::Question(Question::Why),
             "status" => Self::Question(Question::Status),
             "usage" => Self::Question(Question::Usage),
-            _ => Self::Change(Change::named(name)?),
+            _ => Self::Change(Action::named(name)?),
         })
     }
 }

@@ -4,13 +4,16 @@ use std::net::IpAddr;
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
-use tower_quota::{Caller, DailyUsage, Day, Key, LimiterError, Policy, Settings, TimeZone, Usage};
+use tower_quota::internal::is_same_name;
+use tower_quota::{
+    Caller, DailyUsage, Day, Key, Label, LimiterError, Policy, Settings, TimeZone, Usage,
+};
 use tower_quota_describe as describe;
 
 use super::body::{Fields, Who, missing, wrong};
 use super::{Api, find};
 use crate::failure::Failure;
-use crate::names::{is_manual, is_same, values};
+use crate::names::{self, is_manual, values};
 
 const USUAL_DAYS: u32 = 30;
 const MAX_DAYS: u32 = 366;
@@ -34,7 +37,7 @@ impl Api {
                 let policy = find(policies.settings(), &who.policy)?;
                 let usage =
                     self.limiter.usage(&policy.name, self.caller(policy, &who).await?).await?;
-                Ok(self.standing(Some(policy), &usage, &who.named(policy)))
+                Ok(self.standing(Some(policy), &usage, &who.given(&usage.caller)).await)
             }
         }
     }
@@ -62,20 +65,18 @@ impl Api {
             }
             caller = caller.start_date(date);
         }
-        let own_limit = who.own_limit.as_ref().map(|text| policy.read_allowance(text));
-        Ok(own_limit
-            .transpose()
-            .map_err(wrong("own_limit"))?
-            .into_iter()
-            .fold(caller, Caller::limit))
+        if let Some(text) = &who.own_limit {
+            caller = caller.limit(policy.read_allowance(text).map_err(wrong("own_limit"))?);
+        }
+        Ok(caller)
     }
 
     /// `given` are the values that the request named the caller by. A ban everywhere has no policy.
-    pub(super) fn standing(
+    pub(super) async fn standing(
         &self,
         policy: Option<&Policy>,
         usage: &Usage,
-        given: &[String],
+        given: &Label,
     ) -> Value {
         let mut json = describe::usage_json(usage);
         let shown = self.names.display(&usage.caller, given);
@@ -84,13 +85,39 @@ impl Api {
         json["label"] = shown.to_string().into();
         json["scope"] = policy.map_or(self.scope_of_store(), |policy| self.scope_of(policy)).into();
         json["orders"] = usage.orders.iter().map(|order| self.order(order)).collect();
-        let in_force = |order| format!("In force: {}.\n", describe::order(order));
+        json["has_block"] = match policy {
+            Some(policy) => self.has_block(policy, usage, given).await.ok().into(),
+            None => false.into(),
+        };
+        let in_force = |order| format!("In force: {}.\n", describe::order(order, None));
         json["text"] = match policy {
             Some(policy) => describe::usage(policy, usage, "give its plan"),
             None => usage.orders.iter().map(in_force).collect(),
         }
         .into();
         json
+    }
+
+    /// Whether `block_for` is what makes the caller wait, and not its spending.
+    async fn has_block(
+        &self,
+        policy: &Policy,
+        usage: &Usage,
+        given: &Label,
+    ) -> Result<bool, LimiterError> {
+        let has_to_wait = |usage: &Usage| {
+            usage.standing.as_ref().is_some_and(|standing| standing.retry_after.is_some())
+        };
+        if policy.block_for.is_none() || !has_to_wait(usage) {
+            return Ok(false);
+        }
+        let values = values(&usage.caller, given);
+        let mut caller = self.limiter.find_caller(&policy.name, &values).await?;
+        if let Some(allowance) = usage.allowance {
+            caller = caller.limit(allowance);
+        }
+        // Only a block refuses a request that costs nothing.
+        Ok(has_to_wait(&self.limiter.usage(&policy.name, caller.cost(0)).await?))
     }
 
     async fn why(&self, settings: &Settings, mut fields: Fields) -> Result<Value, Failure> {
@@ -119,7 +146,8 @@ impl Api {
                 .iter()
                 .any(|(other, _)| other.policy == usage.policy && other.caller == usage.caller);
             if !is_repeat {
-                standings.push(self.standing(settings.find(&usage.policy), usage, values));
+                let (policy, given) = (settings.find(&usage.policy), names::given(values));
+                standings.push(self.standing(policy, usage, &given).await);
             }
         }
         Ok(json!({ "standings": standings }))
@@ -147,7 +175,7 @@ impl Api {
                 (page.rows, page.next, page.warnings)
             }
         };
-        let given = given.unwrap_or_default();
+        let given = names::given(&given.unwrap_or_default());
         let row = |usage: &DailyUsage| {
             let days = usage
                 .days
@@ -198,7 +226,7 @@ fn guesses(settings: &Settings, given: Vec<String>) -> Result<Vec<Vec<String>>, 
             Key::Route => value.starts_with('/'),
             _ => true,
         };
-        if may_fit && !names.iter().any(|name| is_same(name, part.name())) {
+        if may_fit && !names.iter().any(|name| is_same_name(name, part.name())) {
             names.push(part.name());
             guesses.push([&named[..], &[format!("{}={value}", part.name())]].concat());
         }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::{Value, json};
-use tower_quota::{Key, LimiterError, Mode, Order, OrderKind, Policy, Settings};
+use tower_quota::{Key, Label, LimiterError, Mode, Order, OrderKind, Policy, Settings};
 use tower_quota_describe as describe;
 
 use super::body::wrong;
@@ -72,7 +72,7 @@ impl Api {
         let key = policy.key.iter().filter(|part| **part != Key::Global).map(Key::name);
         json!({
             "name": policy.name,
-            "limit": if policy.is_adaptive() { "adaptive".to_owned() } else { policy.effective_limit().to_string() },
+            "limit": if policy.is_adaptive() { "adaptive".to_owned() } else { describe::words::short_limit(policy, policy.effective_limit()) },
             "key": key.collect::<Value>(),
             "mode": mode.name(),
             "file_mode": policy.mode.name(),
@@ -138,7 +138,7 @@ impl Api {
 
     fn callers(&self, settings: &Settings) -> Value {
         let row = |Ranked { caller, count, share }| {
-            let shown = self.names.display(&caller.label, &[]);
+            let shown = self.names.display(&caller.label, &Label::default());
             json!({ "caller": describe::caller_json(&shown), "values": caller.values, "label": shown.to_string(), "count": count, "share": share })
         };
         self.statistics.read(|current| {
@@ -167,7 +167,7 @@ impl Api {
             json!({
                 "time": time(refused.time),
                 "policy": policy,
-                "caller": refused.caller.as_ref().map(|caller| describe::caller_json(&self.names.display(&caller.label, &[]))),
+                "caller": refused.caller.as_ref().map(|caller| describe::caller_json(&self.names.display(&caller.label, &Label::default()))),
                 "values": refused.caller.as_ref().map(|caller| &caller.values),
                 "reason": refused.reason,
                 "status": refused.status.as_u16(),
@@ -195,11 +195,12 @@ impl Api {
 
     pub(super) fn order(&self, order: &Order) -> Value {
         let mut shown = order.clone();
-        shown.caller = self.names.display(&order.caller, &[]);
+        shown.caller = self.names.display(&order.caller, &Label::default());
         let mut json = describe::order_json(&shown);
-        json["values"] = values(&order.caller, &[]).into();
+        json["values"] = values(&order.caller, &Label::default()).into();
         json["label"] = shown.caller.to_string().into();
-        json["text"] = describe::order(&shown).into();
+        let policies = self.limiter.policies();
+        json["text"] = describe::order(&shown, policies.settings().find(&order.policy)).into();
         json
     }
 }

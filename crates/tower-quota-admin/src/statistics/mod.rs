@@ -1,7 +1,11 @@
 //! What this instance has decided lately, in bounded memory.
 //!
-//! A request only adds to a counter, and now and then gives a sample. It never reads the time for that: a
-//! thread closes the chart's points and ages the lists.
+//! Each policy's [`Tally`] is an `Observer` of the limiter. A request only adds to its thread's counter, and reads
+//! no clock: a thread of the admin's closes the chart's points and ages the lists.
+//!
+//! The lists of callers come from a sample, whose rate halves after each 512 samples in a second and recovers when
+//! traffic falls. Only for a sample is the key read from the request again and given a name. Each list is a
+//! Space-Saving table for this minute, and one for the last.
 
 mod tally;
 mod top;

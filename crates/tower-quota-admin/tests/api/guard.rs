@@ -182,7 +182,7 @@ async fn a_body_that_is_wrong_changes_nothing() {
     );
     for (body, expected) in [
         (ban("note", "a".repeat(17_000).into()), 413),
-        (ban("note", "a".repeat(201).into()), 400),
+        (ban("note", "a".repeat(501).into()), 400),
         (ban("fro", "1h".into()), 400),
         (ban("for", "soon".into()), 400),
         (ban("for", "0s".into()), 400),

@@ -39,3 +39,33 @@ async fn a_standing_shows_offences_and_a_spent_lifetime_and_a_grant_takes_a_star
     let request = app.request("POST", "/admin/api/grant").bearer_auth(TOKEN);
     assert_eq!(status(request.json(&grant)).await, 400);
 }
+
+#[tokio::test]
+async fn a_block_is_told_from_a_limit_that_is_only_spent() {
+    let app = App::start(
+        r#"
+        identity.tenant = "extension"
+
+        [[policy]]
+        name = "p"
+        key = "manual"
+        limit = "1/hour"
+        block_for = "2h"
+        plans.long = "1/366d"
+        "#,
+    )
+    .await;
+    for (name, plan) in [("acme", ""), ("globex", "long")] {
+        let who = json!({ "policy": "p", "values": [name], "plan": plan });
+        for has_block in [false, true] {
+            drop(app.limiter.check("p", Caller::from(name).plan(plan)).await);
+            let standing = app.post("status", who.clone()).await;
+            assert!(
+                standing["refused"] == true && standing["has_block"] == has_block,
+                "{standing}"
+            );
+        }
+        let standing = &app.post("unblock", who).await["standing"];
+        assert!(standing["refused"] == true && standing["has_block"] == false, "{standing}");
+    }
+}

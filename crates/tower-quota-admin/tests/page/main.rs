@@ -24,6 +24,8 @@ async fn a_limited_customer_is_found_and_helped() {
     page.fill("#query", "acme\n").await;
     page.see(STANDING, "Refused for").await;
     page.see(STANDING, "Limit 5/h").await;
+    let card = format!("document.querySelector('{STANDING}').textContent");
+    assert_eq!(page.evaluate(&format!("{card}.includes('Unblock')")).await, false);
 
     page.press(STANDING, "Grant").await;
     page.fill("[name=amount]", "100").await;

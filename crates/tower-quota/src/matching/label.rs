@@ -122,18 +122,19 @@ impl fmt::Display for Label {
 }
 
 /// A fingerprint as it is read back from the end of a part's text.
-#[derive(Clone, Copy)]
-pub(crate) struct Fingerprint<'a>(&'a str);
+#[derive(Clone, Copy, Debug)]
+pub struct Fingerprint<'a>(&'a str);
 
 impl<'a> Fingerprint<'a> {
-    pub(crate) fn ending(text: &'a str) -> Option<Self> {
+    /// The one that `text` ends in.
+    pub fn ending(text: &'a str) -> Option<Self> {
         let (_, digits) = text.rsplit_once('#')?;
         let is_hex = digits.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
         (is_hex && matches!(digits.len(), 16 | 32 | 48)).then_some(Self(digits))
     }
 
     /// That of the one part.
-    pub(crate) fn part(self) -> u64 {
+    pub fn part(self) -> u64 {
         self.word(0)
     }
 

@@ -1,7 +1,8 @@
 //! Keywords and names, in which letter case is free and `_` and `-` are alike.
 
+/// Whether they differ only in letter case, or in `_` for `-`.
 #[inline]
-pub(crate) fn same(a: &str, b: &str) -> bool {
+pub fn same(a: &str, b: &str) -> bool {
     a == b || a.len() == b.len() && a.bytes().zip(b.bytes()).all(|(a, b)| fold(a) == fold(b))
 }
 
