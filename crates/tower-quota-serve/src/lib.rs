@@ -13,8 +13,32 @@
 //! # }
 //! ```
 //!
-//! [`OPENAPI`] describes the endpoints and their limits. Callers are trusted to say who a request is from, so
-//! any address but loopback needs a [token](Builder::token).
+//! [`OPENAPI`] describes the endpoints. They are bare hyper around
+//! [`Limiter::admit`](tower_quota::Limiter::admit) and [`check_all`](tower_quota::Limiter::check_all).
+//!
+//! # Who gets in
+//!
+//! Callers are trusted to say who a request is from, so whoever can reach the service can spend any caller's
+//! quota. Any address but loopback needs a [token](Builder::token), and with no token `Host` has to be an IP
+//! address or `localhost`. `/v1` takes only JSON and answers no preflight, so a web page cannot use it. It speaks
+//! plain HTTP, so keep it on a private network.
+//!
+//! # Permits
+//!
+//! Only the instance that gave a permit knows it, and another answers 404, so each app talks to one instance. A
+//! permit that is neither settled nor renewed [in time](Builder::permit_timeout) ends as a hang-up: its charges
+//! stay and its slots are freed.
+//!
+//! # Limits
+//!
+//! | What | At most | Beyond that |
+//! |---|---|---|
+//! | A head | 64 KiB and 100 lines | 431 |
+//! | A connection that is idle, or slow with a head or an answer | 30 to 35 s | The connection closes |
+//! | A body | 128 KiB and 10 s | 413, 408 |
+//! | Entries in an object or a list | 256 | 400 |
+//! | Connections | 10,000, if `ulimit -n` allows | 503 |
+//! | Open permits | 100,000 | A refusal with 503 |
 
 #![forbid(unsafe_code)]
 
