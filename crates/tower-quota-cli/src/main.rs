@@ -8,6 +8,7 @@ mod diff;
 mod docs;
 mod explain;
 mod export;
+mod help;
 mod import;
 mod live;
 mod load;
@@ -45,45 +46,59 @@ impl From<String> for Output {
 
 /// Shows what a tower-quota policy file will do before it ships, and looks after its callers.
 #[derive(Parser)]
-#[command(name = "tower-quota", version)]
+#[command(name = "tower-quota", version, after_long_help = help::COMMAND)]
 enum Command {
     /// Validate a policy file, describe each policy, and warn of likely mistakes
+    #[command(after_long_help = help::CHECK)]
     Check(check::Arguments),
     /// Show which policies apply to a request, and what its caller would see
     Explain(explain::Arguments),
     /// Run access logs through the policies, on the logs' own time
+    #[command(after_long_help = help::replay())]
     Replay(replay::Arguments),
     /// Write the page that tells clients about the limits
     Docs(docs::Arguments),
     /// Show what changes for clients between two files; exit 1 if any could break
+    #[command(after_long_help = help::DIFF)]
     Diff(diff::Arguments),
     /// Print the JSON Schema of the policy file, for editors
     Schema,
     /// Decide requests over HTTP, for apps in any language and for proxies
+    #[command(after_long_help = help::SERVE)]
     Serve(serve::Arguments),
     /// Show where one caller stands under every policy, the refusing ones first
+    #[command(after_long_help = help::WHY)]
     Why(why::Arguments),
     /// Show what one caller has used and has left
+    #[command(after_long_help = help::STATUS)]
     Status(caller::Arguments),
     /// Forget one caller's spending and lift its block; its usage in the ledger stays
+    #[command(after_long_help = help::CALLER)]
     Reset(caller::Arguments),
     /// Lift one caller's block, and keep its spending
+    #[command(after_long_help = help::UNBLOCK)]
     Unblock(caller::Arguments),
     /// Give one caller extra units, for this period only
+    #[command(after_long_help = help::CALLER)]
     Grant(support::Grant),
     /// Give one caller a limit that beats every other
+    #[command(after_long_help = help::CALLER)]
     Override(support::Override),
     /// Refuse one caller with 403, under one policy or everywhere
+    #[command(after_long_help = help::CALLER)]
     Ban(support::Ban),
     /// End one caller's ban
+    #[command(after_long_help = help::CALLER)]
     Unban(support::Unban),
     /// Switch a policy off, to shadow or to enforce, on every server
     Mode(switches::Arguments),
     /// List the grants, overrides, bans and switches in force
     List(support::List),
     /// Show who spends most and who is refused most
+    #[command(after_long_help = help::TOP)]
     Top(top::Arguments),
     /// Write every caller's usage as CSV or JSON, for this period or between two dates
+    #[command(after_long_help = help::EXPORT)]
     Export(export::Arguments),
     /// Copy the store file while its server runs
     Backup(backup::Arguments),

@@ -37,7 +37,7 @@ pub(crate) struct Arguments {
     /// The only policies that /auth applies
     #[arg(long, value_name = "POLICY,...", value_delimiter = ',', requires = "forward_auth")]
     only: Vec<String>,
-    /// How long a permit stays open unless it is settled or renewed
+    /// How long a permit stays open unless it is settled or renewed, from 2s to 1day
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = parse_duration)]
     permit_timeout: Duration,
     /// RUST_LOG sets the level; `warn` leaves out each refusal's line

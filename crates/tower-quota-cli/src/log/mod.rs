@@ -19,7 +19,7 @@ use self::batch::{Batch, parse_all};
 use self::group::Class;
 use self::input::Input;
 use self::line::Parser;
-pub(crate) use self::line::{Entry, Extra, FIELDS, Options, Parts};
+pub(crate) use self::line::{Entry, Extra, FIELDS, Options, Parts, help};
 pub(crate) use self::summary::{Found, Summary};
 use self::ties::Ties;
 use crate::Error;

@@ -9,7 +9,7 @@ use clap::{Arg, CommandFactory, FromArgMatches};
 
 use self::client::Client;
 pub(crate) use self::client::TOKEN_VARIABLE;
-use crate::{Command, Error, Output};
+use crate::{Command, Error, Output, help};
 
 const VERBS: [&str; 11] = [
     "why", "status", "reset", "unblock", "grant", "override", "ban", "unban", "mode", "list", "top",
@@ -18,14 +18,17 @@ const VERBS: [&str; 11] = [
 /// The command on this process's command line, and its `--url`.
 pub(crate) fn parse() -> (Command, Option<String>) {
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
-    let help = format!(
-        "In place of FILE, the URL of a running server's admin page. The token is read from {TOKEN_VARIABLE}, or \
-         from the link's #token="
-    );
-    let url = Arg::new("url").long("url").value_name("URL").help(help);
-    let add_url =
-        |command: clap::Command, verb| command.mut_subcommand(verb, |verb| verb.arg(url.clone()));
-    let command = VERBS.into_iter().fold(Command::command(), add_url);
+    let about =
+        format!("In place of FILE, a server's admin page, with its token in {TOKEN_VARIABLE}");
+    let url = Arg::new("url").long("url").value_name("URL").help(about);
+    let add_url = |verb: clap::Command| {
+        let own = verb.get_after_long_help().map(|own| format!("{own}\n")).unwrap_or_default();
+        verb.arg(url.clone()).after_long_help(own + help::URL)
+    };
+    let mut command = Command::command();
+    for verb in VERBS {
+        command = command.mut_subcommand(verb, add_url);
+    }
 
     // clap cannot leave out the first of several positional arguments, so something has to stand for the file.
     let is_remote = arguments.get(1).is_some_and(|verb| VERBS.iter().any(|known| verb == known))

@@ -31,12 +31,10 @@ pub(crate) struct Arguments {
     /// Access logs in any order, plain or gzipped; - is standard input
     #[arg(value_name = "LOG", default_value = "-")]
     logs: Vec<PathBuf>,
-    /// The logs' format, which is otherwise found for each line: a name such as alb or envoy, or
-    /// nginx's log_format or Apache's LogFormat as it is written
+    /// A name such as alb, nginx's log_format or Apache's LogFormat; by default found for each line
     #[arg(long, allow_hyphen_values = true)]
     format: Option<String>,
-    /// Which field of a line holds something, such as tenant=user.org. NAME is time, start, ip, forwarded,
-    /// method, path, status, duration, duration_ms, duration_us, duration_ns, an identity or a unit
+    /// Which field of a line holds something, such as tenant=user.org or ip=client.address
     #[arg(long = "field", value_name = "NAME=PATH", value_parser = text::pair)]
     fields: Vec<(String, String)>,
     /// Print JSON in place of the table
@@ -45,7 +43,7 @@ pub(crate) struct Arguments {
     /// Also write a page with charts
     #[arg(long, value_name = "OUT")]
     html: Option<PathBuf>,
-    /// Show API keys and other identities, which are masked by default
+    /// Show API keys and other identities, which are otherwise numbered, as in `api_key #17`
     #[arg(long)]
     show_identities: bool,
 }

@@ -8,14 +8,17 @@ mod checking;
 mod comparing;
 mod documents;
 mod events;
+mod exports;
 mod formats;
 mod forms;
 mod forwarded;
+mod help;
 mod logs;
 mod lookalikes;
 mod needs;
 mod remote;
 mod replaying;
+mod running;
 mod samples;
 mod settings;
 

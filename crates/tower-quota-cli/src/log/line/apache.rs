@@ -12,6 +12,7 @@ use super::template::{Outline, Placeholder};
 /// that goes with the rest of the header.
 pub(super) const LOG_FORMAT: Format = Format {
     name: "LogFormat",
+    covers: "A format that the user has given",
     layouts: &[],
     fields: &[
         (Start, &[TIMES[0]]),
@@ -109,6 +110,16 @@ pub(super) fn is_format(given: &str) -> bool {
 /// The variable of a lone directive, such as `%{X-Tenant}i`.
 pub(super) fn variable(text: &str) -> Option<String> {
     Directive::new(text).filter(|directive| directive.written == text)?.variable()
+}
+
+/// Each directive as it is written, with `NAME` for any word that it needs.
+pub(super) fn all_directives() -> Vec<String> {
+    let written = |&(letter, word, variable): &(&str, &str, &str)| match word {
+        "*" if variable.contains("{}") => format!("%{{NAME}}{letter}"),
+        "*" | "" => format!("%{letter}"),
+        word => format!("%{{{word}}}{letter}"),
+    };
+    DIRECTIVES.iter().map(written).chain(["%>s".to_owned()]).collect()
 }
 
 pub(super) fn read(given: &str, names: &mut Names) -> Result<LogFormat, String> {

@@ -20,6 +20,7 @@ pub(crate) const NO_ENDS: Unreadable = "the logs have events, but none that ends
 /// conventions from before and after they became stable.
 pub(super) const TRACING: Format = Format {
     name: TRACING_NAME,
+    covers: "Its JSON, with tower-http's or OpenTelemetry's names, as below. The time is the end",
     layouts: &[Layout::Events(&["fields.", "", "span.", "spans."])],
     fields: &[
         (Message, &["message"]),

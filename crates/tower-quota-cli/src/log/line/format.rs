@@ -2,6 +2,8 @@
 
 pub(super) struct Format {
     pub(super) name: &'static str,
+    /// Which logs it reads, for `--help`.
+    pub(super) covers: &'static str,
     pub(super) layouts: &'static [Layout],
     /// What each field is. Of two with one role, the earlier counts. Letter case is free, and `-` is `_`.
     pub(super) fields: &'static [(Role, &'static [&'static str])],

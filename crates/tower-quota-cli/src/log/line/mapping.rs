@@ -25,7 +25,8 @@ pub(crate) const FIELDS: [&str; 11] = [
     "duration_us",
     "duration_ns",
 ];
-const ROLES: [Role; 11] = [
+/// What each of [`FIELDS`] is.
+pub(super) const ROLES: [Role; 11] = [
     Role::End,
     Role::Start,
     Role::Client,

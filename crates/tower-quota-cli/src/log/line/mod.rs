@@ -8,6 +8,7 @@ mod clock;
 mod entry;
 mod events;
 mod format;
+pub(crate) mod help;
 mod json;
 mod kind;
 mod mapping;

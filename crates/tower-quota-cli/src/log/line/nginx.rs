@@ -7,6 +7,7 @@ use super::format::{Escapes, Format, Layout};
 /// nginx's variables, and the names that they commonly get in JSON, as in ingress-nginx's configmap.md.
 pub(super) const NGINX: Format = Format {
     name: "nginx-json",
+    covers: "JSON with nginx's variables as names, or the usual short ones",
     layouts: &[Layout::Json],
     fields: &[
         (End, &["msec", "time_iso8601", "time_local", "time", "timestamp", "@timestamp", "ts"]),

@@ -24,6 +24,7 @@ pub(super) const FORMATS: &[Format] = &[
     // "Access logs for your Application Load Balancer" and "... Classic Load Balancer", in AWS's guides.
     Format {
         name: "alb",
+        covers: "AWS's Application Load Balancer",
         layouts: &[text(
             "",
             r#"$alb_type $time $elb $client $target $request_time $target_time $response_time $status $_ $bytes_received $bytes_sent "$request""#,
@@ -46,6 +47,7 @@ pub(super) const FORMATS: &[Format] = &[
     },
     Format {
         name: "elb",
+        covers: "AWS's Classic Load Balancer",
         layouts: &[text(
             "Z ",
             r#"$time $elb $client $backend $request_time $backend_time $response_time $status $_ $bytes_received $bytes_sent "$request""#,
@@ -65,6 +67,7 @@ pub(super) const FORMATS: &[Format] = &[
     // "Standard logging reference", in CloudFront's guide. The template is for lines without their header.
     Format {
         name: "cloudfront",
+        covers: "Standard logs, as text or JSON",
         layouts: &[
             Layout::W3c(&["x-edge-", "x-host-header", "timestamp(ms)"]),
             Layout::Json,
@@ -94,6 +97,7 @@ pub(super) const FORMATS: &[Format] = &[
     // "W3C Logging", in Microsoft's documentation of Win32.
     Format {
         name: "iis",
+        covers: "A log of Microsoft's with a #Fields: line",
         layouts: &[Layout::W3c(&[
             "Microsoft",
             "sc-substatus",
@@ -108,6 +112,7 @@ pub(super) const FORMATS: &[Format] = &[
     // "Extended Log File Format", W3C working draft WD-logfile-960323.
     Format {
         name: "w3c",
+        covers: "Any other log with a #Fields: line",
         layouts: &[Layout::W3c(&[""])],
         fields: &w3c(Seconds),
         headers: &["cs({})", "{}"],
@@ -116,6 +121,7 @@ pub(super) const FORMATS: &[Format] = &[
     // HAProxy's doc/configuration.txt, "HTTP log format". Captured headers have no names.
     Format {
         name: "haproxy",
+        covers: "httplog and httpslog. A captured header with addresses is X-Forwarded-For",
         layouts: &[
             text(
                 "} \"",
@@ -142,6 +148,7 @@ pub(super) const FORMATS: &[Format] = &[
     // Envoy's "Access logging"; Istio's telemetry_logging.go; Envoy Gateway's and Contour's accesslog.go.
     Format {
         name: "envoy",
+        covers: "Envoy, Istio, Contour and Envoy Gateway, as text or JSON",
         layouts: &[
             text(
                 "Z] ",
@@ -188,6 +195,7 @@ pub(super) const FORMATS: &[Format] = &[
     // Traefik's access-logs.md and pkg/middlewares/accesslog.
     Format {
         name: "traefik",
+        covers: "Text, with ms, or JSON, with ns",
         layouts: &[
             text(
                 "ms",
@@ -214,6 +222,7 @@ pub(super) const FORMATS: &[Format] = &[
     // ingress-nginx's log-format.md.
     Format {
         name: "ingress-nginx",
+        covers: "Its default text, read with nginx's variables",
         layouts: &[text(
             "] [",
             r#"$remote_addr - $remote_user [$time_local] "$request" $status $_ "$http_referer" "$http_user_agent" $_ $request_time [$proxy_upstream_name]"#,
@@ -224,6 +233,7 @@ pub(super) const FORMATS: &[Format] = &[
     // Apache's mod_log_config, and nginx's ngx_http_log_module with its `main` format.
     Format {
         name: "combined",
+        covers: "Common and Combined, with a leading virtual host, nginx's `main`, or name=value at the end, such as rt=0.2. A third quoted field is X-Forwarded-For",
         layouts: &[
             text(
                 "",
@@ -241,6 +251,7 @@ pub(super) const FORMATS: &[Format] = &[
     // uWSGI's core/logging.c. `--memory-report` adds the longer start, and `--log-micros` the other unit.
     Format {
         name: "uwsgi",
+        covers: "Its default text, also with --memory-report and --log-micros",
         layouts: &[
             text("", "[pid: $_] $remote_addr ($remote_user) {$_} [$ctime] ", UWSGI_TAIL),
             text("", "{address space $_] $remote_addr ($remote_user) {$_} [$ctime] ", UWSGI_TAIL),
@@ -263,6 +274,7 @@ pub(super) const FORMATS: &[Format] = &[
     // Caddy's logging.md and modules/caddyhttp/marshalers.go.
     Format {
         name: "caddy",
+        covers: "JSON or console",
         layouts: &[Layout::Json, text("\t{", "$ts\t$level\t$logger\t$msg\t$json", &[])],
         fields: &[
             (Only("http.log.access"), &["logger"]),
@@ -281,6 +293,7 @@ pub(super) const FORMATS: &[Format] = &[
     // googleapis: logging/type/http_request.proto and appengine/logging/v1/request_log.proto.
     Format {
         name: "google-cloud",
+        covers: "Load balancers, Cloud Run and App Engine",
         layouts: &[Layout::Json],
         fields: &[
             (Start, &["protoPayload.startTime", "timestamp"]),
@@ -297,6 +310,7 @@ pub(super) const FORMATS: &[Format] = &[
     // cloudflare-docs: log-fields/zone/http_requests.md.
     Format {
         name: "cloudflare",
+        covers: "Logpush's HTTP requests. The duration is the end less the start",
         layouts: &[Layout::Json],
         fields: &[
             (Start, &["EdgeStartTimestamp"]),
