@@ -2,7 +2,7 @@
 
 use super::apache::{self, LOG_FORMAT};
 use super::events::TRACING;
-use super::format::{Format, Role, Unit};
+use super::format::{Role, Unit};
 use super::mapping::{FIELDS, ROLES};
 use super::table::FORMATS;
 use super::wrappers::{Shape, WRAPPERS};
@@ -36,28 +36,28 @@ fn purpose(role: Role) -> Option<&'static str> {
 
 /// What each format covers, and its usual fields for the time, the client and the duration.
 pub(crate) fn formats() -> Rows {
-    let row = |format: &Format| {
-        let mut text = format!("{}.", format.covers);
+    let mut rows = Rows::new();
+    for format in FORMATS {
+        rows.push((format.name.to_owned(), format.covers.to_owned()));
         // The fields of `tracing` have a table of their own.
-        let fields = if format.name == TRACING.name { &[] } else { format.fields };
-        for &(role, names) in fields {
-            let names = match role {
-                Role::Start | Role::End => &names[..names.len().min(3)],
-                Role::Peer | Role::Viewer | Role::Client | Role::Forwarded | Role::Duration(_) => {
-                    &names[..1]
-                }
-                // nginx has no such variable: the reader joins two.
-                Role::PeerAndPort if names == ["remote_addr_and_port"] => continue,
-                Role::PeerAndPort | Role::MoreDuration(_) => names,
-                _ => continue,
-            };
-            if let Some(purpose) = purpose(role) {
-                text += &format!(" [{purpose}: {}]", names.join(", "));
-            }
+        if format.name != TRACING.name {
+            let fields: Vec<_> = format.fields.iter().filter_map(usual_field).collect();
+            rows.push((String::new(), fields.join("; ")));
         }
-        (format.name.to_owned(), text)
+    }
+    rows
+}
+
+fn usual_field(&(role, names): &(Role, &[&str])) -> Option<String> {
+    let shown = match role {
+        Role::Start | Role::End => 3,
+        Role::Peer | Role::Viewer | Role::Client | Role::Forwarded | Role::Duration(_) => 1,
+        // nginx has no such variable: the reader joins two.
+        Role::PeerAndPort if names == ["remote_addr_and_port"] => return None,
+        Role::PeerAndPort | Role::MoreDuration(_) => names.len(),
+        _ => return None,
     };
-    FORMATS.iter().map(row).collect()
+    Some(format!("{}: {}", purpose(role)?, names[..shown.min(names.len())].join(", ")))
 }
 
 pub(crate) fn wrappers() -> Rows {
