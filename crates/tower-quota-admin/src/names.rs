@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
 
 use tower_quota::Label;
-use tower_quota::internal::{Fingerprint, is_same_name};
+use tower_quota::internal::{fingerprint_in, is_same_name};
 
 use crate::lock;
 
@@ -38,7 +38,8 @@ impl Names {
     pub(crate) fn remember(&self, label: &Label, given: &Label) {
         let remembered = &mut *lock(&self.remembered);
         for (name, text) in label.parts() {
-            if let (Some(print), Some(value)) = (fingerprint(text), self.shown_value(name, given))
+            if let (Some(print), Some(value)) =
+                (fingerprint_in(text), self.shown_value(name, given))
                 && remembered.values.insert(print, value.to_owned()).is_none()
             {
                 remembered.oldest_first.push_back(print);
@@ -55,7 +56,7 @@ impl Names {
     pub(crate) fn display(&self, label: &Label, given: &Label) -> Label {
         let remembered = lock(&self.remembered);
         let part = |(name, text): (&str, &str)| {
-            let value = fingerprint(text).filter(|_| self.shows(name)).and_then(|print| {
+            let value = fingerprint_in(text).filter(|_| self.shows(name)).and_then(|print| {
                 self.shown_value(name, given).or_else(|| Some(remembered.values.get(&print)?))
             });
             (name.to_owned(), value.unwrap_or(text).to_owned())
@@ -64,7 +65,7 @@ impl Names {
     }
 
     fn shown_value<'a>(&self, name: &str, given: &'a Label) -> Option<&'a str> {
-        given.get(name).filter(|value| self.shows(name) && fingerprint(value).is_none())
+        given.get(name).filter(|value| self.shows(name) && fingerprint_in(value).is_none())
     }
 }
 
@@ -95,10 +96,6 @@ pub(crate) fn given_in_order(caller: &Label, values: &[String]) -> Label {
 pub(crate) fn values(label: &Label, given: &Label) -> Vec<String> {
     let pair = |(name, text)| format!("{name}={}", given.get(name).unwrap_or(text));
     label.parts().map(pair).collect()
-}
-
-fn fingerprint(text: &str) -> Option<u64> {
-    Fingerprint::ending(text).map(Fingerprint::part)
 }
 
 /// `manual`, `manual-2` and so on.

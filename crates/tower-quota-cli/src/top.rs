@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::path::PathBuf;
 
 use tower_quota::Usage;
-use tower_quota_describe::words;
+use tower_quota_describe::{short_limit, words};
 
 use crate::live::Live;
 use crate::text::{counted, number, printable, table};
@@ -49,8 +49,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
         },
     )?;
     let row = |usage: &Usage| {
-        let limit =
-            usage.allowance.map(|limit| words::short_limit(policy, limit)).unwrap_or_default();
+        let limit = usage.allowance.map(|limit| short_limit(policy, limit)).unwrap_or_default();
         vec![
             printable(&usage.caller.to_string()),
             words::quantity(policy, used(usage)),

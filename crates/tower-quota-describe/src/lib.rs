@@ -31,5 +31,5 @@ pub use diff::{Change, changes};
 pub use openapi::openapi;
 pub use page::markdown;
 pub use policy::{exemption, policy};
-pub use standing::{caller_json, order, order_json, usage, usage_json};
+pub use standing::{caller_json, order, order_json, short_limit, usage, usage_json};
 pub use traps::warnings;

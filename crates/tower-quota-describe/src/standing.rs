@@ -180,7 +180,7 @@ pub fn order(order: &Order, policy: Option<&Policy>) -> String {
             format!("a grant of {amount}")
         }
         OrderKind::Override(to) => {
-            let to = policy.map_or(to.to_string(), |policy| words::short_limit(policy, to));
+            let to = policy.map_or(to.to_string(), |policy| short_limit(policy, to));
             format!("an override to {to}")
         }
         OrderKind::Mode(mode) => format!("a switch to {}", mode.name()),
@@ -190,6 +190,20 @@ pub fn order(order: &Order, policy: Option<&Policy>) -> String {
     let until = order.until.map_or("it is lifted".to_owned(), time);
     let note = order.note.as_ref().map(|note| format!(": {note:?}")).unwrap_or_default();
     format!("{terms}, until {until} (given {}{note})", time(order.since))
+}
+
+/// A limit for a table, such as "120/min" or, under `count_bytes`, "100 MB/day".
+pub fn short_limit(policy: &Policy, allowance: impl Into<Allowance>) -> String {
+    let allowance = allowance.into();
+    let text = allowance.to_string();
+    match (allowance.limit(), text.split_once('/')) {
+        (Some(limit), Some((_, period)))
+            if policy.count_bytes.is_some() && !limit.is_unlimited() =>
+        {
+            format!("{}/{period}", words::quantity(policy, limit.count()))
+        }
+        _ => text,
+    }
 }
 
 /// In UTC, to the second.

@@ -34,20 +34,6 @@ pub fn quantity(policy: &Policy, count: u64) -> String {
     if policy.count_bytes.is_some() { bytes(count) } else { number(count) }
 }
 
-/// Such as "120/min" or "100 MB/day".
-pub fn short_limit(policy: &Policy, allowance: impl Into<Allowance>) -> String {
-    let allowance = allowance.into();
-    let text = allowance.to_string();
-    match (allowance.limit(), text.split_once('/')) {
-        (Some(limit), Some((_, period)))
-            if policy.count_bytes.is_some() && !limit.is_unlimited() =>
-        {
-            format!("{}/{period}", bytes(limit.count()))
-        }
-        _ => text,
-    }
-}
-
 /// Whose bytes it counts, such as "uploads".
 pub fn bodies(policy: &Policy) -> Option<&'static str> {
     policy.count_bytes.map(|counted| match (counted.has_request(), counted.has_response()) {

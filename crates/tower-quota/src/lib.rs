@@ -74,7 +74,7 @@ pub mod store {
 pub mod internal {
     pub use crate::config::file::read_file_as_if_in;
     pub use crate::config::{FileAspect, PolicyAspect};
-    pub use crate::matching::Fingerprint;
+    pub use crate::matching::fingerprint_in;
     pub use crate::syntax::guard::{is_fixed_host, is_strong_token};
     pub use crate::syntax::word::same as is_same_name;
 }

@@ -72,7 +72,7 @@ impl Api {
         let key = policy.key.iter().filter(|part| **part != Key::Global).map(Key::name);
         json!({
             "name": policy.name,
-            "limit": if policy.is_adaptive() { "adaptive".to_owned() } else { describe::words::short_limit(policy, policy.effective_limit()) },
+            "limit": if policy.is_adaptive() { "adaptive".to_owned() } else { describe::short_limit(policy, policy.effective_limit()) },
             "key": key.collect::<Value>(),
             "mode": mode.name(),
             "file_mode": policy.mode.name(),

@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 use tower_quota::store::Micros;
-use tower_quota_describe::words;
+use tower_quota_describe::{short_limit, words};
 
 use super::report::{Figures, PolicyReport, Report, date};
 use super::terminal::{LOWEST_LIMITS, formats, remarks, rows, summary};
@@ -228,7 +228,7 @@ fn peaks(one: &PolicyReport, figures: &Figures) -> Result<String, fmt::Error> {
     chart.label(
         x(limit),
         TOP - 6.0,
-        &format!("limit {}", words::short_limit(&one.policy, one.policy.limit)),
+        &format!("limit {}", short_limit(&one.policy, one.policy.limit)),
     )?;
     Ok(chart.0 + "</svg>\n")
 }

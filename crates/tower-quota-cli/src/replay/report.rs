@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 use tower_quota::store::Micros;
 use tower_quota::{Mode, Policy, Settings};
-use tower_quota_describe::words;
+use tower_quota_describe::short_limit;
 
 use super::callers::Counts;
 use super::tally::Tally;
@@ -130,7 +130,7 @@ impl PolicyReport {
     /// The policy's limit with another count.
     pub(super) fn with_count(&self, count: Option<u64>) -> String {
         let limit = count.and_then(|count| self.policy.limit.with_count(count).ok());
-        limit.map_or("-".to_owned(), |limit| words::short_limit(&self.policy, limit))
+        limit.map_or("-".to_owned(), |limit| short_limit(&self.policy, limit))
     }
 }
 

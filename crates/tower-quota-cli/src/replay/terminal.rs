@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 use tower_quota::{Algorithm, Mode};
-use tower_quota_describe::words;
+use tower_quota_describe::short_limit;
 
 use super::report::{Hit, PolicyReport, Report};
 use crate::log::Found;
@@ -78,7 +78,7 @@ pub(super) fn rows(report: &Report) -> Vec<Vec<String>> {
     let rows = report.simulated().map(|(one, figures)| {
         vec![
             format!("{}{}", one.policy.name, mode_note(one.policy.mode)),
-            words::short_limit(&one.policy, one.policy.limit),
+            short_limit(&one.policy, one.policy.limit),
             number(figures.matched),
             number(figures.refused),
             percent(figures.refused, figures.matched),

@@ -122,19 +122,18 @@ impl fmt::Display for Label {
 }
 
 /// A fingerprint as it is read back from the end of a part's text.
-#[derive(Clone, Copy, Debug)]
-pub struct Fingerprint<'a>(&'a str);
+#[derive(Clone, Copy)]
+pub(crate) struct Fingerprint<'a>(&'a str);
 
 impl<'a> Fingerprint<'a> {
-    /// The one that `text` ends in.
-    pub fn ending(text: &'a str) -> Option<Self> {
+    pub(crate) fn ending(text: &'a str) -> Option<Self> {
         let (_, digits) = text.rsplit_once('#')?;
         let is_hex = digits.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
         (is_hex && matches!(digits.len(), 16 | 32 | 48)).then_some(Self(digits))
     }
 
     /// That of the one part.
-    pub fn part(self) -> u64 {
+    pub(crate) fn part(self) -> u64 {
         self.word(0)
     }
 
@@ -188,4 +187,9 @@ pub(super) fn long_fingerprint(
         [_] => format!("{own}{second:016x}"),
         _ => format!("{own}{first:016x}{second:016x}"),
     }
+}
+
+/// The fingerprint of one part, if `text` ends in one.
+pub fn fingerprint_in(text: &str) -> Option<u64> {
+    Fingerprint::ending(text).map(Fingerprint::part)
 }
