@@ -90,7 +90,9 @@ pub fn usage(policy: &Policy, usage: &Usage, plan_hint: &str) -> String {
             span(next)
         ));
     }
-    lines.extend(usage.orders.iter().map(|order| format!("In force: {}.", self::order(order))));
+    lines.extend(
+        usage.orders.iter().map(|order| format!("In force: {}.", self::order(order, Some(policy)))),
+    );
     lines.iter().map(|line| printable(line) + "\n").collect()
 }
 
@@ -170,11 +172,17 @@ fn granted(usage: &Usage) -> u64 {
         .sum()
 }
 
-/// Such as "a ban, until it is lifted (given 2026-01-15T09:30:00Z)".
-pub fn order(order: &Order) -> String {
+/// Such as "a ban, until it is lifted (given 2026-01-15T09:30:00Z)". With its `policy`, bytes are given as such.
+pub fn order(order: &Order, policy: Option<&Policy>) -> String {
     let terms = match order.kind {
-        OrderKind::Grant(amount) => format!("a grant of {}", number(amount)),
-        OrderKind::Override(allowance) => format!("an override to {allowance}"),
+        OrderKind::Grant(amount) => {
+            let amount = policy.map_or(number(amount), |policy| words::quantity(policy, amount));
+            format!("a grant of {amount}")
+        }
+        OrderKind::Override(to) => {
+            let to = policy.map_or(to.to_string(), |policy| short_limit(policy, to));
+            format!("an override to {to}")
+        }
         OrderKind::Mode(mode) => format!("a switch to {}", mode.name()),
         _ if order.policy == Order::EVERYWHERE => format!("a ban everywhere of {}", order.caller),
         _ => "a ban".to_owned(),
@@ -182,6 +190,20 @@ pub fn order(order: &Order) -> String {
     let until = order.until.map_or("it is lifted".to_owned(), time);
     let note = order.note.as_ref().map(|note| format!(": {note:?}")).unwrap_or_default();
     format!("{terms}, until {until} (given {}{note})", time(order.since))
+}
+
+/// A limit for a table, such as "120/min" or, under `count_bytes`, "100 MB/day".
+pub fn short_limit(policy: &Policy, allowance: impl Into<Allowance>) -> String {
+    let allowance = allowance.into();
+    let text = allowance.to_string();
+    match (allowance.limit(), text.split_once('/')) {
+        (Some(limit), Some((_, period)))
+            if policy.count_bytes.is_some() && !limit.is_unlimited() =>
+        {
+            format!("{}/{period}", words::quantity(policy, limit.count()))
+        }
+        _ => text,
+    }
 }
 
 /// In UTC, to the second.

@@ -6,6 +6,7 @@ mod clock;
 mod feed;
 mod html;
 mod needs;
+mod observed;
 mod peak;
 mod report;
 mod simulation;
@@ -30,12 +31,10 @@ pub(crate) struct Arguments {
     /// Access logs in any order, plain or gzipped; - is standard input
     #[arg(value_name = "LOG", default_value = "-")]
     logs: Vec<PathBuf>,
-    /// The logs' format, which is otherwise found for each line: a name such as alb or envoy, or
-    /// nginx's log_format or Apache's LogFormat as it is written
+    /// A name such as alb, nginx's log_format or Apache's LogFormat; by default found for each line
     #[arg(long, allow_hyphen_values = true)]
     format: Option<String>,
-    /// Which field of a line holds something, such as tenant=user.org. NAME is time, start, ip, forwarded,
-    /// method, path, status, duration, duration_ms, duration_us, duration_ns, an identity or a unit
+    /// Which field of a line holds something, such as tenant=user.org or ip=client.address
     #[arg(long = "field", value_name = "NAME=PATH", value_parser = text::pair)]
     fields: Vec<(String, String)>,
     /// Print JSON in place of the table
@@ -44,21 +43,17 @@ pub(crate) struct Arguments {
     /// Also write a page with charts
     #[arg(long, value_name = "OUT")]
     html: Option<PathBuf>,
-    /// Show API keys and other identities, which are masked by default
+    /// Show API keys and other identities, which are otherwise numbered, as in `api_key #17`
     #[arg(long)]
     show_identities: bool,
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
     let settings = load::offline(&arguments.file)?;
-    let same_file = |input: &PathBuf| {
-        arguments
-            .html
-            .as_ref()
-            .and_then(|out| out.canonicalize().ok())
-            .is_some_and(|out| input.canonicalize().is_ok_and(|input| input == out))
-    };
-    if arguments.logs.iter().chain([&arguments.file]).any(same_file) {
+    if let Some(Ok(out)) = arguments.html.as_ref().map(|out| out.canonicalize())
+        && let mut inputs = arguments.logs.iter().chain([&arguments.file])
+        && inputs.any(|input| input.canonicalize().is_ok_and(|input| input == out))
+    {
         return Err("--html names one of the input files, which it would overwrite".into());
     }
     let (mut feed, options) = Feed::new(&settings, &arguments.fields)?;
@@ -73,19 +68,21 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
         std::fs::write(out, html::page(&report)?)
             .map_err(|error| format!("cannot write {}: {error}", out.display()))?;
     }
-    Ok(Output::from(if arguments.json {
-        // Whoever pipes the JSON on would not see them otherwise.
-        report.warnings.iter().for_each(|warning| _ = writeln!(io::stderr(), "warning: {warning}"));
-        // JSON may hold these control characters as they are, but a terminal acts on them.
-        let escape = |c: char| {
-            if c.is_control() && c >= '\x7f' {
-                format!("\\u{:04x}", u32::from(c))
-            } else {
-                c.to_string()
-            }
-        };
-        serde_json::to_string_pretty(&report)?.chars().map(escape).collect::<String>() + "\n"
-    } else {
-        terminal::text(&report)?
-    }))
+    if !arguments.json {
+        return Ok(terminal::text(&report)?.into());
+    }
+    // Whoever pipes the JSON on would not see them otherwise.
+    for warning in &report.warnings {
+        let _ = writeln!(io::stderr(), "warning: {warning}");
+    }
+    Ok((escape_controls(&serde_json::to_string_pretty(&report)?) + "\n").into())
+}
+
+/// JSON may hold the control characters from DEL on as they are, but a terminal acts on them.
+fn escape_controls(json: &str) -> String {
+    let escape = |c: char| match c {
+        '\x7f'..='\u{9f}' => format!("\\u{:04x}", u32::from(c)),
+        _ => c.to_string(),
+    };
+    json.chars().map(escape).collect()
 }

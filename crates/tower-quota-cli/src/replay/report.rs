@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 use tower_quota::store::Micros;
-use tower_quota::{Limit, Mode, Policy, Settings};
+use tower_quota::{Mode, Policy, Settings};
+use tower_quota_describe::short_limit;
 
 use super::callers::Counts;
 use super::tally::Tally;
@@ -93,16 +94,8 @@ impl Report {
         let mut counts = counts.into_iter();
         let policy = |policy: &Policy| {
             let not_simulated = left_out.remove(&policy.name);
-            let figures = not_simulated.is_none().then(|| counts.next()).flatten().map(
-                |(mut counts, hits): Named| {
-                    let callers = counts.peaks.values().sum();
-                    // No limit would have let a blocked request in.
-                    if policy.limit.is_blocked() {
-                        counts.peaks.clear();
-                    }
-                    Figures::new(counts, hits, callers)
-                },
-            );
+            let own = if not_simulated.is_none() { counts.next() } else { None };
+            let figures = own.map(|(counts, hits)| Figures::new(policy, counts, hits));
             PolicyReport {
                 limit: policy.limit.to_string(),
                 shadow: policy.mode == Mode::Shadow,
@@ -127,20 +120,27 @@ impl Report {
             timeline: tally.timeline,
         }
     }
+
+    pub(super) fn simulated(&self) -> impl Iterator<Item = (&PolicyReport, &Figures)> {
+        self.policies.iter().filter_map(|one| Some((one, one.figures.as_ref()?)))
+    }
 }
 
 impl PolicyReport {
     /// The policy's limit with another count.
     pub(super) fn with_count(&self, count: Option<u64>) -> String {
-        count
-            .and_then(|count| self.policy.limit.with_count(count).ok())
-            .as_ref()
-            .map_or("-".to_owned(), Limit::to_string)
+        let limit = count.and_then(|count| self.policy.limit.with_count(count).ok());
+        limit.map_or("-".to_owned(), |limit| short_limit(&self.policy, limit))
     }
 }
 
 impl Figures {
-    fn new(counts: Counts, hardest_hit: Vec<Hit>, callers: u64) -> Self {
+    fn new(policy: &Policy, mut counts: Counts, hardest_hit: Vec<Hit>) -> Self {
+        let callers: u64 = counts.peaks.values().sum();
+        // No limit would have let a blocked request in.
+        if policy.limit.is_blocked() {
+            counts.peaks.clear();
+        }
         let leaving = |per_mille: u64| {
             let mut so_far = 0;
             let enough = |(_, count): &(&u64, &u64)| {

@@ -189,3 +189,8 @@ pub(super) fn long_fingerprint(
         _ => format!("{own}{first:016x}{second:016x}"),
     }
 }
+
+/// The fingerprint of one part, if `text` ends in one.
+pub fn fingerprint_in(text: &str) -> Option<u64> {
+    Fingerprint::ending(text).map(Fingerprint::part)
+}
