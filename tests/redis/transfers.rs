@@ -20,6 +20,7 @@ in_every_store! {
     what_an_upload_took_ahead_is_given_back
     a_response_is_charged_ahead_and_refunded_what_was_never_sent
     both_bodies_are_billed_unless_the_request_fails
+    an_upload_can_take_the_whole_limit_although_responses_count_too
     the_apps_own_price_takes_in_what_an_upload_has_paid
     an_upload_sets_off_events_blocks_and_bans
     a_shadow_policy_stops_no_upload
@@ -153,6 +154,23 @@ async fn both_bodies_are_billed_unless_the_request_fails(place: &Place) {
     }
     assert_eq!(billed, [24_305, 24_000]);
     assert_eq!(app.remaining("p", ME).await, 1_000_000 - 2 * 24_305);
+}
+
+async fn an_upload_can_take_the_whole_limit_although_responses_count_too(place: &Place) {
+    let app = place.app(&one("limit = '1kB/day'; count_bytes = 'both'; algorithm = 'fixed-window'"));
+    let declared = |length: usize| Body::from(vec![0; length]);
+    assert_eq!(upload(&app, declared(1001)).await, 400);
+    for bodies in [
+        vec![declared(1000)],
+        vec![chunked(10, 100)],
+        vec![declared(0), declared(1), declared(599), declared(400)],
+    ] {
+        for body in bodies {
+            assert_eq!(upload(&app, body).await, 200);
+        }
+        assert_eq!(upload(&app, declared(0)).await, 429);
+        app.limiter.reset("p", ME).await.unwrap();
+    }
 }
 
 async fn the_apps_own_price_takes_in_what_an_upload_has_paid(place: &Place) {

@@ -189,7 +189,7 @@ fn applies(policy: &Policy, settings: &tower_quota::Settings, explanation: &Expl
         }
         _ if policy.count_bytes.is_some_and(CountBytes::has_response) => format!(
             "this request costs {} and its response",
-            words::quantity(policy, explanation.cost.saturating_sub(1))
+            words::quantity(policy, explanation.cost)
         ),
         _ => format!("this request costs {}", words::quantity(policy, explanation.cost)),
     };

@@ -301,7 +301,9 @@ impl Counters for Observed<Arc<dyn Counters>> {
             let is_held_up = outcome.awaits_refunds && !tally.shadows[charge.policy];
             let mut whole = *charge;
             if tally.counts_sent[charge.policy] {
-                whole.cost = (charge.cost - 1).saturating_add(logged.sent);
+                // A request with no body is charged one byte up front, which is its response's.
+                let uploaded = if charge.cost > 1 { charge.cost } else { 0 };
+                whole.cost = uploaded.saturating_add(logged.sent);
             }
             tally.callers.charge(
                 &whole,

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
-use tower_quota_core::Answer;
+use tower_quota_core::{Answer, Charge};
 
 use super::Limiter;
 use super::admit::{Decided, ask, resolved};
@@ -91,7 +91,11 @@ impl Limiter {
         if may_be_adjusted && state.awaits_orders() {
             return self.check_again(state, &checks);
         }
-        state.selection.charges.sort_by_key(|charge| charge.policy);
+        let RequestState { compiled, selection, .. } = &mut *state;
+        selection.charges.sort_by_key(|charge| charge.policy);
+        // Under `count_bytes` the cost stands for the request's body, and `Permit::finish` adds the response's.
+        let is_upload = |charge: &&Charge| compiled.policies[charge.policy].counts_request_bytes();
+        selection.upload_bytes = selection.charges.iter().find(is_upload).map_or(0, |charge| charge.cost);
         ask(state, None)
     }
 }

@@ -6,8 +6,9 @@ use std::task::Context;
 use tower_quota_core::{Adjust, BoxFuture, Charge, Clock, Cost, Micros, Outcome, Reply};
 
 use super::seams::Streams;
+use super::sent::Transfer;
 use super::state::RequestState;
-use crate::policies::{ActivePolicy, SENT};
+use crate::policies::ActivePolicy;
 use crate::stream::{Draw, RunningCost};
 
 const INTERVAL: Micros = Micros::SECOND;
@@ -22,15 +23,15 @@ pub(super) type Replies = Vec<(usize, Reply<Outcome>)>;
 pub(super) struct Spending {
     pub(super) cost: Option<RunningCost>,
     /// Its bytes, if a policy counts them as they go.
-    pub(super) sent: Option<u64>,
+    pub(super) transfer: Option<Transfer>,
 }
 
 impl Spending {
     /// `None` if the body costs nothing more.
     pub(super) fn total(&self) -> Option<Cost> {
         let total = self.cost.as_ref().map(RunningCost::total);
-        match self.sent {
-            Some(sent) => Some(total.unwrap_or_default().with(SENT, sent)),
+        match self.transfer {
+            Some(transfer) => Some(transfer.added_to(total.unwrap_or_default())),
             None => total,
         }
     }
@@ -87,7 +88,10 @@ impl Running {
     ) -> Replies {
         let (compiled, mut replies) = (&state.compiled, Vec::new());
         let named = self.spending.cost.as_ref().map(RunningCost::total).unwrap_or_default();
-        let whole = declared.map(|length| Cost::new(SENT, length)).unwrap_or_default();
+        let whole = match (self.spending.transfer, declared) {
+            (Some(so_far), Some(sent)) => Transfer { sent, ..so_far }.added_to(Cost::default()),
+            _ => Cost::default(),
+        };
         for (index, policy, charge) in open_charges(state, outcomes, self.status) {
             if let Some(cost) = self.spending.cost.as_ref().filter(|_| policy.is_priced_by(&named))
             {
@@ -98,7 +102,7 @@ impl Running {
                     replies.push((index, ask(state, charge, &draw)));
                     self.draws[index] = Some(draw);
                 }
-            } else if let Some(price) = policy.price(&whole, charge) {
+            } else if let Some(price) = policy.price(&whole) {
                 self.pay_up_to(price, state, index);
                 replies
                     .extend(policy.is_advertised.then(|| (index, compiled.counters.peek(charge))));
@@ -108,8 +112,8 @@ impl Running {
     }
 
     pub(super) fn count_sent(&mut self, bytes: usize) {
-        if let Some(sent) = &mut self.spending.sent {
-            *sent += bytes as u64;
+        if let Some(transfer) = &mut self.spending.transfer {
+            transfer.sent += bytes as u64;
         }
     }
 
@@ -150,7 +154,7 @@ impl Running {
         let (compiled, total) = (&state.compiled, self.total());
         compiled.matcher.warn_of_unknown_units(&total);
         for (index, policy, charge) in open_charges(state, outcomes, self.status) {
-            let owed = policy.price(&total, charge).map(|price| price.saturating_sub(charge.cost));
+            let owed = policy.price(&total).map(|price| price.saturating_sub(charge.cost));
             if let Some(owed) = owed.filter(|&owed| owed < self.paid[index]) {
                 let amount = std::mem::replace(&mut self.paid[index], owed) - owed;
                 let (mut settled, age) = (*charge, compiled.now() - self.began);
@@ -166,7 +170,7 @@ impl Running {
         let (total, mut peeks) = (self.total(), Vec::new());
         let asks = is_due && self.spending.cost.as_ref().is_some_and(RunningCost::is_watched);
         for (index, policy, charge) in open_charges(state, outcomes, self.status) {
-            let Some(price) = policy.price(&total, charge) else { continue };
+            let Some(price) = policy.price(&total) else { continue };
             if self.pay_up_to(price, state, index) {
                 drop(state.ended((charge, &outcomes[index]), price, None));
             }

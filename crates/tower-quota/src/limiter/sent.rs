@@ -7,6 +7,7 @@ use tower_quota_wire::CONTENT_BYTES;
 
 use super::permit::Permit;
 use crate::matching::MethodKind;
+use crate::policies::{RECEIVED, SENT};
 
 /// Up to this length, a body is written before its client can leave.
 const SMALL: u64 = 64 << 10;
@@ -18,6 +19,20 @@ pub(super) enum Sent {
     Known(u64),
     /// It is counted as it goes. A length that is declared is paid for ahead.
     Streamed(Option<u64>),
+}
+
+/// The bytes that make up the price under a policy that counts responses.
+#[derive(Clone, Copy)]
+pub(super) struct Transfer {
+    /// Those of the request's body that were charged up front. Any further ones pay as they arrive.
+    pub(super) received: u64,
+    pub(super) sent: u64,
+}
+
+impl Transfer {
+    pub(super) fn added_to(self, cost: Cost) -> Cost {
+        cost.with(RECEIVED, self.received).with(SENT, self.sent)
+    }
 }
 
 impl Permit {

@@ -12,11 +12,10 @@ use super::close::Price;
 use super::permit::{Permit, Stage};
 use super::running::{PendingOutcomes, Replies, Running, Spending, gather};
 use super::seams::{Streams, is_billed_at_end};
-use super::sent::Sent;
+use super::sent::{Sent, Transfer};
 use super::upload::Upload;
 
 use crate::extension::Answered;
-use crate::policies::SENT;
 use crate::response::Refusal;
 use crate::stream::RunningCost;
 
@@ -24,12 +23,12 @@ impl Permit {
     /// Gives each charge whose unit `cost` names that final price, and keeps the others as they are.
     pub fn settle_with(mut self, cost: &Cost) {
         self.state.compiled.matcher.warn_of_unknown_units(cost);
-        self.settle_all(&|policy, charge| policy.price(cost, charge));
+        self.settle_all(&|policy| policy.price(cost));
     }
 
     /// Replaces each charge by its final price. 0 refunds it.
     pub fn settle(mut self, price: u64) {
-        self.settle_all(&|_, _| Some(price));
+        self.settle_all(&|_| Some(price));
     }
 
     fn settle_all(&mut self, price: Price<'_>) {
@@ -86,15 +85,16 @@ impl Permit {
         self.count_admission();
         self.stage = Stage::Priced;
         let (own, cost) = (extensions.get::<Cost>(), extensions.get::<RunningCost>().cloned());
-        let (with_bytes, spending, declared) = match sent {
-            Sent::Uncounted => (None, Spending { cost, sent: None }, None),
-            Sent::Known(length) => (
-                Some(own.cloned().unwrap_or_default().with(SENT, length)),
-                Spending { cost, sent: None },
-                None,
-            ),
-            Sent::Streamed(declared) => (None, Spending { cost, sent: Some(0) }, declared),
+        let received = self.state.selection.upload_bytes;
+        let (with_bytes, transfer, declared) = match sent {
+            Sent::Uncounted => (None, None, None),
+            Sent::Known(sent) => {
+                let own = own.cloned().unwrap_or_default();
+                (Some(Transfer { received, sent }.added_to(own)), None, None)
+            }
+            Sent::Streamed(declared) => (None, Some(Transfer { received, sent: 0 }), declared),
         };
+        let spending = Spending { cost, transfer };
         let (cost, so_far, meant) =
             (with_bytes.as_ref().or(own), spending.total(), effective_status(status, headers));
         let answer = Answered { cost, running: so_far.as_ref(), ..Answered::with_status(meant) };
@@ -158,7 +158,7 @@ impl Permit {
             let price = match policy.counts(answer.status) {
                 _ if charge.is_slot() || !(answer.concerns)(charge.policy) => continue,
                 true if answer.streams(policy) => continue,
-                true => answer.price(policy, charge).unwrap_or(charge.cost),
+                true => answer.price(policy).unwrap_or(charge.cost),
                 false => 0,
             };
             let upload = self.upload().filter(|_| policy.counts_request_bytes());

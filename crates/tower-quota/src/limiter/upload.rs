@@ -67,9 +67,10 @@ impl Permit {
         let mut uploads = further.map(|further| further.begin_uploads(grpc)).unwrap_or_default();
         let RequestState { compiled, selection, .. } = &*self.state;
         let counts = |charge: &&Charge| compiled.policies[charge.policy].counts_request_bytes();
-        let Some(first) = selection.asked().find(counts) else { return uploads };
-        let for_response = compiled.policies[first.policy].counts_response_bytes();
-        let covered = first.cost.saturating_sub(for_response.into());
+        if !selection.asked().any(|charge| counts(&charge)) {
+            return uploads;
+        }
+        let covered = selection.upload_bytes;
         let progress = Progress {
             request: Arc::new(Admitted {
                 state: self.state.clone(),

@@ -21,7 +21,7 @@ pub struct Explanation {
     pub key: Vec<KeyPart<'static>>,
     /// The caller's limit.
     pub limit: Limit,
-    /// The request's price.
+    /// The request's price. Under `count_bytes` it leaves out the response.
     pub cost: u64,
     /// Its priority, should it have to wait.
     pub priority: Priority,
@@ -74,6 +74,11 @@ impl Matcher {
                     _ => skip,
                 })?;
             let Charge { limit, cost, priority, .. } = charge;
+            let cost = match selector.policy.definition.count_bytes {
+                Some(counted) if counted.has_request() => facts.upload_bytes.get(),
+                Some(_) => 0,
+                None => cost,
+            };
             match allowance {
                 Allowance::Blocked
                     if !(selector.policy.is_off() && selector.policy.limit.is_blocked()) =>

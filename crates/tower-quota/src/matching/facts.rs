@@ -35,6 +35,8 @@ pub(super) struct RequestFacts<'a> {
     pub(super) assumes_method_exists: Cell<bool>,
     /// A charge is for a body that may be longer than it has said.
     pub(super) is_open_ended: Cell<bool>,
+    /// The bytes of the request's body that are charged up front.
+    pub(super) upload_bytes: Cell<u64>,
 }
 
 impl<'a> RequestFacts<'a> {
@@ -60,6 +62,7 @@ impl<'a> RequestFacts<'a> {
             has_unconfirmed_method: false.into(),
             assumes_method_exists: false.into(),
             is_open_ended: false.into(),
+            upload_bytes: 0.into(),
         }
     }
 
@@ -149,10 +152,11 @@ impl<'a> RequestFacts<'a> {
         Ok(selector.address_key(self.client()?))
     }
 
-    /// The request's length, unless the app gives its `own`, and one for the first byte of the response.
+    /// The request's length, unless the app gives its `own`. If the response counts, it is at least one byte, so
+    /// that a caller with nothing left is refused.
     fn bytes(&self, selector: &Selector, own: Option<u64>) -> Result<u64, Fault> {
         let length = match own {
-            _ if !selector.policy.counts_request_bytes() => 0,
+            _ if !selector.policy.counts_request_bytes() => return Ok(1),
             Some(own) => own,
             None => {
                 let (length, is_open_ended) = self.request.head.body_bytes()?;
@@ -160,7 +164,8 @@ impl<'a> RequestFacts<'a> {
                 length
             }
         };
-        Ok(length.saturating_add(selector.policy.counts_response_bytes().into()))
+        self.upload_bytes.set(length);
+        Ok(length.max(selector.policy.counts_response_bytes().into()))
     }
 
     fn route<'p>(&'p self, selector: &'p Selector) -> Result<&'p str, Fault> {

@@ -132,13 +132,13 @@ impl Matcher {
                 selection.merge(own, !selector.policy.definition.is_adaptive());
             }
         }
-        note_bodies(facts, selection);
         // A refusal under a further key takes the earlier charges back, as one by an inner layer does.
         let mut next = Some(selection);
         while let Some(selection) = next {
             let refunds =
                 if selection.further.is_some() { Refunds::InnerLayer } else { scope.refunds };
             self.mark_refundable(refunds, selection);
+            note_bodies(facts, selection);
             next = selection.further.as_deref_mut();
         }
         Ok(())
@@ -300,6 +300,7 @@ impl Matcher {
 
 fn note_bodies(facts: &RequestFacts<'_>, selection: &mut Selection) {
     selection.is_open_ended = facts.is_open_ended.get();
+    selection.upload_bytes = facts.upload_bytes.get();
     selection.method = MethodKind::of(facts.request.head.method);
 }
 

@@ -18,6 +18,8 @@ pub(crate) struct Selection {
     pub(crate) is_plain: bool,
     /// A policy counts the request's body, which may be longer than was charged.
     pub(crate) is_open_ended: bool,
+    /// The bytes of the request's body that its charges have paid for.
+    pub(crate) upload_bytes: u64,
     /// It is noted only for a request that is not plain.
     pub(crate) method: MethodKind,
     /// For the policies that are watched, and for those under which the caller has no limit to be charged.
@@ -68,6 +70,7 @@ impl Selection {
             charges: Charges::new(),
             is_plain: true,
             is_open_ended: false,
+            upload_bytes: 0,
             method: MethodKind::Other,
             accounts: Vec::new(),
             unconfirmed: None,
