@@ -16,6 +16,7 @@ in_every_store! {
     a_grant_lasts_to_the_end_of_the_year_but_not_under_a_monthly_plan
     a_lifetimes_grant_has_no_end_and_counts_under_no_other_plan
     an_override_keeps_what_a_lifetime_has_spent
+    an_estimate_in_flight_does_not_end_a_lifetime_that_the_app_gives
     an_event_fires_once_in_a_year_and_once_in_a_lifetime
     a_metered_lifetime_counts_past_what_the_ledger_keeps
     long_periods_outlast_a_change_of_algorithm
@@ -125,6 +126,17 @@ async fn an_override_keeps_what_a_lifetime_has_spent(place: &Place) {
     assert_eq!(app.admitted(&acme("", ""), 5).await, 2);
     let error = app.limiter.set_override("p", "acme", Limit::per_year(5).unwrap(), None).await;
     assert!(error.unwrap_err().to_string().contains("write 5/lifetime"));
+}
+
+async fn an_estimate_in_flight_does_not_end_a_lifetime_that_the_app_gives(place: &Place) {
+    let app = place.app(&by_tenant("limit = '1000/min'; unit = 'tokens'; cost = 600"));
+    let trial = Limit::per_lifetime(1000).unwrap();
+    let call = get("/").with(Identity::new().with("tenant", "acme").with_limit("p", trial));
+    let first = app.start(&call.clone().settled_at("tokens", 10)).await;
+    assert_eq!(app.send(&call).await.field("retry-after"), "1");
+    first.await;
+    assert_eq!(app.send(&call).await.status, 200);
+    assert_eq!(app.send(&call).await.field("x-should-retry"), "false");
 }
 
 async fn an_event_fires_once_in_a_year_and_once_in_a_lifetime(place: &Place) {

@@ -244,6 +244,13 @@ impl Rule {
         self.algorithm.for_limit(limit).own_capacity(limit, self.at_once(limit), self.max_wait)
     }
 
+    /// Whether it [expects refunds](Self::expects_refunds) under the limit of `charge`. A lifetime does wherever
+    /// charges are refundable, since its refusal would otherwise tell the client to stop for good.
+    #[inline]
+    pub fn expects_refunds_for(&self, charge: &Charge) -> bool {
+        self.expects_refunds || charge.refundable && charge.limit.period() == Period::Lifetime
+    }
+
     /// How many units a leaky bucket lets through with no delay.
     #[inline(always)]
     pub fn at_once(&self, limit: &Limit) -> u64 {

@@ -90,7 +90,7 @@ impl Target {
     pub(crate) fn tracks_pending(&self) -> bool {
         let rule = self.rule();
         rule.block_for.0 > 0
-            || rule.expects_refunds
+            || rule.expects_refunds_for(self)
             || rule.reports_pending
             || self.algorithm() == TokenBucket
     }

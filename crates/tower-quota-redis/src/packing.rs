@@ -245,7 +245,7 @@ impl<'a> Call<'a> {
                 Term::Grain => grain,
                 Term::GrainsInUnit => period / grain,
                 Term::Drain => limit.count() / grain,
-                Term::ExpectsRefunds => rule.expects_refunds.into(),
+                Term::ExpectsRefunds => rule.expects_refunds_for(charge).into(),
                 Term::LimitsVary => {
                     (charge.limits_vary && matches!(kind, Kind::Bucket | Kind::Leaky)).into()
                 }

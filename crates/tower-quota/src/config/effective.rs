@@ -226,9 +226,7 @@ impl Policy {
             rule.max_wait = self.effective_max_wait().into();
         }
         rule.max_queue = self.effective_max_queue();
-        // A lifetime must not tell a client to stop for good because of an estimate in flight.
-        let has_estimates = self.effective_unit() != REQUESTS && self.gives_lifetimes();
-        rule.expects_refunds = !self.count_statuses.is_empty() || self.lease || has_estimates;
+        rule.expects_refunds = !self.count_statuses.is_empty() || self.lease;
         rule.timezone = self.timezone.clone();
         rule.keeps_previous = self.is_metered();
         rule.leases = self.lease;

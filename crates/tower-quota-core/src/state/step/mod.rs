@@ -318,7 +318,7 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
     #[inline(always)]
     fn awaits_refunds(&mut self) -> bool {
         !Self::IS_PLAIN
-            && self.rule.expects_refunds
+            && self.rule.expects_refunds_for(self.charge)
             && self.pending() > 0
             && self.fits_without_pending()
     }
