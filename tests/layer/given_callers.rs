@@ -1,5 +1,7 @@
 //! A handler passes the request's `Identity` and address to `check` and `reset` as they are.
 
+use std::time::Duration;
+
 use axum::extract::Extension;
 use axum::{Router, routing};
 use tower_quota::{Allowance, Caller, ClientAddress, Fault, Identity, Limit, Refusal};
@@ -83,6 +85,50 @@ fn an_address_gives_no_new_quota_under_a_manual_key() {
     assert_eq!([1, 2].map(|last| admitted(&api, Caller::from(acme()).and(from(last)))), [2, 0]);
     let refusal = now(api.layer.limiter().check("p", from(1))).unwrap_err();
     assert!(refusal.to_string().contains("leave the address out"), "{refusal}");
+}
+
+#[test]
+fn a_check_refuses_a_caller_that_names_what_is_banned_everywhere() {
+    let from = |last| Caller::from(ClientAddress([192, 0, 2, last].into()));
+    let ann = |tenant| Identity::new().with("tenant", tenant).with("user", "ann");
+    for (key, caller, is_banned) in [
+        ("'tenant'", Caller::from("acme"), true),
+        ("'tenant'", Caller::from("globex"), false),
+        ("'user'", Caller::from("acme"), false),
+        ("'user'", ann("acme").into(), true),
+        ("'user'", ann("globex").into(), false),
+        ("'user'", Caller::from(ann("globex")).and(from(1)), true),
+        ("['global', 'user', 'tenant']", Caller::from("ann").and("acme"), true),
+        ("'manual'", Caller::from("acme"), false),
+        ("'manual'", acme().into(), true),
+        ("'manual'", Caller::from("inbox").terms_of(&acme()), true),
+        ("'manual'", Caller::from("inbox").plan("Trial"), true),
+        ("'manual'", from(1), true),
+        ("'manual'", from(200), false),
+        ("'ip'", Caller::from("192.0.2.1"), true),
+        ("'ip'", from(9), false),
+        ("'user'", Caller::from(acme().with("user", "staff")).and(from(1)), false),
+    ] {
+        let exempt = "[[exempt]]\nips = '192.0.2.9'\n[[exempt]]\nwhen.user = 'staff'\n";
+        let file = one(&format!("limit = '2/min'; key = {key}"));
+        let api = Api::new(&format!("{IDENTITIES}{exempt}{file}"));
+        let limiter = api.layer.limiter();
+        for value in ["tenant=acme", "ip=192.0.2.0/25", "plan=trial"] {
+            now(limiter.ban_everywhere(value, None)).unwrap();
+        }
+        let refusal = now(limiter.check("p", caller.clone())).err();
+        let found = refusal.as_ref().map(|refusal| (refusal.reason(), refusal.policy()));
+        assert_eq!(found, is_banned.then_some(("banned", "*")), "{key}: {:?}", limiter.label("p", &caller));
+    }
+}
+
+#[test]
+fn a_worker_that_is_banned_everywhere_does_not_wait_for_quota() {
+    let api = api("key = 'tenant'; block_for = '1h'");
+    let limiter = api.layer.limiter();
+    assert_eq!(admitted(&api, "acme"), 2);
+    now(limiter.ban_everywhere("tenant=acme", None)).unwrap();
+    assert_eq!(now(limiter.acquire("p", "acme", Duration::MAX)).unwrap_err().status(), 403);
 }
 
 #[tokio::test]

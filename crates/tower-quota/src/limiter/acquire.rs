@@ -126,6 +126,9 @@ impl Limiter {
     async fn look(&self, name: &str, caller: &Caller, deadline: Micros) -> Option<Look> {
         let mut state = RequestState::new(self, None, Asker::Handler);
         state.compiled = Handle::new(self.version_with([name].into_iter()));
+        if state.may_be_adjusted() && state.caller_banned_everywhere(name, caller).is_some() {
+            return None;
+        }
         let matcher = &state.compiled.matcher;
         let policy = matcher.find(name).ok().filter(|policy| !policy.rule.shadow)?;
         let charge = state.adjusted(&matcher.account_of(caller, policy).ok()?)?;

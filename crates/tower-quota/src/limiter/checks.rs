@@ -88,8 +88,14 @@ impl Limiter {
                 return Answer::Ready(Err(state.compiled.responder.fault(name, fault)));
             }
         }
-        if may_be_adjusted && state.awaits_orders() {
-            return self.check_again(state, &checks);
+        if may_be_adjusted {
+            if state.awaits_orders() {
+                return self.check_again(state, &checks);
+            }
+            let ban = |(name, caller): &(&str, Caller)| state.caller_banned_everywhere(name, caller);
+            if let Some(banned) = checks.iter().find_map(ban) {
+                return Answer::Ready(Err(state.compiled.responder.banned_everywhere(banned)));
+            }
         }
         let RequestState { compiled, selection, .. } = &mut *state;
         selection.charges.sort_by_key(|charge| charge.policy);

@@ -17,7 +17,7 @@ use super::permit::Permit;
 use super::state::{RequestState, Unannounced};
 use crate::config::Allowance;
 use crate::extension::Answered;
-use crate::matching::{Account, Banned, Forbidden, Head};
+use crate::matching::{Account, Banned, Caller, Forbidden, Head};
 use crate::response::Refusal;
 use crate::shedding::route_of;
 pub(super) use crate::shedding::{Arrivals, Seats};
@@ -77,6 +77,16 @@ impl RequestState {
     pub(super) fn banned_everywhere(&self, head: &Head<'_>) -> Option<Banned> {
         let blocklist = &self.compiled.orders.general().general.blocklist;
         if blocklist.is_empty() { None } else { self.compiled.matcher.banned(head, blocklist) }
+    }
+
+    /// The same for the caller of a check under the policy `name`.
+    pub(super) fn caller_banned_everywhere(&self, name: &str, caller: &Caller) -> Option<Banned> {
+        let (matcher, latest) = (&self.compiled.matcher, self.compiled.orders.general());
+        let blocklist = &latest.general.blocklist;
+        if blocklist.is_empty() {
+            return None;
+        }
+        matcher.banned_caller(caller, matcher.find(name).ok()?, blocklist)
     }
 
     /// Applies grants and overrides to the charges, and refuses a caller who is banned or blocked.

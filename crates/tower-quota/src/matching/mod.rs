@@ -1,6 +1,7 @@
 //! From a request, or from a handler's [`Caller`], to the charges that it asks of the policies.
 
 mod accounts;
+mod banned_caller;
 mod blocklist;
 mod caller;
 mod conditions;
