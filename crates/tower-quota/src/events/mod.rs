@@ -25,7 +25,7 @@ use crate::config::Settings;
 use crate::extension::Standing;
 use crate::matching::{Account, Label, Selection};
 use crate::policies::ActivePolicy;
-use crate::usage::{Bookkeeper, EarlierCounters, has_fired, window_end};
+use crate::usage::{Bookkeeper, EarlierCounters, window_end};
 
 /// Where a limiter's events go. It outlasts a reload.
 pub(crate) struct Delivery {
@@ -258,14 +258,14 @@ impl Events {
                     outcomes.iter().all(|outcome| !outcome.verdict.is_refusal())
                 })
             });
-        if !earlier.has_past() || !charge.limit.period().is_dated() {
+        if !earlier.may_exist() || !charge.limit.period().is_dated() {
             return self.delivery.background.run(claimed.map(|is_first| {
                 if is_first {
                     fire(event, hook)
                 }
             }));
         }
-        let has_fired = has_fired(earlier.clone(), &policy.rule, charge, name, now.utc, &|name| {
+        let has_fired = earlier.clone().has_fired(&policy.rule, charge, name, now.utc, &|name| {
             self.claim_key(charge, name)
         });
         self.delivery.background.run_or_finish(Box::pin(async move {

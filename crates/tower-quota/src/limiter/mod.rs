@@ -11,6 +11,7 @@ mod compiled;
 mod elsewhere;
 mod error;
 mod explain;
+mod grpc;
 mod in_force;
 mod observed;
 mod per_key;
@@ -23,7 +24,6 @@ mod sent;
 mod settle;
 mod socket;
 mod state;
-mod trailers;
 mod under_orders;
 mod upload;
 #[cfg(feature = "watch")]

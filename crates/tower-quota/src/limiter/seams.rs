@@ -193,8 +193,3 @@ impl Permit {
         }
     }
 }
-
-/// Whether something is still to be billed when the body ends.
-pub(super) fn is_billed_at_end(streams: &Streams) -> bool {
-    !streams.is_empty()
-}

@@ -5,16 +5,15 @@ use std::task::Context;
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, Response, StatusCode};
 use http_body::Frame;
-use tower_quota_core::{Adjust, Answer, Cost, Outcome, Reply};
-use tower_quota_wire::{CONTENT_BYTES, Grpc, effective_status};
+use tower_quota_core::{Answer, Cost};
+use tower_quota_wire::{CONTENT_BYTES, effective_status};
 
 use super::close::Price;
 use super::permit::{Permit, Stage};
 use super::running::{PendingOutcomes, Replies, Running, Spending, gather};
-use super::seams::{Streams, is_billed_at_end};
+use super::seams::Streams;
 use super::sent::{Sent, Transfer};
 use super::upload::Upload;
-
 use crate::extension::Answered;
 use crate::response::Refusal;
 use crate::stream::RunningCost;
@@ -95,32 +94,30 @@ impl Permit {
             Sent::Streamed(declared) => (None, Some(Transfer { received, sent: 0 }), declared),
         };
         let spending = Spending { cost, transfer };
-        let (cost, so_far, meant) =
-            (with_bytes.as_ref().or(own), spending.total(), effective_status(status, headers));
-        let answer = Answered { cost, running: so_far.as_ref(), ..Answered::with_status(meant) };
+        let (cost, so_far) = (with_bytes.as_ref().or(own), spending.total());
+        // A gRPC status counts as the HTTP one that it stands for.
+        let effective = effective_status(status, headers);
+        let answer = Answered { cost, running: so_far.as_ref(), ..Answered::with_status(effective) };
         self.warn_of_slots_left_behind(status);
-        self.free_seats(meant);
+        self.free_seats(effective);
         if let Some(cost) = cost {
             self.state.compiled.matcher.warn_of_unknown_units(cost);
         }
-        let method = self.state.selection.unconfirmed.as_ref();
-        if method.is_some_and(|method| Grpc::is_success(status, headers) && method.confirm()) {
-            self.extras().has_confirmed_method = true;
-        }
+        self.confirm_method(status, headers);
         let awaited = self.awaited_status(status, headers, answer);
         let concerns =
             |policy| awaited.as_ref().is_none_or(|awaited| !awaited.policies.contains(&policy));
         let answer = Answered { concerns: &concerns, ..answer };
         let streams = self.bill(answer);
-        if let Some(upload) = self
-            .upload()
-            .filter(|_| meant < 400 && own.is_none_or(|own| own.get(CONTENT_BYTES).is_none()))
+        if let Some(upload) = self.upload()
+            && effective < 400
+            && own.is_none_or(|own| own.get(CONTENT_BYTES).is_none())
         {
             upload.begin_billing();
         }
         let mut replies = self.end_answered(answer);
         if so_far.is_some() {
-            let mut running = Running::new(spending, streams, meant, &self.state);
+            let mut running = Running::new(spending, streams, effective, &self.state);
             for (index, reply) in running.begin(&self.state, &self.outcomes, declared) {
                 match reply {
                     Answer::Ready(newer) => self.update(newer.map(|newer| (index, newer))),
@@ -140,18 +137,12 @@ impl Permit {
 
     /// Tells the ledger of an answer, and returns what is billed later.
     pub(super) fn bill(&self, answer: Answered<'_>) -> Streams {
-        let method =
-            self.state.selection.unconfirmed.as_ref().filter(|_| self.has_confirmed_method());
-        self.state.answered(&self.outcomes, method.map_or(&[], |method| &method.accounts), answer)
-    }
-
-    fn has_confirmed_method(&self) -> bool {
-        self.extras.as_ref().is_some_and(|extras| extras.has_confirmed_method)
+        self.state.answered(&self.outcomes, self.moved_accounts(), answer)
     }
 
     /// Ends the charges that an answer prices. Returns the standings that a remote store has yet to send.
     pub(super) fn end_answered(&mut self, answer: Answered<'_>) -> Replies {
-        let (is_confirmed, mut pending) = (self.has_confirmed_method(), Vec::new());
+        let mut pending = Vec::new();
         for index in 0..self.outcomes.len() {
             let charge = &self.state.selection.charges[index];
             let policy = &self.state.compiled.policies[charge.policy];
@@ -168,11 +159,10 @@ impl Permit {
                 price.saturating_sub(upload.filter(|_| is_own).map_or(0, Upload::beyond_charge));
             // A shadow policy may not delay a response, and a hidden one has no need to.
             let is_shown = policy.is_advertised && (price != charge.cost || upload.is_some());
-            let (reply, is_shown) =
-                match is_confirmed.then(|| self.move_to_own_method(index, price)).flatten() {
-                    Some(reply) => (Some(reply), true),
-                    None => (self.end(index, price), is_shown),
-                };
+            let (reply, is_shown) = match self.move_to_own_method(index, price) {
+                Some(reply) => (Some(reply), true),
+                None => (self.end(index, price), is_shown),
+            };
             match reply {
                 Some(Answer::Ready(Ok(newer))) => self.update([(index, newer)]),
                 Some(reply) if is_shown => pending.push((index, reply)),
@@ -180,18 +170,6 @@ impl Permit {
             }
         }
         pending
-    }
-
-    /// Moves a charge from a gRPC service's shared key to that of the method which has now answered.
-    #[cold]
-    fn move_to_own_method(&mut self, index: usize, price: u64) -> Option<Reply<Outcome>> {
-        self.outcomes[index].receipt?;
-        let selection = &self.state.selection;
-        let moved = selection.unconfirmed.as_ref()?.moved(&selection.charges[index])?;
-        self.end(index, 0);
-        let counters = &self.state.compiled.counters;
-        drop(counters.adjust(&moved, Adjust::spend(price)));
-        Some(counters.peek(&moved))
     }
 
     /// The inner service has failed, which is billed as an answer of 500 would be.
@@ -204,7 +182,7 @@ impl Permit {
             self.count_admission();
             self.stage = Stage::Priced;
             self.bill(Answered::with_status(500));
-            // Those that count a 500 have had their answer.
+            // A policy that counts 500 now has its status, so its charge may start a block.
             for index in 0..self.outcomes.len() {
                 let charge = &self.state.selection.charges[index];
                 let policy = &self.state.compiled.policies[charge.policy];
@@ -224,7 +202,7 @@ impl Permit {
     fn has_open_parts(&self) -> bool {
         self.outcomes.iter().any(|outcome| outcome.receipt.is_some())
             || self.extras.as_ref().is_some_and(|extras| {
-                extras.running.as_ref().is_some_and(|running| is_billed_at_end(&running.streams))
+                extras.running.as_ref().is_some_and(|running| !running.streams.is_empty())
                     || extras.awaited.is_some()
                     || extras.further.as_ref().is_some_and(Self::needed_until_body_ends)
             })

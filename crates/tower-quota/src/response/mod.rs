@@ -5,6 +5,7 @@ mod headers;
 mod ready;
 mod refusal;
 mod repeated;
+mod respond;
 mod shadow;
 
 use std::sync::atomic::AtomicBool;

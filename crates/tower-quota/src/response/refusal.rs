@@ -1,20 +1,18 @@
+//! A refusal, and what it says. [`respond`](super::respond) makes a response of it.
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use http::header::{CACHE_CONTROL, CONTENT_TYPE};
-use http::{Extensions, HeaderMap, Response, StatusCode};
-use tower_quota_core::{Micros, Verdict};
+use http::StatusCode;
+use tower_quota_core::Micros;
 use tower_quota_wire::names::FIRST_METHOD;
-use tower_quota_wire::{Grpc, PROBLEM_JSON, Problem, REDUCED_CAPACITY};
+use tower_quota_wire::{Problem, REDUCED_CAPACITY};
 
 use super::cause::{
     Cause, UNAVAILABLE, ending, fault_terms, forbidden_words, seconds, verdict_terms, wait,
 };
-use super::headers::{NO_STORE, write_retry_after};
-use super::ready::ReadyRefusal;
-use super::{BodyHook, Responder};
+use super::Responder;
 use crate::matching::{Banned, EVERYWHERE, Fault, Forbidden, Head};
 
 /// Why a request was refused.
@@ -22,12 +20,12 @@ use crate::matching::{Banned, EVERYWHERE, Fault, Forbidden, Head};
 /// The response that it becomes has it in its extensions, for outer layers. With the `axum`
 /// feature it is `IntoResponse`, so a handler can use `?` on [`Limiter::check`](crate::Limiter::check).
 #[derive(Clone)]
-pub struct Refusal(Box<Details>);
+pub struct Refusal(pub(super) Box<Details>);
 
 #[derive(Clone)]
-struct Details {
-    responder: Arc<Responder>,
-    cause: Cause,
+pub(super) struct Details {
+    pub(super) responder: Arc<Responder>,
+    pub(super) cause: Cause,
     /// No handler has run for the request.
     has_not_run: bool,
 }
@@ -90,9 +88,11 @@ impl Refusal {
     /// Gives the name of each policy that has refused.
     pub(crate) fn each_policy(&self, mut take: impl FnMut(&str)) {
         match &self.0.cause {
-            Cause::Verdicts { violated, .. } => violated
-                .iter()
-                .for_each(|&(policy, _)| take(self.0.responder.policy(policy).name())),
+            Cause::Verdicts { violated, .. } => {
+                for &(policy, _) in violated {
+                    take(self.0.responder.policy(policy).name());
+                }
+            }
             _ => take(self.policy()),
         }
     }
@@ -172,89 +172,6 @@ impl Refusal {
         }
     }
 
-    /// The whole response, for a server that is not axum.
-    pub fn into_http(self) -> Response<Bytes> {
-        self.respond(None, Extensions::new())
-    }
-
-    #[inline(never)]
-    pub(crate) fn respond(self, grpc: Option<Grpc>, extensions: Extensions) -> Response<Bytes> {
-        let (mut response, hook) = (Response::new(Bytes::new()), self.0.responder.body_hook.get());
-        let ready = if grpc.is_none() && hook.is_none() { self.ready() } else { None };
-        if ready.and_then(|ready| self.write_ready(ready, &mut response)).is_none() {
-            self.write(&mut response, grpc, hook.as_deref(), ready);
-        }
-        *response.extensions_mut() = extensions;
-        response.extensions_mut().insert(self);
-        response
-    }
-
-    /// `None` if it has no ready-made form.
-    #[inline(always)]
-    fn write_ready(&self, ready: &ReadyRefusal, response: &mut Response<Bytes>) -> Option<()> {
-        let Cause::Verdicts { violated, .. } = &self.0.cause else { return None };
-        (*response.headers_mut(), *response.body_mut()) =
-            self.0.responder.ready_response(ready, violated, self.wait()?, self.is_retry_safe())?;
-        *response.status_mut() = StatusCode::TOO_MANY_REQUESTS;
-        Some(())
-    }
-
-    #[inline(never)]
-    fn write(
-        &self,
-        response: &mut Response<Bytes>,
-        grpc: Option<Grpc>,
-        hook: Option<&BodyHook>,
-        ready: Option<&ReadyRefusal>,
-    ) {
-        *response.headers_mut() = HeaderMap::with_capacity(7);
-        if let Some(grpc) = grpc {
-            grpc.write(response.headers_mut(), &self.problem());
-        } else {
-            let (content_type, body) = match hook {
-                Some(hook) => (hook.content_type.clone(), (hook.body)(self)),
-                None => (PROBLEM_JSON, self.json(ready).into()),
-            };
-            (*response.status_mut(), *response.body_mut()) = (self.status(), body);
-            response.headers_mut().insert(CONTENT_TYPE, content_type);
-        }
-        let headers = response.headers_mut();
-        headers.insert(CACHE_CONTROL, NO_STORE);
-        if let Some(wait) = self.any_wait() {
-            write_retry_after(headers, wait);
-        }
-        if let Cause::Verdicts { violated, verdict: Verdict::Refused { .. }, .. } = &self.0.cause {
-            self.0.responder.write_quotas(
-                headers,
-                violated.iter().filter_map(|&(_, shown)| shown),
-                None,
-            );
-        }
-    }
-
-    fn json(&self, ready: Option<&ReadyRefusal>) -> Vec<u8> {
-        match ready {
-            Some(ready) => ready.body.to_json(self.seconds(), self.is_retry_safe()),
-            None => self.problem().to_json(),
-        }
-    }
-
-    #[inline]
-    fn ready(&self) -> Option<&ReadyRefusal> {
-        let Details { responder, cause, .. } = &*self.0;
-        let Cause::Verdicts { policy, verdict, violated } = cause else { return None };
-        ending(wait(*verdict))?;
-        let violated = violated.iter().map(|(policy, _)| policy);
-        let make = || {
-            Box::new(
-                responder.ready_refusal(violated.clone().copied().collect(), self.problem().head()),
-            )
-        };
-        let mut kept =
-            responder.wordings[*policy].refusals.iter().map(|kept| &**kept.get_or_init(make));
-        kept.find(|ready| ready.policies.iter().eq(violated.clone()))
-    }
-
     fn terms(&self) -> (StatusCode, &str) {
         let reason = |policy: &usize| &*self.0.responder.wordings[*policy].reason;
         match &self.0.cause {
@@ -271,11 +188,11 @@ impl Refusal {
         }
     }
 
-    fn is_retry_safe(&self) -> bool {
+    pub(super) fn is_retry_safe(&self) -> bool {
         self.0.has_not_run && self.wait().is_some()
     }
 
-    fn seconds(&self) -> Option<u64> {
+    pub(super) fn seconds(&self) -> Option<u64> {
         self.wait().map(seconds)
     }
 
@@ -284,7 +201,7 @@ impl Refusal {
         ending(self.any_wait())
     }
 
-    /// The same, but the endless wait of a spent lifetime is one too.
+    /// As [`wait`](Self::wait), but a spent lifetime gives an endless wait in place of `None`.
     pub(super) fn any_wait(&self) -> Option<Micros> {
         match &self.0.cause {
             Cause::Verdicts { verdict, .. } => wait(*verdict),
@@ -318,19 +235,3 @@ impl fmt::Display for Refusal {
 }
 
 impl std::error::Error for Refusal {}
-
-#[cfg(feature = "axum")]
-impl axum::response::IntoResponse for Refusal {
-    fn into_response(self) -> axum::response::Response {
-        self.into_http().map(axum::body::Body::from)
-    }
-}
-
-/// The status that the layer would send, with the same headers as its metadata.
-#[cfg(feature = "tonic")]
-impl From<Refusal> for tonic::Status {
-    fn from(refusal: Refusal) -> Self {
-        let response = refusal.respond(Some(Grpc::default()), Extensions::new());
-        Self::from_header_map(response.headers()).unwrap_or_else(|| Self::internal("refused"))
-    }
-}

@@ -1,70 +1,29 @@
 //! Reading where callers stand, and what they have used in this period and the one before.
 
 use std::collections::VecDeque;
-use std::ops::{Range, RangeInclusive};
-use std::time::SystemTime;
 
 use tower_quota_core::ledger::OVERFLOW;
-use tower_quota_core::{
-    Adjust, Answer, Charge, Day, Micros, Outcome, Period, Reply, StoreError, TimeZone,
-};
+use tower_quota_core::{Answer, Charge, Day, Micros, Outcome, Reply, StoreError};
 
-use super::Snapshot;
 use super::known_caller::{KnownCaller, LimitSource};
 use super::pages::{Cursor, Page};
-use crate::config::{Allowance, Mode};
+use super::{Snapshot, Usage};
 use crate::extension::Standing;
 use crate::limiter::{Limiter, LimiterError};
-use crate::matching::{Caller, Forbidden, Label, part_names};
-use crate::orders::{Order, OrderEffect, OrderKind, system_time};
-use crate::usage::{Account, Book, Note, Part, Profile, REFUSED, Sighting, USED, window_end};
+use crate::matching::{Caller, Forbidden, part_names};
+use crate::orders::{OrderEffect, OrderKind};
+use crate::usage::{Account, Book, Note, Part, Sighting, window_end};
 
 /// How many callers are asked about at once.
 const ASKED_AHEAD: usize = 500;
 
-/// All that is known of one caller under one policy.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Usage {
-    /// The policy's name.
-    pub policy: String,
-    /// The policy's mode, as it may have been switched.
-    pub mode: Mode,
-    /// Who it is.
-    pub caller: Label,
-    /// What its plan or an override gives it, before grants. `None` if that depends on a plan which
-    /// was neither given nor recorded; `standing` then assumes the policy's own limit.
-    pub allowance: Option<Allowance>,
-    /// Where `allowance` comes from.
-    pub limit_source: LimitSource,
-    /// Whether a request would be refused now. Spending does not make it so while `allowance` is unknown.
-    pub is_refused: bool,
-    /// `None` if it is unlimited and not metered. If it is banned or blocked, nothing remains.
-    pub standing: Option<Standing>,
-    /// Under `meter`, the period of `standing.used`, if that is of whole days or a fixed window.
-    pub period: Option<Range<SystemTime>>,
-    /// The same for `standing.previous`.
-    pub previous_period: Option<Range<SystemTime>>,
-    /// The ledger's days that `standing.used` is the sum of, if it is from the ledger.
-    pub days: Option<RangeInclusive<Day>>,
-    /// The same for `standing.previous`.
-    pub previous_days: Option<RangeInclusive<Day>>,
-    /// How often the policy has refused it in this period, or today if the period is shorter or a lifetime. `None`
-    /// unless the policy has `label` or `meter`.
-    pub refusals: Option<u64>,
-    /// Its grants, override and bans. [`Limiter::usage`] adds the policy's switch.
-    pub orders: Vec<Order>,
-    /// Whether the store has anything on it. If not, it has never been seen, or not since its quota refilled.
-    pub is_seen: bool,
-}
-
 /// A caller whose counter has been asked for.
-struct Asked {
+pub(super) struct Asked {
     found: KnownCaller,
     effect: OrderEffect,
     /// The charge whose standing is reported.
-    charge: Charge,
-    outcome: Reply<Outcome>,
+    pub(super) charge: Charge,
+    pub(super) outcome: Reply<Outcome>,
 }
 
 impl Limiter {
@@ -138,7 +97,9 @@ impl Limiter {
                 .standing
                 .as_ref()
                 .is_some_and(|standing| standing.used > 0 || standing.previous > 0);
-            page.rows.extend((is_recent || has_spent).then_some(usage));
+            if is_recent || has_spent {
+                page.rows.push(usage);
+            }
         }
         if book.is_metered && cursor == Cursor::default() {
             let longest = policy
@@ -148,48 +109,6 @@ impl Limiter {
             page.warnings = keeper.losses(book, longest.fold(usual_days.start, Day::min)).await?;
         }
         Ok(page)
-    }
-
-    /// Forgets a caller's spending and offences and lifts its block, whichever plan it is on. Its next window goes by the
-    /// billing day and the time zone as they are then. Its orders stay, and so does its usage in the ledger.
-    pub async fn reset(&self, policy: &str, caller: impl Into<Caller>) -> Result<(), LimiterError> {
-        let snapshot = Snapshot::of(self);
-        let found = snapshot.look_up(policy, &caller.into()).await?;
-        let (charge, policy) = (found.charge, &snapshot.policies[found.charge.policy]);
-        for reset in snapshot.charge_for_each_period(&found) {
-            snapshot.counters.adjust(&reset, Adjust::Reset).await?;
-        }
-        snapshot.orders.free_grants_from_their_window(&charge).await?;
-        // The period now ends where the next window will.
-        if let (Some(book), Some(note)) = (snapshot.books.of(policy.index), &found.note) {
-            let Asked { charge, outcome, .. } = snapshot.ask(found.clone());
-            let sighting = snapshot.as_now(&found, &charge, &outcome.await?);
-            snapshot.books.keeper.add(book, &sighting, REFUSED, 0, || note.profile());
-            snapshot.books.keeper.catch_up(charge.key).await;
-        }
-        Ok(())
-    }
-
-    /// Lifts the block that `block_for` has put on a caller, forgets its offences, and keeps its spending. If that still leaves no
-    /// room, its next request starts a new block. Returns whether it was blocked.
-    pub async fn unblock(
-        &self,
-        policy: &str,
-        caller: impl Into<Caller>,
-    ) -> Result<bool, LimiterError> {
-        let snapshot = Snapshot::of(self);
-        let found = snapshot.look_up(policy, &caller.into()).await?;
-        let mut was_blocked = false;
-        for charge in snapshot.charge_for_each_period(&found).filter(|charge| !charge.is_slot()) {
-            // Only a block refuses a request that costs nothing.
-            let before = snapshot.counters.peek(&charge).await?;
-            if before.verdict.is_refusal() || before.offences > 0 {
-                snapshot.counters.adjust(&charge, Adjust::Unblock).await?;
-                let after = snapshot.counters.peek(&charge).await?;
-                was_blocked |= before.verdict.is_refusal() && !after.verdict.is_refusal();
-            }
-        }
-        Ok(was_blocked)
     }
 }
 
@@ -213,18 +132,6 @@ impl Snapshot {
         Ok(usage)
     }
 
-    /// Each costs nothing.
-    fn charge_for_each_period(&self, found: &KnownCaller) -> impl Iterator<Item = Charge> {
-        let (Charge { policy, key, limit, .. }, billing) =
-            (found.charge, found.charge.billing_date());
-        let own = found.allowance.limit().unwrap_or(limit);
-        self.one_limit_per_period(&self.policies[policy], Some(own)).into_iter().map(move |limit| {
-            let mut charge = Charge::new(policy, key, limit, 0);
-            charge.set_billing_date(billing);
-            charge
-        })
-    }
-
     /// No report on this caller goes back further.
     fn first_day(&self, book: &Book, charge: &Charge, note: Option<&Note>) -> Day {
         let (now, period) = (self.utc(), charge.limit.period());
@@ -236,7 +143,7 @@ impl Snapshot {
     }
 
     /// Asks the store at once. A banned caller is reported with the limit that it would have without the ban.
-    fn ask(&self, found: KnownCaller) -> Asked {
+    pub(super) fn ask(&self, found: KnownCaller) -> Asked {
         let policy = &self.policies[found.charge.policy];
         let effect = self.orders.effect(found.charge, found.allowance);
         let charge = effect.charged.ok().flatten().unwrap_or_else(|| {
@@ -254,7 +161,7 @@ impl Snapshot {
     }
 
     /// The caller as a request would show it now.
-    fn as_now(&self, found: &KnownCaller, charge: &Charge, outcome: &Outcome) -> Sighting {
+    pub(super) fn as_now(&self, found: &KnownCaller, charge: &Charge, outcome: &Outcome) -> Sighting {
         Sighting {
             key: charge.key,
             now: self.utc(),
@@ -311,85 +218,9 @@ impl Snapshot {
         let Some(book) = self.books.of(policy.index) else { return Ok((usage, false)) };
         let since = match sighting.period.is_dated() {
             true => usage.read_periods(book, account, &sighting),
-            false => {
-                let (length, now) = (sighting.period.length(), sighting.now);
-                if let Some(end) =
-                    sighting.ends.filter(|_| book.is_metered && sighting.period != Period::Lifetime)
-                {
-                    usage.set_periods([end - length - length, end - length, end]);
-                }
-                let today =
-                    book.zone.day(now - if length > Micros::DAY { length } else { Micros::ZERO });
-                usage.refusals = Some(account.sum(REFUSED, &(today..Day(u32::MAX))));
-                today
-            }
+            false => usage.read_refusals(book, account, &sighting),
         };
         Ok((usage, account.is_seen_since(since)))
     }
 }
 
-impl Usage {
-    /// Of a caller who has these bans everywhere, and a key under no policy.
-    pub(super) fn banned(orders: Vec<Order>) -> Option<Self> {
-        Some(Self {
-            policy: Order::EVERYWHERE.to_owned(),
-            mode: Mode::Enforce,
-            caller: orders.first()?.caller.clone(),
-            allowance: Some(Allowance::Unlimited),
-            limit_source: LimitSource::Policy,
-            is_refused: true,
-            standing: None,
-            period: None,
-            previous_period: None,
-            days: None,
-            previous_days: None,
-            refusals: None,
-            orders,
-            is_seen: true,
-        })
-    }
-
-    fn add_bans(&mut self, bans: Vec<Order>) {
-        if !bans.is_empty() {
-            self.forbid();
-        }
-        self.orders.extend(bans);
-    }
-
-    fn forbid(&mut self) {
-        self.is_refused = true;
-        if let Some(standing) = &mut self.standing {
-            (standing.remaining, standing.retry_after) = (0, None);
-        }
-    }
-
-    /// Fills in what the ledger has for a period of whole days, and returns the first day that this covers.
-    fn read_periods(&mut self, book: &Book, account: &Account, sighting: &Sighting) -> Day {
-        let zone: &TimeZone = &book.zone;
-        let now = || Note::new(zone, sighting, &Profile::default());
-        let note = match &account.note {
-            Some(note) if sighting.now < note.end.time => note.clone(),
-            Some(note) => note.followed_by(&now()),
-            None => now(),
-        };
-        let [before, start, end] = [note.before(zone), note.start, note.end];
-        let days = [before.day..start.day, start.day..end.day];
-        self.refusals = Some(account.sum(REFUSED, &days[1]));
-        if !book.is_metered {
-            return start.day;
-        }
-        self.set_periods([before.time, start.time, end.time]);
-        if let Some(standing) = &mut self.standing {
-            [standing.previous, standing.used] =
-                days.each_ref().map(|days| account.sum(USED, days));
-        }
-        [self.previous_days, self.days] =
-            days.map(|days| Some(days.start..=Day(days.end.0.saturating_sub(1))));
-        before.day
-    }
-
-    fn set_periods(&mut self, times: [Micros; 3]) {
-        let [before, start, end] = times.map(system_time);
-        (self.previous_period, self.period) = (Some(before..start), Some(start..end));
-    }
-}

@@ -18,7 +18,7 @@ use tower_quota_core::{Clock, KeyHash, Records, StoreError};
 
 pub(crate) use self::book::{Book, REFUSED, USED};
 pub(crate) use self::books::{Books, Streams, window_end};
-pub(crate) use self::import::{Counters as EarlierCounters, has_fired};
+pub(crate) use self::import::EarlierCounters;
 use self::memory::MemoryLedger;
 pub(crate) use self::note::{Note, Profile, Sighting};
 pub use self::reading::UsageWarning;
@@ -50,10 +50,10 @@ impl Bookkeeper {
     }
 
     /// The ledger beside the counters of a policy, which may be `local`.
-    pub(crate) fn beside_counters(&self, is_local: bool) -> import::Counters {
+    pub(crate) fn beside_counters(&self, is_local: bool) -> EarlierCounters {
         let (local, own) =
             (self.local.clone().filter(|_| is_local), self.writer().map(Writer::ledger));
-        import::Counters { is_local: local.is_some(), ledger: local.or(own.cloned()) }
+        EarlierCounters { is_local: local.is_some(), ledger: local.or(own.cloned()) }
     }
 
     fn writer(&self) -> Option<&Writer> {

@@ -24,7 +24,7 @@ pub(super) struct Counter {
     pub(super) previous: u64,
     pub(super) at: Micros,
     pub(super) end: Micros,
-    /// When the window before and this one began. Only that release stored these, and only under `meter`.
+    /// When the window before and this one began. Only release 0.2 stored these, and only under `meter`.
     pub(super) starts: Option<[Micros; 2]>,
 }
 

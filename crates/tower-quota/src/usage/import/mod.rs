@@ -4,68 +4,41 @@
 //! processes can import at once, or again after a crash. Before this release first writes to such a
 //! counter, the store keeps a copy, so that what it adds to the ledger itself is not imported too.
 
+mod counters;
+mod events;
+mod find;
 mod formats;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use tower_quota_core::ledger::{Earlier, Ledger, Only, Row, Stored};
-use tower_quota_core::{
-    Algorithm, Charge, Clock, Day, KeyHash, Limit, Micros, Period, Rule, StoreError,
-};
+use tower_quota_core::ledger::{Ledger, Only, Row};
+use tower_quota_core::{Algorithm, Clock, Day, Micros, Rule, StoreError};
 
-use self::formats::{Counter, Listed, read_counter, read_listed};
+pub(crate) use self::counters::EarlierCounters;
+use self::find::{Found, find};
 use super::book::{ABOUT, Book, IMPORTED_UNTIL, IS_OPEN, REFUSED, USED, about, shard_of};
-use super::note::{Before, Boundary, Note, Sighting};
 use super::pending::Rows;
 use super::writer::Numbering;
-use crate::config::Allowance;
 
 /// A list is read in 256 parts, and this many at once.
 const PARTS: u8 = 16;
 /// Usage that a counter has is in the ledger after this long.
 const DELIVERY: Duration = Duration::from_millis(1500);
 
-/// Where a policy's counters are.
-#[derive(Clone)]
-pub(crate) struct Counters {
-    pub(super) ledger: Option<Arc<dyn Ledger>>,
-    /// They are in this instance's file, beside Redis.
-    pub(super) is_local: bool,
-}
-
 pub(super) struct Import {
+    /// The name of the policy's list of callers.
     list: String,
     rule: Rule,
-    counters: Counters,
-    turn: tokio::sync::Mutex<()>,
+    counters: EarlierCounters,
+    /// Held while an import runs.
+    running: tokio::sync::Mutex<()>,
     is_done: AtomicBool,
 }
 
-/// What there is to import of one caller.
-struct Found {
-    key: KeyHash,
-    note: Note,
-    /// The first day of a period, the day after its last, and its total.
-    totals: Vec<(Day, Day, u64)>,
-    refusals: Option<(Day, u64)>,
-}
-
-impl Counters {
-    fn earlier(&self) -> Option<&dyn Earlier> {
-        self.ledger.as_ref()?.earlier()
-    }
-
-    /// Whether that release can have used the store.
-    pub(crate) fn has_past(&self) -> bool {
-        self.earlier().is_some()
-    }
-}
-
 impl Import {
-    pub(super) fn new(policy: u64, rule: &Rule, counters: Counters) -> Self {
+    pub(super) fn new(policy: u64, rule: &Rule, counters: EarlierCounters) -> Self {
         let mut rule = rule.clone();
         (rule.algorithm, rule.local, rule.keeps_previous) =
             (Algorithm::FixedWindow, counters.is_local, true);
@@ -73,7 +46,7 @@ impl Import {
             list: format!("callers:{policy:016x}"),
             rule,
             counters,
-            turn: <_>::default(),
+            running: tokio::sync::Mutex::default(),
             is_done: false.into(),
         }
     }
@@ -87,7 +60,7 @@ impl Import {
     }
 
     /// The row that says that the import is done. Only a process that serves requests writes it: a tool
-    /// can come long before the last instance of that release has stopped.
+    /// can come long before the last instance of release 0.2 has stopped.
     pub(super) fn mark(&self, day: Day) -> Row {
         about(day, self.column(), 1)
     }
@@ -105,12 +78,12 @@ pub(super) async fn once(
     book: &Book,
     clock: &dyn Clock,
 ) -> Result<(), StoreError> {
-    let (import, Some(earlier)) =
-        (&book.import, ledger.earlier().filter(|_| !book.import.is_done()))
-    else {
+    let import = &book.import;
+    let Some(earlier) = ledger.earlier() else { return Ok(()) };
+    if import.is_done() {
         return Ok(());
-    };
-    let _turn = import.turn.lock().await;
+    }
+    let _running = import.running.lock().await;
     let only = Some(Only { key: ABOUT, columns: vec![import.column()] });
     if import.is_done()
         || ledger
@@ -162,7 +135,9 @@ pub(super) async fn again(
             .rows(book.stored, shard, None, first.unwrap_or(Day(u32::MAX))..Day(u32::MAX))
             .await?
         {
-            rows.entry(row.key).or_default().extend((row.column % 2 == USED).then_some(row));
+            if row.column % 2 == USED {
+                rows.entry(row.key).or_default().push(row);
+            }
         }
         for found in &mut callers {
             // Where plans with different periods overlap, the longest is reported and so is the one to raise.
@@ -188,103 +163,12 @@ pub(super) async fn again(
     Ok(added)
 }
 
+/// An empty read tells the store that the import is over.
 async fn finish(book: &Book) -> Result<(), StoreError> {
     match book.import.counters.earlier() {
         Some(counters) => counters.counters(&book.import.rule, Vec::new()).await.map(drop),
         None => Ok(()),
     }
-}
-
-/// The callers whose keys start with one of the bytes from `first` on. With `is_current`, their counters
-/// are read as they are now, with what this release has spent.
-async fn find(
-    earlier: &dyn Earlier,
-    book: &Book,
-    first: u8,
-    now: Micros,
-    is_current: bool,
-) -> Result<Vec<Found>, StoreError> {
-    let parts: Vec<_> = (first..=first + (PARTS - 1))
-        .map(|byte| earlier.records(&book.import.list, &[byte]))
-        .collect();
-    let mut callers = HashMap::<_, Vec<_>>::new();
-    for part in parts {
-        for (key, listed) in
-            part.await?.iter().filter(|record| record.expires > now).filter_map(read_listed)
-        {
-            callers.entry(key).or_default().push(listed);
-        }
-    }
-    let (mut metered, mut refused) = (Vec::new(), Vec::new());
-    for (&key, records) in &mut callers {
-        records.sort_by_key(|listed| std::cmp::Reverse(listed.seen));
-        let mut periods = HashSet::new();
-        records.retain(|listed| periods.insert(listed.charged.period()));
-        let dated =
-            records.iter().filter(|listed| book.is_metered && listed.charged.period().is_dated());
-        metered.extend(dated.map(|listed| (key, listed.charged)));
-        // Refusals were counted by the period, or by the day if that was longer.
-        let own = records[0].profile.allowance.and_then(Allowance::limit).unwrap_or(book.limit);
-        let is_long = own.period() == Period::Month || own.period().length() > Micros::DAY;
-        refused.extend(
-            if is_long { Some(own) } else { Limit::per_day(1).ok() }.map(|limit| (key, limit)),
-        );
-    }
-    let totals = read_counters(&book.import.counters, &book.import.rule, metered).await?;
-    let refusals =
-        read_counters(&book.import.counters, &side_rule(&book.import.rule, "refusals"), refused)
-            .await?;
-
-    let found = |(key, records): (KeyHash, Vec<Listed>)| {
-        let (newest, zone) = (&records[0], &book.zone);
-        let (period, billing) = (newest.charged.period(), newest.billing);
-        let (now, allowance) = (Micros(newest.seen.0), newest.charged.into());
-        let mut note = Note::new(
-            zone,
-            &Sighting { key, now, allowance, period, billing, ends: None },
-            &newest.profile,
-        );
-        note.imports.push(book.import.column());
-        let (mut found, mut has_dates) = (Vec::new(), false);
-        for listed in &records {
-            let Some([copy, current]) = totals.get(&(key, listed.charged.period())) else {
-                continue;
-            };
-            let counter =
-                if is_current { current.as_ref() } else { copy.as_ref().or(current.as_ref()) };
-            let Some(counter) = counter else { continue };
-            // Where this release has written in between, an old instance could only guess the dates.
-            let copied = copy.as_ref().filter(|copy| copy.end == counter.end);
-            let stored = copied.and_then(|copy| copy.starts).or(counter.starts);
-            let last_moment = counter.end - Micros(1);
-            let by_calendar = zone.window(listed.charged.period(), listed.billing, last_moment);
-            let starts = stored.or(Some([by_calendar.start; 2]).filter(|_| is_current));
-            let Some([before, start]) = starts else { continue };
-            let [before, start, end] =
-                [before, start, counter.end].map(|time| Boundary::at(zone, time));
-            found.push((start.day, end.day, counter.spent));
-            found.extend(counter.starts.map(|_| (before.day, start.day, counter.previous)));
-            if !std::mem::replace(&mut has_dates, true) || end.time > note.end.time {
-                let (period, now) =
-                    (listed.charged.period(), Micros(newest.seen.0).min(end.time - Micros(1)));
-                let sighting =
-                    Sighting { key, now, allowance, period, billing, ends: Some(end.time) };
-                let dated = Note::new(zone, &sighting, &newest.profile);
-                let before = if before == start { dated.before } else { Before::Known(before) };
-                note = Note { seen: note.seen, before, start, imports: note.imports, ..dated };
-            }
-        }
-        let refusals = records
-            .iter()
-            .map(|listed| listed.charged.period())
-            .chain([book.limit.period(), Period::Seconds(86_400)])
-            .find_map(|period| {
-                let [_, counter] = refusals.get(&(key, period))?;
-                counter.as_ref().map(|counter| (zone.day(counter.at), counter.spent))
-            });
-        Found { key, note, totals: found, refusals }
-    };
-    Ok(callers.into_iter().map(found).collect())
 }
 
 async fn write(
@@ -321,60 +205,3 @@ async fn write(
     ledger.append(batches.collect()).await.into_iter().try_for_each(|result| result.map(drop))
 }
 
-/// The rule under which that release counted something else for a policy.
-fn side_rule(rule: &Rule, suffix: &str) -> Rule {
-    let mut side = Rule::new(format!("{}#{suffix}", rule.name), Algorithm::FixedWindow);
-    (side.key, side.local, side.internal) = (rule.key.clone(), rule.local, true);
-    side
-}
-
-/// For each key and period: the copy, and the counter as it is now.
-async fn read_counters(
-    place: &Counters,
-    rule: &Rule,
-    keys: Vec<(KeyHash, Limit)>,
-) -> Result<HashMap<(KeyHash, Period), [Option<Counter>; 2]>, StoreError> {
-    let Some(earlier) = place.earlier().filter(|_| !keys.is_empty()) else {
-        return Ok(HashMap::new());
-    };
-    let stored = earlier.counters(rule, keys.clone()).await?;
-    let read = |((key, limit), stored): ((KeyHash, Limit), [Stored; 2])| {
-        ((key, limit.period()), stored.map(|stored| read_counter(&stored, limit.period())))
-    };
-    Ok(keys.into_iter().zip(stored).map(read).collect())
-}
-
-/// Whether that release has fired the event `name` in the charge's open period. `hash` gives the key of a claim.
-pub(crate) fn has_fired(
-    place: Counters,
-    rule: &Rule,
-    charge: &Charge,
-    name: &str,
-    now: Micros,
-    hash: &dyn Fn(&str) -> KeyHash,
-) -> impl Future<Output = bool> + Send + use<> {
-    let (start, period) = (rule.window(charge, now).start, charge.limit.period());
-    let dated = hash(&format!("{name}:{}", start.0));
-    // Under `meter`, a claim had the first of these windows that was sure to outlast the period.
-    let longest =
-        if period == Period::Month { 80 * 86_400 } else { 2 * period.length().ceil_seconds() };
-    let outlasts = |seconds: &u64| {
-        (start.ceil_seconds() / seconds + 1) * seconds >= start.ceil_seconds() + longest
-    };
-    let longer = (90..=180).map(|eightieths| longest * eightieths / 80 + 1).find(outlasts);
-    let longer = longer.and_then(|seconds| Limit::per(1, Duration::from_secs(seconds)).ok());
-    let claims = vec![
-        (hash(name), charge.limit),
-        (dated, charge.limit),
-        (dated, longer.unwrap_or(charge.limit)),
-    ];
-    let mut rule = side_rule(rule, "events");
-    rule.local = place.is_local;
-    async move {
-        let claims = read_counters(&place, &rule, claims).await.unwrap_or_default();
-        claims
-            .values()
-            .filter_map(|[_, current]| current.as_ref())
-            .any(|claim| claim.spent > 0 && claim.end > now)
-    }
-}

@@ -1,13 +1,17 @@
-//! The status of a gRPC call comes at the end of its body, so `count_statuses` has to wait for it.
+//! What settling a gRPC call adds.
+//!
+//! Its status comes at the end of its body, so `count_statuses` has to wait for it. And a method gets a key of its own
+//! only once a call to it has succeeded, so that call's charges are moved there.
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use http_body::Frame;
-use tower_quota_core::{Adjust, Charge, Cost};
-use tower_quota_wire::GrpcEnding;
+use tower_quota_core::{Adjust, Charge, Cost, Outcome, Reply};
+use tower_quota_wire::{Grpc, GrpcEnding};
 
 use super::permit::Permit;
 use crate::extension::Answered;
+use crate::matching::Account;
 
 const OK: u16 = 200;
 
@@ -21,6 +25,39 @@ pub(super) struct AwaitedStatus {
 }
 
 impl Permit {
+    /// Notes that a method which was not known to exist does, if a response with this head shows it.
+    pub(super) fn confirm_method(&mut self, status: StatusCode, headers: &HeaderMap) {
+        let method = self.state.selection.unconfirmed.as_ref();
+        if method.is_some_and(|method| Grpc::is_success(status, headers) && method.confirm()) {
+            self.extras().has_confirmed_method = true;
+        }
+    }
+
+    /// The request's accounts under the method's own key, if this request has confirmed the method.
+    pub(super) fn moved_accounts(&self) -> &[Account] {
+        match &self.state.selection.unconfirmed {
+            Some(method) if self.has_confirmed_method() => &method.accounts,
+            _ => &[],
+        }
+    }
+
+    fn has_confirmed_method(&self) -> bool {
+        self.extras.as_ref().is_some_and(|extras| extras.has_confirmed_method)
+    }
+
+    /// Moves a charge from a gRPC service's shared key to that of the method which has now answered. `None` if it
+    /// stays where it is.
+    #[inline]
+    pub(super) fn move_to_own_method(&mut self, index: usize, price: u64) -> Option<Reply<Outcome>> {
+        let method = self.state.selection.unconfirmed.as_ref().filter(|_| self.has_confirmed_method())?;
+        self.outcomes[index].receipt?;
+        let moved = method.moved(&self.state.selection.charges[index])?;
+        self.end(index, 0);
+        let counters = &self.state.compiled.counters;
+        drop(counters.adjust(&moved, Adjust::spend(price)));
+        Some(counters.peek(&moved))
+    }
+
     /// `None` unless some policy has to wait for the status of a response with this head.
     pub(super) fn awaited_status(
         &self,
