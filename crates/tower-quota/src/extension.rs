@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::fmt;
-
 use std::time::Duration;
 
 use tower_quota_core::{BillingDate, Charge, Cost, Day, Limit, Micros, Outcome, Verdict};

@@ -96,10 +96,10 @@ impl Observation<'_> {
             Ruling::Charged(_, verdict) if verdict.is_refusal() => {
                 Some(verdict_terms(&own, verdict).1.to_owned())
             }
-            Ruling::Refused(refusal) if self.is_named_by(refusal) => {
-                Some(refusal.reason().to_owned())
-            }
-            Ruling::Refused(refusal) if refusal.status() == StatusCode::TOO_MANY_REQUESTS => {
+            // A 429 from several policies has the reason of only one of them.
+            Ruling::Refused(refusal)
+                if !self.is_named_by(refusal) && refusal.status() == StatusCode::TOO_MANY_REQUESTS =>
+            {
                 Some(own)
             }
             Ruling::Refused(refusal) => Some(refusal.reason().to_owned()),

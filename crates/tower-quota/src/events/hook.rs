@@ -15,7 +15,7 @@ const MAX_WAITING: u64 = 10_000;
 /// The longest that a flush or an exit waits.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// The way to that thread. Dropping it waits for the queued events, since the process may be about
+/// Sends events to that thread. Dropping it waits for the queued events, since the process may be about
 /// to end.
 #[derive(Debug)]
 pub(crate) struct EventHook {

@@ -156,7 +156,9 @@ impl Events {
     /// Fires the events that `outcome` calls for, unless they have fired.
     fn raise_events(&self, account: &Account, charge: &Charge, outcome: &Outcome) {
         let Some(watched) = &self.watched[charge.policy] else { return };
-        if let (Verdict::Refused { wait }, true) = (outcome.verdict, outcome.starts_block) {
+        if outcome.starts_block
+            && let Verdict::Refused { wait } = outcome.verdict
+        {
             self.raise(
                 watched,
                 account,

@@ -50,12 +50,15 @@ impl Abandoned {
 impl Drop for Abandoned {
     fn drop(&mut self) {
         let replies = std::mem::take(&mut self.replies);
-        if let (false, Ok(runtime)) =
-            (replies.is_empty() || self.charges.is_empty(), tokio::runtime::Handle::try_current())
+        if !replies.is_empty()
+            && !self.charges.is_empty()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            let mut later = Self::default();
-            (later.queues, later.charges) =
-                (std::mem::take(&mut self.queues), std::mem::take(&mut self.charges));
+            let mut later = Self {
+                queues: std::mem::take(&mut self.queues),
+                replies: Vec::new(),
+                charges: std::mem::take(&mut self.charges),
+            };
             runtime.spawn(async move {
                 for (queue, reply) in replies {
                     if matches!(reply.await, Ok(Outcome { receipt: None, .. })) {

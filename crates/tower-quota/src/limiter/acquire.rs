@@ -14,14 +14,14 @@ use super::state::{Asker, RequestState, Unannounced};
 use crate::matching::Caller;
 use crate::response::Refusal;
 
-/// How often it looks for a free slot.
+/// How often a waiting caller looks for a free slot.
 const SLOT_POLL: Micros = Micros(50_000);
 /// A remote store that has room for the caller gets this long to admit it, however little patience is left.
 const ROUND_TRIP: Micros = Micros(250_000);
 /// A timer cannot be set for the end of time.
 const LONGEST_WAIT: Micros = Micros::from_seconds(3650 * 86_400);
 
-/// The store has said that the caller has to wait.
+/// The store's answer to a peek that says the caller has to wait.
 struct Look {
     wait: Micros,
     state: Unannounced,
@@ -65,40 +65,46 @@ impl Limiter {
         }
 
         let (clock, is_slot) = (&compiled.shared.clock, account.charge.is_slot());
-        let line = compiled.shared.acquire_locks.get_or_add(policy, account.charge.key);
-        let lock = pin!(line.lock());
+        let key_lock = compiled.shared.acquire_locks.get_or_add(policy, account.charge.key);
+        let lock = pin!(key_lock.lock());
         let turn = match select(lock, clock.sleep_until(deadline)).await {
             Either::Left((turn, _)) => Some(turn),
             Either::Right(_) => None,
         };
         let has_queue = policy.rule.max_wait.max(policy.refund_wait) > Micros::ZERO;
         let round_trip = if compiled.may_be_remote(policy) { ROUND_TRIP } else { Micros::ZERO };
-        // A refusal is logged and counted, and may start a block, so after the first one it only looks.
-        let (mut looks_first, mut may_queue) =
-            (has_queue || policy.rule.block_for > Micros::ZERO, has_queue);
+        // A refused check is logged and counted, and may start a block. So after the first refusal, or from the start
+        // where a check could block or queue, each round peeks first and checks only if there seems to be room.
+        let mut looks_first = has_queue || policy.rule.block_for > Micros::ZERO;
+        // Slots and refunds come at no known time, so the first round waits for them in the policy's own queue.
+        let mut may_queue = has_queue;
         let mut was_overtaken = false;
         loop {
             let look = if looks_first { self.look(name, &caller, deadline).await } else { None };
-            let queues = std::mem::take(&mut may_queue)
+            let joins_queue = std::mem::take(&mut may_queue)
                 && look.as_ref().is_some_and(|look| is_slot || look.outcome.awaits_refunds);
             let checked = match &look {
                 None if !has_queue => Some(self.check(name, caller.clone()).await),
                 None => {
                     self.check_until(name, &caller, deadline.max(compiled.now() + round_trip)).await
                 }
-                Some(_) if queues && compiled.now() < deadline => {
+                Some(_) if joins_queue && compiled.now() < deadline => {
                     self.check_until(name, &caller, deadline).await
                 }
                 Some(_) => None,
             };
             let (wait, refusal) = match (checked, &look) {
-                (Some(Err(refusal)), _) => {
-                    (refusal.wait().ok_or_else(|| refusal.clone())?, Some(refusal))
-                }
+                (Some(Err(refusal)), _) => match refusal.wait() {
+                    Some(wait) => (wait, Some(refusal)),
+                    None => return Err(refusal),
+                },
                 (Some(admitted), _) => return admitted,
                 (None, Some(look)) => (look.wait, None),
                 // Another request took the room first, so there is a wait to look at now.
-                (None, None) if !std::mem::replace(&mut was_overtaken, true) => continue,
+                (None, None) if !was_overtaken => {
+                    was_overtaken = true;
+                    continue;
+                }
                 (None, None) => return self.check(name, caller).await,
             };
             let wakes = compiled.now() + if is_slot { SLOT_POLL } else { wait };

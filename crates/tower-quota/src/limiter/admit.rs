@@ -116,7 +116,7 @@ impl RequestState {
     }
 }
 
-/// Apart from orders, this is the one test for all that is rare.
+/// Asks the store. A plain request skips the seams, so `is_plain` is its one test for all that is rare but orders.
 #[inline(always)]
 pub(super) fn ask(state: Unannounced, head: Option<&Head<'_>>) -> Answer<Decided> {
     if state.selection.is_plain && !state.may_be_adjusted() {

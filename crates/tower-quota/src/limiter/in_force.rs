@@ -68,9 +68,9 @@ impl Version {
 
 pub(super) struct InForce {
     version: ArcSwap<Version>,
-    /// That of `version`, which is quicker to read here.
+    /// A copy of the version's serial number, which is quicker to read here.
     serial: AtomicU64,
-    /// Its place in `LAST_USED`.
+    /// This limiter's index in `LAST_USED`, modulo its length.
     place: usize,
 }
 

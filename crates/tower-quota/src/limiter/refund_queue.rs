@@ -1,5 +1,8 @@
 //! Requests that only charges in flight stand in the way of. Under `count_statuses` most of those are about to
 //! be refunded, so such a request waits for them, and is then decided afresh.
+//!
+//! The limiter waits, not the store. A store only says that charges in flight caused a refusal, and one request for
+//! each key then asks again. So no store needs a queue for this.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -109,8 +112,9 @@ fn held_up<'a>(state: &'a RequestState, decision: &Decision) -> Option<(&'a Char
             Verdict::Refused { wait }
                 if outcome.awaits_refunds && policy.refund_wait > Micros::ZERO =>
             {
-                let wait_of = |(charge, _): &(&Charge, Micros)| policies[charge.policy].refund_wait;
-                found = found.into_iter().chain([(charge, wait)]).min_by_key(wait_of);
+                if found.is_none_or(|(other, _)| policy.refund_wait < policies[other.policy].refund_wait) {
+                    found = Some((charge, wait));
+                }
             }
             // The store has a queue for slots.
             Verdict::Refused { .. } if charge.is_slot() && policy.rule.max_wait > Micros::ZERO => {}

@@ -41,7 +41,7 @@ impl Spending {
 pub(super) struct Running {
     spending: Spending,
     pub(super) streams: Streams,
-    /// That of the response's head.
+    /// The status in the response's head.
     status: u16,
     /// For each charge, what has been spent beyond its cost so far.
     pub(super) paid: Vec<u64>,
@@ -104,8 +104,9 @@ impl Running {
                 }
             } else if let Some(price) = policy.price(&whole) {
                 self.pay_up_to(price, state, index);
-                replies
-                    .extend(policy.is_advertised.then(|| (index, compiled.counters.peek(charge))));
+                if policy.is_advertised {
+                    replies.push((index, compiled.counters.peek(charge)));
+                }
             }
         }
         replies
@@ -174,8 +175,9 @@ impl Running {
             if self.pay_up_to(price, state, index) {
                 drop(state.ended((charge, &outcomes[index]), price, None));
             }
-            let draw = self.draws[index].as_ref().filter(|_| asks);
-            peeks.extend(draw.map(|draw| (index, ask(state, charge, draw))));
+            if asks && let Some(draw) = &self.draws[index] {
+                peeks.push((index, ask(state, charge, draw)));
+            }
         }
         state.streamed(outcomes, &mut self.streams, &total);
         if !peeks.is_empty() {
@@ -187,9 +189,11 @@ impl Running {
     fn pay_up_to(&mut self, price: u64, state: &RequestState, index: usize) -> bool {
         let charge = &state.selection.charges[index];
         let owed = price.saturating_sub(charge.cost).saturating_sub(self.paid[index]);
+        if owed == 0 {
+            return false;
+        }
         let spend = || drop(state.compiled.counters.adjust(charge, Adjust::spend(owed)));
         match &self.draws[index] {
-            _ if owed == 0 => return false,
             Some(draw) => draw.pay(owed, spend),
             None => spend(),
         }
@@ -249,7 +253,9 @@ pub(super) fn gather(replies: Replies) -> PendingOutcomes {
     Box::pin(async {
         let mut outcomes = Vec::new();
         for (index, reply) in replies {
-            outcomes.extend(reply.await.map(|outcome| (index, outcome)));
+            if let Ok(outcome) = reply.await {
+                outcomes.push((index, outcome));
+            }
         }
         outcomes
     })

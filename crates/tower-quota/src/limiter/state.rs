@@ -69,6 +69,7 @@ pub(super) struct RequestState {
     pub(super) outer: Option<Announced>,
     /// The policies of an `only` layer.
     pub(super) only: Option<Arc<Subset>>,
+    /// A handler has asked, through `admit` or `check`, and no layer.
     pub(super) in_handler: bool,
     /// This is the first inner request of `outer`, not a retry or a later sub-request.
     pub(super) is_first: bool,

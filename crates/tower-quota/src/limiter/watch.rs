@@ -50,10 +50,10 @@ impl Limiter {
         let (signals, inbox) = mpsc::channel();
         let (sender, name) = (signals.clone(), path.file_name().map(PathBuf::from));
         let handler = move |event: notify::Result<Event>| {
-            event
-                .ok()
-                .and_then(|event| signal(&event, name.as_deref()))
-                .map(|signal| sender.send(signal));
+            if let Some(signal) = event.ok().and_then(|event| signal(&event, name.as_deref())) {
+                // This fails only once watching has stopped.
+                let _ = sender.send(signal);
+            }
         };
         let fail = |error| LimiterError::Watch(io::Error::other(error));
         let mut watcher = notify::recommended_watcher(handler).map_err(fail)?;

@@ -20,14 +20,17 @@ const MAX_SILENCE: Duration = Duration::from_secs(5);
 /// By then the refusal has left. Reading before that would have the server answer `Expect: 100-continue`.
 const HEAD_START: Duration = Duration::from_millis(200);
 
-/// It goes on beside the response, which does not wait for it. Returns whether the connection has to close afterwards,
+/// Reads the body in a task, so the response does not wait. Returns whether the connection has to close afterwards,
 /// since a client that has offered to hold its body back may or may not send it.
 #[inline]
 pub(super) fn discard<B: Body + Send + 'static>(request: Request<B>) -> bool {
     let is_on_its_way = !request.body().is_end_stream()
         && request.version() <= Version::HTTP_11
         && request.body().size_hint().lower() <= MAX_BYTES;
-    let Some(Ok(runtime)) = is_on_its_way.then(Handle::try_current) else { return false };
+    if !is_on_its_way {
+        return false;
+    }
+    let Ok(runtime) = Handle::try_current() else { return false };
     let (is_offered, body) = (request.headers().contains_key(EXPECT), request.into_body());
     runtime.spawn(async move {
         if is_offered {

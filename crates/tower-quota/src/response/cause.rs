@@ -30,7 +30,7 @@ pub(super) enum Cause {
     Unavailable {
         policy: usize,
     },
-    /// This adaptive policy has shed it.
+    /// This adaptive policy has shed the request.
     Overloaded {
         policy: usize,
         wait: Micros,
@@ -120,7 +120,7 @@ impl Responder {
     }
 
     pub(crate) fn banned_everywhere(self: &Arc<Self>, banned: Banned) -> Refusal {
-        crate::telemetry::banned_everywhere();
+        telemetry::banned_everywhere();
         Refusal::logged(self, Cause::BannedEverywhere(banned))
     }
 
@@ -186,7 +186,7 @@ pub(super) fn fault_terms(fault: &Fault) -> (StatusCode, &'static str) {
     }
 }
 
-/// It may be endless.
+/// The wait of a refusal, which is endless under a spent lifetime.
 pub(super) fn wait(verdict: Verdict) -> Option<Micros> {
     if let Verdict::Refused { wait } = verdict { Some(wait) } else { None }
 }

@@ -17,7 +17,7 @@ use crate::policies::ActivePolicy;
 
 pub(super) const NO_STORE: HeaderValue = HeaderValue::from_static("no-store");
 
-/// Fills the room for a quota until it is known.
+/// A placeholder in an array of quotas that has yet to be filled.
 const BLANK: Quota<'_> =
     Quota { name: "", unit: "", limit: 0, window: None, remaining: 0, reset: 0, cost: 0 };
 
@@ -27,7 +27,7 @@ pub(crate) enum Outgoing {
     Ordinary,
     /// It gets no headers, or a client would hold back the request that follows it.
     Redirect,
-    /// With its wait.
+    /// A 429 from a check in the handler, with its wait.
     HandlersRefusal(Micros),
 }
 

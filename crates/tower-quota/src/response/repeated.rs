@@ -6,26 +6,29 @@ use bytes::Bytes;
 use http::HeaderValue;
 use tower_quota_wire::Quota;
 
-/// What a refusal with a ready-made form still has to write, but for its wait in milliseconds.
+/// What varies among the refusals of one template, apart from `Retry-After-Ms`, which hardly ever repeats.
 #[derive(Clone)]
 pub(super) struct Parts {
     pub(super) retry_after: HeaderValue,
+    /// The value of `RateLimit`.
     pub(super) standings: HeaderValue,
     pub(super) body: Bytes,
 }
 
-/// With the standings, all that [`Parts`] depend on.
+/// All that [`Parts`] depend on, besides the quotas.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Occasion {
-    /// That of the ready-made form.
-    pub(super) serial: u64,
+pub(super) struct Inputs {
+    /// The serial number of the [`ReadyRefusal`](super::ready::ReadyRefusal).
+    pub(super) template: u64,
+    /// The value of `Retry-After`.
     pub(super) seconds: u64,
     pub(super) is_retry_safe: bool,
 }
 
 #[derive(Default)]
 struct Last {
-    occasion: Occasion,
+    inputs: Inputs,
+    /// The remaining units, the reset and the cost of each quota.
     standings: Vec<[u64; 3]>,
     parts: Option<Parts>,
 }
@@ -34,18 +37,20 @@ thread_local! {
     static LAST: RefCell<Last> = RefCell::default();
 }
 
+/// The parts of this thread's last refusal if they are right for this one, or else those that `make` gives.
+///
 /// Keeping parts costs allocations, so they are kept only once they have been needed twice in a row.
 #[inline]
 pub(super) fn reuse<'a>(
-    occasion: Occasion,
+    inputs: Inputs,
     quotas: &mut [Quota<'a>],
     make: impl FnOnce(&mut [Quota<'a>]) -> Option<Parts>,
 ) -> Option<Parts> {
     let reused = LAST.try_with(|last| {
         let last = &mut *last.borrow_mut();
         let standings = || quotas.iter().map(|quota| [quota.remaining, quota.reset, quota.cost]);
-        if last.occasion != occasion || !standings().eq(last.standings.iter().copied()) {
-            (last.occasion, last.parts) = (occasion, None);
+        if last.inputs != inputs || !standings().eq(last.standings.iter().copied()) {
+            (last.inputs, last.parts) = (inputs, None);
             last.standings.clear();
             last.standings.extend(standings());
             return make(quotas);

@@ -119,8 +119,8 @@ impl Noted<'_> {
     ) -> Result<(), LimiterError> {
         let snapshot = Snapshot::of(self.limiter);
         let found = snapshot.look_up(policy, &caller.into()).await?;
-        let (policy, rule) =
-            (&snapshot.policies[found.charge.policy], &snapshot.policies[found.charge.policy].rule);
+        let policy = &snapshot.policies[found.charge.policy];
+        let rule = &policy.rule;
         require((1..=MAX_COUNT).contains(&amount), "a grant is from 1 to 1,000,000,000,000 units")?;
         require(
             !policy.is_concurrency(),
@@ -131,8 +131,10 @@ impl Noted<'_> {
             "the policy's plans have different periods, so a grant needs the caller's plan",
         )?;
         let effect = snapshot.orders.effect(found.charge, found.allowance);
-        let limit = effect.allowance.limit().filter(|limit| !limit.is_unlimited());
-        let limit = limit.ok_or_else(|| LimiterError::Order("this caller is unlimited or blocked, so it has no limit to add to; use an override".to_owned()))?;
+        let Some(limit) = effect.allowance.limit().filter(|limit| !limit.is_unlimited()) else {
+            let why = "this caller is unlimited or blocked, so it has no limit to add to; use an override";
+            return Err(LimiterError::Order(why.to_owned()));
+        };
         let mut charge = found.charge;
         charge.limit = limit;
 
@@ -140,7 +142,7 @@ impl Noted<'_> {
         let (by_calendar, period) = (rule.window(&charge, now).end, limit.period().length());
         let mut order =
             snapshot.order(&KnownCaller { charge, ..found }, OrderKind::Grant(amount), None);
-        // The record stays for as long as there could be anything to write off.
+        // After the grant's end, its record lingers for as long as a counter could hold what it paid for.
         let (until, lingers) = match rule.algorithm.for_limit(&limit) {
             Algorithm::FixedWindow => {
                 let standing = snapshot.counters.peek(&charge).await?.standing.unwrap_or_default();

@@ -75,9 +75,11 @@ impl Limiter {
             }
         }
         for (key, account) in keeper.part(&book, cursor.0, |_| days).await? {
-            let label =
-                || Label::of(policy, key, account.note.as_ref().map(|note| note.profile().texts));
-            page.rows.extend(Some(DailyUsage::of(&account, label)).filter(|row| row.used > 0));
+            let texts = account.note.as_ref().map(|note| note.profile().texts);
+            let row = DailyUsage::of(&account, Label::of(policy, key, texts));
+            if row.used > 0 {
+                page.rows.push(row);
+            }
         }
         Ok(page)
     }
@@ -95,7 +97,7 @@ impl Limiter {
         let (book, keeper, key) =
             (snapshot.metered_book(policy).await?, &snapshot.books.keeper, caller.charge.key);
         let account = keeper.account(&book, key, keeper.note(&book, key).await?, days).await?;
-        Ok(DailyUsage::of(&account, || caller.label))
+        Ok(DailyUsage::of(&account, caller.label))
     }
 
     /// Adds to the ledger what instances of release 0.2 have served beside this release, and returns how many
@@ -133,10 +135,10 @@ fn half_open(days: &RangeInclusive<Day>) -> Result<Range<Day>, LimiterError> {
 }
 
 impl DailyUsage {
-    fn of(account: &Account, caller: impl FnOnce() -> Label) -> Self {
+    fn of(account: &Account, caller: Label) -> Self {
         let days = account.used_by_day();
         Self {
-            caller: caller(),
+            caller,
             used: days.iter().fold(0, |sum, day| sum.saturating_add(day.1)),
             days,
         }

@@ -125,8 +125,7 @@ pub(crate) struct Instruments {
 
 impl Instruments {
     pub(super) fn new(series: PolicySeries, telemetry: Telemetry) -> Self {
-        let (decisions, refusals, queue_time) = <_>::default();
-        Self { series, telemetry, decisions, refusals, queue_time }
+        Self { series, telemetry, decisions: Default::default(), refusals: Default::default(), queue_time: OnceLock::new() }
     }
 
     fn duplicate(&self) -> Self {
@@ -175,7 +174,7 @@ impl Instruments {
     }
 }
 
-/// Those of an adaptive policy's gate, which outlasts reloads.
+/// The instruments of an adaptive policy's gate, which outlasts reloads.
 pub(crate) struct GateInstruments {
     first: Instruments,
     /// A reload can change the reason.
@@ -186,9 +185,8 @@ pub(crate) struct GateInstruments {
 
 impl GateInstruments {
     pub(crate) fn new(policy: &Instruments) -> Self {
-        let (sheds, load) = <_>::default();
         let latest = ArcSwap::from_pointee(policy.duplicate());
-        Self { first: policy.duplicate(), latest, sheds, load }
+        Self { first: policy.duplicate(), latest, sheds: Default::default(), load: OnceLock::new() }
     }
 
     /// Takes in a new version of the policy.

@@ -12,7 +12,7 @@ use super::note::Note;
 use crate::config::Settings;
 use crate::policies::ActivePolicy;
 
-// A caller's columns. Those from 4 on are imported, in pairs of the same two.
+// A caller's columns. Those from 4 on hold imported amounts: an even one of usage, and the next of refusals.
 pub(crate) const USED: u32 = 0;
 pub(crate) const REFUSED: u32 = 1;
 
@@ -28,7 +28,7 @@ pub(crate) struct Book {
     pub(super) name: String,
     pub(crate) is_metered: bool,
     pub(crate) zone: TimeZone,
-    /// The policy's own.
+    /// The policy's own limit.
     pub(super) limit: Limit,
     /// For how many days a row is kept after its own.
     pub(super) keep: u32,
@@ -41,8 +41,8 @@ pub(crate) struct Book {
 }
 
 impl Book {
-    /// Without `is_metered`, it is the book that only lists
-    /// callers. That one is kept for less time, so it must not be the one with the usage.
+    /// A policy can have two books: one with its usage, and without `is_metered`, one that only lists callers. They
+    /// have different ids, since the second is kept for less time.
     pub(crate) fn new(
         keeper: &Bookkeeper,
         settings: &Settings,

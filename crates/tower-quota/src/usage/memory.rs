@@ -61,15 +61,14 @@ impl MemoryLedger {
                 return (is_new_day, true);
             }
             let is_taken = self.takes_new_caller(book, row.day);
-            match is_taken {
-                true => part.callers.entry(row.key).or_insert(Caller {
-                    digest,
-                    note: note().into(),
-                    ..Caller::default()
-                }),
+            let caller = match is_taken {
+                true => {
+                    let new = Caller { digest, note: note().into(), ..Caller::default() };
+                    part.callers.entry(row.key).or_insert(new)
+                }
                 false => part.callers.entry(OVERFLOW).or_default(),
-            }
-            .add(row);
+            };
+            caller.add(row);
             (is_new_day, is_taken)
         });
         if is_new_day {
@@ -134,7 +133,11 @@ impl MemoryLedger {
         mut read: impl FnMut(KeyHash, &Caller),
     ) {
         self.with_part(book.stored.id, shard, |part| match key {
-            Some(key) => _ = part.callers.get(&key).inspect(|caller| read(key, caller)),
+            Some(key) => {
+                if let Some(caller) = part.callers.get(&key) {
+                    read(key, caller);
+                }
+            }
             None => part.callers.iter().for_each(|(&key, caller)| read(key, caller)),
         });
     }

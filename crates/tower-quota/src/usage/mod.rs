@@ -25,15 +25,15 @@ pub use self::reading::UsageWarning;
 pub(crate) use self::reading::{Account, Part};
 use self::writer::Writer;
 
-/// A limiter's way to its ledger.
+/// Writes and reads a limiter's ledger. It outlasts reloads.
 pub(crate) struct Bookkeeper {
-    /// That of the store with the `local` policies' counters, if it is another. Only the import reads it.
+    /// The ledger of the store that has the `local` policies' counters, if that is another store. Only the import reads it.
     local: Option<Arc<dyn Ledger>>,
     clock: Arc<dyn Clock>,
-    way: Way,
+    backend: Backend,
 }
 
-enum Way {
+enum Backend {
     /// The store has no ledger.
     Memory(Box<MemoryLedger>),
     Store(Writer),
@@ -42,11 +42,11 @@ enum Way {
 impl Bookkeeper {
     pub(crate) fn new(records: &dyn Records, clock: Arc<dyn Clock>) -> Self {
         let local = records.local_ledger();
-        let way = match records.ledger() {
-            Some(ledger) => Way::Store(Writer::new(ledger, Arc::clone(&clock))),
-            None => Way::Memory(Box::default()),
+        let backend = match records.ledger() {
+            Some(ledger) => Backend::Store(Writer::new(ledger, Arc::clone(&clock))),
+            None => Backend::Memory(Box::default()),
         };
-        Self { local, clock, way }
+        Self { local, clock, backend }
     }
 
     /// The ledger beside the counters of a policy, which may be `local`.
@@ -57,15 +57,15 @@ impl Bookkeeper {
     }
 
     fn writer(&self) -> Option<&Writer> {
-        match &self.way {
-            Way::Memory(_) => None,
-            Way::Store(writer) => Some(writer),
+        match &self.backend {
+            Backend::Memory(_) => None,
+            Backend::Store(writer) => Some(writer),
         }
     }
 
     /// Takes in the books of a new version of the policies.
     pub(crate) fn open(&self, books: Vec<Arc<Book>>) {
-        if let Way::Store(writer) = &self.way {
+        if let Backend::Store(writer) = &self.backend {
             writer.open(books);
         }
     }
@@ -82,17 +82,17 @@ impl Bookkeeper {
     ) {
         let row = Row { key: sighting.key, day: book.zone.day(sighting.now), column, amount };
         let note = || Note::new(&book.zone, sighting, &profile()).to_bytes();
-        match &self.way {
-            Way::Memory(memory) => memory.add(book, row, sighting.digest(), note),
-            Way::Store(writer) => writer.add(book, row, sighting.digest(), note),
+        match &self.backend {
+            Backend::Memory(memory) => memory.add(book, row, sighting.digest(), note),
+            Backend::Store(writer) => writer.add(book, row, sighting.digest(), note),
         }
     }
 
     /// Completes once the store has all usage so far.
     pub(crate) async fn flush(&self) -> Result<(), StoreError> {
-        match &self.way {
-            Way::Memory(_) => Ok(()),
-            Way::Store(writer) => writer.flush().await,
+        match &self.backend {
+            Backend::Memory(_) => Ok(()),
+            Backend::Store(writer) => writer.flush().await,
         }
     }
 

@@ -10,7 +10,7 @@ use tower_quota_core::{Day, KeyHash, Micros, StoreError};
 
 use super::book::{ABOUT, Book, IMPORTED_UNTIL, IS_OPEN, REFUSED, USED, shard_of};
 use super::note::Note;
-use super::{Bookkeeper, Way, import};
+use super::{Backend, Bookkeeper, import};
 
 /// Why a report may not be all that was used on its days.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,7 +91,9 @@ impl Account {
         days.sort_unstable();
         days.dedup_by(|later, kept| {
             let is_same = later.0 == kept.0;
-            kept.1 = kept.1.saturating_add(if is_same { later.1 } else { 0 });
+            if is_same {
+                kept.1 = kept.1.saturating_add(later.1);
+            }
             is_same
         });
         days
@@ -128,10 +130,10 @@ impl Bookkeeper {
         days: Range<Day>,
     ) -> Result<Vec<Row>, StoreError> {
         let days = days.start.max(book.oldest_day(book.zone.day(self.clock.now().utc)))..days.end;
-        match &self.way {
+        match &self.backend {
             _ if days.is_empty() => Ok(Vec::new()),
-            Way::Memory(memory) => Ok(memory.rows(book, shard, only.map(|only| only.key), &days)),
-            Way::Store(writer) => writer.ledger().rows(book.stored, shard, only, days).await,
+            Backend::Memory(memory) => Ok(memory.rows(book, shard, only.map(|only| only.key), &days)),
+            Backend::Store(writer) => writer.ledger().rows(book.stored, shard, only, days).await,
         }
     }
 
@@ -142,9 +144,9 @@ impl Bookkeeper {
         key: Option<KeyHash>,
     ) -> Result<impl Iterator<Item = (KeyHash, Note)> + use<>, StoreError> {
         self.prepare(book, shard).await?;
-        let notes = match &self.way {
-            Way::Memory(memory) => memory.notes(book, shard, key),
-            Way::Store(writer) => writer.ledger().notes(book.stored, shard, key).await?,
+        let notes = match &self.backend {
+            Backend::Memory(memory) => memory.notes(book, shard, key),
+            Backend::Store(writer) => writer.ledger().notes(book.stored, shard, key).await?,
         };
         Ok(notes.into_iter().filter_map(|(key, note)| Some((key, Note::from_bytes(&note)?))))
     }
@@ -185,7 +187,10 @@ impl Bookkeeper {
                 part.entry(row.key).or_default().rows.push((row.day, row.column, row.amount));
             }
         }
-        for other in (0..SHARDS).filter(|_| shard == SHARDS - 1) {
+        if shard != SHARDS - 1 {
+            return Ok(part);
+        }
+        for other in 0..SHARDS {
             let only = Only { key: OVERFLOW, columns: vec![USED, REFUSED] };
             let rows = self.rows(book, other, Some(only), days.clone()).await?;
             if !rows.is_empty() {

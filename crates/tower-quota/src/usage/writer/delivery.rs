@@ -52,9 +52,14 @@ struct Delivery<'a> {
 }
 
 pub(super) async fn run(shared: &Arc<Shared>) {
-    let (numbering, unconfirmed, upkeep, is_failing) = <_>::default();
-    let mut delivery =
-        Delivery { shared, numbering, unconfirmed, upkeep, progress: Instant::now(), is_failing };
+    let mut delivery = Delivery {
+        shared,
+        numbering: Numbering::default(),
+        unconfirmed: Vec::new(),
+        upkeep: Upkeep::default(),
+        progress: Instant::now(),
+        is_failing: false,
+    };
     let mut waiting = Vec::<Flush>::new();
     while !shared.is_closed.load(Relaxed) {
         let started = Instant::now();
@@ -113,15 +118,14 @@ impl Delivery<'_> {
         if self.unconfirmed.is_empty() {
             return Ok(());
         }
-        let (results, mut outcome) =
-            (self.shared.ledger.append(self.unconfirmed.clone()).await, Ok(()));
-        let mut results = results.into_iter();
+        let mut results = self.shared.ledger.append(self.unconfirmed.clone()).await.into_iter();
+        let mut outcome = Ok(());
         self.unconfirmed.retain(|batch| {
             match results.next().unwrap_or_else(|| Err(StoreError::new("no answer"))) {
                 Ok(overflowed) => {
                     self.shared.pending.confirm(batch.shard, batch.rows.len());
-                    if let (Some(book), 1..) =
-                        (lock(&self.shared.books).get(&batch.book.id), overflowed)
+                    if overflowed > 0
+                        && let Some(book) = lock(&self.shared.books).get(&batch.book.id)
                     {
                         book.report_overflow(
                             overflowed,

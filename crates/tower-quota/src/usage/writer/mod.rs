@@ -51,26 +51,24 @@ struct Shared {
 /// Somebody who waits for the rows that were pending when it asked.
 struct Flush {
     asked: Instant,
-    /// With none, it is told of the first failure.
+    /// If this is zero, the first failure is the answer.
     patience: Duration,
     answer: Box<dyn FnOnce(Result<(), StoreError>) + Send>,
 }
 
 impl Writer {
     pub(super) fn new(ledger: Arc<dyn Ledger>, clock: Arc<dyn Clock>) -> Self {
-        let (pending, books, flushes, wake, is_closed, watches_runtime, given_up, lost) =
-            <_>::default();
         let shared = Shared {
             ledger,
             clock,
-            pending,
-            books,
-            flushes,
-            wake,
-            is_closed,
-            watches_runtime,
-            given_up,
-            lost,
+            pending: Pending::default(),
+            books: Mutex::default(),
+            flushes: Mutex::default(),
+            wake: Notify::new(),
+            is_closed: false.into(),
+            watches_runtime: false.into(),
+            given_up: Mutex::default(),
+            lost: Mutex::default(),
         };
         Self { shared: Arc::new(shared), thread: OnceLock::new() }
     }
@@ -86,12 +84,14 @@ impl Writer {
         lock(&self.shared.books).extend(books.into_iter().map(|book| (book.stored.id, book)));
         self.thread.get_or_init(|| {
             *lock(&self.shared.flushes) = Some(Vec::new());
-            let started = self.start();
-            let log = |error: &std::io::Error| {
-                *lock(&self.shared.flushes) = None;
-                tracing::error!(target: "tower_quota", cause = %error, "the thread that saves usage cannot start, so usage is lost");
-            };
-            started.inspect_err(log).ok()
+            match self.start() {
+                Ok(thread) => Some(thread),
+                Err(error) => {
+                    *lock(&self.shared.flushes) = None;
+                    tracing::error!(target: "tower_quota", cause = %error, "the thread that saves usage cannot start, so usage is lost");
+                    None
+                }
+            }
         });
     }
 
@@ -112,10 +112,8 @@ impl Writer {
     #[inline]
     pub(super) fn add(&self, book: &Book, row: Row, digest: u64, note: impl FnOnce() -> Vec<u8>) {
         let shared = &self.shared;
-        if !shared.pending.add(book.stored.id, row, digest, note)
-            && row.column == USED
-            && row.amount > 0
-        {
+        let is_lost = !shared.pending.add(book.stored.id, row, digest, note);
+        if is_lost && row.column == USED && row.amount > 0 {
             shared.pending.add(book.stored.id, about(row.day, USED, row.amount), 0, Vec::new);
             shared.report_lost(row.amount);
         }
