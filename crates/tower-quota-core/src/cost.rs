@@ -5,6 +5,15 @@ use smallvec::SmallVec;
 /// A price in one or more units. In a request's extensions it is what the request costs; in a
 /// response's, what it turned out to cost.
 ///
+/// - On a request it takes the place of the policy's `cost` and `costs`. Set it in a layer outside the limiter. A
+///   request that costs 0 is refused only while its caller is in debt.
+/// - A final price above the estimate is spent even if it goes past the limit. A bucket then refuses the caller until
+///   it has refilled that debt; a window or a log forgets it with the rest of its spending.
+/// - A lower one is refunded to the window or the log entry that was charged. A bucket is not refunded the part that
+///   has refilled meanwhile.
+/// - Under `count_bytes`, a price in `content-bytes` takes the place of the request's length or of the final price.
+///   The limit still keeps what has arrived of an upload with no length.
+///
 /// ```
 /// let cost = tower_quota_core::Cost::new("tokens", 1200).with("rows", 40);
 /// assert_eq!(cost.get("rows"), Some(40));

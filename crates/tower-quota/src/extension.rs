@@ -46,6 +46,17 @@ impl Identity {
 
     /// Gives this caller its own [`Limit`] or [`Allowance`] under `policy`. It beats the file's overrides and
     /// plans, except one that is `"blocked"`.
+    ///
+    /// - Spending is kept for each period. A caller who moves from `10/day` to `20/day` keeps what it has spent, and
+    ///   one who moves to `1000/min` starts afresh.
+    /// - A bucket whose limit is lowered keeps its spending and refills at the lower rate. If that would take longer
+    ///   than a period, the key is refused for one period and then starts afresh.
+    /// - Where callers with different limits share a key, all of its spending counts against each, and refills at that
+    ///   caller's own rate.
+    /// - The store notes each caller's last limit for 32 days, so that `status`, `reset` and orders go by it. If the app
+    ///   stops giving any such limits, they follow within a day and two periods.
+    /// - A limit that the policy cannot take gets the request a 500: a rate under `concurrency`, say, or a lifetime
+    ///   where the store is only memory or callers could make up keys.
     #[must_use]
     pub fn with_limit(
         mut self,

@@ -23,11 +23,11 @@ pub struct Event {
 #[non_exhaustive]
 pub enum EventKind {
     /// The caller has used this percentage of its limit, which is one of the policy's `thresholds`.
-    /// It fires once in a period.
+    /// For a bucket, that is of its capacity. It fires once in a period.
     Threshold(u16),
     /// Too little is left for another request. It fires once in a period, and again if the caller
     /// is given a higher limit and spends that too.
     Exhausted,
-    /// The policy's `block_for` has begun, and lasts this long.
+    /// The policy's `block_for` has begun, and lasts this long. A `"blocked"` plan or a ban has no event.
     Blocked(Duration),
 }

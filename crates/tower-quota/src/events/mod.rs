@@ -2,6 +2,9 @@
 //!
 //! An event is looked for whenever a key's standing is known, and a counter in the store lets it fire
 //! once in each period. So one that a crash has missed fires with the caller's next request.
+//!
+//! That counter has a limit of one, and an instance fires the event only if it is the first to spend from it, which is
+//! called its *claim*. So a store needs no operation of its own for events.
 
 mod background;
 mod debounce;

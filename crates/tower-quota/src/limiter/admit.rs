@@ -19,6 +19,10 @@ impl Limiter {
     /// [`Permit::finish`] does the rest. In a handler, pass the request that the handler received,
     /// with its extensions. Otherwise a refusal wrongly has `retry_safe: true`. If you have changed its URI, the
     /// new path counts; or state one with [`PublicPath`](crate::PublicPath).
+    ///
+    /// In a handler it charges the policies that no outer layer has. It cannot record its charges on the request, so a
+    /// layer after it would charge again; use [`only`](crate::RateLimitLayer::only) there. It sees no body, so under
+    /// `count_bytes` it answers an upload with no length with 411.
     pub fn admit<B>(&self, request: &Request<B>) -> Answer<Result<Permit, Refusal>> {
         let answer = self.decide(&Head::from_app(request), Asker::Handler);
         let is_redirected =

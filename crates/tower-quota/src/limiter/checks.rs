@@ -16,6 +16,13 @@ use crate::response::Refusal;
 impl Limiter {
     /// Spends from one policy on behalf of a handler, whose key may come from the body.
     ///
+    /// The refusal is the one that the layer would give, without `retry_safe`. The layer's own charges stay, since the
+    /// handler has run. The policy's `paths`, `when` and exemptions play no part.
+    ///
+    /// A [ban everywhere](Self::ban_everywhere) applies if `caller` names what is banned: as its address, its plan,
+    /// an identity in the policy's key, or any value of its [`Identity`](crate::Identity). The text of a `manual` key
+    /// names nothing. Only an exemption by the caller's address or `Identity` lifts such a ban.
+    ///
     /// ```
     /// # use tower_quota::{Limiter, Refusal};
     /// async fn login(limiter: &Limiter, user: &str, password_is_right: bool) -> Result<(), Refusal> {

@@ -97,8 +97,17 @@ impl LimiterBuilder {
     }
 
     /// Calls `hook` with each [`Event`], in order, on a thread of its own, so it may block. It can
-    /// also use `tokio::spawn`. [`Limiter::flush`] and dropping the last handle to the limiter wait up to
-    /// five seconds for the events that are queued.
+    /// also use `tokio::spawn`.
+    ///
+    /// - Events go by the limit's counter and its current window, not by the ledger. Each fires once across the fleet
+    ///   while the store is reachable; see [`Event::id`].
+    /// - A charge that may still be settled for less counts toward a threshold only at its final price. That is one
+    ///   with a cost above 1, in a unit of your own, under `count_statuses`, or from [`Limiter::check`].
+    /// - While 10,000 events wait for the hook, a threshold is put off until the caller's next request, and a block is
+    ///   only logged.
+    /// - [`Limiter::flush`] and dropping the last handle to the limiter wait up to five seconds for the events that are
+    ///   queued. Call `flush` before `main` returns if the limiter is in a `static`, if the hook needs the runtime, or
+    ///   with Redis. There an event first needs a round trip, without which it is put off until the caller's next request.
     pub fn on_event(self, hook: impl FnMut(Event) + Send + 'static) -> Self {
         Self { event_hook: Some(EventHook::start(hook)), ..self }
     }
@@ -154,8 +163,11 @@ impl Limiter {
     /// Completes once all that has been spent, refunded, blocked or metered so far is in Redis or in the file,
     /// and the hook has had the events that were queued.
     ///
-    /// A normal exit does this by itself. Call it before `std::process::exit`, or to know the
-    /// result. It fails if the file cannot be written, or after two seconds in which Redis has taken
+    /// A normal exit saves spending and usage by itself, when the tokio runtime shuts down. `std::process::exit` and a
+    /// signal that is not handled skip that. Call this before such an exit, for the last
+    /// [events](LimiterBuilder::on_event), or to know the result.
+    ///
+    /// It fails if the file cannot be written, or after two seconds in which Redis has taken
     /// nothing, or if the hook needs over five seconds. The work is then still kept and tried again.
     pub async fn flush(&self) -> Result<(), LimiterError> {
         let shared = &self.0.shared;

@@ -18,7 +18,8 @@ use crate::response::{Outgoing, Shown};
 
 /// A request admitted by [`Limiter::check`](crate::Limiter::check) or
 /// [`Limiter::admit`](crate::Limiter::admit). Dropping it keeps the charges and frees the
-/// concurrency slots.
+/// concurrency slots. Under `count_statuses`, a charge that is kept with no status counts toward the limit, but no
+/// block starts while it does.
 //
 // The layer's own permit can be dropped before the handler starts, and then takes all back. So
 // disconnects, panics and timeouts need no code of their own.

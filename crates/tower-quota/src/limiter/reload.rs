@@ -40,6 +40,10 @@ impl Limiter {
     /// Replaces the policies. Each request sees the old ones or the new ones, never a mix, and a
     /// policy that keeps its name, algorithm, key and period keeps its spending.
     ///
+    /// A new count applies at once. A period of a month or longer keeps its spending under another algorithm too.
+    /// Changing `local` or an address prefix starts afresh, and for shorter periods so does adding or removing `meter`
+    /// or `timezone`, if that changes the algorithm. Orders and usage go by the policy's name and key.
+    ///
     /// It fails, changing nothing, if it would take away a policy that a layer mounts with `only` or that a
     /// handler has checked, or if the store file or the connection to Redis would change. A manual policy
     /// that is dropped before its first check still answers later ones.

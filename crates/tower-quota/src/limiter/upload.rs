@@ -2,6 +2,9 @@
 //!
 //! Its bytes are admitted by the store before the handler gets them, so parallel uploads cannot pass a limit, in one
 //! process or in many. A little is taken ahead, to save calls, and given back at the end.
+//!
+//! An upload can pay first because a request's body can be made to wait and to fail. A response's body has the app's
+//! error type and cannot fail for the limiter, so it [pays afterwards](super::running).
 
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};

@@ -41,6 +41,10 @@ enum Signal {
 impl Limiter {
     /// Loads `path` now, and again whenever it changes, on a thread of its own.
     ///
+    /// It follows writes, an editor's renames and a Kubernetes ConfigMap's swaps. It takes new text once the file has
+    /// been unchanged for 200 ms and, on Linux, once its writer has closed it. Where the system reports no changes,
+    /// it looks every two seconds.
+    ///
     /// A file that later fails to load is logged, and the old policies stay.
     pub fn watch(&self, path: impl AsRef<Path>) -> Result<Watch, LimiterError> {
         let path = std::path::absolute(path).map_err(LimiterError::Watch)?;

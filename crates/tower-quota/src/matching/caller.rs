@@ -23,6 +23,9 @@ use crate::extension::Identity;
 /// So does an [`&Identity`](Identity). It gives each identity in the key its value, and brings its plan, its own limit
 /// and its billing day. Add the address with [`and`](Self::and) if a key may need it. For a `manual` key, it stands for
 /// its one value besides `plan`.
+///
+/// So do a [`ClientAddress`](crate::ClientAddress) and a [`&SocketPermit`](crate::SocketPermit). Under a `manual` key, a
+/// socket stands for its request's `Identity` or, with none, for its address.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Caller {

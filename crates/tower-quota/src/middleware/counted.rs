@@ -30,7 +30,21 @@ type Uploads = Mutex<Vec<Arc<Upload>>>;
 struct Counting(Weak<Uploads>);
 
 /// Lets `count_bytes` count requests' bodies that are neither axum's nor tonic's, such as hyper's `Incoming`.
-/// Put it outside the [`RateLimitLayer`](crate::RateLimitLayer).
+/// Put it outside the [`RateLimitLayer`](crate::RateLimitLayer). Without it, such an upload with no length gets a 500.
+///
+/// With or without this layer, `count_bytes` charges bodies as they pass the `RateLimitLayer`, so compression outside
+/// it makes no difference:
+///
+/// | Body | Is charged |
+/// |---|---|
+/// | A request's, with a length | In full, before the handler runs |
+/// | A request's, with none | As the handler reads it, exactly, also in a fleet. At the limit the body fails, and the layer answers 429 in place of the handler. What has arrived stays charged, and `Retry-After` is for the next piece only |
+/// | A response's, with a length | In full, with its head. Over 64 KiB, what was never sent is refunded |
+/// | A response's, with none | About once a second, so its own headers leave it out |
+///
+/// A response is never cut off: a caller with one byte left gets all of it. So a caller can go over by all the
+/// responses that it has in flight, and a `concurrency` policy bounds their number. The ledger bills no bytes for a
+/// request that is answered with 400 or above.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CountBytesLayer;
 

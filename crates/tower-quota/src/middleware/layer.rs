@@ -13,6 +13,19 @@ use crate::response::Refusal;
 ///
 /// A refusal is an ordinary response and the error type stays the inner service's, so it needs no
 /// `HandleErrorLayer` or `Buffer`. See the [crate's front page](crate) for an example.
+///
+/// # Several layers
+///
+/// Layers of one limiter act as one, also where the same layer is added twice. Each policy is charged once, an inner
+/// refusal refunds the outer charges, and the headers are written once. If a handler sends requests of its own through
+/// the limiter, its own charge covers the first. Each further one is charged, except under the policies of an outer
+/// [`only`](Self::only) layer.
+///
+/// # Refused uploads
+///
+/// The layer reads and drops the body of an HTTP/1 request that it refuses, so that a client which is still sending
+/// gets the refusal and not a broken pipe. That stops after 32 MiB, 30 s, or 5 s of silence. A client that sends
+/// `Expect: 100-continue` is not asked for its body. A handler that refuses has to read the body itself.
 #[derive(Clone, Debug)]
 pub struct RateLimitLayer(Arc<LayerConfig>);
 
@@ -38,8 +51,10 @@ impl RateLimitLayer {
     /// A layer with just these policies, over the same state: an address limit to put before
     /// authentication, say, while the full layer stands after it.
     ///
-    /// Layers of one limiter then act as one. Each policy is charged once, an inner refusal
-    /// refunds the outer charges, and the headers are written once.
+    /// The layers [act as one](Self#several-layers). Do not put a queue that callers share, such as a `global` leaky
+    /// bucket, outside their own limits: a caller who is over its limit would still take places in it.
+    ///
+    /// It fails for no names, an unknown one, or a `manual` policy. While the layer lives, no reload can drop its policies.
     pub fn only(
         &self,
         names: impl IntoIterator<Item = impl Into<String>>,
@@ -49,7 +64,8 @@ impl RateLimitLayer {
     }
 
     /// As [`only`](Self::only), with whichever policies have `before_auth = true`. Put it outside authentication,
-    /// and a reload can add a limit there that also counts the requests which fail it.
+    /// and a reload can add a limit there that also counts the requests which fail it. It also applies
+    /// [bans everywhere](Limiter::ban_everywhere) of addresses.
     #[must_use]
     pub fn before_auth(&self) -> Self {
         let only = Some(self.0.limiter.subset_before_auth());

@@ -1,4 +1,7 @@
 //! What a caller's orders do to a charge.
+//!
+//! A grant's end is no operation of the store. Each charge says when its caller's grants end, and whichever step next
+//! reads the key forgets what they paid for. So nothing can be half done or done twice.
 
 use std::collections::HashMap;
 use std::sync::{PoisonError, RwLock};

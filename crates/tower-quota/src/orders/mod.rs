@@ -1,6 +1,11 @@
 //! Support's orders. Grants, overrides and bans attach at [`Orders::adjust`], before the store is asked. Switches and
 //! bans everywhere attach at [`Orders::general`], before the policies are matched.
 //!
+//! Orders are few, so each instance keeps a copy of all of them, and polls for those that have changed. A request pays
+//! one atomic load to learn that there are none, or one lookup for each charge to learn that none is for its caller.
+//! A switch makes a new version of the policies, as a reload does, so no stage has a branch for it. A request that has
+//! waited for the orders is therefore matched again.
+//!
 //! An order's id is its policy (8 bytes), its key (16), its kind (1) and, so that grants add up, a
 //! number (8).
 

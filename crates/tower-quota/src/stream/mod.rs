@@ -12,6 +12,11 @@ use crate::lock;
 /// The price of a streamed response so far. Put a clone in the response's extensions and add to
 /// it while streaming; what it has grown by is spent about once a second, and the total is settled
 /// when the body ends or the client goes away.
+///
+/// The limiter never cuts a stream off. The stream asks [`is_spent`](Self::is_spent), and stops by itself. A caller's
+/// streams in one process share what is left, so together they pass the limit by at most their last steps and their
+/// up-front `cost`. In a fleet they can go over by what they spend in two seconds, and never by more than the whole
+/// balance for each further process.
 #[derive(Clone, Debug)]
 pub struct RunningCost(Arc<Mutex<Progress>>);
 

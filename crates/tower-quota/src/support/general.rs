@@ -50,6 +50,8 @@ impl Limiter {
     ///
     /// `value` is such as `tenant=acme`, `ip=192.0.2.1`, `ip=192.0.2.0/24`, or a name and a fingerprint. An IPv6
     /// address with no length stands for its subscriber's prefix. Addresses are stored as they are.
+    ///
+    /// It also refuses a [`check`](Self::check) whose caller names the value.
     pub async fn ban_everywhere(
         &self,
         value: &str,

@@ -16,7 +16,8 @@ use crate::usage::window_end;
 const MAX_NOTE: usize = 500;
 
 /// Each of these is in force on every instance within a second. It is kept in Redis or the store
-/// file, and nothing evicts it.
+/// file, and nothing evicts it. There can be 50,000 orders at once. A caller's orders belong to the policy's name
+/// and `key`, so they stop applying if either changes.
 impl Limiter {
     /// Keeps `note`, of up to 500 characters, with an order: `limiter.noted("ticket 41").ban(..)`.
     pub fn noted<'a>(&'a self, note: &'a str) -> Noted<'a> {
@@ -25,6 +26,16 @@ impl Limiter {
 
     /// Gives a caller `amount` extra units until its fixed or sliding window ends or, under another algorithm,
     /// for the length of one period. Under a lifetime they last until they are revoked. Grants add up.
+    ///
+    /// - Under a token bucket a grant raises the burst, so the headers show it in `r` but not in `q`.
+    /// - When it ends, a bucket or a sliding window forgets what was spent beyond the ordinary limit. A sliding log
+    ///   counts every request for one period, granted or not.
+    /// - If the caller has a billing day but has made no request in its current month, give
+    ///   [`Caller::billing_day`]. A policy with `label` or `meter` remembers it from earlier months. With no day to go
+    ///   by, the grant ends on the 1st.
+    /// - If the caller moves to a plan with a shorter fixed window, the grant applies only in the window in which it
+    ///   was given.
+    /// - Neither a grant nor a higher limit lifts a block from `block_for`. [`unblock`](Self::unblock) does.
     pub async fn grant(
         &self,
         policy: &str,
@@ -44,7 +55,7 @@ impl Limiter {
     }
 
     /// Gives a caller `allowance` in place of any other, for `span` or until it is lifted. The caller
-    /// keeps its spending, so a limit needs a period that the policy uses.
+    /// keeps its spending, so a limit needs a period that the policy uses. It can also be unlimited or blocked.
     pub async fn set_override(
         &self,
         policy: &str,
@@ -65,6 +76,7 @@ impl Limiter {
     }
 
     /// Refuses a caller's requests under this policy with 403, for `span` or until [`unban`](Self::unban).
+    /// The reason is `banned`. It fails for a policy in shadow mode, which refuses nobody.
     pub async fn ban(
         &self,
         policy: &str,

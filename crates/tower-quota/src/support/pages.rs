@@ -45,6 +45,17 @@ pub struct DailyUsage {
 impl Limiter {
     /// What each caller has used on `days`, which are dates in the policy's time zone.
     ///
+    /// | A request | Adds to the ledger |
+    /// |---|---|
+    /// | Is served | Its final price, on the day on which that is known. A `RunningCost` is added each second |
+    /// | Is dropped before its answer | What it was charged, or nothing under `count_bytes` |
+    /// | Is refused, or its status is not in `count_statuses` | Nothing. A shadow policy adds what it would have refused |
+    /// | Is answered with 401 | Nothing. The limit keeps its charge |
+    /// | Fails, or is answered with 400 or above and no `Cost`, under a unit of your own | Nothing. The limit keeps its charge |
+    ///
+    /// Usage is kept for `store.keep_usage`, and for at least two of the policy's periods. A policy's own traffic removes
+    /// its old days, so the ledger of one that is renamed or dropped stays as it is.
+    ///
     /// ```
     /// # use tower_quota::{Cursor, Limiter};
     /// async fn january(limiter: &Limiter) -> Result<(), Box<dyn std::error::Error>> {
@@ -101,7 +112,15 @@ impl Limiter {
     }
 
     /// Adds to the ledger what instances of release 0.2 have served beside this release, and returns how many
-    /// units that is. Call it once, when the last of them has stopped. It takes at least a second and a half.
+    /// units that is. Call it once, when the last of them has stopped and before the period ends. It takes at least a
+    /// second and a half. Until then, give no `reset`, change no dates, and take no invoice from either release.
+    ///
+    /// It raises each caller's period to what its counter has, so choose a quiet moment. A busy caller can be short of
+    /// a few seconds of usage. And a counter also has the estimates in flight, the leased shares, and the deploy's
+    /// requests that the ledger does not bill.
+    ///
+    /// What 0.2 had counted before this release started needs no call. Each caller's totals of this period and the last
+    /// go into the ledger by themselves, on those periods' first days.
     pub async fn import_usage(&self, policy: &str) -> Result<u64, LimiterError> {
         let snapshot = Snapshot::of(self);
         let book = snapshot.metered_book(snapshot.matcher.find(policy)?).await?;

@@ -12,6 +12,8 @@ use crate::usage::REFUSED;
 impl Limiter {
     /// Forgets a caller's spending and offences and lifts its block, whichever plan it is on. Its next window goes by the
     /// billing day and the time zone as they are then. Its orders stay, and so does its usage in the ledger.
+    ///
+    /// Slots that are held stay held, and the charges that it forgets can no longer be refunded.
     pub async fn reset(&self, policy: &str, caller: impl Into<Caller>) -> Result<(), LimiterError> {
         let snapshot = Snapshot::of(self);
         let found = snapshot.look_up(policy, &caller.into()).await?;

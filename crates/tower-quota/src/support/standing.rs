@@ -28,6 +28,11 @@ pub(super) struct Asked {
 
 impl Limiter {
     /// Where a caller stands, spending nothing. `None` if it is unlimited and not metered.
+    ///
+    /// For a metered period of whole days, `used` and `previous` come from the ledger. For a shorter period, a lifetime
+    /// or a policy with no `meter`, they come from the limit's counter. `remaining` always does, so after a
+    /// [`reset`](Self::reset) or a 401 the two need not add up to the limit. The ledger's days follow a new time zone at
+    /// once, so the hours by which it differs count in the period next to their window.
     pub async fn status(
         &self,
         policy: &str,
@@ -36,7 +41,7 @@ impl Limiter {
         Ok(self.usage(policy, caller).await?.standing)
     }
 
-    /// A caller's standing, refusals and orders. If `caller` has no limit of its own, the one that the app last gave it
+    /// A caller's [standing](Self::status), refusals and orders. If `caller` has no limit of its own, the one that the app last gave it
     /// counts. Under a policy with `label` or `meter`, the same holds for its plan and its billing day.
     pub async fn usage(
         &self,
@@ -49,8 +54,11 @@ impl Limiter {
         snapshot.usage(policy, &caller, &values).await
     }
 
-    /// The usage of every caller of a policy with `label` or `meter`, in no order. For very many, read it
-    /// [in pages](Self::usage_page).
+    /// The usage of every caller of a policy with `label` or `meter` who was seen in this period or, under `meter`, the last, in no
+    /// order. For very many, read it [in pages](Self::usage_page).
+    ///
+    /// Under limits of whole days, a caller's periods follow each other with no overlap and no gap, and `reset` starts
+    /// none. A period is final once its last day has ended in the policy's time zone.
     pub async fn all_usage(&self, policy: &str) -> Result<Vec<Usage>, LimiterError> {
         let (mut all, mut next) = (Vec::new(), Some(Cursor::default()));
         while let Some(cursor) = next {

@@ -1,5 +1,16 @@
 //! The ledger: who has used how much on which day. It only watches requests, and knows nothing of
 //! their counters but when a window ends. [`Books`] has its seams.
+//!
+//! A counter may be forgotten, and an invoice may not. Eviction, `reset` and TTLs are right for a limit, so usage is
+//! kept apart. The ledger gets only final prices, so it holds no estimate, refund or share, and each unit is in exactly
+//! one day.
+//!
+//! Requests add to [rows in memory](pending), by caller and day. A [thread](writer) sends them in numbered batches, and
+//! repeats a batch unchanged until it is confirmed. The store remembers each writer's last number, so a repeat counts
+//! once. A [book](Book) has 64 shards, which are also the pages of an export.
+//!
+//! A store only adds numbers and keeps each caller's latest [note](Note). The note holds the ends of the caller's
+//! windows as they were first seen, and its periods are the spans between them.
 
 mod book;
 mod books;
