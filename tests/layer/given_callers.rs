@@ -118,7 +118,12 @@ fn a_check_refuses_a_caller_that_names_what_is_banned_everywhere() {
         }
         let refusal = now(limiter.check("p", caller.clone())).err();
         let found = refusal.as_ref().map(|refusal| (refusal.reason(), refusal.policy()));
-        assert_eq!(found, is_banned.then_some(("banned", "*")), "{key}: {:?}", limiter.label("p", &caller));
+        assert_eq!(
+            found,
+            is_banned.then_some(("banned", "*")),
+            "{key}: {:?}",
+            limiter.label("p", &caller)
+        );
     }
 }
 

@@ -157,7 +157,8 @@ async fn both_bodies_are_billed_unless_the_request_fails(place: &Place) {
 }
 
 async fn an_upload_can_take_the_whole_limit_although_responses_count_too(place: &Place) {
-    let app = place.app(&one("limit = '1kB/day'; count_bytes = 'both'; algorithm = 'fixed-window'"));
+    let app =
+        place.app(&one("limit = '1kB/day'; count_bytes = 'both'; algorithm = 'fixed-window'"));
     let declared = |length: usize| Body::from(vec![0; length]);
     assert_eq!(upload(&app, declared(1001)).await, 400);
     for bodies in [

@@ -98,7 +98,8 @@ impl Observation<'_> {
             }
             // A 429 from several policies has the reason of only one of them.
             Ruling::Refused(refusal)
-                if !self.is_named_by(refusal) && refusal.status() == StatusCode::TOO_MANY_REQUESTS =>
+                if !self.is_named_by(refusal)
+                    && refusal.status() == StatusCode::TOO_MANY_REQUESTS =>
             {
                 Some(own)
             }

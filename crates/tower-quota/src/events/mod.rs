@@ -270,9 +270,9 @@ impl Events {
                 }
             }));
         }
-        let has_fired = earlier.clone().has_fired(&policy.rule, charge, name, now.utc, &|name| {
-            self.claim_key(charge, name)
-        });
+        let has_fired = earlier
+            .clone()
+            .has_fired(&policy.rule, charge, name, now.utc, &|name| self.claim_key(charge, name));
         self.delivery.background.run_or_finish(Box::pin(async move {
             if claimed.await && !has_fired.await {
                 fire(event, hook);

@@ -99,7 +99,8 @@ impl Limiter {
             if state.awaits_orders() {
                 return self.check_again(state, &checks);
             }
-            let ban = |(name, caller): &(&str, Caller)| state.caller_banned_everywhere(name, caller);
+            let ban =
+                |(name, caller): &(&str, Caller)| state.caller_banned_everywhere(name, caller);
             if let Some(banned) = checks.iter().find_map(ban) {
                 return Answer::Ready(Err(state.compiled.responder.banned_everywhere(banned)));
             }
@@ -108,7 +109,8 @@ impl Limiter {
         selection.charges.sort_by_key(|charge| charge.policy);
         // Under `count_bytes` the cost stands for the request's body, and `Permit::finish` adds the response's.
         let is_upload = |charge: &&Charge| compiled.policies[charge.policy].counts_request_bytes();
-        selection.upload_bytes = selection.charges.iter().find(is_upload).map_or(0, |charge| charge.cost);
+        selection.upload_bytes =
+            selection.charges.iter().find(is_upload).map_or(0, |charge| charge.cost);
         ask(state, None)
     }
 }

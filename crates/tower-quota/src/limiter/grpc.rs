@@ -48,8 +48,13 @@ impl Permit {
     /// Moves a charge from a gRPC service's shared key to that of the method which has now answered. `None` if it
     /// stays where it is.
     #[inline]
-    pub(super) fn move_to_own_method(&mut self, index: usize, price: u64) -> Option<Reply<Outcome>> {
-        let method = self.state.selection.unconfirmed.as_ref().filter(|_| self.has_confirmed_method())?;
+    pub(super) fn move_to_own_method(
+        &mut self,
+        index: usize,
+        price: u64,
+    ) -> Option<Reply<Outcome>> {
+        let method =
+            self.state.selection.unconfirmed.as_ref().filter(|_| self.has_confirmed_method())?;
         self.outcomes[index].receipt?;
         let moved = method.moved(&self.state.selection.charges[index])?;
         self.end(index, 0);

@@ -7,10 +7,10 @@ use http::{Extensions, HeaderMap, Response};
 use tower_quota_core::{Answer, Charge, Micros, Outcome, Verdict};
 
 use super::admit::Decided;
+use super::grpc::AwaitedStatus;
 use super::running::{Running, gather};
 use super::seams::Seats;
 use super::state::{Announced, RequestState};
-use super::trailers::AwaitedStatus;
 use super::upload::Upload;
 use crate::extension::{Decision, Standing};
 use crate::policies::ActivePolicy;

@@ -112,7 +112,8 @@ fn held_up<'a>(state: &'a RequestState, decision: &Decision) -> Option<(&'a Char
             Verdict::Refused { wait }
                 if outcome.awaits_refunds && policy.refund_wait > Micros::ZERO =>
             {
-                if found.is_none_or(|(other, _)| policy.refund_wait < policies[other.policy].refund_wait) {
+                let shortest = found.map(|(other, _)| policies[other.policy].refund_wait);
+                if shortest.is_none_or(|shortest| policy.refund_wait < shortest) {
                     found = Some((charge, wait));
                 }
             }

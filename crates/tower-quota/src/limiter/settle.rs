@@ -97,7 +97,8 @@ impl Permit {
         let (cost, so_far) = (with_bytes.as_ref().or(own), spending.total());
         // A gRPC status counts as the HTTP one that it stands for.
         let effective = effective_status(status, headers);
-        let answer = Answered { cost, running: so_far.as_ref(), ..Answered::with_status(effective) };
+        let answer =
+            Answered { cost, running: so_far.as_ref(), ..Answered::with_status(effective) };
         self.warn_of_slots_left_behind(status);
         self.free_seats(effective);
         if let Some(cost) = cost {

@@ -46,8 +46,10 @@ impl Matcher {
         let by_value = |&(name, text): &(&str, &str)| {
             let declared = self.identities.iter().find(|(known, _)| word::same(known, name));
             let read = as_read(text, declared.map(|(_, source)| source));
-            let read = if word::same(name, PLAN) { any_case(&read) } else { read.as_slice().into() };
-            let value = Banned::Value(word::canonical(name), self.fingerprint(KeyPart::Value(read)));
+            let read =
+                if word::same(name, PLAN) { any_case(&read) } else { read.as_slice().into() };
+            let value =
+                Banned::Value(word::canonical(name), self.fingerprint(KeyPart::Value(read)));
             list.has(&value).then_some(value)
         };
         let is_banned = |&address: &IpAddr| {

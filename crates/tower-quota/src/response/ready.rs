@@ -110,7 +110,8 @@ impl Responder {
             None => None,
         };
         let standing = known.or_else(|| self.make_item(standings, spent, *shown))?.as_ref()?;
-        (standing.reset == shown.reset && standing.cost == shown.cost).then_some((standing, policy_item))
+        (standing.reset == shown.reset && standing.cost == shown.cost)
+            .then_some((standing, policy_item))
     }
 
     #[cold]
@@ -124,18 +125,14 @@ impl Responder {
         Some(all.get(spent)?.get_or_init(|| {
             let quota = shown.quota(self.policy(shown.policy));
             let text = leak_as_static(self.dialects.standing_header(&mut [quota])?);
-            Some(Item {
-                reset: shown.reset,
-                cost: shown.cost,
-                tightness: quota.tightness(),
-                text,
-            })
+            Some(Item { reset: shown.reset, cost: shown.cost, tightness: quota.tightness(), text })
         }))
     }
 
     pub(super) fn ready_refusal(&self, policies: Vec<usize>, body: ProblemHead) -> ReadyRefusal {
         let violated: Vec<_> = policies.iter().map(|&index| &self.wordings[index].policy).collect();
-        let policy_header = usual_policy_header(&violated).filter(|_| self.dialects == Dialects::default());
+        let policy_header =
+            usual_policy_header(&violated).filter(|_| self.dialects == Dialects::default());
         let blank = || HeaderValue::from_static("");
         let headers = policy_header.map(|policy_header| {
             HeaderMap::from_iter([

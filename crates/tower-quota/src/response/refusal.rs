@@ -9,10 +9,10 @@ use tower_quota_core::Micros;
 use tower_quota_wire::names::FIRST_METHOD;
 use tower_quota_wire::{Problem, REDUCED_CAPACITY};
 
+use super::Responder;
 use super::cause::{
     Cause, UNAVAILABLE, ending, fault_terms, forbidden_words, seconds, verdict_terms, wait,
 };
-use super::Responder;
 use crate::matching::{Banned, EVERYWHERE, Fault, Forbidden, Head};
 
 /// Why a request was refused.

@@ -156,11 +156,7 @@ fn half_open(days: &RangeInclusive<Day>) -> Result<Range<Day>, LimiterError> {
 impl DailyUsage {
     fn of(account: &Account, caller: Label) -> Self {
         let days = account.used_by_day();
-        Self {
-            caller,
-            used: days.iter().fold(0, |sum, day| sum.saturating_add(day.1)),
-            days,
-        }
+        Self { caller, used: days.iter().fold(0, |sum, day| sum.saturating_add(day.1)), days }
     }
 }
 

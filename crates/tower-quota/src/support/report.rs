@@ -84,7 +84,12 @@ impl Usage {
     }
 
     /// Fills in what the ledger has for a period of whole days, and returns the first day that this covers.
-    pub(super) fn read_periods(&mut self, book: &Book, account: &Account, sighting: &Sighting) -> Day {
+    pub(super) fn read_periods(
+        &mut self,
+        book: &Book,
+        account: &Account,
+        sighting: &Sighting,
+    ) -> Day {
         let zone = &book.zone;
         let now = || Note::new(zone, sighting, &Profile::default());
         let note = match &account.note {
@@ -109,7 +114,12 @@ impl Usage {
     }
 
     /// The same for a shorter period or a lifetime, of which the ledger has only the refusals.
-    pub(super) fn read_refusals(&mut self, book: &Book, account: &Account, sighting: &Sighting) -> Day {
+    pub(super) fn read_refusals(
+        &mut self,
+        book: &Book,
+        account: &Account,
+        sighting: &Sighting,
+    ) -> Day {
         let (length, now) = (sighting.period.length(), sighting.now);
         if let Some(end) = sighting.ends
             && book.is_metered

@@ -169,7 +169,12 @@ impl Snapshot {
     }
 
     /// The caller as a request would show it now.
-    pub(super) fn as_now(&self, found: &KnownCaller, charge: &Charge, outcome: &Outcome) -> Sighting {
+    pub(super) fn as_now(
+        &self,
+        found: &KnownCaller,
+        charge: &Charge,
+        outcome: &Outcome,
+    ) -> Sighting {
         Sighting {
             key: charge.key,
             now: self.utc(),
@@ -231,4 +236,3 @@ impl Snapshot {
         Ok((usage, account.is_seen_since(since)))
     }
 }
-

@@ -125,7 +125,13 @@ pub(crate) struct Instruments {
 
 impl Instruments {
     pub(super) fn new(series: PolicySeries, telemetry: Telemetry) -> Self {
-        Self { series, telemetry, decisions: Default::default(), refusals: Default::default(), queue_time: OnceLock::new() }
+        Self {
+            series,
+            telemetry,
+            decisions: Default::default(),
+            refusals: Default::default(),
+            queue_time: OnceLock::new(),
+        }
     }
 
     fn duplicate(&self) -> Self {

@@ -142,8 +142,7 @@ impl Books {
         total: &Cost,
     ) {
         for (account, billed) in &mut streams.0 {
-            let total =
-                self.books[account.charge.policy].0.price(total).unwrap_or(0);
+            let total = self.books[account.charge.policy].0.price(total).unwrap_or(0);
             self.add(selection, outcomes, account, USED, total.saturating_sub(*billed));
             *billed = total.max(*billed);
         }

@@ -132,7 +132,9 @@ impl Bookkeeper {
         let days = days.start.max(book.oldest_day(book.zone.day(self.clock.now().utc)))..days.end;
         match &self.backend {
             _ if days.is_empty() => Ok(Vec::new()),
-            Backend::Memory(memory) => Ok(memory.rows(book, shard, only.map(|only| only.key), &days)),
+            Backend::Memory(memory) => {
+                Ok(memory.rows(book, shard, only.map(|only| only.key), &days))
+            }
             Backend::Store(writer) => writer.ledger().rows(book.stored, shard, only, days).await,
         }
     }

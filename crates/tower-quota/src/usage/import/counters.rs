@@ -29,16 +29,20 @@ impl EarlierCounters {
         self.earlier().is_some()
     }
 
-    pub(super) async fn read(&self, rule: &Rule, keys: Vec<(KeyHash, Limit)>) -> Result<Readings, StoreError> {
-    let Some(earlier) = self.earlier().filter(|_| !keys.is_empty()) else {
-        return Ok(HashMap::new());
-    };
-    let stored = earlier.counters(rule, keys.clone()).await?;
-    let read = |((key, limit), stored): ((KeyHash, Limit), [Stored; 2])| {
-        ((key, limit.period()), stored.map(|stored| read_counter(&stored, limit.period())))
-    };
-    Ok(keys.into_iter().zip(stored).map(read).collect())
-}
+    pub(super) async fn read(
+        &self,
+        rule: &Rule,
+        keys: Vec<(KeyHash, Limit)>,
+    ) -> Result<Readings, StoreError> {
+        let Some(earlier) = self.earlier().filter(|_| !keys.is_empty()) else {
+            return Ok(HashMap::new());
+        };
+        let stored = earlier.counters(rule, keys.clone()).await?;
+        let read = |((key, limit), stored): ((KeyHash, Limit), [Stored; 2])| {
+            ((key, limit.period()), stored.map(|stored| read_counter(&stored, limit.period())))
+        };
+        Ok(keys.into_iter().zip(stored).map(read).collect())
+    }
 }
 
 /// The rule under which release 0.2 counted the refusals or the events of a policy.

@@ -67,7 +67,13 @@ pub(super) async fn find(
 }
 
 /// A caller's note and totals. Its `records` are from the newest, and there is one for each period.
-fn totals_of(book: &Book, key: KeyHash, records: &[Listed], spent: &Readings, is_current: bool) -> Found {
+fn totals_of(
+    book: &Book,
+    key: KeyHash,
+    records: &[Listed],
+    spent: &Readings,
+    is_current: bool,
+) -> Found {
     let (newest, zone) = (&records[0], &book.zone);
     let last_seen = Sighting {
         key,
@@ -83,16 +89,20 @@ fn totals_of(book: &Book, key: KeyHash, records: &[Listed], spent: &Readings, is
     for listed in records {
         let period = listed.charged.period();
         let Some([copy, current]) = spent.get(&(key, period)) else { continue };
-        let counter = if is_current { current.as_ref() } else { copy.as_ref().or(current.as_ref()) };
+        let counter =
+            if is_current { current.as_ref() } else { copy.as_ref().or(current.as_ref()) };
         let Some(counter) = counter else { continue };
         // Where this release has written in between, an old instance could only guess the dates.
         let copied = copy.as_ref().filter(|copy| copy.end == counter.end);
         let [before, start] = match copied.and_then(|copy| copy.starts).or(counter.starts) {
             Some(stored) => stored,
-            None if is_current => [zone.window(period, listed.billing, counter.end - Micros(1)).start; 2],
+            None if is_current => {
+                [zone.window(period, listed.billing, counter.end - Micros(1)).start; 2]
+            }
             None => continue,
         };
-        let [before, start, end] = [before, start, counter.end].map(|time| Boundary::at(zone, time));
+        let [before, start, end] =
+            [before, start, counter.end].map(|time| Boundary::at(zone, time));
         totals.push((start.day, end.day, counter.spent));
         if counter.starts.is_some() {
             totals.push((before.day, start.day, counter.previous));
@@ -111,7 +121,12 @@ fn totals_of(book: &Book, key: KeyHash, records: &[Listed], spent: &Readings, is
 }
 
 /// The day of a caller's last refusal, and how many its period has had.
-fn refusals_of(book: &Book, key: KeyHash, records: &[Listed], refusals: &Readings) -> Option<(Day, u64)> {
+fn refusals_of(
+    book: &Book,
+    key: KeyHash,
+    records: &[Listed],
+    refusals: &Readings,
+) -> Option<(Day, u64)> {
     let own = records.iter().map(|listed| listed.charged.period());
     own.chain([book.limit.period(), Period::Seconds(86_400)]).find_map(|period| {
         let [_, counter] = refusals.get(&(key, period))?;

@@ -204,4 +204,3 @@ async fn write(
     let batches = shards.into_iter().map(|(shard, rows)| numbering.batch(book, shard, rows));
     ledger.append(batches.collect()).await.into_iter().try_for_each(|result| result.map(drop))
 }
-
