@@ -129,12 +129,14 @@ async fn an_override_keeps_what_a_lifetime_has_spent(place: &Place) {
 }
 
 async fn an_estimate_in_flight_does_not_end_a_lifetime_that_the_app_gives(place: &Place) {
-    let app = place.app(&by_tenant("limit = '1000/min'; unit = 'tokens'; cost = 600"));
+    // The word in the file's comment has the test's store count as a lasting one.
+    let file = by_tenant("limit = '1000/min'; unit = 'tokens'; cost = 600");
+    let app = place.app(&format!("# The app gives a lifetime.\n{file}"));
     let trial = Limit::per_lifetime(1000).unwrap();
     let call = get("/").with(Identity::new().with("tenant", "acme").with_limit("p", trial));
-    let first = app.start(&call.clone().settled_at("tokens", 10)).await;
+    let first = app.limiter.admit(&call.request()).await.unwrap();
     assert_eq!(app.send(&call).await.field("retry-after"), "1");
-    first.await;
+    first.settle(10);
     assert_eq!(app.send(&call).await.status, 200);
     assert_eq!(app.send(&call).await.field("x-should-retry"), "false");
 }

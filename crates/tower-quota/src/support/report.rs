@@ -42,7 +42,7 @@ pub struct Usage {
     /// How often the policy has refused it in this period, or today if the period is shorter or a lifetime. `None`
     /// unless the policy has `label` or `meter`.
     pub refusals: Option<u64>,
-    /// Its grants, override and bans. [`Limiter::usage`] adds the policy's switch.
+    /// Its grants, override and bans. [`Limiter::usage`](crate::Limiter::usage) adds the policy's switch.
     pub orders: Vec<Order>,
     /// Whether the store has anything on it. If not, it has never been seen, or not since its quota refilled.
     pub is_seen: bool,
