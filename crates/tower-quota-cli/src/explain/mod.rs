@@ -187,7 +187,7 @@ fn applies(policy: &Policy, settings: &Settings, explanation: &Explanation) -> S
         }
         _ if policy.count_bytes.is_some_and(CountBytes::has_response) => format!(
             "this request costs {} and its response",
-            words::quantity(policy, explanation.cost.saturating_sub(1))
+            words::quantity(policy, explanation.cost)
         ),
         _ => format!("this request costs {}", words::quantity(policy, explanation.cost)),
     };

@@ -19,7 +19,8 @@ pub(super) struct Feed {
     /// The header that `[client_ip]` reads, and its `hops`.
     forwarded: HeaderName,
     hops: usize,
-    /// The size of the response to the request that was last filled in.
+    /// The sizes of the request that was last filled in, and of its response.
+    pub(super) received: u64,
     pub(super) sent: u64,
 }
 
@@ -113,7 +114,7 @@ impl Feed {
         let forwarded =
             settings.client_ip.header.clone().unwrap_or(HeaderName::from_static("x-forwarded-for"));
         Ok((
-            Self { extras, forwarded, hops: settings.client_ip.hops.unwrap_or(0), sent: 0 },
+            Self { extras, forwarded, hops: settings.client_ip.hops.unwrap_or(0), received: 0, sent: 0 },
             options,
         ))
     }
@@ -169,7 +170,7 @@ impl Feed {
             return;
         }
         let (mut identity, mut cost) = (Identity::new(), Cost::default());
-        self.sent = 0;
+        (self.received, self.sent) = (0, 0);
         for (extra, value) in
             self.extras.iter_mut().zip(entry.extras).filter(|(extra, _)| extra.used)
         {
@@ -183,7 +184,8 @@ impl Feed {
                     .extend(HeaderValue::try_from(&*value).map(|host| (HOST, host))),
                 (Kind::Cost, Ok(amount)) => cost = cost.with(extra.name.clone(), amount),
                 (Kind::RequestBytes, Ok(bytes)) => {
-                    _ = request.headers_mut().insert(CONTENT_LENGTH, HeaderValue::from(bytes))
+                    self.received = bytes;
+request.headers_mut().insert(CONTENT_LENGTH, HeaderValue::from(bytes));
                 }
                 (Kind::ResponseBytes, Ok(bytes)) => self.sent = bytes,
                 (_, Err(_)) => continue,

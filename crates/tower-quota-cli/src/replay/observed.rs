@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use tower_quota::store::{
     Adjust, Answer, Charge, Counters, End, KeyHash, KeyPart, Outcome, Receipt, Reply, Rule,
 };
-use tower_quota::{MemoryStore, Store};
+use tower_quota::{CountBytes, MemoryStore, Store};
 
 use super::clock::lock;
 use super::tally::Tally;
@@ -55,10 +55,12 @@ impl Counters for Observed<Arc<dyn Counters>> {
             };
             let is_held_up = outcome.awaits_refunds && !tally.shadows[charge.policy];
             let mut whole = *charge;
-            if tally.counts_sent[charge.policy] {
-                // The store charges one byte ahead for the response, whose size the log knows.
-                whole.cost = (charge.cost - 1).saturating_add(logged.sent);
-            }
+            // The store charges for a response only afterwards, but the log knows its size.
+            whole.cost = match tally.count_bytes[charge.policy] {
+                Some(CountBytes::Response) => logged.sent,
+                Some(CountBytes::Both) => logged.received.saturating_add(logged.sent),
+                _ => charge.cost,
+            };
             tally.callers.charge(
                 &whole,
                 place,

@@ -18,7 +18,8 @@ pub(super) struct Logged {
     pub(super) time: Micros,
     pub(super) status: Option<u16>,
     pub(super) duration: Micros,
-    /// The bytes of its response.
+    /// The bytes of its body, and of its response.
+    pub(super) received: u64,
     pub(super) sent: u64,
 }
 

@@ -52,7 +52,7 @@ impl Simulation {
         let tally = Arc::new(Mutex::new(Tally {
             callers: Callers::new(policies.clone()),
             shadows: policies.iter().map(|policy| policy.mode != Mode::Enforce).collect(),
-            counts_sent: policies.iter().map(counts_sent).collect(),
+            count_bytes: policies.iter().map(|policy| policy.count_bytes).collect(),
             ..Tally::default()
         }));
         let store = Observed {
@@ -153,7 +153,7 @@ impl Simulation {
         let (status, duration) = (entry.status, Micros(entry.duration.unwrap_or(0)));
         self.advance(time);
         self.feed.fill(&mut self.request, entry);
-        let logged = Logged { time, status, duration, sent: self.feed.sent };
+        let logged = Logged { time, status, duration, received: self.feed.received, sent: self.feed.sent };
         lock(&self.tally).begin(logged);
         let Some(limiter) = &self.limiter else { return };
 

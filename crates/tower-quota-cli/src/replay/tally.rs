@@ -24,8 +24,8 @@ pub(super) struct Tally {
     pub(super) held_up: Vec<Charge>,
     /// For each policy, whether it is in shadow mode, where nothing waits.
     pub(super) shadows: Vec<bool>,
-    /// For each policy, whether it counts the bytes of responses.
-    pub(super) counts_sent: Vec<bool>,
+    /// For each policy, the bodies whose bytes it counts.
+    pub(super) count_bytes: Vec<Option<tower_quota::CountBytes>>,
     pub(super) timeline: Timeline,
     pub(super) callers: Callers,
     /// The first few different addresses that keys have held, with how often, and how many keys held any.

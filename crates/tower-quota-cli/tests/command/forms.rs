@@ -106,6 +106,7 @@ fn replay_finds_the_sizes_in_the_log() {
     let caddy: String =
         lines.iter().map(|line| line.caddy(r#","bytes_read":300,"size":1,"own":600"#)).collect();
     assert_eq!(under("both", "-", &caddy)["refused"], 1);
+    assert_eq!(under("both", "- --field request-bytes=size", &caddy)["limit_for_99"], 8);
     assert_eq!(under("request", "- --field request-bytes=own", &caddy)["refused"], 3);
 }
 

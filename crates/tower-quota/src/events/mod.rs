@@ -2,6 +2,9 @@
 //!
 //! An event is looked for whenever a key's standing is known, and a counter in the store lets it fire
 //! once in each period. So one that a crash has missed fires with the caller's next request.
+//!
+//! That counter has a limit of one, and an instance fires the event only if it is the first to spend from it, which is
+//! called its *claim*. So a store needs no operation of its own for events.
 
 mod background;
 mod debounce;
@@ -25,7 +28,7 @@ use crate::config::Settings;
 use crate::extension::Standing;
 use crate::matching::{Account, Label, Selection};
 use crate::policies::ActivePolicy;
-use crate::usage::{Bookkeeper, EarlierCounters, has_fired, window_end};
+use crate::usage::{Bookkeeper, EarlierCounters, window_end};
 
 /// Where a limiter's events go. It outlasts a reload.
 pub(crate) struct Delivery {
@@ -156,7 +159,9 @@ impl Events {
     /// Fires the events that `outcome` calls for, unless they have fired.
     fn raise_events(&self, account: &Account, charge: &Charge, outcome: &Outcome) {
         let Some(watched) = &self.watched[charge.policy] else { return };
-        if let (Verdict::Refused { wait }, true) = (outcome.verdict, outcome.starts_block) {
+        if outcome.starts_block
+            && let Verdict::Refused { wait } = outcome.verdict
+        {
             self.raise(
                 watched,
                 account,
@@ -258,16 +263,16 @@ impl Events {
                     outcomes.iter().all(|outcome| !outcome.verdict.is_refusal())
                 })
             });
-        if !earlier.has_past() || !charge.limit.period().is_dated() {
+        if !earlier.may_exist() || !charge.limit.period().is_dated() {
             return self.delivery.background.run(claimed.map(|is_first| {
                 if is_first {
                     fire(event, hook)
                 }
             }));
         }
-        let has_fired = has_fired(earlier.clone(), &policy.rule, charge, name, now.utc, &|name| {
-            self.claim_key(charge, name)
-        });
+        let has_fired = earlier
+            .clone()
+            .has_fired(&policy.rule, charge, name, now.utc, &|name| self.claim_key(charge, name));
         self.delivery.background.run_or_finish(Box::pin(async move {
             if claimed.await && !has_fired.await {
                 fire(event, hook);

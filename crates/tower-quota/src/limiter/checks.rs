@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
-use tower_quota_core::Answer;
+use tower_quota_core::{Answer, Charge};
 
 use super::Limiter;
 use super::admit::{Decided, ask, resolved};
@@ -15,6 +15,13 @@ use crate::response::Refusal;
 
 impl Limiter {
     /// Spends from one policy on behalf of a handler, whose key may come from the body.
+    ///
+    /// The refusal is the one that the layer would give, without `retry_safe`. The layer's own charges stay, since the
+    /// handler has run. The policy's `paths`, `when` and exemptions play no part.
+    ///
+    /// A [ban everywhere](Self::ban_everywhere) applies if `caller` names what is banned: as its address, its plan,
+    /// an identity in the policy's key, or any value of its [`Identity`](crate::Identity). The text of a `manual` key
+    /// names nothing. Only an exemption by the caller's address or `Identity` lifts such a ban.
     ///
     /// ```
     /// # use tower_quota::{Limiter, Refusal};
@@ -88,10 +95,22 @@ impl Limiter {
                 return Answer::Ready(Err(state.compiled.responder.fault(name, fault)));
             }
         }
-        if may_be_adjusted && state.awaits_orders() {
-            return self.check_again(state, &checks);
+        if may_be_adjusted {
+            if state.awaits_orders() {
+                return self.check_again(state, &checks);
+            }
+            let ban =
+                |(name, caller): &(&str, Caller)| state.caller_banned_everywhere(name, caller);
+            if let Some(banned) = checks.iter().find_map(ban) {
+                return Answer::Ready(Err(state.compiled.responder.banned_everywhere(banned)));
+            }
         }
-        state.selection.charges.sort_by_key(|charge| charge.policy);
+        let RequestState { compiled, selection, .. } = &mut *state;
+        selection.charges.sort_by_key(|charge| charge.policy);
+        // Under `count_bytes` the cost stands for the request's body, and `Permit::finish` adds the response's.
+        let is_upload = |charge: &&Charge| compiled.policies[charge.policy].counts_request_bytes();
+        selection.upload_bytes =
+            selection.charges.iter().find(is_upload).map_or(0, |charge| charge.cost);
         ask(state, None)
     }
 }

@@ -7,10 +7,10 @@ use http::{Extensions, HeaderMap, Response};
 use tower_quota_core::{Answer, Charge, Micros, Outcome, Verdict};
 
 use super::admit::Decided;
+use super::grpc::AwaitedStatus;
 use super::running::{Running, gather};
 use super::seams::Seats;
 use super::state::{Announced, RequestState};
-use super::trailers::AwaitedStatus;
 use super::upload::Upload;
 use crate::extension::{Decision, Standing};
 use crate::policies::ActivePolicy;
@@ -18,7 +18,8 @@ use crate::response::{Outgoing, Shown};
 
 /// A request admitted by [`Limiter::check`](crate::Limiter::check) or
 /// [`Limiter::admit`](crate::Limiter::admit). Dropping it keeps the charges and frees the
-/// concurrency slots.
+/// concurrency slots. Under `count_statuses`, a charge that is kept with no status counts toward the limit, but no
+/// block starts while it does.
 //
 // The layer's own permit can be dropped before the handler starts, and then takes all back. So
 // disconnects, panics and timeouts need no code of their own.

@@ -2,6 +2,9 @@
 //!
 //! Its bytes are admitted by the store before the handler gets them, so parallel uploads cannot pass a limit, in one
 //! process or in many. A little is taken ahead, to save calls, and given back at the end.
+//!
+//! An upload can pay first because a request's body can be made to wait and to fail. A response's body has the app's
+//! error type and cannot fail for the limiter, so it [pays afterwards](super::running).
 
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
@@ -67,9 +70,10 @@ impl Permit {
         let mut uploads = further.map(|further| further.begin_uploads(grpc)).unwrap_or_default();
         let RequestState { compiled, selection, .. } = &*self.state;
         let counts = |charge: &&Charge| compiled.policies[charge.policy].counts_request_bytes();
-        let Some(first) = selection.asked().find(counts) else { return uploads };
-        let for_response = compiled.policies[first.policy].counts_response_bytes();
-        let covered = first.cost.saturating_sub(for_response.into());
+        if !selection.asked().any(|charge| counts(&charge)) {
+            return uploads;
+        }
+        let covered = selection.upload_bytes;
         let progress = Progress {
             request: Arc::new(Admitted {
                 state: self.state.clone(),

@@ -41,6 +41,10 @@ enum Signal {
 impl Limiter {
     /// Loads `path` now, and again whenever it changes, on a thread of its own.
     ///
+    /// It follows writes, an editor's renames and a Kubernetes ConfigMap's swaps. It takes new text once the file has
+    /// been unchanged for 200 ms and, on Linux, once its writer has closed it. Where the system reports no changes,
+    /// it looks every two seconds.
+    ///
     /// A file that later fails to load is logged, and the old policies stay.
     pub fn watch(&self, path: impl AsRef<Path>) -> Result<Watch, LimiterError> {
         let path = std::path::absolute(path).map_err(LimiterError::Watch)?;
@@ -50,10 +54,10 @@ impl Limiter {
         let (signals, inbox) = mpsc::channel();
         let (sender, name) = (signals.clone(), path.file_name().map(PathBuf::from));
         let handler = move |event: notify::Result<Event>| {
-            event
-                .ok()
-                .and_then(|event| signal(&event, name.as_deref()))
-                .map(|signal| sender.send(signal));
+            if let Some(signal) = event.ok().and_then(|event| signal(&event, name.as_deref())) {
+                // This fails only once watching has stopped.
+                let _ = sender.send(signal);
+            }
         };
         let fail = |error| LimiterError::Watch(io::Error::other(error));
         let mut watcher = notify::recommended_watcher(handler).map_err(fail)?;

@@ -26,6 +26,9 @@ const LIFETIME_BY_ADDRESS: &str = "a lifetime is counted for good, and a caller 
 /// So does an [`&Identity`](Identity). It gives each identity in the key its value, and brings its plan, its own limit
 /// and its billing day. Add the address with [`and`](Self::and) if a key may need it. For a `manual` key, it stands for
 /// its one value besides `plan`.
+///
+/// So do a [`ClientAddress`](crate::ClientAddress) and a [`&SocketPermit`](crate::SocketPermit). Under a `manual` key, a
+/// socket stands for its request's `Identity` or, with none, for its address.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Caller {

@@ -16,7 +16,8 @@ use crate::usage::window_end;
 const MAX_NOTE: usize = 500;
 
 /// Each of these is in force on every instance within a second. It is kept in Redis or the store
-/// file, and nothing evicts it.
+/// file, and nothing evicts it. There can be 50,000 orders at once. A caller's orders belong to the policy's name
+/// and `key`, so they stop applying if either changes.
 impl Limiter {
     /// Keeps `note`, of up to 500 characters, with an order: `limiter.noted("ticket 41").ban(..)`.
     pub fn noted<'a>(&'a self, note: &'a str) -> Noted<'a> {
@@ -25,6 +26,16 @@ impl Limiter {
 
     /// Gives a caller `amount` extra units until its fixed or sliding window ends or, under another algorithm,
     /// for the length of one period. Under a lifetime they last until they are revoked. Grants add up.
+    ///
+    /// - Under a token bucket a grant raises the burst, so the headers show it in `r` but not in `q`.
+    /// - When it ends, a bucket or a sliding window forgets what was spent beyond the ordinary limit. A sliding log
+    ///   counts every request for one period, granted or not.
+    /// - If the caller has a billing day but has made no request in its current month, give
+    ///   [`Caller::billing_day`]. A policy with `label` or `meter` remembers it from earlier months. With no day to go
+    ///   by, the grant ends on the 1st.
+    /// - If the caller moves to a plan with a shorter fixed window, the grant applies only in the window in which it
+    ///   was given.
+    /// - Neither a grant nor a higher limit lifts a block from `block_for`. [`unblock`](Self::unblock) does.
     pub async fn grant(
         &self,
         policy: &str,
@@ -44,7 +55,7 @@ impl Limiter {
     }
 
     /// Gives a caller `allowance` in place of any other, for `span` or until it is lifted. The caller
-    /// keeps its spending, so a limit needs a period that the policy uses.
+    /// keeps its spending, so a limit needs a period that the policy uses. It can also be unlimited or blocked.
     pub async fn set_override(
         &self,
         policy: &str,
@@ -65,6 +76,7 @@ impl Limiter {
     }
 
     /// Refuses a caller's requests under this policy with 403, for `span` or until [`unban`](Self::unban).
+    /// The reason is `banned`. It fails for a policy in shadow mode, which refuses nobody.
     pub async fn ban(
         &self,
         policy: &str,
@@ -119,8 +131,8 @@ impl Noted<'_> {
     ) -> Result<(), LimiterError> {
         let snapshot = Snapshot::of(self.limiter);
         let found = snapshot.look_up(policy, &caller.into()).await?;
-        let (policy, rule) =
-            (&snapshot.policies[found.charge.policy], &snapshot.policies[found.charge.policy].rule);
+        let policy = &snapshot.policies[found.charge.policy];
+        let rule = &policy.rule;
         require((1..=MAX_COUNT).contains(&amount), "a grant is from 1 to 1,000,000,000,000 units")?;
         require(
             !policy.is_concurrency(),
@@ -131,8 +143,10 @@ impl Noted<'_> {
             "the policy's plans have different periods, so a grant needs the caller's plan",
         )?;
         let effect = snapshot.orders.effect(found.charge, found.allowance);
-        let limit = effect.allowance.limit().filter(|limit| !limit.is_unlimited());
-        let limit = limit.ok_or_else(|| LimiterError::Order("this caller is unlimited or blocked, so it has no limit to add to; use an override".to_owned()))?;
+        let Some(limit) = effect.allowance.limit().filter(|limit| !limit.is_unlimited()) else {
+            let why = "this caller is unlimited or blocked, so it has no limit to add to; use an override";
+            return Err(LimiterError::Order(why.to_owned()));
+        };
         let mut charge = found.charge;
         charge.limit = limit;
 
@@ -140,7 +154,7 @@ impl Noted<'_> {
         let (by_calendar, period) = (rule.window(&charge, now).end, limit.period().length());
         let mut order =
             snapshot.order(&KnownCaller { charge, ..found }, OrderKind::Grant(amount), None);
-        // The record stays for as long as there could be anything to write off.
+        // After the grant's end, its record lingers for as long as a counter could hold what it paid for.
         let (until, lingers) = match rule.algorithm.for_limit(&limit) {
             Algorithm::FixedWindow => {
                 let standing = snapshot.counters.peek(&charge).await?.standing.unwrap_or_default();

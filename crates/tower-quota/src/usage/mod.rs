@@ -1,5 +1,16 @@
 //! The ledger: who has used how much on which day. It only watches requests, and knows nothing of
 //! their counters but when a window ends. [`Books`] has its seams.
+//!
+//! A counter may be forgotten, and an invoice may not. Eviction, `reset` and TTLs are right for a limit, so usage is
+//! kept apart. The ledger gets only final prices, so it holds no estimate, refund or share, and each unit is in exactly
+//! one day.
+//!
+//! Requests add to [rows in memory](pending), by caller and day. A [thread](writer) sends them in numbered batches, and
+//! repeats a batch unchanged until it is confirmed. The store remembers each writer's last number, so a repeat counts
+//! once. A [book](Book) has 64 shards, which are also the pages of an export.
+//!
+//! A store only adds numbers and keeps each caller's latest [note](Note). The note holds the ends of the caller's
+//! windows as they were first seen, and its periods are the spans between them.
 
 mod book;
 mod books;
@@ -18,22 +29,22 @@ use tower_quota_core::{Clock, KeyHash, Records, StoreError};
 
 pub(crate) use self::book::{Book, REFUSED, USED};
 pub(crate) use self::books::{Books, Streams, window_end};
-pub(crate) use self::import::{Counters as EarlierCounters, has_fired};
+pub(crate) use self::import::EarlierCounters;
 use self::memory::MemoryLedger;
 pub(crate) use self::note::{Note, Profile, Sighting};
 pub use self::reading::UsageWarning;
 pub(crate) use self::reading::{Account, Part};
 use self::writer::Writer;
 
-/// A limiter's way to its ledger.
+/// Writes and reads a limiter's ledger. It outlasts reloads.
 pub(crate) struct Bookkeeper {
-    /// That of the store with the `local` policies' counters, if it is another. Only the import reads it.
+    /// The ledger of the store that has the `local` policies' counters, if that is another store. Only the import reads it.
     local: Option<Arc<dyn Ledger>>,
     clock: Arc<dyn Clock>,
-    way: Way,
+    backend: Backend,
 }
 
-enum Way {
+enum Backend {
     /// The store has no ledger.
     Memory(Box<MemoryLedger>),
     Store(Writer),
@@ -42,30 +53,30 @@ enum Way {
 impl Bookkeeper {
     pub(crate) fn new(records: &dyn Records, clock: Arc<dyn Clock>) -> Self {
         let local = records.local_ledger();
-        let way = match records.ledger() {
-            Some(ledger) => Way::Store(Writer::new(ledger, Arc::clone(&clock))),
-            None => Way::Memory(Box::default()),
+        let backend = match records.ledger() {
+            Some(ledger) => Backend::Store(Writer::new(ledger, Arc::clone(&clock))),
+            None => Backend::Memory(Box::default()),
         };
-        Self { local, clock, way }
+        Self { local, clock, backend }
     }
 
     /// The ledger beside the counters of a policy, which may be `local`.
-    pub(crate) fn beside_counters(&self, is_local: bool) -> import::Counters {
+    pub(crate) fn beside_counters(&self, is_local: bool) -> EarlierCounters {
         let (local, own) =
             (self.local.clone().filter(|_| is_local), self.writer().map(Writer::ledger));
-        import::Counters { is_local: local.is_some(), ledger: local.or(own.cloned()) }
+        EarlierCounters { is_local: local.is_some(), ledger: local.or(own.cloned()) }
     }
 
     fn writer(&self) -> Option<&Writer> {
-        match &self.way {
-            Way::Memory(_) => None,
-            Way::Store(writer) => Some(writer),
+        match &self.backend {
+            Backend::Memory(_) => None,
+            Backend::Store(writer) => Some(writer),
         }
     }
 
     /// Takes in the books of a new version of the policies.
     pub(crate) fn open(&self, books: Vec<Arc<Book>>) {
-        if let Way::Store(writer) = &self.way {
+        if let Backend::Store(writer) = &self.backend {
             writer.open(books);
         }
     }
@@ -82,17 +93,17 @@ impl Bookkeeper {
     ) {
         let row = Row { key: sighting.key, day: book.zone.day(sighting.now), column, amount };
         let note = || Note::new(&book.zone, sighting, &profile()).to_bytes();
-        match &self.way {
-            Way::Memory(memory) => memory.add(book, row, sighting.digest(), note),
-            Way::Store(writer) => writer.add(book, row, sighting.digest(), note),
+        match &self.backend {
+            Backend::Memory(memory) => memory.add(book, row, sighting.digest(), note),
+            Backend::Store(writer) => writer.add(book, row, sighting.digest(), note),
         }
     }
 
     /// Completes once the store has all usage so far.
     pub(crate) async fn flush(&self) -> Result<(), StoreError> {
-        match &self.way {
-            Way::Memory(_) => Ok(()),
-            Way::Store(writer) => writer.flush().await,
+        match &self.backend {
+            Backend::Memory(_) => Ok(()),
+            Backend::Store(writer) => writer.flush().await,
         }
     }
 
