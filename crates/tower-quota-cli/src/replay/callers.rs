@@ -149,7 +149,12 @@ fn count(events: impl Iterator<Item = Keyed>, policies: &[Policy]) -> Result<Vec
                 caller.refused += u64::from(is_refused);
                 peak.add(
                     &gauges[policy],
-                    Logged { time: Micros(time), status, duration: Micros(duration), ..Logged::default() },
+                    Logged {
+                        time: Micros(time),
+                        status,
+                        duration: Micros(duration),
+                        ..Logged::default()
+                    },
                     cost,
                 );
             }

@@ -114,7 +114,13 @@ impl Feed {
         let forwarded =
             settings.client_ip.header.clone().unwrap_or(HeaderName::from_static("x-forwarded-for"));
         Ok((
-            Self { extras, forwarded, hops: settings.client_ip.hops.unwrap_or(0), received: 0, sent: 0 },
+            Self {
+                extras,
+                forwarded,
+                hops: settings.client_ip.hops.unwrap_or(0),
+                received: 0,
+                sent: 0,
+            },
             options,
         ))
     }
@@ -185,7 +191,7 @@ impl Feed {
                 (Kind::Cost, Ok(amount)) => cost = cost.with(extra.name.clone(), amount),
                 (Kind::RequestBytes, Ok(bytes)) => {
                     self.received = bytes;
-request.headers_mut().insert(CONTENT_LENGTH, HeaderValue::from(bytes));
+                    request.headers_mut().insert(CONTENT_LENGTH, HeaderValue::from(bytes));
                 }
                 (Kind::ResponseBytes, Ok(bytes)) => self.sent = bytes,
                 (_, Err(_)) => continue,

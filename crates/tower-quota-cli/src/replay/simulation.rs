@@ -153,7 +153,8 @@ impl Simulation {
         let (status, duration) = (entry.status, Micros(entry.duration.unwrap_or(0)));
         self.advance(time);
         self.feed.fill(&mut self.request, entry);
-        let logged = Logged { time, status, duration, received: self.feed.received, sent: self.feed.sent };
+        let logged =
+            Logged { time, status, duration, received: self.feed.received, sent: self.feed.sent };
         lock(&self.tally).begin(logged);
         let Some(limiter) = &self.limiter else { return };
 
