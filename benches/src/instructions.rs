@@ -34,7 +34,7 @@ const SETUPS: [(&str, Setup); 6] = [
 const STAGES: [&[&str]; 3] = [
     &["Matcher>::select", "plain::Policies::select"],
     &["Opened as tower_quota_core::store::Counters>::admit", "plain::Policies::store"],
-    &["Permit::add_headers", "Refusal::respond", "plain::Policies::headers"],
+    &["Permit::add_headers", "Refusal>::respond", "plain::Policies::headers"],
 ];
 
 /// Instructions for one request.

@@ -109,7 +109,8 @@ fn a_check_refuses_a_caller_that_names_what_is_banned_everywhere() {
         ("'ip'", from(9), false),
         ("'user'", Caller::from(acme().with("user", "staff")).and(from(1)), false),
     ] {
-        let exempt = "[[exempt]]\nips = '192.0.2.9'\n[[exempt]]\nwhen.user = 'staff'\n";
+        let exempt = "[[exempt]]\nips = '192.0.2.9'\n[[exempt]]\nwhen.user = 'staff'\n\
+            [[exempt]]\nwhen.plan = { not = ['trial', 'pro'] }\n";
         let file = one(&format!("limit = '2/min'; key = {key}"));
         let api = Api::new(&format!("{IDENTITIES}{exempt}{file}"));
         let limiter = api.layer.limiter();

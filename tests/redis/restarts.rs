@@ -292,6 +292,27 @@ async fn an_unblock_outlasts_an_old_snapshot_and_an_instance_that_has_not_heard_
 
 #[tokio::test]
 #[ignore = "needs Redis; run scripts/test"]
+async fn a_block_that_a_cut_off_instance_began_before_an_unblock_stays_lifted() {
+    let (server, file) = (Redis::start(), one(LOCKOUT));
+    let network = Proxy::to(server.port);
+    let absent = Instance::new(&format!("url = '{}'; {PATIENT}", network.url()), &file);
+    let running = Instance::on(&server, &file);
+    assert_eq!(absent.admitted(&get("/"), 1).await, 1);
+    network.set(Fault::Refuse);
+    assert_eq!(absent.admitted(&get("/").from("192.0.2.3"), 2).await, 1);
+    for instance in [&absent, &running] {
+        assert_eq!(instance.admitted(&get("/"), 1).await, 0);
+    }
+    assert!(running.0.limiter().unblock("p", ME).await.unwrap());
+    network.set(Fault::None);
+    eventually("its blocks arrive", async || block(&server, &file, "192.0.2.3").await == Some(1))
+        .await;
+    absent.catch_up().await;
+    assert_eq!(block(&server, &file, ME).await, None);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
 async fn a_block_that_began_after_an_unblock_outlasts_a_restart() {
     for has_snapshot in [true, false] {
         let (mut server, file) = (Redis::start(), one(LOCKOUT));

@@ -21,6 +21,7 @@ in_every_store! {
     a_response_is_charged_ahead_and_refunded_what_was_never_sent
     both_bodies_are_billed_unless_the_request_fails
     an_upload_can_take_the_whole_limit_although_responses_count_too
+    each_check_pays_for_its_own_bytes_and_for_the_response
     the_apps_own_price_takes_in_what_an_upload_has_paid
     an_upload_sets_off_events_blocks_and_bans
     a_shadow_policy_stops_no_upload
@@ -154,6 +155,25 @@ async fn both_bodies_are_billed_unless_the_request_fails(place: &Place) {
     }
     assert_eq!(billed, [24_305, 24_000]);
     assert_eq!(app.remaining("p", ME).await, 1_000_000 - 2 * 24_305);
+}
+
+async fn each_check_pays_for_its_own_bytes_and_for_the_response(place: &Place) {
+    let both = |name, limit| {
+        policy(name, &format!("limit = '{limit}'; count_bytes = 'both'; meter = true"))
+    };
+    let file = both("small", "1MB/day") + &both("large", "1MB/day") + &both("all", "unlimited/day");
+    let app = place.app(&file);
+    for costs in [&[("small", 10), ("large", 5000)][..], &[("all", 700)]] {
+        let caller = |cost| tower_quota::Caller::from(ME).cost(cost);
+        let checks = costs.iter().map(|&(name, cost)| (name, caller(cost)));
+        let permit = app.limiter.check_all(checks).await.unwrap();
+        let response = http::Response::builder().header("content-length", 3).body(()).unwrap();
+        permit.finish(response).await;
+    }
+    app.limiter.flush().await.unwrap();
+    for (name, used) in [("small", 13), ("large", 5003), ("all", 703)] {
+        assert_eq!(app.limiter.status(name, ME).await.unwrap().unwrap().used, used, "{name}");
+    }
 }
 
 async fn an_upload_can_take_the_whole_limit_although_responses_count_too(place: &Place) {

@@ -1,6 +1,8 @@
-//! `import`: the last step of a deploy in which release 0.2 ran beside this one.
+//! `import`: the last step of a deploy in which release 0.2 ran beside this one, or after it in a rollback.
 
 use std::path::PathBuf;
+
+use tower_quota::Policy;
 
 use crate::live::Live;
 use crate::text::counted;
@@ -8,25 +10,21 @@ use crate::{Error, Output};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// The policy file, with its [store.redis]
+    /// The policy file, with its Redis or store file
     file: PathBuf,
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
     let live = Live::open(&arguments.file, None)?;
-    if live.settings.redis.is_none() {
-        let text = "Only one server uses a store file, and it imports all by itself.\n";
-        return Ok(text.to_owned().into());
-    }
     let mut text = String::new();
-    for policy in
-        live.settings.policies.iter().filter(|policy| policy.is_metered() && !policy.local)
-    {
+    // Beside Redis, a local policy has a counter in each instance, and only one could be read here.
+    let is_shared = |policy: &Policy| !policy.local || live.settings.redis.is_none();
+    for policy in live.settings.policies.iter().filter(|one| one.is_metered() && is_shared(one)) {
         let units = live.runtime.block_on(live.limiter.import_usage(&policy.name))?;
         text += &format!("{}: {} added to the ledger.\n", policy.name, counted(units, "unit"));
     }
     if text.is_empty() {
-        text += "No policy that Redis counts has `meter`.\n";
+        text += "No policy that the store counts has `meter`.\n";
     }
     Ok(text.into())
 }

@@ -102,7 +102,8 @@ enum Command {
     Export(export::Arguments),
     /// Copy the store file while its server runs
     Backup(backup::Arguments),
-    /// Add to the ledger what release 0.2 has served during a deploy
+    /// Add to the ledger what release 0.2 has served during a deploy or a rollback
+    #[command(after_long_help = help::IMPORT)]
     Import(import::Arguments),
 }
 

@@ -44,8 +44,10 @@ pub(crate) enum Operation {
         amount: u64,
         at: Micros,
     },
+    /// It began `at` that time.
     Block {
         until: Micros,
+        at: Micros,
     },
     Excuse {
         until: Micros,

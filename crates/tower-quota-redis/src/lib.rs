@@ -41,9 +41,9 @@
 //!   request can briefly be refused for a charge that is about to be refunded, but none is admitted over a
 //!   limit. The same holds when some policies are `local`.
 //! - **Refusals are cached.** An instance repeats a rate refusal to the same caller without asking Redis, until
-//!   the wait is over or for one second at most. So a reset by another process takes up to a second. A repeated
-//!   refusal says `r=0`, whatever is left. Refusals under concurrency policies, and of charges that can be
-//!   refunded, are never cached.
+//!   the wait is over or for one second at most. So a reset by another process takes up to a second. Refusals
+//!   that leave some quota, those under concurrency policies, and those of charges that can be refunded are never
+//!   cached.
 //! - **Waiting for a concurrency slot** is first come, first served across the fleet. A waiting request asks
 //!   Redis again every 10 to 250 ms, more often near the front of the queue. An instance renews its slots every
 //!   second, and Redis frees one that has not been renewed for five.

@@ -264,7 +264,7 @@ fn encode(operation: Operation, link: &Link) -> (Op, Details) {
         }
         Operation::Spend { amount, at } => (Op::Spend, Details { amount, happened: at, ..none }),
         Operation::Refund { amount, at } => (Op::Refund, Details { amount, happened: at, ..none }),
-        Operation::Block { until } => (Op::Block, Details { happened: until, ..none }),
+        Operation::Block { until, at } => (Op::Block, Details { happened: until, ..dated(at) }),
         Operation::Excuse { until } => (Op::Excuse, Details { happened: until, ..none }),
         Operation::Offences { offences, at } => {
             let (amount, happened) = (offences.count.into(), offences.until);

@@ -62,7 +62,8 @@ numbered! {
 
     /// `Op.Restore` has a tally in `Amount`, `Generation`, `Time` and `Mark`, and in `Id` the last time at which
     /// Redis is known to have had all its data. `Op.Reset` and `Op.Unblock` have a `Time` if they repeat one from then.
-    /// `Op.Offences` has their count in `Amount`, and the `Time` at which that was known.
+    /// `Op.Offences` has their count in `Amount`, and the `Time` at which that was known. `Op.Block` has the
+    /// `Time` at which it began.
     Detail from 0 {
         /// Of a slot or a waiter.
         Id,

@@ -185,7 +185,8 @@ impl Counters for Handle {
                 link.tell(Operation::Excuse { until: link.server_now() + span }, target)
             }
             Adjust::Block(span) => {
-                link.tell(Operation::Block { until: link.server_now() + span }, target)
+                let at = link.server_now();
+                link.tell(Operation::Block { until: at + span, at }, target)
             }
             Adjust::Offences { count, span } => {
                 let at = link.server_now();

@@ -168,8 +168,8 @@ impl Answered<'_> {
         Self { status, cost: None, running: None, concerns: &|_| true }
     }
 
-    pub(crate) fn price(&self, policy: &ActivePolicy) -> Option<u64> {
-        policy.price(self.cost?)
+    pub(crate) fn price(&self, policy: &ActivePolicy, charge: &Charge) -> Option<u64> {
+        policy.price(self.cost?, charge)
     }
 
     /// Whether the price under `policy` is known only when the body ends.

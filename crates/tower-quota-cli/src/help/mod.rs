@@ -10,6 +10,7 @@ pub(crate) const CALLER: &str = include_str!("caller.txt");
 pub(crate) const URL: &str = include_str!("url.txt");
 pub(crate) const WHY: &str = include_str!("why.txt");
 pub(crate) const TOP: &str = include_str!("top.txt");
+pub(crate) const IMPORT: &str = include_str!("import.txt");
 pub(crate) const UNBLOCK: &str =
     concat!(include_str!("unblock.txt"), "\n", include_str!("caller.txt"));
 pub(crate) const STATUS: &str =

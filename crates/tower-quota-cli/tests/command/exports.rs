@@ -120,11 +120,7 @@ async fn exports_days(store: &str) {
         );
     }
     let imported = folder.run("import p.toml");
-    assert!(
-        imported.out.contains("days: 0 units added") || imported.out.contains("all by itself"),
-        "{}",
-        imported.err
-    );
+    assert!(imported.out.contains("days: 0 units added"), "{}", imported.err);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -33,7 +33,7 @@ struct Owed {
 /// One record. It is smaller than an [`Operation`], since there can be very many.
 enum Change {
     Spend { amount: u64, at: Micros, grant: GrantEnd },
-    Block { until: Micros },
+    Block { until: Micros, at: Micros },
     Excuse { until: Micros },
     Offences { offences: Offences, at: Micros },
     Restore(Box<Remembered>),
@@ -142,7 +142,7 @@ impl Change {
     fn of(operation: &Operation, charge: &Target) -> Option<Self> {
         Some(match *operation {
             Operation::Spend { amount, at } => Self::Spend { amount, at, grant: charge.open_grant },
-            Operation::Block { until } => Self::Block { until },
+            Operation::Block { until, at } => Self::Block { until, at },
             Operation::Excuse { until } => Self::Excuse { until },
             Operation::Offences { offences, at } => Self::Offences { offences, at },
             Operation::Restore(remembered) => Self::Restore(Box::new(remembered)),
@@ -159,7 +159,7 @@ impl Change {
                 charge.charge.open_grant = grant;
                 Operation::Spend { amount, at }
             }
-            Self::Block { until } => Operation::Block { until },
+            Self::Block { until, at } => Operation::Block { until, at },
             Self::Excuse { until } => Operation::Excuse { until },
             Self::Offences { offences, at } => Operation::Offences { offences, at },
             Self::Restore(remembered) => Operation::Restore(*remembered),
@@ -173,7 +173,7 @@ impl Change {
     fn time(&self) -> Micros {
         match self {
             Self::Spend { at: time, .. }
-            | Self::Block { until: time }
+            | Self::Block { until: time, .. }
             | Self::Excuse { until: time }
             | Self::Reset { remembered_until: time, .. } => *time,
             Self::Offences { offences, .. } => offences.until,
@@ -184,8 +184,11 @@ impl Change {
     /// Takes in `other`, if the two can be sent as one.
     fn merge(&mut self, other: &Self, charge: &Target) -> bool {
         let (amount, at, more, later) = match (self, other) {
-            (Self::Block { until }, &Self::Block { until: other })
-            | (Self::Excuse { until }, &Self::Excuse { until: other }) => {
+            (Self::Block { until, at }, &Self::Block { until: other, at: other_at }) => {
+                (*until, *at) = (other.max(*until), other_at.max(*at));
+                return true;
+            }
+            (Self::Excuse { until }, &Self::Excuse { until: other }) => {
                 *until = other.max(*until);
                 return true;
             }

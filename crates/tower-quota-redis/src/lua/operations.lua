@@ -329,7 +329,10 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
     if happened > c.notes.reset then change_earlier(c, 'refund_earlier', amount, happened) end
   elseif operation == Op.Block then
     no_room = full and c.is_new
-    if not no_room then states[c.key][State.Blocked], changed[c.key] = max(states[c.key][State.Blocked], happened), true end
+    -- A block that has waited in a backlog can be older than the reset or unblock that lifted it.
+    if not no_room and time >= max(c.notes.reset, c.notes.unblocked) then
+      states[c.key][State.Blocked], changed[c.key] = max(states[c.key][State.Blocked], happened), true
+    end
   elseif operation == Op.Unblock then
     unblock(c, happened, time > 0 and time or nil)
   elseif operation == Op.Excuse then

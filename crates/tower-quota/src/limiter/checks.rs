@@ -110,7 +110,7 @@ impl Limiter {
         // Under `count_bytes` the cost stands for the request's body, and `Permit::finish` adds the response's.
         let is_upload = |charge: &&Charge| compiled.policies[charge.policy].counts_request_bytes();
         selection.upload_bytes =
-            selection.charges.iter().find(is_upload).map_or(0, |charge| charge.cost);
+            selection.asked().filter(is_upload).map(|charge| charge.cost).max().unwrap_or(0);
         ask(state, None)
     }
 }

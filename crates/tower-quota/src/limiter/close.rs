@@ -1,13 +1,13 @@
 //! Ending each of a permit's charges exactly once, at whatever point the permit is dropped.
 
-use tower_quota_core::{Adjust, End, Micros, Outcome, Reply};
+use tower_quota_core::{Adjust, Charge, End, Micros, Outcome, Reply};
 
 use super::permit::{Permit, Stage, delay};
 use super::state::RequestState;
 use crate::policies::ActivePolicy;
 
-/// The final price under a policy, if it is not what was charged.
-pub(super) type Price<'a> = &'a dyn Fn(&ActivePolicy) -> Option<u64>;
+/// The final price of a charge, if it is not what was charged.
+pub(super) type Price<'a> = &'a dyn Fn(&ActivePolicy, &Charge) -> Option<u64>;
 
 impl Permit {
     /// Ends a charge unless it has ended. The store is asked only if that can change something. `price`
@@ -34,13 +34,13 @@ impl Permit {
                 let policy = &self.state.compiled.policies[charge.policy];
                 // An upload whose client has gone is billed as one that failed.
                 let is_unbilled = policy.definition.count_bytes.is_some() && !self.state.in_handler;
-                price(policy).or(is_unbilled.then_some(0))
+                price(policy, charge).or(is_unbilled.then_some(0))
             });
         }
         for index in 0..self.outcomes.len() {
             let charge = &self.state.selection.charges[index];
             let paid = self.running().map_or(0, |running| running.paid[index]);
-            let price = price(&self.state.compiled.policies[charge.policy]);
+            let price = price(&self.state.compiled.policies[charge.policy], charge);
             self.end(index, price.map_or(charge.cost, |price| price.saturating_sub(paid)));
         }
     }
@@ -80,8 +80,8 @@ impl Permit {
         self.excuse_unanswered();
         let running = self.extras.as_mut().and_then(|extras| extras.running.as_mut());
         match running.map(|running| running.finish(&self.state, &self.outcomes)) {
-            Some(total) => self.end_all(&|policy| policy.price(&total)),
-            None => self.end_all(&|_| None),
+            Some(total) => self.end_all(&|policy, charge| policy.price(&total, charge)),
+            None => self.end_all(&|_, _| None),
         }
     }
 

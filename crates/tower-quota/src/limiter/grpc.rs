@@ -160,7 +160,7 @@ impl Permit {
                 (&self.state.compiled, &self.state.compiled.policies[charge.policy]);
             if policy.counts(status) {
                 charge.refundable = false;
-                let price = policy.price(&cost).unwrap_or(charge.cost);
+                let price = policy.price(&cost, &charge).unwrap_or(charge.cost);
                 drop(compiled.counters.adjust(&charge, Adjust::spend(price)));
             }
         }

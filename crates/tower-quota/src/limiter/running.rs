@@ -102,7 +102,7 @@ impl Running {
                     replies.push((index, ask(state, charge, &draw)));
                     self.draws[index] = Some(draw);
                 }
-            } else if let Some(price) = policy.price(&whole) {
+            } else if let Some(price) = policy.price(&whole, charge) {
                 self.pay_up_to(price, state, index);
                 if policy.is_advertised {
                     replies.push((index, compiled.counters.peek(charge)));
@@ -155,7 +155,7 @@ impl Running {
         let (compiled, total) = (&state.compiled, self.total());
         compiled.matcher.warn_of_unknown_units(&total);
         for (index, policy, charge) in open_charges(state, outcomes, self.status) {
-            let owed = policy.price(&total).map(|price| price.saturating_sub(charge.cost));
+            let owed = policy.price(&total, charge).map(|price| price.saturating_sub(charge.cost));
             if let Some(owed) = owed.filter(|&owed| owed < self.paid[index]) {
                 let amount = std::mem::replace(&mut self.paid[index], owed) - owed;
                 let (mut settled, age) = (*charge, compiled.now() - self.began);
@@ -171,7 +171,7 @@ impl Running {
         let (total, mut peeks) = (self.total(), Vec::new());
         let asks = is_due && self.spending.cost.as_ref().is_some_and(RunningCost::is_watched);
         for (index, policy, charge) in open_charges(state, outcomes, self.status) {
-            let Some(price) = policy.price(&total) else { continue };
+            let Some(price) = policy.price(&total, charge) else { continue };
             if self.pay_up_to(price, state, index) {
                 drop(state.ended((charge, &outcomes[index]), price, None));
             }

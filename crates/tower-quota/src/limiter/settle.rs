@@ -22,12 +22,12 @@ impl Permit {
     /// Gives each charge whose unit `cost` names that final price, and keeps the others as they are.
     pub fn settle_with(mut self, cost: &Cost) {
         self.state.compiled.matcher.warn_of_unknown_units(cost);
-        self.settle_all(&|policy| policy.price(cost));
+        self.settle_all(&|policy, charge| policy.price(cost, charge));
     }
 
     /// Replaces each charge by its final price. 0 refunds it.
     pub fn settle(mut self, price: u64) {
-        self.settle_all(&|_| Some(price));
+        self.settle_all(&|_, _| Some(price));
     }
 
     fn settle_all(&mut self, price: Price<'_>) {
@@ -84,14 +84,14 @@ impl Permit {
         self.count_admission();
         self.stage = Stage::Priced;
         let (own, cost) = (extensions.get::<Cost>(), extensions.get::<RunningCost>().cloned());
-        let received = self.state.selection.upload_bytes;
+        let has_upload = self.state.selection.upload_bytes > 0;
         let (with_bytes, transfer, declared) = match sent {
             Sent::Uncounted => (None, None, None),
             Sent::Known(sent) => {
                 let own = own.cloned().unwrap_or_default();
-                (Some(Transfer { received, sent }.added_to(own)), None, None)
+                (Some(Transfer { has_upload, sent }.added_to(own)), None, None)
             }
-            Sent::Streamed(declared) => (None, Some(Transfer { received, sent: 0 }), declared),
+            Sent::Streamed(declared) => (None, Some(Transfer { has_upload, sent: 0 }), declared),
         };
         let spending = Spending { cost, transfer };
         let (cost, so_far) = (with_bytes.as_ref().or(own), spending.total());
@@ -150,7 +150,7 @@ impl Permit {
             let price = match policy.counts(answer.status) {
                 _ if charge.is_slot() || !(answer.concerns)(charge.policy) => continue,
                 true if answer.streams(policy) => continue,
-                true => answer.price(policy).unwrap_or(charge.cost),
+                true => answer.price(policy, charge).unwrap_or(charge.cost),
                 false => 0,
             };
             let upload = self.upload().filter(|_| policy.counts_request_bytes());

@@ -80,10 +80,12 @@ impl Matcher {
         }
         let (head, direct) = (Head::of(&bare), ClientFinder::new(&ClientIp::default()));
         self.exemptions.iter().any(|exemption| {
-            let Exemption { paths, methods, policies, .. } = &exemption.definition;
+            let Exemption { paths, methods, policies, when, .. } = &exemption.definition;
             paths.is_empty()
                 && methods.is_empty()
                 && policies.is_empty()
+                // What the caller does not name is unknown, not absent.
+                && when.conditions().all(|(_, condition)| !condition.holds_if_absent())
                 && exemption.covers(&View::new(&head, &direct))
         })
     }

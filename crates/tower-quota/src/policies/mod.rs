@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tower_quota_wire::Dialects;
 
-pub(crate) use self::active::{ActivePolicy, NameHash, RECEIVED, SENT};
+pub(crate) use self::active::{ActivePolicy, HAS_UPLOAD, NameHash, SENT};
 use self::storage::{Role, Storage};
 use crate::config::{ConfigError, Place, Settings};
 

@@ -117,7 +117,7 @@ impl Books {
         for (account, policy) in self.metered(selection).filter(|(_, policy)| is_billed(policy)) {
             let account =
                 moved.iter().find(|other| other.charge.policy == policy.index).unwrap_or(account);
-            let price = match answer.price(policy) {
+            let price = match answer.price(policy, &account.charge) {
                 _ if !policy.counts(answer.status) => 0,
                 _ if answer.streams(policy) => {
                     streams.push((account.clone(), 0));
@@ -142,7 +142,8 @@ impl Books {
         total: &Cost,
     ) {
         for (account, billed) in &mut streams.0 {
-            let total = self.books[account.charge.policy].0.price(total).unwrap_or(0);
+            let total =
+                self.books[account.charge.policy].0.price(total, &account.charge).unwrap_or(0);
             self.add(selection, outcomes, account, USED, total.saturating_sub(*billed));
             *billed = total.max(*billed);
         }
