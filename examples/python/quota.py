@@ -1,4 +1,6 @@
-"""ASGI middleware for `tower-quota serve`. Copy it, and add it inside your authentication.
+"""ASGI middleware for `tower-quota serve`. Copy it, and add it before your authentication, which then runs first.
+
+Run uvicorn with `--no-proxy-headers`, so that the policy file alone says which proxies to trust.
 
 It sends the `identity`, `limits` and `cost` that it finds in `request.state.quota`. A handler sets
 `request.state.cost`, such as `{"tokens": 120}`, to its price so far; it is reported each second and at the end.

@@ -248,3 +248,33 @@ fn a_second_try_that_is_refused_two_layers_in_is_not_safe_to_retry() {
     let reply = now(send(&service, &get("/")));
     assert_eq!((reply.status, reply.json()["retry_safe"].as_bool()), (429, None));
 }
+
+#[tokio::test]
+async fn a_missing_layer_is_logged_once_for_each_version_of_the_policies() {
+    let file = policy("early", "limit = '9/min'; before_auth = true")
+        + &policy("late", "limit = '9/min'")
+        + &policy("by-hand", "limit = '9/min'; key = 'manual'");
+    for (has_early, has_full, warned) in
+        [(true, true, None), (false, true, Some("early")), (true, false, Some("late"))]
+    {
+        let (api, logs) = (Api::new(&file), tower_quota_tests::logs::Logs::capture());
+        let earlier = logs.with("`before_auth()` layer").len();
+        // `watch` reloads before the app has made its layers.
+        api.reload(&file);
+        let mut app = axum::Router::new().fallback(async || "");
+        if has_full {
+            app = app.layer(api.layer.clone());
+        }
+        if has_early {
+            app = app.layer(api.layer.before_auth());
+        }
+        for _ in 0..2 {
+            send(&app, &get("/")).await;
+            send(&app, &get("/")).await;
+            api.reload(&file);
+        }
+        let lines = logs.with("`before_auth()` layer").split_off(earlier);
+        assert_eq!(lines.len(), if warned.is_some() { 2 } else { 0 }, "{lines:?}");
+        assert!(lines.iter().all(|line| line.contains(warned.unwrap())), "{lines:?}");
+    }
+}

@@ -278,3 +278,18 @@ async fn what_old_instances_serve_during_a_deploy_counts_toward_the_limit_and_is
     assert_eq!(limiter.import_usage("monthly").await.unwrap(), 5);
     assert_eq!(imported(&limiter).await[0], "acme 0:700 31:635 33:21");
 }
+
+#[tokio::test]
+async fn what_a_files_counter_has_gained_without_the_ledger_is_imported() {
+    let stored = Stored::new(None);
+    // With no `meter`, this release spends as 0.2 does after a rollback: in the counter alone.
+    for (file, cost) in [(POLICIES, 20), (&POLICIES.replace("meter = true", ""), 30)] {
+        let limiter = stored.builder(file, false).build();
+        limiter.check("monthly", Caller::from("acme").cost(cost)).await.unwrap();
+        limiter.flush().await.unwrap();
+    }
+    for added in [30, 0] {
+        assert_eq!(stored.start().import_usage("monthly").await.unwrap(), added);
+        assert_eq!(imported(&stored.start()).await[0], "acme 0:700 31:630 33:20");
+    }
+}

@@ -23,7 +23,7 @@ pub struct Builder {
 }
 
 /// Why an [`Admin`] could not be built.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum BuildError {
     /// Nothing says who may use it.
@@ -53,6 +53,13 @@ pub enum BuildError {
     /// The thread that keeps the statistics could not be started.
     #[error("cannot start the admin's thread: {0}")]
     Thread(#[source] std::io::Error),
+}
+
+/// `main` prints an error in this form, so it is the message too.
+impl fmt::Debug for BuildError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl Builder {

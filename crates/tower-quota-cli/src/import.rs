@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use tower_quota::Policy;
+use tower_quota::{Limiter, Policy};
 
 use crate::live::Live;
 use crate::text::counted;
-use crate::{Error, Output};
+use crate::{Error, Output, load};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -15,7 +15,14 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<Output, Error> {
-    let live = Live::open(&arguments.file, None)?;
+    let mut live = Live::open(&arguments.file, None)?;
+    if live.settings.redis.is_none() {
+        // Only the process that holds a store file writes to its ledger.
+        let policies = load::with_stated_claims(live.settings.clone()).build();
+        live.limiter = Limiter::new(policies.map_err(|error| {
+            format!("{error}\nWith a store file, run `import` while the server is stopped.")
+        })?);
+    }
     let mut text = String::new();
     // Beside Redis, a local policy has a counter in each instance, and only one could be read here.
     let is_shared = |policy: &Policy| !policy.local || live.settings.redis.is_none();

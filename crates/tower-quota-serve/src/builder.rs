@@ -25,7 +25,7 @@ pub struct Builder {
 }
 
 /// Why a [`Server`] could not start.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum BuildError {
     /// The address is not loopback, and there is no token.
@@ -45,6 +45,13 @@ pub enum BuildError {
     /// The address is taken, or is not this machine's.
     #[error("cannot listen on {0}: {1}")]
     Listen(SocketAddr, #[source] io::Error),
+}
+
+/// `main` prints an error in this form, so it is the message too.
+impl fmt::Debug for BuildError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl Builder {

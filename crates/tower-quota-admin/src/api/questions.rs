@@ -91,7 +91,11 @@ impl Api {
         };
         let in_force = |order| format!("In force: {}.\n", describe::order(order, None));
         json["text"] = match policy {
-            Some(policy) => describe::usage(policy, usage, "give its plan"),
+            Some(policy) => describe::usage(
+                policy,
+                usage,
+                "name it, as in plan=NAME, or give the policy a `label`, which remembers it",
+            ),
             None => usage.orders.iter().map(in_force).collect(),
         }
         .into();

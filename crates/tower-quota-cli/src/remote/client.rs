@@ -87,7 +87,7 @@ impl Client {
         match (status, answer) {
             (StatusCode::OK, Some(answer)) => Ok(answer),
             (StatusCode::UNAUTHORIZED, _) => Err(format!(
-                "the admin has not let this request in; put its token in {TOKEN_VARIABLE}"
+                "this request was not let in; check that the URL is where the admin is mounted, and put its token in {TOKEN_VARIABLE}"
             )
             .into()),
             (_, answer) => Err(match answer.as_ref().and_then(|answer| answer["error"].as_str()) {

@@ -119,6 +119,10 @@ async fn exports_days(store: &str) {
             ran.err
         );
     }
+    if !store.contains("redis") {
+        assert!(folder.run("import p.toml").err.contains("while the server is stopped"));
+        drop(limiter);
+    }
     let imported = folder.run("import p.toml");
     assert!(imported.out.contains("days: 0 units added"), "{}", imported.err);
 }

@@ -28,7 +28,9 @@ async fn a_limited_customer_is_helped_and_a_range_is_banned() {
     let acme = get("/").header("x-api-key", "acme-key");
     assert_eq!(crate::until_refused(&app, &acme).await, 200);
     let [why, grant, more @ ..] = &Vec::from_iter(help.lines())[..] else { panic!("{help}") };
-    assert!(shell(why).await.contains("per-tenant"));
+    limiter.flush().await.unwrap();
+    let standing = shell(why).await;
+    assert!(standing.contains("0 left of 200"), "{standing}");
     shell(grant).await;
     assert_eq!(crate::until_refused(&app, &acme).await, 50);
     shell(&more.join("\n")).await;

@@ -5,7 +5,8 @@ use tower_quota::{EventKind, Limiter, Policies, RateLimitLayer};
 fn layer(policies: Policies, email: impl Fn(String) + Send + Sync + 'static) -> RateLimitLayer {
     let limiter = Limiter::builder(policies).on_event(move |event| {
         if let EventKind::Threshold(percent) = event.kind {
-            email(format!("{} has used {percent}% of {}", event.caller, event.standing.limit));
+            let tenant = event.caller.get("tenant").unwrap_or_default();
+            email(format!("{tenant} has used {percent}% of {}", event.standing.limit));
         }
     });
     RateLimitLayer::from(limiter.build())
@@ -33,7 +34,7 @@ async fn a_customer_is_warned_invoiced_and_given_more() {
         assert_eq!(send(&app, &request).await.status, 200);
     }
     limiter.flush().await.unwrap();
-    assert_eq!(Vec::from_iter(emails.try_iter()), ["tenant=acme has used 80% of 1000/month"]);
+    assert_eq!(Vec::from_iter(emails.try_iter()), ["acme has used 80% of 1000/month"]);
 
     let [first, last] = [-2, 2].map(|days| (today + jiff::Span::new().days(days)).to_string());
     let export = export.replace("2026-01-01", &first).replace("2026-01-31", &last);

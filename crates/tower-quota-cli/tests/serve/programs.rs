@@ -107,7 +107,14 @@ impl Program {
     /// An ASGI app with this source, and a copy of the middleware beside it.
     pub(crate) fn python(source: &str) -> Self {
         let (mut command, address) = (installed("python"), free_address());
-        command.args(["-m", "uvicorn", "app:app", "--port", &address.port().to_string()]);
+        command.args([
+            "-m",
+            "uvicorn",
+            "app:app",
+            "--no-proxy-headers",
+            "--port",
+            &address.port().to_string(),
+        ]);
         let middleware = fs::read_to_string(format!("{EXAMPLES}/python/quota.py")).unwrap();
         Self::start(&mut command, address, &[("app.py", source), ("quota.py", &middleware)])
             .unwrap()

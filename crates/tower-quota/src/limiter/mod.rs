@@ -13,6 +13,7 @@ mod error;
 mod explain;
 mod grpc;
 mod in_force;
+mod layers;
 mod observed;
 mod per_key;
 mod permit;
@@ -44,6 +45,7 @@ pub(crate) use self::compiled::Compiled;
 use self::compiled::Shared;
 pub use self::error::LimiterError;
 use self::in_force::InForce;
+use self::layers::Layers;
 pub use self::permit::Permit;
 use self::reload::Named;
 pub(crate) use self::reload::Subset;
@@ -70,6 +72,7 @@ struct Reloadable {
     shared: Arc<Shared>,
     /// The lock also puts reloads in order.
     named: Mutex<Named>,
+    layers: Layers,
 }
 
 /// Makes a [`Limiter`] with a clock, a store or a hook of your own.
@@ -144,7 +147,12 @@ impl Limiter {
 
     fn around(compiled: Arc<Compiled>) -> Self {
         let (shared, in_force) = (Arc::clone(&compiled.shared), InForce::new(compiled));
-        let limiter = Arc::new(Reloadable { in_force, shared, named: Mutex::default() });
+        let limiter = Arc::new(Reloadable {
+            in_force,
+            shared,
+            named: Mutex::default(),
+            layers: Layers::default(),
+        });
         limiter.shared.limiter.get_or_init(|| Arc::downgrade(&limiter));
         Self(limiter)
     }

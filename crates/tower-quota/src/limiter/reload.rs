@@ -20,7 +20,12 @@ impl Subset {
     #[inline]
     pub(super) fn has(&self, policy: &ActivePolicy) -> bool {
         self.hashes.contains(&policy.name_hash)
-            || self.names.is_empty() && policy.definition.before_auth
+            || self.is_before_auth() && policy.definition.before_auth
+    }
+
+    #[inline]
+    pub(super) fn is_before_auth(&self) -> bool {
+        self.names.is_empty()
     }
 }
 
@@ -80,19 +85,9 @@ impl Limiter {
                 named.dropped.push((policy.name.clone(), Arc::clone(&old)));
             }
         }
-        let has_early_layer =
-            named.subsets.iter().filter_map(Weak::upgrade).any(|subset| subset.names.is_empty());
-        if let Some(policy) =
-            after.policies.iter().find(|policy| policy.before_auth && !has_early_layer)
-        {
-            tracing::warn!(
-                target: "tower_quota",
-                policy = policy.name,
-                "the policy has `before_auth`, but the app has no `before_auth()` layer, so the full layer applies it"
-            );
-        }
         attempt.applied(after);
         self.install(old.reloaded(policies), &named);
+        self.0.layers.are_checked.store(false, Relaxed);
         Ok(())
     }
 

@@ -103,6 +103,7 @@ impl<S> Layer<S> for RateLimitLayer {
     type Service = RateLimit<S>;
 
     fn layer(&self, inner: S) -> RateLimit<S> {
+        self.0.limiter.note_layer(self.0.only.as_deref());
         RateLimit { inner, config: Arc::clone(&self.0) }
     }
 }

@@ -40,6 +40,7 @@ where
     #[inline]
     fn call(&mut self, mut request: Request<RequestBody>) -> Self::Future {
         let LayerConfig { limiter, only, with_decision } = &*self.config;
+        limiter.check_layers_once();
         match limiter.decide(
             &Head::of(&request).with_body(&request),
             only.as_ref().map_or(Asker::Layer, Asker::Only),

@@ -119,6 +119,8 @@ impl Limiter {
     /// a few seconds of usage. And a counter also has the estimates in flight, the leased shares, and the deploy's
     /// requests that the ledger does not bill.
     ///
+    /// With a store file, call it in the process that holds the file: what a visitor adds is not saved.
+    ///
     /// What 0.2 had counted before this release started needs no call. Each caller's totals of this period and the last
     /// go into the ledger by themselves, on those periods' first days.
     pub async fn import_usage(&self, policy: &str) -> Result<u64, LimiterError> {
