@@ -218,16 +218,17 @@ impl Opened {
 
 impl Counters for Opened {
     fn hash(&self, key: &[KeyPart<'_>]) -> KeyHash {
-        let mut hash = 0;
-        match key {
-            // This is written in one piece, which can be hashed with no buffer.
-            [part @ KeyPart::Address(IpAddr::V4(_))] => part.write(
-                #[inline(always)]
-                |bytes| hash = self.store.hasher.hash(bytes),
-            ),
-            _ => hash = hash_in_pieces(&self.store.hasher, key),
-        }
-        KeyHash([hash, 0])
+        let [part @ KeyPart::Address(IpAddr::V4(_))] = key else {
+            return KeyHash([hash_in_pieces(&self.store.hasher, key), 0]);
+        };
+        // With a new hasher and a known length, the compiler keeps all of this in registers.
+        let (first, second) = self.store.hasher.keys();
+        let mut hasher = SipHasher13::new_with_keys(first, second);
+        part.write(
+            #[inline(always)]
+            |bytes| bytes.iter().for_each(|&byte| hasher.write_u8(byte)),
+        );
+        KeyHash([hasher.finish(), 0])
     }
 
     fn admit(&self, charges: &[Charge]) -> Reply<Vec<Outcome>> {

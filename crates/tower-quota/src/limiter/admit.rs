@@ -154,6 +154,11 @@ fn ask_for_each_key(mut state: Unannounced, head: Option<&Head<'_>>) -> Answer<D
 #[inline(always)]
 pub(super) fn ask_store(state: Unannounced) -> Answer<Decided> {
     match state.compiled.counters.admit(&state.selection.charges) {
+        Answer::Ready(Ok(outcomes))
+            if state.selection.is_plain && all_have_room(&state.selection.charges, &outcomes) =>
+        {
+            Answer::Ready(Ok(Permit::new(state.shareable(), outcomes)))
+        }
         Answer::Ready(reply) => conclude(state, reply, None, true),
         Answer::Pending(reply) => {
             let arrival = state.compiled.has_queues.then(|| state.compiled.now());
@@ -164,21 +169,28 @@ pub(super) fn ask_store(state: Unannounced) -> Answer<Decided> {
     }
 }
 
-/// `arrival` is when the store was asked, if it has not answered at once and a queue may be why.
+/// Whether every charge is admitted, with enough left for another like it.
 #[inline(always)]
+fn all_have_room(charges: &[Charge], outcomes: &[Outcome]) -> bool {
+    for (charge, outcome) in charges.iter().zip(outcomes) {
+        let Some(standing) = &outcome.standing else { return false };
+        if outcome.verdict.is_refusal() || standing.remaining < charge.cost {
+            return false;
+        }
+    }
+    true
+}
+
+/// `arrival` is when the store was asked, if it has not answered at once and a queue may be why.
+#[inline(never)]
 fn conclude(
     state: Unannounced,
     reply: Result<Vec<Outcome>, StoreError>,
     arrival: Option<Micros>,
     may_wait: bool,
 ) -> Answer<Decided> {
-    let has_room = |(charge, outcome): (&Charge, &Outcome)| {
-        !outcome.verdict.is_refusal()
-            && outcome.standing.as_ref().is_some_and(|standing| standing.remaining >= charge.cost)
-    };
-    let all_have_room = reply
-        .as_ref()
-        .is_ok_and(|outcomes| state.selection.charges.iter().zip(outcomes).all(has_room));
+    let all_have_room =
+        matches!(&reply, Ok(outcomes) if all_have_room(&state.selection.charges, outcomes));
     if !all_have_room
         && !state.selection.is_plain
         && may_wait

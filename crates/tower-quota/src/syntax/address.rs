@@ -131,7 +131,7 @@ impl Prefixes {
 
     #[inline(always)]
     fn of_v4(self, address: Ipv4Addr) -> Ipv4Addr {
-        let host = u32::MAX.checked_shr(self.v4.into()).unwrap_or(0);
+        let host = (u64::from(u32::MAX) >> (self.v4 & 63)) as u32;
         Ipv4Addr::from_bits(address.to_bits() & !host)
     }
 
@@ -181,10 +181,15 @@ fn embedded(address: Ipv6Addr) -> Option<Embedded> {
 #[inline]
 pub(crate) fn is_private(address: IpAddr) -> bool {
     match address {
-        IpAddr::V4(v4) => {
-            let carrier_grade = matches!(v4.octets(), [100, 64..128, ..]);
-            v4.is_private() || v4.is_loopback() || v4.is_link_local() || carrier_grade
-        }
+        // Private, loopback, carrier-grade NAT and link-local. One `match` rejects the rest by their first byte.
+        IpAddr::V4(v4) => matches!(
+            v4.octets(),
+            [10 | 127, ..]
+                | [172, 16..32, ..]
+                | [192, 168, ..]
+                | [100, 64..128, ..]
+                | [169, 254, ..]
+        ),
         IpAddr::V6(v6) => v6.is_unique_local() || v6.is_loopback() || v6.is_unicast_link_local(),
     }
 }

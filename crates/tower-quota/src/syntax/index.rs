@@ -21,6 +21,8 @@ pub(crate) struct Index {
     rests: Vec<usize>,
     /// At the root, the owners that have no pattern.
     everywhere: Vec<usize>,
+    /// At the root, whether any owner has one.
+    has_patterns: bool,
 }
 
 impl Index {
@@ -29,6 +31,7 @@ impl Index {
             self.everywhere.push(owner);
         }
         for pattern in &patterns.0 {
+            self.has_patterns = true;
             self.add(&pattern.segments, owner, str::to_owned);
             // Loose forms are looked up in lower case.
             if pattern.text.contains(|c: char| c.is_ascii_uppercase() || c == '%') {
@@ -57,7 +60,7 @@ impl Index {
         path: impl FnOnce() -> &'p Forms<'p>,
         found: &'a mut Found,
     ) -> &'a [usize] {
-        if self.literals.is_empty() && self.parameter.is_none() && self.rests.is_empty() {
+        if !self.has_patterns {
             return &self.everywhere;
         }
         self.search(path(), found);

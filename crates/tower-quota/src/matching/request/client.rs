@@ -60,11 +60,16 @@ impl ClientFinder {
             if !headers.is_empty() && !self.is_direct && is_forwarded(headers) {
                 return None;
             }
-        } else {
-            let is_ignored = headers.contains_key(&self.header.name) && !self.is_direct;
-            self.check.note(is_ignored.then_some(Symptom::PeerNotTrusted), &self.header.name);
+        } else if self.check.is_due() {
+            self.note_ignored_header(headers);
         }
         Some(Client { address, is_proxy: false })
+    }
+
+    #[inline(never)]
+    fn note_ignored_header(&self, headers: &HeaderMap) {
+        let is_ignored = !self.is_direct && headers.contains_key(&self.header.name);
+        self.check.note(is_ignored.then_some(Symptom::PeerNotTrusted), &self.header.name);
     }
 
     fn behind_proxy(&self, peer: Option<Bits>, headers: &HeaderMap) -> Option<Client> {

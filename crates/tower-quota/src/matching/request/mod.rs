@@ -6,7 +6,7 @@ mod length;
 mod proxy_check;
 mod source;
 
-use std::cell::{Cell, OnceCell};
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use http::{Extensions, HeaderMap, Method, Request, Uri};
@@ -134,7 +134,7 @@ pub(crate) struct View<'a> {
     pub(crate) head: &'a Head<'a>,
     pub(crate) identity: Option<&'a Identity>,
     finder: &'a ClientFinder,
-    client: Cell<Option<Client>>,
+    client: OnceCell<Client>,
     forms: OnceCell<Forms<'a>>,
 }
 
@@ -152,7 +152,7 @@ impl<'a> View<'a> {
             head,
             identity: head.extensions.get(),
             finder,
-            client: Cell::new(None),
+            client: OnceCell::new(),
             forms: OnceCell::new(),
         }
     }
@@ -160,12 +160,12 @@ impl<'a> View<'a> {
     /// `None` if its address is not known, which [`no_client`](Self::no_client) explains.
     #[inline(always)]
     pub(crate) fn client(&self) -> Option<Client> {
-        if let Some(known) = self.client.get() {
+        if let Some(&known) = self.client.get() {
             return Some(known);
         }
-        let client = self.finder.find(self.head.extensions, self.head.headers);
-        self.client.set(client);
-        client
+        let client = self.finder.find(self.head.extensions, self.head.headers)?;
+        _ = self.client.set(client);
+        Some(client)
     }
 
     #[cold]

@@ -1,5 +1,6 @@
 //! Notices at run time that `[client_ip]` does not fit the proxies in front of the server.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use http::HeaderName;
@@ -7,6 +8,8 @@ use http::HeaderName;
 /// A symptom is reported once it has outnumbered healthy requests by this much, so that a few
 /// forged headers or health checks raise no alarm.
 const STEADY: u32 = 20;
+/// While all is well, one request in this many is searched for a header that nobody should send.
+const SAMPLE: u8 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Symptom {
@@ -26,6 +29,14 @@ pub(super) struct ProxyCheck {
 }
 
 impl ProxyCheck {
+    /// Whether to look for a symptom that takes time to find. Once there is one, every request counts.
+    #[inline(always)]
+    pub(super) fn is_due(&self) -> bool {
+        thread_local!(static REQUESTS: Cell<u8> = const { Cell::new(0) });
+        REQUESTS.replace(REQUESTS.get().wrapping_add(1)).is_multiple_of(SAMPLE)
+            || self.lead.load(Relaxed) > 0
+    }
+
     #[inline]
     pub(super) fn note(&self, symptom: Option<Symptom>, header: &HeaderName) {
         match symptom {
