@@ -262,6 +262,9 @@ impl Matcher {
     /// A key is hashed once: `earlier` has the request's charges so far.
     #[inline(always)]
     fn known_hash(&self, selector: &Selector, earlier: &[Charge]) -> Option<KeyHash> {
+        if selector.key_class == selector.usual.policy {
+            return None;
+        }
         let has_same_key =
             |charge: &&Charge| self.selectors[charge.policy].key_class == selector.key_class;
         earlier.iter().find(has_same_key).map(|charge| charge.key)

@@ -57,7 +57,7 @@ pub(crate) struct Selector {
     /// Present if there are plans to choose from.
     pub(super) plan_source: Option<Source>,
     overrides: HashMap<KeyPart<'static>, Allowance>,
-    /// Policies with the same number have the same key in any request.
+    /// The index of the first policy that has the same key as this one in any request.
     pub(super) key_class: usize,
     /// Its key names a customer, whose billing day then applies.
     pub(super) takes_billing_day: bool,
