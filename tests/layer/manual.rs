@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use tower_quota::{Policies, Settings};
 use tower_quota_tests::COMPILED_PAGES;
+use tower_quota_tests::manual::fenced;
 
 fn pages() -> Vec<(PathBuf, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
@@ -24,9 +25,7 @@ fn pages() -> Vec<(PathBuf, String)> {
 fn every_policy_snippet_loads_and_every_rust_snippet_is_compiled() {
     let (folder, mut loaded) = (tempfile::tempdir().unwrap(), 0);
     for (path, text) in pages() {
-        for (language, snippet) in
-            text.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'))
-        {
+        for (language, snippet) in fenced(&text) {
             if ["toml", "json", "yaml"].contains(&language) {
                 let file = folder.path().join(format!("snippet.{language}"));
                 fs::write(&file, snippet).unwrap();
