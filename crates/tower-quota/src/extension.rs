@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;
 
-use tower_quota_core::{BillingDate, Charge, Cost, Day, Limit, Micros, Outcome, Verdict};
+use tower_quota_core::{BillingDate, Charge, Day, Limit, Micros, Outcome, Verdict};
 
 use crate::config::{Allowance, PLAN};
-use crate::policies::ActivePolicy;
+use crate::policies::{ActivePolicy, Totals};
 use crate::syntax::word;
 
 /// Who is calling, according to the app's own authentication. Insert it into the request's
@@ -155,9 +155,9 @@ impl PublicPath {
 pub(crate) struct Answered<'a> {
     /// A gRPC status counts as the HTTP one that it stands for.
     pub(crate) status: u16,
-    pub(crate) cost: Option<&'a Cost>,
+    pub(crate) totals: Option<&'a Totals>,
     /// What its body has cost so far, if that goes on growing.
-    pub(crate) running: Option<&'a Cost>,
+    pub(crate) running: Option<&'a Totals>,
     /// Whether it prices the policy with this index. Some wait for a gRPC response's trailers.
     pub(crate) concerns: &'a dyn Fn(usize) -> bool,
 }
@@ -165,16 +165,16 @@ pub(crate) struct Answered<'a> {
 impl Answered<'_> {
     /// One with no `Cost`, for every policy.
     pub(crate) fn with_status(status: u16) -> Self {
-        Self { status, cost: None, running: None, concerns: &|_| true }
+        Self { status, totals: None, running: None, concerns: &|_| true }
     }
 
     pub(crate) fn price(&self, policy: &ActivePolicy, charge: &Charge) -> Option<u64> {
-        policy.price(self.cost?, charge)
+        self.totals?.price(policy, charge)
     }
 
     /// Whether the price under `policy` is known only when the body ends.
     pub(crate) fn streams(&self, policy: &ActivePolicy) -> bool {
-        self.running.is_some_and(|total| policy.is_priced_by(total))
+        self.running.is_some_and(|totals| totals.have_price_for(policy))
     }
 }
 

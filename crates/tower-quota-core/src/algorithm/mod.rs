@@ -85,21 +85,26 @@ pub(crate) struct Earlier {
     pub(crate) since_grant: Option<Micros>,
 }
 
-/// What is known of a step when it is compiled. With a plain shape, the compiler drops the code for other
-/// algorithms and for blocks, grants, refunds and queues.
+/// What is known of a step when it is compiled. The compiler then drops the code for other algorithms and, with a
+/// plain shape, that for blocks, grants, refunds and queues.
 pub(crate) mod shape {
     use crate::rule::Algorithm;
 
     pub(crate) const ANY: u8 = 0;
-    pub(crate) const PLAIN_BUCKET: u8 = 1;
-    pub(crate) const PLAIN_FIXED_WINDOW: u8 = 2;
-    pub(crate) const PLAIN_SLIDING_WINDOW: u8 = 3;
+    pub(crate) const BUCKET: u8 = 1;
+    pub(crate) const PLAIN_BUCKET: u8 = 2;
+    pub(crate) const PLAIN_FIXED_WINDOW: u8 = 3;
+    pub(crate) const PLAIN_SLIDING_WINDOW: u8 = 4;
+
+    pub(crate) const fn is_plain(shape: u8) -> bool {
+        !matches!(shape, ANY | BUCKET)
+    }
 
     /// The algorithm of `shape`, or `otherwise` if that has none.
     #[inline(always)]
     pub(crate) const fn algorithm(shape: u8, otherwise: Algorithm) -> Algorithm {
         match shape {
-            PLAIN_BUCKET => Algorithm::TokenBucket,
+            BUCKET | PLAIN_BUCKET => Algorithm::TokenBucket,
             PLAIN_FIXED_WINDOW => Algorithm::FixedWindow,
             PLAIN_SLIDING_WINDOW => Algorithm::SlidingWindow,
             _ => otherwise,

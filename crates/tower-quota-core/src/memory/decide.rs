@@ -222,6 +222,7 @@ fn step_in_shape<F: FnOnce(&mut Decision<'_>)>(
     let step = match rule.algorithm.for_limit(&charge.limit) {
         FixedWindow if is_plain => step::<{ shape::PLAIN_FIXED_WINDOW }, F>,
         SlidingWindow if is_plain => step::<{ shape::PLAIN_SLIDING_WINDOW }, F>,
+        TokenBucket => step::<{ shape::BUCKET }, F>,
         _ => step::<{ shape::ANY }, F>,
     };
     step(state, rule, charge, outcome, decision, others);

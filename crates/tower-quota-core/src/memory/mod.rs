@@ -25,6 +25,7 @@ use self::decide::{Decision, blank_outcomes};
 pub use self::saved::Saved;
 use self::sweep::Sweeper;
 use self::table::{Table, Visited};
+use crate::algorithm::shape;
 use crate::answer::{Answer, Reply, StoreError};
 use crate::change::{Adjust, End};
 use crate::charge::{Charge, Outcome, Receipt};
@@ -33,7 +34,7 @@ use crate::key::{KeyHash, KeyPart};
 use crate::limit::Period;
 use crate::random::random;
 use crate::records::{MemoryRecords, Records};
-use crate::rule::{Rule, queue_time};
+use crate::rule::{Algorithm, Rule, queue_time};
 use crate::state::Stepper;
 use crate::store::{Counters, Store};
 use crate::sync::{Mutex, lock};
@@ -195,7 +196,16 @@ impl Opened {
         &self,
         charge: &Charge,
         may_insert: bool,
-        mut change: impl FnMut(Stepper<'_>) -> T,
+        change: impl FnMut(Stepper<'_>) -> T,
+    ) -> Reply<T> {
+        self.update_in_shape(charge, may_insert, change)
+    }
+
+    fn update_in_shape<const SHAPE: u8, T>(
+        &self,
+        charge: &Charge,
+        may_insert: bool,
+        mut change: impl FnMut(Stepper<'_, SHAPE>) -> T,
     ) -> Reply<T> {
         Answer::Ready(self.table(charge).map(|table| {
             let (mut may_overfill, mut done) = (!may_insert, None);
@@ -245,7 +255,14 @@ impl Counters for Opened {
     }
 
     fn end(&self, charge: &Charge, receipt: Receipt, end: End) -> Reply<Outcome> {
-        self.update(charge, true, |mut step| step.end(receipt, end))
+        match self.rules.get(charge.policy).map(|rule| rule.algorithm.for_limit(&charge.limit)) {
+            Some(Algorithm::TokenBucket) => {
+                self.update_in_shape::<{ shape::BUCKET }, _>(charge, true, |mut step| {
+                    step.end(receipt, end)
+                })
+            }
+            _ => self.update(charge, true, |mut step| step.end(receipt, end)),
+        }
     }
 
     fn peek(&self, charge: &Charge) -> Reply<Outcome> {

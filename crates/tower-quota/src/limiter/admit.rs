@@ -154,11 +154,6 @@ fn ask_for_each_key(mut state: Unannounced, head: Option<&Head<'_>>) -> Answer<D
 #[inline(always)]
 pub(super) fn ask_store(state: Unannounced) -> Answer<Decided> {
     match state.compiled.counters.admit(&state.selection.charges) {
-        Answer::Ready(Ok(outcomes))
-            if state.selection.is_plain && all_have_room(&state.selection.charges, &outcomes) =>
-        {
-            Answer::Ready(Ok(Permit::new(state.shareable(), outcomes)))
-        }
         Answer::Ready(reply) => conclude(state, reply, None, true),
         Answer::Pending(reply) => {
             let arrival = state.compiled.has_queues.then(|| state.compiled.now());
@@ -182,32 +177,49 @@ fn all_have_room(charges: &[Charge], outcomes: &[Outcome]) -> bool {
 }
 
 /// `arrival` is when the store was asked, if it has not answered at once and a queue may be why.
-#[inline(never)]
+#[inline(always)]
 fn conclude(
     state: Unannounced,
     reply: Result<Vec<Outcome>, StoreError>,
     arrival: Option<Micros>,
     may_wait: bool,
 ) -> Answer<Decided> {
-    let all_have_room =
-        matches!(&reply, Ok(outcomes) if all_have_room(&state.selection.charges, outcomes));
-    if !all_have_room
-        && !state.selection.is_plain
+    match reply {
+        Ok(outcomes) if all_have_room(&state.selection.charges, &outcomes) => {
+            let permit = Permit::new(state.shareable(), outcomes);
+            if permit.state.selection.is_plain {
+                Answer::Ready(Ok(permit))
+            } else {
+                admit(permit, arrival)
+            }
+        }
+        reply => conclude_without_room(state, reply, arrival, may_wait),
+    }
+}
+
+/// Some charge is refused, has taken the last of its quota, or has not been checked.
+#[inline(never)]
+fn conclude_without_room(
+    state: Unannounced,
+    reply: Result<Vec<Outcome>, StoreError>,
+    arrival: Option<Micros>,
+    may_wait: bool,
+) -> Answer<Decided> {
+    if !state.selection.is_plain
         && may_wait
         && let Some(place) = Place::take(&state, &reply)
     {
         return wait_for_refunds(state, place);
     }
-    if !all_have_room
-        && let Some(refusal) = state.compiled.responder.refusal(&state.selection.charges, &reply)
-    {
+    if let Some(refusal) = state.compiled.responder.refusal(&state.selection.charges, &reply) {
         state.decided(reply.as_deref().unwrap_or_default(), false);
         return Answer::Ready(Err(state.refuse(refusal)));
     }
-    let permit = Permit::new(state.shareable(), reply.unwrap_or_default());
-    if all_have_room && permit.state.selection.is_plain {
-        return Answer::Ready(Ok(permit));
-    }
+    admit(Permit::new(state.shareable(), reply.unwrap_or_default()), arrival)
+}
+
+#[inline(never)]
+fn admit(permit: Permit, arrival: Option<Micros>) -> Answer<Decided> {
     permit.state.decided(&permit.outcomes, true);
     permit.pass_queues(arrival)
 }

@@ -3,14 +3,14 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
-use tower_quota_core::{Answer, Charge};
+use tower_quota_core::Answer;
 
 use super::Limiter;
 use super::admit::{Decided, ask, resolved};
 use super::in_force::Handle;
 use super::permit::Permit;
 use super::state::{Asker, RequestState};
-use crate::matching::{Caller, Fault, Refunds};
+use crate::matching::{Caller, Fault, KeySource, Refunds};
 use crate::response::Refusal;
 
 impl Limiter {
@@ -34,7 +34,7 @@ impl Limiter {
     /// }
     /// ```
     pub async fn check(&self, policy: &str, caller: impl Into<Caller>) -> Result<Permit, Refusal> {
-        self.check_all([(policy, caller.into())]).await
+        self.check_each(&[(policy, caller.into())]).await
     }
 
     /// Spends from several policies, each with a caller of its own: from all of them, or from none.
@@ -50,22 +50,20 @@ impl Limiter {
         &self,
         checks: impl IntoIterator<Item = (&str, impl Into<Caller>)>,
     ) -> Result<Permit, Refusal> {
-        if self.open_observer().is_some() {
-            let checks = checks.into_iter().map(|(name, caller)| (name, caller.into())).collect();
-            // Boxed, so that the future of a check stays small where there is no observer.
-            return Box::pin(self.check_observed(checks)).await.inspect(Permit::start);
-        }
-        resolved(self.decide_for(checks)).await.inspect(Permit::start)
+        let checks: SmallVec<[_; 2]> =
+            checks.into_iter().map(|(name, caller)| (name, caller.into())).collect();
+        self.check_each(&checks).await
     }
 
-    pub(super) fn decide_for<'a>(
-        &self,
-        checks: impl IntoIterator<Item = (&'a str, impl Into<Caller>)>,
-    ) -> Answer<Decided> {
+    async fn check_each(&self, checks: &[(&str, Caller)]) -> Decided {
+        let decided = resolved(self.decide_for(checks)).await;
+        self.report(&decided, &KeySource::Checks(checks));
+        decided.inspect(Permit::start)
+    }
+
+    pub(super) fn decide_for(&self, checks: &[(&str, Caller)]) -> Answer<Decided> {
         let (mut state, mut named) =
             (RequestState::new(self, None, Asker::Handler), SmallVec::<[usize; 4]>::new());
-        let checks: SmallVec<[(&str, Caller); 2]> =
-            checks.into_iter().map(|(name, caller)| (name, caller.into())).collect();
         let may_be_adjusted = state.may_be_adjusted();
         if may_be_adjusted {
             self.follow_switches(&mut state);
@@ -76,7 +74,7 @@ impl Limiter {
         // Whoever holds the permit can refund the charge.
         let is_final = checks.iter().all(|(_, caller)| caller.is_final);
         let scope = state.scope(if is_final { Refunds::Nobody } else { Refunds::Anybody });
-        for (name, caller) in &checks {
+        for (name, caller) in checks {
             let RequestState { compiled, selection, .. } = &mut *state;
             let matcher = &compiled.matcher;
             let selected = matcher.find(name).map_err(Fault::UnknownPolicy).and_then(|policy| {
@@ -97,7 +95,7 @@ impl Limiter {
         }
         if may_be_adjusted {
             if state.awaits_orders() {
-                return self.check_again(state, &checks);
+                return self.check_again(state, checks);
             }
             let ban =
                 |(name, caller): &(&str, Caller)| state.caller_banned_everywhere(name, caller);
@@ -105,12 +103,9 @@ impl Limiter {
                 return Answer::Ready(Err(state.compiled.responder.banned_everywhere(banned)));
             }
         }
-        let RequestState { compiled, selection, .. } = &mut *state;
-        selection.charges.sort_by_key(|charge| charge.policy);
-        // Under `count_bytes` the cost stands for the request's body, and `Permit::finish` adds the response's.
-        let is_upload = |charge: &&Charge| compiled.policies[charge.policy].counts_request_bytes();
-        selection.upload_bytes =
-            selection.asked().filter(is_upload).map(|charge| charge.cost).max().unwrap_or(0);
+        if checks.len() > 1 {
+            state.selection.charges.sort_by_key(|charge| charge.policy);
+        }
         ask(state, None)
     }
 }

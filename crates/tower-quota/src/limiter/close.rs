@@ -80,7 +80,7 @@ impl Permit {
         self.excuse_unanswered();
         let running = self.extras.as_mut().and_then(|extras| extras.running.as_mut());
         match running.map(|running| running.finish(&self.state, &self.outcomes)) {
-            Some(total) => self.end_all(&|policy, charge| policy.price(&total, charge)),
+            Some(totals) => self.end_all(&|policy, charge| totals.price(policy, charge)),
             None => self.end_all(&|_, _| None),
         }
     }

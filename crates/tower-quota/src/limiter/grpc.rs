@@ -6,12 +6,14 @@
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use http_body::Frame;
-use tower_quota_core::{Adjust, Charge, Cost, Outcome, Reply};
+use tower_quota_core::{Adjust, Charge, Outcome, Reply};
 use tower_quota_wire::{Grpc, GrpcEnding};
 
 use super::permit::Permit;
+use super::running::Running;
 use crate::extension::Answered;
 use crate::matching::Account;
+use crate::policies::Totals;
 
 const OK: u16 = 200;
 
@@ -19,7 +21,7 @@ const OK: u16 = 200;
 pub(super) struct AwaitedStatus {
     ending: GrpcEnding,
     pub(super) policies: Vec<usize>,
-    cost: Cost,
+    totals: Totals,
     /// The charges that were refunded at the first message.
     refunded: Vec<Charge>,
 }
@@ -87,7 +89,7 @@ impl Permit {
         Some(Box::new(AwaitedStatus {
             ending: GrpcEnding::after(status, headers)?,
             policies: policies.collect(),
-            cost: answer.cost.cloned().unwrap_or_default(),
+            totals: answer.totals.cloned().unwrap_or_default(),
             refunded: Vec::new(),
         }))
     }
@@ -116,7 +118,7 @@ impl Permit {
             Some(awaited) => {
                 let concerns = |policy| awaited.policies.contains(&policy);
                 self.bill(Answered {
-                    cost: Some(&awaited.cost),
+                    totals: Some(&awaited.totals),
                     concerns: &concerns,
                     ..Answered::with_status(OK)
                 });
@@ -145,13 +147,14 @@ impl Permit {
     }
 
     fn settle_at_end(&mut self, awaited: &AwaitedStatus, status: u16) {
-        let mut cost = awaited.cost.clone();
-        for (unit, total) in self.running_total().iter().flat_map(Cost::iter) {
-            cost = cost.with(unit.to_owned(), total);
-        }
+        let running = self.running().map(Running::totals).unwrap_or_default();
+        let totals = awaited.totals.clone().and(&running);
         let concerns = |policy| awaited.policies.contains(&policy);
-        let answer =
-            Answered { cost: Some(&cost), concerns: &concerns, ..Answered::with_status(status) };
+        let answer = Answered {
+            totals: Some(&totals),
+            concerns: &concerns,
+            ..Answered::with_status(status)
+        };
         self.bill(answer);
         // The headers have gone, so nobody waits for the new standings.
         drop(self.end_answered(answer));
@@ -160,7 +163,7 @@ impl Permit {
                 (&self.state.compiled, &self.state.compiled.policies[charge.policy]);
             if policy.counts(status) {
                 charge.refundable = false;
-                let price = policy.price(&cost, &charge).unwrap_or(charge.cost);
+                let price = totals.price(policy, &charge).unwrap_or(charge.cost);
                 drop(compiled.counters.adjust(&charge, Adjust::spend(price)));
             }
         }

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
 use tower_quota_core::Answer;
 
-use super::admit::{Decided, resolved, select_and_ask};
+use super::admit::{Decided, select_and_ask};
 use super::state::{Asker, RequestState, Unannounced};
 use super::{Limiter, Permit};
-use crate::matching::{Caller, EVERYWHERE, Head, KeySource};
+use crate::matching::{EVERYWHERE, Head, KeySource};
 use crate::observer::{Observation, Observer, OpenObserver, Ruling};
 use crate::response::Refusal;
 
@@ -64,15 +63,8 @@ impl Limiter {
         }
     }
 
-    pub(super) async fn check_observed(&self, checks: SmallVec<[(&str, Caller); 2]>) -> Decided {
-        let answer = self.decide_for(checks.clone());
-        let decided = resolved(answer).await;
-        self.report(&decided, &KeySource::Checks(&checks));
-        decided
-    }
-
     #[inline(always)]
-    fn report(&self, decided: &Decided, keys: &KeySource<'_>) {
+    pub(super) fn report(&self, decided: &Decided, keys: &KeySource<'_>) {
         let Some(open) = self.open_observer() else { return };
         match decided {
             Ok(permit) => report_permit(permit, keys, open),

@@ -3,12 +3,11 @@
 use std::sync::{Arc, Mutex};
 use std::task::Context;
 
-use tower_quota_core::{Adjust, BoxFuture, Charge, Clock, Cost, Micros, Outcome, Reply};
+use tower_quota_core::{Adjust, BoxFuture, Charge, Clock, Micros, Outcome, Reply};
 
 use super::seams::Streams;
-use super::sent::Transfer;
 use super::state::RequestState;
-use crate::policies::ActivePolicy;
+use crate::policies::{ActivePolicy, Totals, Transfer};
 use crate::stream::{Draw, RunningCost};
 
 const INTERVAL: Micros = Micros::SECOND;
@@ -28,12 +27,10 @@ pub(super) struct Spending {
 
 impl Spending {
     /// `None` if the body costs nothing more.
-    pub(super) fn total(&self) -> Option<Cost> {
-        let total = self.cost.as_ref().map(RunningCost::total);
-        match self.transfer {
-            Some(transfer) => Some(transfer.added_to(total.unwrap_or_default())),
-            None => total,
-        }
+    pub(super) fn totals(&self) -> Option<Totals> {
+        let cost = self.cost.as_ref().map(RunningCost::total);
+        (cost.is_some() || self.transfer.is_some())
+            .then(|| Totals { cost: cost.unwrap_or_default(), transfer: self.transfer })
     }
 }
 
@@ -88,12 +85,12 @@ impl Running {
     ) -> Replies {
         let (compiled, mut replies) = (&state.compiled, Vec::new());
         let named = self.spending.cost.as_ref().map(RunningCost::total).unwrap_or_default();
-        let whole = match (self.spending.transfer, declared) {
-            (Some(so_far), Some(sent)) => Transfer { sent, ..so_far }.added_to(Cost::default()),
-            _ => Cost::default(),
-        };
+        let transfer = self.spending.transfer.zip(declared);
+        let transfer = transfer.map(|(so_far, sent)| Transfer { sent, ..so_far });
+        let whole = Totals { transfer, ..Totals::default() };
         for (index, policy, charge) in open_charges(state, outcomes, self.status) {
-            if let Some(cost) = self.spending.cost.as_ref().filter(|_| policy.is_priced_by(&named))
+            if let Some(cost) =
+                self.spending.cost.as_ref().filter(|_| named.get(&policy.unit).is_some())
             {
                 if !policy.rule.shadow {
                     let balance = compiled.shared.balances.get_or_add(policy, charge.key);
@@ -102,7 +99,7 @@ impl Running {
                     replies.push((index, ask(state, charge, &draw)));
                     self.draws[index] = Some(draw);
                 }
-            } else if let Some(price) = policy.price(&whole, charge) {
+            } else if let Some(price) = whole.price(policy, charge) {
                 self.pay_up_to(price, state, index);
                 if policy.is_advertised {
                     replies.push((index, compiled.counters.peek(charge)));
@@ -138,24 +135,24 @@ impl Running {
         }
     }
 
-    pub(super) fn total(&self) -> Cost {
-        self.spending.total().unwrap_or_default()
+    pub(super) fn totals(&self) -> Totals {
+        self.spending.totals().unwrap_or_default()
     }
 
     /// Whether it is the price under `policy`. One that counts only failures has none while the stream goes well.
     pub(super) fn pays_for(&self, policy: &ActivePolicy) -> bool {
-        policy.counts(self.status) && policy.is_priced_by(&self.total())
+        policy.counts(self.status) && self.totals().have_price_for(policy)
     }
 
-    /// The body has ended. Gives back what was paid for bytes that were never sent, and returns the total.
-    pub(super) fn finish(&mut self, state: &RequestState, outcomes: &[Outcome]) -> Cost {
+    /// The body has ended. Gives back what was paid for bytes that were never sent, and returns the totals.
+    pub(super) fn finish(&mut self, state: &RequestState, outcomes: &[Outcome]) -> Totals {
         for draw in self.draws.iter().flatten() {
             draw.stop();
         }
-        let (compiled, total) = (&state.compiled, self.total());
-        compiled.matcher.warn_of_unknown_units(&total);
+        let (compiled, totals) = (&state.compiled, self.totals());
+        compiled.matcher.warn_of_unknown_units(&totals.cost);
         for (index, policy, charge) in open_charges(state, outcomes, self.status) {
-            let owed = policy.price(&total, charge).map(|price| price.saturating_sub(charge.cost));
+            let owed = totals.price(policy, charge).map(|price| price.saturating_sub(charge.cost));
             if let Some(owed) = owed.filter(|&owed| owed < self.paid[index]) {
                 let amount = std::mem::replace(&mut self.paid[index], owed) - owed;
                 let (mut settled, age) = (*charge, compiled.now() - self.began);
@@ -163,15 +160,15 @@ impl Running {
                 drop(compiled.counters.adjust(&settled, Adjust::Refund { amount, age }));
             }
         }
-        state.streamed(outcomes, &mut self.streams, &total);
-        total
+        state.streamed(outcomes, &mut self.streams, &totals);
+        totals
     }
 
     fn pay(&mut self, state: &RequestState, outcomes: &[Outcome], is_due: bool) {
-        let (total, mut peeks) = (self.total(), Vec::new());
+        let (totals, mut peeks) = (self.totals(), Vec::new());
         let asks = is_due && self.spending.cost.as_ref().is_some_and(RunningCost::is_watched);
         for (index, policy, charge) in open_charges(state, outcomes, self.status) {
-            let Some(price) = policy.price(&total, charge) else { continue };
+            let Some(price) = totals.price(policy, charge) else { continue };
             if self.pay_up_to(price, state, index) {
                 drop(state.ended((charge, &outcomes[index]), price, None));
             }
@@ -179,7 +176,7 @@ impl Running {
                 peeks.push((index, ask(state, charge, draw)));
             }
         }
-        state.streamed(outcomes, &mut self.streams, &total);
+        state.streamed(outcomes, &mut self.streams, &totals);
         if !peeks.is_empty() {
             self.standings = Some(gather(peeks).into());
         }

@@ -10,7 +10,7 @@
 //! An observer from outside the crate watches the whole decision, in [`observed`](super::observed).
 
 use smallvec::SmallVec;
-use tower_quota_core::{Answer, Charge, Cost, Outcome, Reply};
+use tower_quota_core::{Answer, Charge, Outcome, Reply};
 
 use super::admit::{Decided, ask_store, resolved};
 use super::permit::Permit;
@@ -18,6 +18,7 @@ use super::state::{RequestState, Unannounced};
 use crate::config::Allowance;
 use crate::extension::Answered;
 use crate::matching::{Account, Banned, Caller, Forbidden, Head};
+use crate::policies::Totals;
 use crate::response::Refusal;
 use crate::shedding::route_of;
 pub(super) use crate::shedding::{Arrivals, Seats};
@@ -142,9 +143,9 @@ impl RequestState {
         self.compiled.books.answered(&self.selection, outcomes, moved, answer)
     }
 
-    /// The running cost of the response has come to `total`.
-    pub(super) fn streamed(&self, outcomes: &[Outcome], streams: &mut Streams, total: &Cost) {
-        self.compiled.books.streamed(&self.selection, outcomes, streams, total);
+    /// The running cost of the response has come to `totals`.
+    pub(super) fn streamed(&self, outcomes: &[Outcome], streams: &mut Streams, totals: &Totals) {
+        self.compiled.books.streamed(&self.selection, outcomes, streams, totals);
     }
 
     /// The request's body has had `bytes` more than it was charged for.

@@ -7,7 +7,6 @@ use tower_quota_wire::CONTENT_BYTES;
 
 use super::permit::Permit;
 use crate::matching::MethodKind;
-use crate::policies::{HAS_UPLOAD, SENT};
 
 /// Up to this length, a body is written before its client can leave.
 const SMALL: u64 = 64 << 10;
@@ -19,20 +18,6 @@ pub(super) enum Sent {
     Known(u64),
     /// It is counted as it goes. A length that is declared is paid for ahead.
     Streamed(Option<u64>),
-}
-
-/// The bytes that make up the price under a policy that counts responses.
-#[derive(Clone, Copy)]
-pub(super) struct Transfer {
-    /// The charges are for bytes of the request's body. Any further ones pay as they arrive.
-    pub(super) has_upload: bool,
-    pub(super) sent: u64,
-}
-
-impl Transfer {
-    pub(super) fn added_to(self, cost: Cost) -> Cost {
-        cost.with(HAS_UPLOAD, self.has_upload.into()).with(SENT, self.sent)
-    }
 }
 
 impl Permit {

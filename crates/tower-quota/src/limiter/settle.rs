@@ -12,9 +12,10 @@ use super::close::Price;
 use super::permit::{Permit, Stage};
 use super::running::{PendingOutcomes, Replies, Running, Spending, gather};
 use super::seams::Streams;
-use super::sent::{Sent, Transfer};
+use super::sent::Sent;
 use super::upload::Upload;
 use crate::extension::Answered;
+use crate::policies::{Totals, Transfer};
 use crate::response::Refusal;
 use crate::stream::RunningCost;
 
@@ -22,7 +23,7 @@ impl Permit {
     /// Gives each charge whose unit `cost` names that final price, and keeps the others as they are.
     pub fn settle_with(mut self, cost: &Cost) {
         self.state.compiled.matcher.warn_of_unknown_units(cost);
-        self.settle_all(&|policy, charge| policy.price(cost, charge));
+        self.settle_all(&|policy, _| cost.get(&policy.unit));
     }
 
     /// Replaces each charge by its final price. 0 refunds it.
@@ -85,23 +86,24 @@ impl Permit {
         self.stage = Stage::Priced;
         let (own, cost) = (extensions.get::<Cost>(), extensions.get::<RunningCost>().cloned());
         let has_upload = self.state.selection.upload_bytes > 0;
-        let (with_bytes, transfer, declared) = match sent {
+        let (known, transfer, declared) = match sent {
             Sent::Uncounted => (None, None, None),
-            Sent::Known(sent) => {
-                let own = own.cloned().unwrap_or_default();
-                (Some(Transfer { has_upload, sent }.added_to(own)), None, None)
-            }
+            Sent::Known(sent) => (Some(Transfer { has_upload, sent }), None, None),
             Sent::Streamed(declared) => (None, Some(Transfer { has_upload, sent: 0 }), declared),
         };
+        let totals = Totals { cost: own.cloned().unwrap_or_default(), transfer: known };
         let spending = Spending { cost, transfer };
-        let (cost, so_far) = (with_bytes.as_ref().or(own), spending.total());
+        let so_far = spending.totals();
         // A gRPC status counts as the HTTP one that it stands for.
         let effective = effective_status(status, headers);
-        let answer =
-            Answered { cost, running: so_far.as_ref(), ..Answered::with_status(effective) };
+        let answer = Answered {
+            totals: Some(&totals),
+            running: so_far.as_ref(),
+            ..Answered::with_status(effective)
+        };
         self.warn_of_slots_left_behind(status);
         self.free_seats(effective);
-        if let Some(cost) = cost {
+        if let Some(cost) = own {
             self.state.compiled.matcher.warn_of_unknown_units(cost);
         }
         self.confirm_method(status, headers);
@@ -155,7 +157,8 @@ impl Permit {
             };
             let upload = self.upload().filter(|_| policy.counts_request_bytes());
             // The app's own price includes what the upload has paid.
-            let is_own = answer.cost.is_some_and(|cost| cost.get(&policy.unit).is_some());
+            let is_own =
+                answer.totals.is_some_and(|totals| totals.cost.get(&policy.unit).is_some());
             let price =
                 price.saturating_sub(upload.filter(|_| is_own).map_or(0, Upload::beyond_charge));
             // A shadow policy may not delay a response, and a hidden one has no need to.
@@ -227,10 +230,6 @@ impl Permit {
             running.count_sent(frame.data_ref().map_or(0, Bytes::len));
         }
         self.watch_for_status(frame);
-    }
-
-    pub(super) fn running_total(&self) -> Option<Cost> {
-        self.running().map(Running::total)
     }
 
     pub(super) fn running(&self) -> Option<&Running> {

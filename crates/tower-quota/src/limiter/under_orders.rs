@@ -62,14 +62,13 @@ impl Limiter {
         state: Unannounced,
         checks: &[(&str, Caller)],
     ) -> Answer<Decided> {
-        let checks: Vec<_> =
-            checks.iter().map(|(name, caller)| (name.to_string(), caller.clone())).collect();
+        let (names, callers): (Vec<_>, Vec<_>) =
+            checks.iter().map(|(name, caller)| (name.to_string(), caller.clone())).unzip();
         let limiter = self.clone();
         Answer::Pending(Box::pin(async move {
             state.load_orders().await;
-            let decided =
-                limiter.decide_for(checks.iter().map(|(name, caller)| (&**name, caller.clone())));
-            resolved(decided).await
+            let checks: Vec<_> = names.iter().map(String::as_str).zip(callers).collect();
+            resolved(limiter.decide_for(&checks)).await
         }))
     }
 

@@ -174,6 +174,8 @@ impl Caller {
 }
 
 impl Facts for Caller {
+    const IS_ONE_CALLER: bool = false;
+
     fn applies(&self, _: &Selector) -> Result<(), Skip> {
         if self.is_exempt { Err(Skip::Exempt) } else { Ok(()) }
     }
@@ -182,15 +184,15 @@ impl Facts for Caller {
         if let [Part::Skip(skip)] = &self.parts[..] {
             return Err(Skip::clone(skip));
         }
-        let names = selector.policy.definition.key.iter().enumerate();
-        let mut names: SmallVec<[_; 2]> = names.filter(|(_, name)| **name != Key::Global).collect();
-        if selector.policy.definition.key == [Key::Manual] {
-            names = smallvec![names[0]; self.parts.len()];
-        }
-        if names.len() != self.parts.len() {
+        let all = &selector.policy.definition.key;
+        let mut names = all.iter().enumerate().filter(|(_, name)| !matches!(name, Key::Global));
+        // A `manual` key has as many parts as the caller.
+        let is_manual = matches!(all[..], [Key::Manual]);
+        if !is_manual && names.clone().count() != self.parts.len() {
             return Err(Fault::WrongCaller.into());
         }
-        for ((index, name), part) in names.into_iter().zip(&self.parts) {
+        for part in &self.parts {
+            let (index, name) = names.next().unwrap_or((0, &Key::Manual));
             key.push(match part {
                 Part::Address(_)
                     if *name == Key::Manual && selector.policy.definition.gives_lifetimes() =>

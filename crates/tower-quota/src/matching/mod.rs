@@ -45,7 +45,7 @@ pub use self::skip::{Fault, NoSuchPolicy, Skip};
 use crate::config::{Settings, Source};
 use crate::extension::Identity;
 use crate::lock;
-use crate::policies::{ActivePolicy, HAS_UPLOAD, SENT};
+use crate::policies::ActivePolicy;
 use crate::syntax::index::Index;
 
 /// The most warnings that are remembered, in case an app makes up names without end.
@@ -108,7 +108,7 @@ impl Matcher {
 
     /// A misspelt unit would otherwise leave a policy at its fixed price in silence.
     pub(crate) fn warn_of_unknown_units(&self, cost: &Cost) {
-        for (unit, _) in cost.iter().filter(|&(unit, _)| unit != SENT && unit != HAS_UPLOAD) {
+        for (unit, _) in cost.iter() {
             let priced = |policy: &ActivePolicy| {
                 !policy.is_concurrency() && policy.unit.eq_ignore_ascii_case(unit)
             };

@@ -19,6 +19,9 @@ use crate::policies::ActivePolicy;
 
 /// What policies ask about a request. An HTTP request supplies them, and so does a [`Caller`].
 pub(super) trait Facts {
+    /// Every policy is asked about the same caller, so one hash serves all that have the same key.
+    const IS_ONE_CALLER: bool;
+
     fn applies(&self, selector: &Selector) -> Result<(), Skip>;
 
     /// Adds the value of each part of the key but `global`.
@@ -98,7 +101,8 @@ impl Matcher {
                 && let Some(client) = view.client()
             {
                 let hash = || self.counters.hash(&[selector.address_key(client)]);
-                let key = self.known_hash(selector, &selection.charges).unwrap_or_else(hash);
+                let key =
+                    self.known_hash(&facts, selector, &selection.charges).unwrap_or_else(hash);
                 add_usual(selector, key, selection);
             } else {
                 self.consider(&facts, selector, scope, selection)?;
@@ -152,17 +156,18 @@ impl Matcher {
         scope: &Scope<'_>,
         selection: &mut Selection,
     ) -> Result<(), Unmatched> {
-        // Each policy has a caller of its own, so no hash can be used again.
-        let mut own = Selection::new();
         self.consider(
             &*self.resolve(caller, policy),
             &self.selectors[policy.index],
             scope,
-            &mut own,
+            selection,
         )?;
-        selection.charges.append(&mut own.charges);
-        selection.accounts.append(&mut own.accounts);
-        selection.is_plain &= own.is_plain;
+        // Under `count_bytes` the cost stands for the request's body, and `Permit::finish` adds the response's.
+        if policy.counts_request_bytes() {
+            let own = selection.asked().filter(|charge| charge.policy == policy.index);
+            selection.upload_bytes =
+                own.map(|charge| charge.cost).fold(selection.upload_bytes, u64::max);
+        }
         self.mark_refundable(scope.refunds, selection);
         Ok(())
     }
@@ -203,7 +208,7 @@ impl Matcher {
         if selector.varies || facts.has_own_terms() || selector.notes_limit(facts.is_identified()) {
             return self.add_varying(facts, selector, scope, selection);
         }
-        let key = match self.known_hash(selector, &selection.charges) {
+        let key = match self.known_hash(facts, selector, &selection.charges) {
             Some(hash) => hash,
             None => {
                 let mut key = KeyParts::new();
@@ -238,7 +243,7 @@ impl Matcher {
         if limit.is_none() && !has_account {
             return Ok(());
         }
-        let hash = self.known_hash(selector, &selection.charges);
+        let hash = self.known_hash(facts, selector, &selection.charges);
         let charge =
             priced(facts, selector, hash.unwrap_or_else(|| self.counters.hash(&key)), limit)?;
         if limit.is_some() {
@@ -261,8 +266,13 @@ impl Matcher {
 
     /// A key is hashed once: `earlier` has the request's charges so far.
     #[inline(always)]
-    fn known_hash(&self, selector: &Selector, earlier: &[Charge]) -> Option<KeyHash> {
-        if selector.key_class == selector.usual.policy {
+    fn known_hash<F: Facts>(
+        &self,
+        _: &F,
+        selector: &Selector,
+        earlier: &[Charge],
+    ) -> Option<KeyHash> {
+        if !F::IS_ONE_CALLER || selector.key_class == selector.usual.policy {
             return None;
         }
         let has_same_key =

@@ -4,16 +4,11 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 use std::sync::atomic::AtomicBool;
 
-use tower_quota_core::{Algorithm, Charge, Cost, Counters, Limit, Micros, Period, Rule};
+use tower_quota_core::{Algorithm, Counters, Limit, Micros, Period, Rule};
 
 use crate::config::{Allowance, CountBytes, Mode, Policy, Settings};
 use crate::syntax::word;
 use crate::telemetry::{Instruments, Telemetry};
-
-/// The unit under which a [`Cost`] holds the bytes of a response's body. No policy's unit has a space.
-pub(crate) const SENT: &str = "bytes sent";
-/// Beside it, 1 if the request's charges have paid for bytes of its own body.
-pub(crate) const HAS_UPLOAD: &str = "has upload";
 
 /// Stands for a policy's name in any letter case, and is quicker to compare.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -172,22 +167,6 @@ impl ActivePolicy {
     #[inline]
     pub(crate) fn counts_response_bytes(&self) -> bool {
         self.definition.count_bytes.is_some_and(CountBytes::has_response)
-    }
-
-    /// The final price of `charge` that `cost` gives.
-    pub(crate) fn price(&self, cost: &Cost, charge: &Charge) -> Option<u64> {
-        cost.get(&self.unit).or_else(|| {
-            if !self.counts_response_bytes() {
-                return None;
-            }
-            // With no upload, the charge is only the byte that refuses a caller who has none left.
-            let is_upload = self.counts_request_bytes() && cost.get(HAS_UPLOAD) == Some(1);
-            Some(cost.get(SENT)?.saturating_add(if is_upload { charge.cost } else { 0 }))
-        })
-    }
-
-    pub(crate) fn is_priced_by(&self, cost: &Cost) -> bool {
-        cost.get(&self.unit).is_some() || self.counts_response_bytes() && cost.get(SENT).is_some()
     }
 
     /// Whether it has `count_statuses`.

@@ -3,13 +3,15 @@
 mod active;
 mod load;
 mod storage;
+mod totals;
 
 use std::sync::Arc;
 
 use tower_quota_wire::Dialects;
 
-pub(crate) use self::active::{ActivePolicy, HAS_UPLOAD, NameHash, SENT};
+pub(crate) use self::active::{ActivePolicy, NameHash};
 use self::storage::{Role, Storage};
+pub(crate) use self::totals::{Totals, Transfer};
 use crate::config::{ConfigError, Place, Settings};
 
 /// A validated set of policies, from a file, from text, from serde or from [`Policies::builder`].

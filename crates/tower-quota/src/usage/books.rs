@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tower_quota_core::internal::QUARTER_HOUR;
-use tower_quota_core::{Charge, Cost, Counters, Micros, Outcome, Standing};
+use tower_quota_core::{Charge, Counters, Micros, Outcome, Standing};
 use tower_quota_wire::REQUESTS;
 
 use super::own_limits::OwnLimits;
@@ -11,7 +11,7 @@ use super::{Book, Bookkeeper, Profile, REFUSED, Sighting, USED};
 use crate::config::Settings;
 use crate::extension::Answered;
 use crate::matching::{Account, Label, Selection};
-use crate::policies::ActivePolicy;
+use crate::policies::{ActivePolicy, Totals};
 
 /// The books of one version of the policies.
 pub(crate) struct Books {
@@ -139,11 +139,11 @@ impl Books {
         selection: &Selection,
         outcomes: &[Outcome],
         streams: &mut Streams,
-        total: &Cost,
+        totals: &Totals,
     ) {
         for (account, billed) in &mut streams.0 {
             let total =
-                self.books[account.charge.policy].0.price(total, &account.charge).unwrap_or(0);
+                totals.price(&self.books[account.charge.policy].0, &account.charge).unwrap_or(0);
             self.add(selection, outcomes, account, USED, total.saturating_sub(*billed));
             *billed = total.max(*billed);
         }

@@ -10,7 +10,7 @@ use crate::state::{Form, Full, Rank, Rare};
 use crate::tally::Tally;
 use crate::time::{Micros, Now};
 
-impl Stepper<'_> {
+impl<const SHAPE: u8> Stepper<'_, SHAPE> {
     pub(crate) fn end(&mut self, receipt: Receipt, end: End) -> Outcome {
         if self.charge.is_slot() {
             self.adjust(Adjust::Release(receipt.id));

@@ -38,7 +38,7 @@ pub(crate) fn is_plain(state: &State, rule: &Rule, charge: &Charge) -> bool {
 }
 
 impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
-    const IS_PLAIN: bool = SHAPE != shape::ANY;
+    const IS_PLAIN: bool = shape::is_plain(SHAPE);
 
     #[inline(always)]
     pub(crate) fn new(state: &'a mut State, rule: &'a Rule, charge: &'a Charge, now: Now) -> Self {
@@ -83,6 +83,7 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
         let cost = self.charge.cost;
         if self.is_slot() {
             self.state.full_mut().in_flight += 1;
+            self.read(None);
             return Outcome { receipt: Some(Receipt::default()), ..self.outcome(verdict) };
         }
         let generation = self.count_request().generation.into();
@@ -121,6 +122,10 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
             *wait = self.start_block(*wait);
             return Outcome { starts_block: true, ..self.outcome(verdict) };
         }
+        if self.is_slot() {
+            // The request was judged at its own place in the queue, and the standing counts all who wait.
+            self.read(None);
+        }
         self.outcome(verdict)
     }
 
@@ -148,9 +153,6 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
 
     #[inline(always)]
     fn outcome(&mut self, verdict: Verdict) -> Outcome {
-        if !Self::IS_PLAIN {
-            self.read(None);
-        }
         let blocked = self.blocked_for() > Micros::ZERO;
         let (mut standing, mut awaits_refunds) = (self.standing(), false);
         if let Verdict::Refused { wait } = verdict {
@@ -307,14 +309,11 @@ impl<'a, const SHAPE: u8> Stepper<'a, SHAPE> {
     }
 
     /// Runs `change` on the settled spending and keeps the result.
-    fn with_settled<T>(&mut self, change: impl FnOnce(&mut Counter<'_>) -> T) -> T {
+    fn with_settled<T>(&mut self, change: impl FnOnce(&mut Counter<'_, SHAPE>) -> T) -> T {
         let is_log = self.algorithm() == Algorithm::SlidingLog;
         let Full { settled, rare, .. } = self.state.full_mut();
         let log = is_log.then(|| &mut rare.get_or_insert_default().settled_log);
-        change(
-            &mut Counter::<{ shape::ANY }> { terms: &self.terms, tally: settled, log }
-                .advanced(self.now),
-        )
+        change(&mut Counter { terms: &self.terms, tally: settled, log }.advanced(self.now))
     }
 
     /// Whether a cost that does not fit is expected to, once the charges in flight have ended.
