@@ -3,7 +3,7 @@
 //! A name is `PREFIX:1:{HASH}:POLICY:RULE:PERIOD`, where 1 is the layout's version. The braces put
 //! all that is kept for one caller in one slot of a cluster.
 
-use std::io::Write;
+use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -15,7 +15,21 @@ use tower_quota_core::internal::random;
 use tower_quota_core::{Algorithm, Charge, KeyHash, Period, Rule};
 
 pub(crate) type Name = smallvec::SmallVec<[u8; 96]>;
-pub(crate) type StateId = (u64, KeyHash, Period);
+
+/// Equal for the charges that have one state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct StateId {
+    pub(crate) rule: u64,
+    pub(crate) key: KeyHash,
+    pub(crate) period: Period,
+}
+
+/// The rule and the key are hashes already, so one word of them is enough.
+impl Hash for StateId {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        hasher.write_u64(self.rule ^ self.key.0[0] ^ u64::from(self.period.code()));
+    }
+}
 
 /// A rule, with its part of the names.
 pub(crate) struct NamedRule {
@@ -71,10 +85,10 @@ impl Target {
         &self.policy.rule
     }
 
-    /// Equal for the charges that have one state.
     pub(crate) fn id(&self) -> StateId {
         let (policy, period) = (&self.policy, self.limit.period());
-        (if period.is_always_fixed() { policy.month_id } else { policy.id }, self.key, period)
+        let rule = if period.is_always_fixed() { policy.month_id } else { policy.id };
+        StateId { rule, key: self.key, period }
     }
 
     pub(crate) fn algorithm(&self) -> Algorithm {
@@ -96,20 +110,27 @@ impl Target {
     }
 
     pub(crate) fn name(&self, prefix: &str, suffix: &str) -> Name {
-        let mut name = Name::new();
-        for piece in [prefix.as_bytes(), b":1:{", &tag(self.key), self.policy.middle.as_bytes()] {
-            name.extend_from_slice(piece);
-        }
-        // Writing to memory cannot fail.
-        let _ = match self.limit.period() {
-            Period::Seconds(seconds) => write!(name, "{seconds}{suffix}"),
-            Period::Month => write!(name, "month{suffix}"),
-            Period::Quarter => write!(name, "quarter{suffix}"),
-            Period::Year => write!(name, "year{suffix}"),
-            Period::Lifetime => write!(name, "lifetime{suffix}"),
-            Period::AtOnce => write!(name, "now{suffix}"),
+        let mut digits = itoa::Buffer::new();
+        let period = match self.limit.period() {
+            Period::Seconds(seconds) => digits.format(seconds),
+            Period::Month => "month",
+            Period::Quarter => "quarter",
+            Period::Year => "year",
+            Period::Lifetime => "lifetime",
+            Period::AtOnce => "now",
             other => unreachable!("core has this crate's version, but {other:?} has no name here"),
         };
+        let (mut name, middle) = (Name::new(), self.policy.middle.as_bytes());
+        for piece in [
+            prefix.as_bytes(),
+            b":1:{",
+            &tag(self.key),
+            middle,
+            period.as_bytes(),
+            suffix.as_bytes(),
+        ] {
+            name.extend_from_slice(piece);
+        }
         name
     }
 }

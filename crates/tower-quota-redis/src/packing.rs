@@ -95,13 +95,20 @@ pub(crate) struct Call<'a> {
     pub(crate) sets: Vec<Name>,
     /// The whole call has one time, so only the notes tell the script that a charge came after a reset.
     has_reset: bool,
-    known: HashMap<(StateId, &'static str), u64>,
+    /// The places of each state and of its notes in `values`, counted from 1; or 0.
+    places: HashMap<StateId, [u64; 2]>,
 }
 
 impl<'a> Call<'a> {
     /// The call for `jobs`, and for each whether it [starts a run](Job::starts_run).
     pub(crate) fn of(link: &Link, jobs: &'a [Job]) -> (Self, Vec<bool>) {
-        let (mut call, mut runs) = (Self { now: link.server_now(), ..Self::default() }, Vec::new());
+        let mut call = Self {
+            now: link.server_now(),
+            values: Vec::with_capacity(jobs.len()),
+            places: HashMap::with_capacity(jobs.len()),
+            ..Self::default()
+        };
+        let mut runs = Vec::with_capacity(jobs.len());
         let admits = |job: &Job| matches!(job.operation, Operation::Admit(_));
         while let Some(rest @ [job, ..]) = jobs.get(runs.len()..) {
             // A run of equal plain admissions is one operation, which is what makes a hot key cheap.
@@ -144,11 +151,13 @@ impl<'a> Call<'a> {
         self.operations.push(code.into());
         self.operations.push(charges.len() as u64);
         for charge in charges {
-            let mut place = |suffix| {
-                *self.known.entry((charge.id(), suffix)).or_insert_with(|| {
+            let places = self.places.entry(charge.id()).or_default();
+            let mut place = |which: usize, suffix| {
+                if places[which] == 0 {
                     self.values.push(charge.name(prefix, suffix));
-                    self.values.len() as u64
-                })
+                    places[which] = self.values.len() as u64;
+                }
+                places[which]
             };
             let has_notes = !charge.is_slot()
                 && (charge.refundable
@@ -158,7 +167,7 @@ impl<'a> Call<'a> {
                     || charge.rule().grows_blocks()
                     || code > Op::Peek
                     || self.has_reset);
-            let (value, notes) = (place(""), if has_notes { place(":notes") } else { 0 });
+            let (value, notes) = (place(0, ""), if has_notes { place(1, ":notes") } else { 0 });
             for part in Part::ALL {
                 let number = match part {
                     Part::Terms => self.terms_of(charge),

@@ -108,7 +108,7 @@ impl SeenKeys {
         let new = Remembered::of(charge, seen);
         let is_worth_keeping = new.is_needed_until() >= new.at + SHORTEST;
         let Some(key) = self.keys.get_mut(&charge.id()) else {
-            let (rule, _, period) = charge.id();
+            let StateId { rule, period, .. } = charge.id();
             self.samples.entry((rule, period)).or_insert_with(|| charge.clone());
             if is_worth_keeping {
                 self.make_room(new.at);
@@ -189,7 +189,7 @@ impl SeenKeys {
         }
     }
 
-    fn charge_of(&self, (rule, key, period): StateId) -> Option<Target> {
+    fn charge_of(&self, StateId { rule, key, period }: StateId) -> Option<Target> {
         let mut charge = self.samples.get(&(rule, period))?.clone();
         charge.charge.key = key;
         Some(charge)
@@ -228,7 +228,7 @@ impl SeenKeys {
                 }
             }
         }
-        for (&(id, scope), &at) in self.resets.iter().filter(|((id, _), _)| is_lost(id.1)) {
+        for (&(id, scope), &at) in self.resets.iter().filter(|((id, _), _)| is_lost(id.key)) {
             if let Some(charge) = self.charge_of(id).filter(|charge| at + memory_of(charge) > now) {
                 jobs.push(Job::new(
                     Operation::ResetAgain { scope, at, remembered_until: at + memory_of(&charge) },
@@ -253,7 +253,7 @@ pub(crate) fn memory_of(charge: &Target) -> Micros {
 
 /// How a key is named in the list of resets: its rule, its hash, its period's code, and [`UNBLOCKED`] or nothing.
 pub(crate) fn name_of(charge: &Target, scope: Scope) -> Vec<u8> {
-    let (rule, key, period) = charge.id();
+    let StateId { rule, key, period } = charge.id();
     let suffix = if scope == Scope::Block { UNBLOCKED } else { &[] };
     [&rule.to_be_bytes()[..], &key.to_bytes(), &period.code().to_be_bytes(), suffix].concat()
 }
@@ -264,5 +264,6 @@ fn read_name(name: &[u8]) -> Option<(StateId, Scope)> {
     let (code, suffix) = rest.split_first_chunk()?;
     let period = Period::from_code(u32::from_be_bytes(*code));
     let scope = if suffix == UNBLOCKED { Scope::Block } else { Scope::Everything };
-    Some(((u64::from_be_bytes(*rule), KeyHash::from_bytes(*key), period), scope))
+    let (rule, key) = (u64::from_be_bytes(*rule), KeyHash::from_bytes(*key));
+    Some((StateId { rule, key, period }, scope))
 }

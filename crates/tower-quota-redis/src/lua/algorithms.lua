@@ -32,8 +32,11 @@
 ---@param part number
 ---@return number
 local function time_to_drain(m, whole, part)
-  local time, rest = mul_div(whole, m.period, m.count)
-  return min(time + ceil((rest + part) / m.count), HORIZON)
+  local count = m.count
+  local time, rest = mul_div(whole, m.period, count)
+  rest = rest + part
+  time = time + (rest + -rest % count) / count
+  return time < HORIZON and time or HORIZON
 end
 
 ---@param m Counter
@@ -48,6 +51,17 @@ local function less(m, whole, part, other_whole, other_part)
   if part < 0 then whole, part = whole - 1, part + m.period end
   if whole < 0 then return 0, 0 end
   return whole, part
+end
+
+-- What still counts of `amount`, which began to drain at `time`.
+---@param m Counter
+---@param amount number
+---@param time number
+---@return number
+---@return number
+local function not_drained(m, amount, time)
+  if m.at <= time then return amount, 0 end
+  return less(m, amount, 0, mul_div(m.at - time, m.count, m.period))
 end
 
 local bucket = {}
@@ -94,7 +108,7 @@ end
 ---@param grant_end number?
 function bucket.spend_earlier(m, amount, time, grant_end)
   local spent, spent_part = m.spent, m.part
-  local whole, part = less(m, amount, 0, mul_div(max(m.at - time, 0), m.count, m.period))
+  local whole, part = not_drained(m, amount, time)
   m.part = m.part + part
   if m.part >= m.period then whole, m.part = whole + 1, m.part - m.period end
   bucket.spend(m, whole)
@@ -119,7 +133,7 @@ end
 ---@param receipt Receipt
 function bucket.refund(m, amount, receipt)
   if receipt.ran then
-    give_back(m, amount, less(m, m.cost, 0, mul_div(max(m.at - receipt.at, 0), m.count, m.period)))
+    give_back(m, amount, not_drained(m, m.cost, receipt.at))
   else
     give_back(m, amount, mul_div(max(receipt.mark - m.at, 0), m.count, m.period))
   end
@@ -148,7 +162,7 @@ end
 ---@return boolean changed
 function bucket.extend_expiry(m, tally)
   if now >= tally[State.Expires] then return false end
-  local most = max(m.count, m.capacity)
+  local most = m.count > m.capacity and m.count or m.capacity
   local expires = tally[State.At] + (tally[State.Spent] >= most and time_to_drain(m, most, 0) or time_to_drain(m, tally[State.Spent], tally[State.Part]))
   if expires <= tally[State.Expires] then return false end
   tally[State.Expires] = expires
@@ -223,7 +237,8 @@ end
 ---@param m Counter
 ---@param cost number
 function fixed.spend(m, cost)
-  m.spent = min(m.spent + cost, MAX_SPENT)
+  local spent = m.spent + cost
+  m.spent = spent < MAX_SPENT and spent or MAX_SPENT
 end
 
 ---@param m Counter

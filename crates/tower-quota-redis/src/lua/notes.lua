@@ -23,6 +23,7 @@ local MAX_SLOWER = 4
 local NAME, SUM, FIRST, LAST, HOLD_END = 1, 2, 3, 4, 5
 -- A process renews each hold every second.
 local HOLD_TIME = 5 * SECOND
+local process = tonumber(ARGV[Argv.Process])
 local notes, all_notes, changed_notes = {}, {}, {}
 
 -- Owners live and die in real time, even in a simulation.
@@ -65,9 +66,9 @@ end
 ---@param n Notes
 ---@return number[]?
 function notes.own(n)
-  local name = tonumber(ARGV[Argv.Process])
-  for _, owner in ipairs(n.owners) do
-    if owner[NAME] == name and owner[SUM] > 0 then return owner end
+  for index = 1, #n.owners do
+    local owner = n.owners[index]
+    if owner[NAME] == process and owner[SUM] > 0 then return owner end
   end
 end
 
@@ -105,20 +106,23 @@ end
 
 function notes.save()
   for key, n in pairs(changed_notes) do
-    local pieces = { '' }
-    for _, owner in ipairs(n.owners) do
-      if owner[SUM] > 0 then pieces[#pieces + 1] = pack('<ddddd', unpack(owner)) end
+    local rest, owners = '', 0
+    for index = 1, #n.owners do
+      local owner = n.owners[index]
+      if owner[SUM] > 0 then rest, owners = rest .. pack('<ddddd', unpack(owner)), owners + 1 end
     end
-    local expires = (n.reset > 0 or n.unblocked > 0 or #pieces > 1) and n.expires or 0
-    pieces[1] = pack('<ddd', n.reset, n.expires, #pieces - 1)
-    for _, tally in ipairs(n.slower) do
-      pieces[#pieces + 1], expires = pack('<dddd', unpack(tally)), max(expires, tally[State.Expires])
+    local expires = (n.reset > 0 or n.unblocked > 0 or owners > 0) and n.expires or 0
+    for index = 1, #n.slower do
+      local tally = n.slower[index]
+      rest, expires = rest .. pack('<dddd', unpack(tally)), max(expires, tally[State.Expires])
     end
     if n.offences_until > now then
-      pieces[#pieces + 1], expires = pack('<dddd', n.offences, n.offences_until, 0, 0), max(expires, n.offences_until)
+      rest, expires = rest .. pack('<dddd', n.offences, n.offences_until, 0, 0), max(expires, n.offences_until)
     end
-    if n.unblocked > 0 then pieces[#pieces + 1] = pack('<dddd', 0, 0, n.unblocked, 0) end
-    if n.excused > now then pieces[#pieces + 1], expires = pack('<d', n.excused), max(expires, n.excused) end
-    if stored[key] or expires > now then stored[key], expiries[key] = table.concat(pieces), expires end
+    if n.unblocked > 0 then rest = rest .. pack('<dddd', 0, 0, n.unblocked, 0) end
+    if n.excused > now then rest, expires = rest .. pack('<d', n.excused), max(expires, n.excused) end
+    if stored[key] or expires > now then
+      stored[key], expiries[key] = pack('<ddd', n.reset, n.expires, owners) .. rest, expires
+    end
   end
 end

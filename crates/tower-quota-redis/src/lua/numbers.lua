@@ -1,6 +1,6 @@
 -- Exact whole numbers in Lua's doubles.
 
-local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
+local floor, min, max = math.floor, math.min, math.max
 
 -- The memory store has the same two bounds, which keep every figure below 2^53.
 local MAX_SPENT = 1e15
@@ -15,8 +15,8 @@ local HORIZON = 36525 * 86400 * SECOND
 local function mul_div(a, b, c)
   local product = a * b
   if product < 2 ^ 52 then
-    local quotient = floor(product / c)
-    return quotient, product - quotient * c
+    local rest = product % c
+    return (product - rest) / c, rest
   end
   local quotient, rest, step, step_rest = 0, 0, floor(a / c), a % c
   while b > 0 do

@@ -32,7 +32,7 @@ local function judge(c, id, arrival)
   end
   local blocked = states[c.key][State.Blocked] - now
   if wait > 0 or blocked > 0 then
-    c.verdict, c.time = Code.Refused, max(wait, blocked)
+    c.verdict, c.time = Code.Refused, wait > blocked and wait or blocked
   else
     c.verdict, c.time = Code.Admitted, algorithm == leaky and c.cost > 0 and leaky.delay(c) or 0
   end
@@ -58,8 +58,8 @@ local function commit(c, id)
   c.algorithm.spend(c, c.cost)
   keep(c, 0)
   if tracked then
-    local owner = notes.own(c.notes) or { tonumber(ARGV[Argv.Process]), 0, c.at }
-    if owner[SUM] == 0 then table.insert(c.notes.owners, owner) end
+    local owner = notes.own(c.notes) or { process, 0, c.at, 0, 0 }
+    if owner[SUM] == 0 then c.notes.owners[#c.notes.owners + 1] = owner end
     owner[LAST], owner[HOLD_END] = c.at, real_now + HOLD_TIME
     add_pending(c, owner, c.cost)
   end
@@ -112,7 +112,8 @@ local function settle(c, price, receipt, time)
     reprice(c)
     if capped and #c.notes.slower == 0 then bucket.cap(c, p[SETTLED + State.Spent] + p[PENDING], p[SETTLED + State.Part]) end
     keep(c, 0)
-    for _, tally in ipairs(c.notes.slower) do
+    for index = 1, #c.notes.slower do
+      local tally = c.notes.slower[index]
       if price < c.cost and receipt.at <= tally[State.At] then
         local m = counter_like(c, unpack(tally))
         reprice(m)
@@ -207,7 +208,8 @@ local fields = {}
 ---@return string
 local function answer(c, arrival)
   local algorithm, refused = c.algorithm, c.verdict == Code.Refused or c.verdict == Code.StartsBlock
-  local blocked_for = max(states[c.key][State.Blocked] - now, 0)
+  local blocked_for = states[c.key][State.Blocked] - now
+  if blocked_for < 0 then blocked_for = 0 end
   if algorithm == slots then
     local queued = c.queues and call('ZCARD', KEYS[c.aux + 1]) or 0
     local free = blocked_for > 0 and 0 or max(c.capacity - c.held - queued, 0)
@@ -232,8 +234,8 @@ local function answer(c, arrival)
   f[Field.Time], f[Field.Remaining], f[Field.Reset], f[Field.Period] = c.time, remaining, span, c.period
   f[Field.At], f[Field.Expires], f[Field.Generation] = c.at, c.expires, c.notes.reset
   f[Field.Spent], f[Field.Part], f[Field.InFlight], f[Field.BlockedFor] = c.spent, c.part, pending(c), blocked_for
-  f[Field.Used], f[Field.Owned] = max(used - held, 0), owned(c)
-  f[Field.Previous] = has_previous and max(c.part - held_before, 0) or 0
+  f[Field.Used], f[Field.Owned] = used > held and used - held or 0, owned(c)
+  f[Field.Previous] = has_previous and c.part > held_before and c.part - held_before or 0
   local grows = c.terms[Term.LaterBlocks] ~= 0
   f[Field.Offences], f[Field.OffencesUntil] = grows and c.notes.offences or 0, grows and c.notes.offences_until or 0
   local is_held_up = c.verdict == Code.Refused and c.awaits_refunds and blocked_for == 0
@@ -287,21 +289,25 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
   for index = 1, count do
     local c, cursor = charges[index] or {}, first + Part.LEN * (index - 1)
     local t = terms[input[cursor + Part.Terms]]
-    c.key, c.aux = input[cursor + Part.Value], input[cursor + Part.Sets] + ARGV[Argv.Values]
-    c.algorithm, c.notes = ALGORITHMS[t[Term.Kind]], notes.of(input[cursor + Part.Notes])
-    c.shadow, c.refundable, c.queues = t[Term.Shadow] == 1, t[Term.Refundable] == 1, t[Term.Queues] == 1
-    c.count, c.capacity, c.cost, c.block_for = t[Term.Count], t[Term.Capacity], t[Term.Cost], t[Term.BlockFor]
-    c.period, c.nominal_period, c.max_queue = t[Term.Period], t[Term.Period], t[Term.MaxQueue]
-    c.expects_refunds, c.limits_vary = t[Term.ExpectsRefunds] == 1, t[Term.LimitsVary] == 1
-    charges[index], c.terms, c.grant_end, kept[c.key] = c, t, nil, t[Term.Linger]
+    if c.terms ~= t then
+      charges[index], c.terms, c.algorithm, c.settled = c, t, ALGORITHMS[t[Term.Kind]], nil
+      c.shadow, c.queues, c.expects_refunds = t[Term.Shadow] == 1, t[Term.Queues] == 1, t[Term.ExpectsRefunds] == 1
+      c.count, c.cost, c.block_for = t[Term.Count], t[Term.Cost], t[Term.BlockFor]
+      c.nominal_period, c.max_queue = t[Term.Period], t[Term.MaxQueue]
+    end
+    local key = input[cursor + Part.Value]
+    c.key, c.aux, c.notes = key, input[cursor + Part.Sets] + values, notes.of(input[cursor + Part.Notes])
+    -- An operation can change these.
+    c.refundable, c.capacity, c.period, c.grant_end = t[Term.Refundable] == 1, t[Term.Capacity], t[Term.Period], nil
+    kept[key] = t[Term.Linger]
     -- The client had this server's time wrong, which the answer corrects.
     if t[Term.WindowEnd] > 0 and (now < t[Term.WindowStart] or now >= t[Term.WindowEnd]) then result = Code.Again end
-    if not states[c.key] then load(c) end
-    c.is_new = not (stored[c.key] or changed[c.key] or moved[c.key])
+    if not states[key] then load(c) end
+    c.is_new = not (stored[key] or changed[key] or moved[key])
     if t[Term.EndedGrant] + t[Term.OpenGrant] > 0 then end_grants(c) end
-    c.limits_vary = c.limits_vary or states[c.key][State.Blocked] == SHARED
+    c.limits_vary = t[Term.LimitsVary] == 1 or states[key][State.Blocked] == SHARED
     if c.limits_vary and c.notes.key == 0 then result = Code.AgainWithNotes end
-    if operation < Op.Reset and not is_ready(c) then result = Code.Again end
+    if operation < Op.Reset and c.algorithm == log and not is_ready(c) then result = Code.Again end
   end
 
   local c, arrival, no_room = charges[1], time > 0 and time or now, false
@@ -368,7 +374,7 @@ local function finish()
     stored[key] = pack(p[SETTLED + State.Spent] and LONG or SHORT, unpack(p))
     local old = to_import[key]
     if old and redis.pcall('EXISTS', old[1]) == 0 then call('SETEX', old[1], IMPORT_SECONDS, old[2]) end
-    vacated[#vacated + 1] = moved[key]
+    if moved[key] then vacated[#vacated + 1] = moved[key] end
   end
   return vacated
 end

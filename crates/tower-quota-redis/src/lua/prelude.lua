@@ -4,6 +4,8 @@
 --
 -- Each key that holds a value is read once, and written once if it has changed. The journal keeps this call's
 -- number and answers for `recall.lua`.
+--
+-- A call of `ipairs`, `min`, `max` or `floor` costs as much as ten comparisons, so what each operation runs avoids them.
 
 local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
 local SECOND = 1000000
@@ -49,13 +51,14 @@ local SHARED = 1
 local SHORT, LONG = '<ddddd', '<dddddddddd'
 
 local input, terms = cmsgpack.unpack(ARGV[Argv.Operations]), cmsgpack.unpack(ARGV[Argv.Terms])
-local stored = call('MGET', unpack(KEYS, 1, tonumber(ARGV[Argv.Values])))
+local values = tonumber(ARGV[Argv.Values])
+local stored = call('MGET', unpack(KEYS, 1, values))
 -- By key: the numbers of states that have been unpacked, and the expiry of changed ones.
 local states, expiries = {}, {}
 local answers, answered = { pack('<c8c1d', ARGV[Argv.Number], 'D', now) }, 1
 
-local journal, JOURNAL_SECONDS = KEYS[#stored], '86400'
-if stored[#stored] == 'closed' then return '' end
+local journal, JOURNAL_SECONDS = KEYS[values], '86400'
+if stored[values] == 'closed' then return '' end
 -- A server checks `maxmemory` only at a script's first write, so that write tells whether it is
 -- full. If so, a DEL lifts the check, and this call adds no new key's state.
 local refusal = redis.pcall('SETEX', journal, JOURNAL_SECONDS, ARGV[Argv.Number] .. 'S').err

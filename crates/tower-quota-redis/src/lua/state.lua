@@ -10,9 +10,13 @@ local changed, kept, moved, to_import = {}, {}, {}, {}
 ---@param value string|false
 ---@return number[]
 local function state_of(value)
-  if not value or #value ~= 40 and #value ~= 80 then return { 0, 0, 0, 0, 0 } end
-  local p = { unpack_from(#value == 40 and SHORT or LONG, value) }
-  p[#p] = nil
+  -- The nils reserve room for a long state, since a table is slow to grow.
+  local p = { 0, 0, 0, 0, 0, nil, nil, nil, nil, nil }
+  if value and #value == 40 then
+    p[1], p[2], p[3], p[4], p[5] = unpack_from(SHORT, value)
+  elseif value and #value == 80 then
+    p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8], p[9], p[10] = unpack_from(LONG, value)
+  end
   return p
 end
 
@@ -78,7 +82,8 @@ end
 ---@param step fun(m: Counter): number?
 ---@return number?
 local function with_settled(c, step)
-  local m = counter_like(c, 0, 0, 0, 0)
+  local m = c.settled or counter_like(c, 0, 0, 0, 0)
+  c.settled, m.key, m.aux, m.cost, m.capacity, m.period = m, c.key, c.aux, c.cost, c.capacity, c.nominal_period
   open(m, SETTLED)
   local result = step(m)
   keep(m, SETTLED)
@@ -91,7 +96,8 @@ end
 local function open_key(c)
   c.period = c.nominal_period
   open(c, 0)
-  for _, tally in ipairs(c.notes.slower) do bucket.fill(c, tally) end
+  local slower = c.notes.slower
+  for index = 1, #slower do bucket.fill(c, slower[index]) end
 end
 
 -- Lets a bucket's spending last as long as it does under the limit of `c`, if that is longer.
@@ -103,8 +109,9 @@ local function extend_bucket_expiry(c)
     changed[c.key] = true
     if (p[SETTLED + State.Expires] or 0) > now then p[SETTLED + State.Expires] = p[State.Expires] end
   end
-  for _, tally in ipairs(c.notes.slower) do
-    if bucket.extend_expiry(c, tally) then notes.change(c.notes) end
+  local slower = c.notes.slower
+  for index = 1, #slower do
+    if bucket.extend_expiry(c, slower[index]) then notes.change(c.notes) end
   end
 end
 
@@ -146,8 +153,8 @@ end
 ---@param c Charge
 ---@return number
 local function owned(c)
-  local sum = 0
-  for _, owner in ipairs(c.notes.owners) do sum = sum + owner[SUM] end
+  local sum, owners = 0, c.notes.owners
+  for index = 1, #owners do sum = sum + owners[index][SUM] end
   return sum
 end
 
@@ -196,13 +203,17 @@ end
 ---@param c Charge
 local function shorten(c)
   local p = states[c.key]
-  if p[PENDING] == 0 and c.block_for == 0 then states[c.key] = { unpack(p, 1, State.Blocked) } end
+  if p[PENDING] == 0 and c.block_for == 0 then
+    for field = SETTLED + State.Spent, PENDING do p[field] = nil end
+  end
 end
 
 -- The charges of a process that has died stay charged, as those of a caller who hangs up do.
 ---@param c Charge
 local function settle_dead_owners(c)
-  for _, owner in ipairs(c.notes.owners) do
+  local owners = c.notes.owners
+  for index = 1, #owners do
+    local owner = owners[index]
     if owner[SUM] > 0 and owner[HOLD_END] <= real_now then
       if tracks_settled(c) then
         with_settled(c, function(m) m.algorithm.spend_earlier(m, owner[SUM], owner[LAST]) end)
@@ -218,7 +229,6 @@ end
 ---@param c Charge
 ---@return boolean
 local function is_ready(c)
-  if c.algorithm ~= log then return true end
   local ready = true
   for base = 0, c.block_for > 0 and SETTLED or 0, SETTLED do
     local m = counter_like(c, 0, 0, 0, 0)
