@@ -21,13 +21,15 @@ const TOLERANCE: f64 = 1.03;
 const KEYS: u32 = 1000;
 const REQUESTS: u32 = 4000;
 
-const SETUPS: [(&str, Setup); 6] = [
+const SETUPS: [(&str, Setup); 8] = [
     ("1 policy", Setup::ADMITTING),
     ("3 policies", Setup::THREE),
     ("By API key", Setup { by_api_key: true, ..Setup::ADMITTING }),
     ("Behind a proxy", Setup { feature: Feature::Proxy, ..Setup::ADMITTING }),
     ("A service behind a proxy", Setup::SERVICE),
     ("A refusal", Setup::REFUSING),
+    ("With an `only` layer", Setup { policies: 2, feature: Feature::Only, ..Setup::ADMITTING }),
+    ("With `count_statuses`", Setup { feature: Feature::CountStatuses, ..Setup::ADMITTING }),
 ];
 
 /// For selecting, the store and the headers: how the names of our functions end, and of the plain layer's.

@@ -22,7 +22,7 @@ const MAX_ROUNDS: u64 = 120;
 /// Dropped before it is admitted, it leaves nothing charged, held or queued.
 pub(crate) struct Request {
     opened: Arc<Opened>,
-    charges: Box<[Charge]>,
+    charges: SmallVec<[Charge; 2]>,
     outcomes: Vec<Outcome>,
     ticket: Ticket,
     /// It may have a place in queues for slots.
@@ -38,7 +38,7 @@ impl Request {
         Self {
             arrival: arrival.unwrap_or_default(),
             opened,
-            charges: charges.into(),
+            charges: SmallVec::from_slice(charges),
             outcomes: Vec::new(),
             ticket,
             is_queued: false,

@@ -92,6 +92,7 @@ impl<'a> Answers<'a> {
             }
             return Some(if code == Code::Done { Answered::Ran(reply) } else { Answered::Again });
         } else {
+            reply.outcomes.reserve_exact(job.charges.len());
             for charge in &job.charges {
                 let seen =
                     read(self.bytes.split_off(..VERDICT)?, job.operation, charge, &mut reply)?;

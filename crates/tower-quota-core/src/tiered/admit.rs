@@ -21,7 +21,7 @@ use crate::time::Micros;
 /// Takes back whatever it has committed when it is dropped.
 pub(super) struct Request {
     tiers: Arc<Tiers>,
-    charges: Box<[Charge]>,
+    charges: SmallVec<[Charge; 2]>,
     /// Where each charge is decided.
     places: SmallVec<[Tier; 8]>,
     outcomes: Vec<Outcome>,
@@ -30,7 +30,7 @@ pub(super) struct Request {
 impl Request {
     pub(super) fn new(tiers: Arc<Tiers>, charges: &[Charge]) -> Self {
         let places = charges.iter().map(|charge| tiers.tier(charge)).collect();
-        Self { tiers, charges: charges.into(), places, outcomes: Vec::new() }
+        Self { tiers, charges: SmallVec::from_slice(charges), places, outcomes: Vec::new() }
     }
 
     pub(super) async fn decide(&mut self, asked: Asked) -> Result<Vec<Outcome>, StoreError> {
