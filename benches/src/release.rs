@@ -80,7 +80,7 @@ pub(crate) fn beside_last(report: &mut Report) -> Result<(), Error> {
         let cells = [
             (through != Through::Redis, in_memory("layer"), 31),
             (through == Through::All, in_memory("check"), 31),
-            (through != Through::Memory, [0, 1].map(in_redis), 7),
+            (through != Through::Memory, [0, 1].map(in_redis), 21),
         ];
         let mut line = format!("`{}`", settings.replace(';', ", "));
         for (is_measured, cases, rounds) in cells {

@@ -27,9 +27,9 @@ pub struct GrpcEnding {
 impl GrpcEnding {
     /// `None` unless this is the head of a gRPC response whose status is yet to come.
     pub fn after(status: StatusCode, headers: &HeaderMap) -> Option<Self> {
+        let grpc = Grpc::of(headers)?;
         let is_open = status == StatusCode::OK && !headers.contains_key(STATUS);
-        let grpc = Grpc::of(headers).filter(|_| is_open)?;
-        Some(Self { is_text: grpc.is_text(), ..Self::default() })
+        is_open.then(|| Self { is_text: grpc.is_text(), ..Self::default() })
     }
 
     /// Whether the body has begun a message.
