@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use tower_quota::{Format, Settings};
 use tower_quota_tests::api::Api;
+use tower_quota_tests::manual::fenced;
 use tower_quota_tests::server::{client, serve};
 
 const SECRET: &str = "a secret of some length";
@@ -15,7 +16,7 @@ const SECRET: &str = "a secret of some length";
 pub(crate) fn snippet(heading: &str, language: &str) -> &'static str {
     let (_, section) =
         include_str!("../../docs/recipes.md").split_once(&format!("\n## {heading}\n")).unwrap();
-    section.split_once(&format!("```{language}\n")).unwrap().1.split_once("```").unwrap().0
+    fenced(section).find(|block| block.0 == language).unwrap().1
 }
 
 /// The address of a server that reads each request's body.

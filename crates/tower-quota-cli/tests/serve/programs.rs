@@ -7,6 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::{env, fs};
 
 use tempfile::TempDir;
+use tower_quota_tests::manual::fenced;
 use tower_quota_tests::redis::{free_port, until};
 
 use crate::Endpoint;
@@ -130,7 +131,7 @@ impl Program {
         let (mut command, address) = (installed(name), free_address());
         let section =
             MANUAL.split("### ").find(|section| section.to_lowercase().starts_with(name)).unwrap();
-        let block = edit(section.split("```").nth(1).unwrap().split_once('\n').unwrap().1)
+        let block = edit(fenced(section).next().unwrap().1)
             .replace("127.0.0.1:8429", &service.0.to_string())
             .replace("127.0.0.1:3000", &app.0.to_string());
         let text = match name {

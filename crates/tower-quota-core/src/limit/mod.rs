@@ -60,6 +60,11 @@ pub enum LimitError {
     /// The span has no unit, or an unknown one.
     #[error("the span needs a unit of ms, s, min, hour, day or week, like \"30s\" or \"15min\"")]
     Unit,
+    /// The span's only unit is a capital `M`.
+    #[error(
+        "\"M\" means minutes to some and months to others; write \"min\", or a span like \"30 days\", or in a limit \"month\""
+    )]
+    MinutesOrMonths,
     /// The text is not a count and a period.
     #[error("a limit is a count and a period, like \"120/min\", \"5/15min\" or \"1000/day\"")]
     Syntax,

@@ -17,6 +17,7 @@ impl FromStr for Limit {
             });
             return Self::at_once(count?);
         };
+        refuse_capital_m(&typed[typed.len() - period.len()..])?;
         let count = count.trim();
         if count == "unlimited" {
             return format!("1/{period}").parse().map(Self::unlimited);
@@ -113,6 +114,7 @@ pub fn parse_count(text: &str) -> Result<u64, LimitError> {
 
 /// Reads a span of up to 366 days, such as `250ms`, `1.5s`, `15 minutes` or `1h30m`.
 pub fn parse_duration(text: &str) -> Result<Duration, LimitError> {
+    refuse_capital_m(text)?;
     let text = text.to_ascii_lowercase();
     let mut rest = text.trim();
     let mut total = Duration::ZERO;
@@ -132,6 +134,11 @@ pub fn parse_duration(text: &str) -> Result<Duration, LimitError> {
             return Ok(total);
         }
     }
+}
+
+/// Beside another unit, as in `1H30M`, it is clearly minutes.
+fn refuse_capital_m(span: &str) -> Result<(), LimitError> {
+    if split_number(span.trim()).1 == "M" { Err(LimitError::MinutesOrMonths) } else { Ok(()) }
 }
 
 fn split_number(text: &str) -> (&str, &str) {
@@ -169,7 +176,9 @@ mod tests {
             ("1\u{a0}000\u{a0}/\u{a0}hour", "1000/hour"),
             ("5 per 15 minutes", "5/15min"),
             ("5/1h30m", "5/90min"),
+            ("5/1H30M", "5/90min"),
             ("5/1.5h", "5/90min"),
+            ("120/MIN", "120/min"),
             ("7/week", "7/7day"),
             ("50000/Month", "50000/month"),
             ("3/1 month", "3/month"),
@@ -216,6 +225,9 @@ mod tests {
             ("5/2 years", TooLong),
             ("0/lifetime", Zero),
             ("5/99999999999999999999999999s", TooLong),
+            ("5000/M", MinutesOrMonths),
+            ("5M PER 3 M ", MinutesOrMonths),
+            ("unlimited/1M", MinutesOrMonths),
             ("5/60", Unit),
             ("5/", Unit),
             ("5/fortnight", Unit),
@@ -232,6 +244,7 @@ mod tests {
         assert_eq!(parse_duration("0.25 S"), Ok(Duration::from_millis(250)));
         assert_eq!(parse_duration("100ms"), Ok(Duration::from_millis(100)));
         assert_eq!(parse_duration("30"), Err(LimitError::Unit));
+        assert_eq!(parse_duration("6M"), Err(LimitError::MinutesOrMonths));
         assert_eq!(parse_duration(""), Err(LimitError::Unit));
     }
 }
