@@ -13,6 +13,8 @@ use crate::server::Server;
 const RELEASE: &str = "5f90d7c";
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
+const ROUNDS: usize = 31;
+
 const IDENTITIES: &str = "identity = { api_key = 'header:x-api-key', page = 'query:page', tenant = 'extension', plan = 'extension' }";
 
 /// Where a row is measured.
@@ -78,14 +80,14 @@ pub(crate) fn beside_last(report: &mut Report) -> Result<(), Error> {
             format!("layer {}", file(&format!("store.redis = {{ {store} }}")))
         };
         let cells = [
-            (through != Through::Redis, in_memory("layer"), 31),
-            (through == Through::All, in_memory("check"), 31),
-            (through != Through::Memory, [0, 1].map(in_redis), 21),
+            (through != Through::Redis, in_memory("layer")),
+            (through == Through::All, in_memory("check")),
+            (through != Through::Memory, [0, 1].map(in_redis)),
         ];
         let mut line = format!("`{}`", settings.replace(';', ", "));
-        for (is_measured, cases, rounds) in cells {
+        for (is_measured, cases) in cells {
             line += " | ";
-            line += &if is_measured { compare(&mut probes, &cases, rounds)? } else { "-".into() };
+            line += &if is_measured { compare(&mut probes, &cases)? } else { "-".into() };
         }
         rows.push(line);
     }
@@ -95,11 +97,15 @@ pub(crate) fn beside_last(report: &mut Report) -> Result<(), Error> {
     )
 }
 
-/// The two take turns. The first round only fills the store.
-fn compare(probes: &mut [Probe; 2], cases: &[String; 2], rounds: usize) -> Result<String, Error> {
+/// The two take turns, also at going first. The first round only fills the store.
+fn compare(probes: &mut [Probe; 2], cases: &[String; 2]) -> Result<String, Error> {
     let (mut times, mut ratios) = (Vec::new(), Vec::new());
-    for round in 0..=rounds {
-        let (released, ours) = (probes[0].round(&cases[0])?, probes[1].round(&cases[1])?);
+    for round in 0..=ROUNDS {
+        let mut both = [0.0; 2];
+        for probe in [round % 2, 1 - round % 2] {
+            both[probe] = probes[probe].round(&cases[probe])?;
+        }
+        let [released, ours] = both;
         if round > 0 {
             times.push(ours);
             ratios.push(ours / released);

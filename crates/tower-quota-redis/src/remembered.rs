@@ -101,6 +101,16 @@ impl Remembered {
 }
 
 impl SeenKeys {
+    /// Looks up a call's keys one straight after the other, so that the processor waits for their memory at once.
+    pub(crate) fn prefetch<'a>(&self, charges: impl Iterator<Item = &'a Target>) {
+        for charge in charges {
+            let key = self.keys.get(&charge.id());
+            std::hint::black_box(
+                key.map(|key| (key.charge.limit, key.latest.at, key.replaced.is_some())),
+            );
+        }
+    }
+
     pub(crate) fn note(&mut self, charge: &Target, seen: &Seen) {
         if charge.is_slot() || seen.is_partial && self.keys.contains_key(&charge.id()) {
             return;

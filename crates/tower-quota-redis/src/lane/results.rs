@@ -85,6 +85,7 @@ impl Lane {
         }
         let mut is_full = Instant::now() < self.full_until;
         let mut seen_keys = lock(&link.seen_keys);
+        seen_keys.prefetch(jobs.iter().flat_map(|job| &job.charges));
         for mut job in jobs {
             let report = |charge: &Target, seen: &Seen| {
                 let is_partial = seen.is_partial || is_full || self.backlog.contains(charge);

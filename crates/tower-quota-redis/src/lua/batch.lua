@@ -54,36 +54,38 @@ local function admit_plain(first, last, times)
   return times
 end
 
-local cursor, run, finish = 1, nil, nil
-while input[cursor] do
-  local operation, count, first = input[cursor], input[cursor + 1], cursor + 2
+local cursor, operation, run, finish = 1, input[1], nil, nil
+while operation do
+  local count, first = input[cursor + 1], cursor + 2
   cursor = first + Part.LEN * count
-  local times = 1
   if operation == Op.Plain then
-    answered = answered + 1
-    local heading = answered
-    local admitted = admit_plain(first, cursor - Part.LEN, input[cursor])
-    answers[heading], times = admitted == 1 and '\1\0' or pack('<H', admitted), input[cursor] - admitted
-  end
-  if times > 0 then
-    if not run then run, finish = general() end
-    if operation == Op.Plain then
-      for _ = 1, times do run(Op.Admit, first, count, nil, 0, 0, 0, 0, 0) end
-    else
-      run(operation, first, count, input[cursor + Detail.Id], input[cursor + Detail.Time], input[cursor + Detail.Mark],
-        input[cursor + Detail.Generation], input[cursor + Detail.Amount], input[cursor + Detail.Happened])
+    local heading, times = answered + 1, input[cursor]
+    -- The heading is set first, since a table with a gap is slower.
+    answers[heading], answered = '\1\0', heading
+    local admitted = admit_plain(first, cursor - Part.LEN, times)
+    if admitted ~= 1 then answers[heading] = pack('<H', admitted) end
+    for _ = admitted + 1, times do
+      if not run then run, finish = general() end
+      run(Op.Admit, first, count, nil, 0, 0, 0, 0, 0)
     end
+    cursor = cursor + 1
+  else
+    if not run then run, finish = general() end
+    run(operation, first, count, input[cursor + Detail.Id], input[cursor + Detail.Time], input[cursor + Detail.Mark],
+      input[cursor + Detail.Generation], input[cursor + Detail.Amount], input[cursor + Detail.Happened])
+    cursor = cursor + Detail.LEN
   end
-  cursor = cursor + (operation == Op.Plain and 1 or Detail.LEN)
+  operation = input[cursor]
 end
 
 local vacated = finish and finish()
 local keys, seconds, above, up_to = KEYS, '', 0, 0
-for key, expires in pairs(expiries) do
-  if expires <= now then
+for key = 1, values - 1 do
+  local expires = expiries[key]
+  if expires and expires <= now then
     call('DEL', keys[key])
   -- A lifetime gets no TTL. For a user who may not SET, it gets one of two centuries.
-  elseif expires < Time.NEVER or redis.pcall('SET', keys[key], stored[key]).err then
+  elseif expires and (expires < Time.NEVER or redis.pcall('SET', keys[key], stored[key]).err) then
     if expires <= above or expires > up_to then seconds, above, up_to = lifetime(expires) end
     call('SETEX', keys[key], seconds, stored[key])
   end
