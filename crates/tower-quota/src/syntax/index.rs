@@ -14,6 +14,7 @@ pub(crate) type Found = SmallVec<[usize; 8]>;
 /// *owner* is the index of its policy.
 #[derive(Debug, Default)]
 pub(crate) struct Index {
+    /// Each key has its leading slash, since an empty one is [slow to compare](super::wildcard::same).
     literals: BTreeMap<String, Index>,
     parameter: Option<Box<Index>>,
     /// The owners of patterns that end here, and of those whose `{*rest}` starts here.
@@ -44,7 +45,9 @@ impl Index {
         let mut node = self;
         for segment in segments {
             node = match segment {
-                Segment::Literal(text) => node.literals.entry(spell(text)).or_default(),
+                Segment::Literal(text) => {
+                    node.literals.entry(format!("/{}", spell(text))).or_default()
+                }
                 Segment::Parameter { .. } => node.parameter.get_or_insert_default(),
                 Segment::Rest { .. } => return node.rests.push(owner),
             };
@@ -80,10 +83,11 @@ impl Index {
     }
 
     fn visit(&self, path: &str, found: &mut Found) {
-        let Some(path) = path.strip_prefix('/') else { return found.extend_from_slice(&self.ends) };
+        let Some(rest) = path.strip_prefix('/') else { return found.extend_from_slice(&self.ends) };
         found.extend_from_slice(&self.rests);
-        let (segment, tail) = split_segment(path);
-        for child in [self.literals.get(segment), self.parameter.as_deref()].into_iter().flatten() {
+        let (segment, tail) = split_segment(rest);
+        let literal = self.literals.get(&path[..=segment.len()]);
+        for child in [literal, self.parameter.as_deref()].into_iter().flatten() {
             child.visit(tail, found);
         }
     }

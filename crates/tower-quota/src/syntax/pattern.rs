@@ -7,6 +7,7 @@ use std::borrow::Cow;
 
 use crate::syntax::path::{self, Forms};
 use crate::syntax::spelling::bare;
+use crate::syntax::wildcard::same;
 use crate::syntax::word::{is_name, quote};
 
 const MAX_SEGMENTS: usize = 64;
@@ -111,12 +112,13 @@ impl Pattern {
 
 #[inline(always)]
 fn between<'t, const ANY_CASE: bool>(prefix: &str, text: &'t str, suffix: &str) -> Option<&'t str> {
-    if !ANY_CASE {
-        return text.strip_prefix(prefix)?.strip_suffix(suffix);
-    }
     let (start, rest) = text.split_at_checked(prefix.len())?;
     let (middle, end) = rest.split_at_checked(rest.len().checked_sub(suffix.len())?)?;
-    (start.eq_ignore_ascii_case(prefix) && end.eq_ignore_ascii_case(suffix)).then_some(middle)
+    let is_same = |a: &str, b: &str| match ANY_CASE {
+        true => a.eq_ignore_ascii_case(b),
+        false => same(a.as_bytes(), b.as_bytes()),
+    };
+    (is_same(start, prefix) && is_same(end, suffix)).then_some(middle)
 }
 
 impl Segment {

@@ -24,14 +24,23 @@ impl Pieces {
     /// time is linear in `value`.
     pub(crate) fn matches(&self, value: &[u8]) -> bool {
         let Some(last) = &self.last else { return value == self.first };
-        let inside = value.strip_prefix(&*self.first).and_then(|rest| rest.strip_suffix(&**last));
+        let Some((start, rest)) = value.split_at_checked(self.first.len()) else { return false };
+        let (inside, end) = rest.split_at(rest.len().saturating_sub(last.len()));
         let after =
             |rest: &[u8], piece: &Finder<'_>| piece.find(rest).map(|at| at + piece.needle().len());
-        inside.is_some_and(|inside| {
-            self.middle
+        same(start, &self.first)
+            && same(end, last)
+            && self
+                .middle
                 .iter()
                 .try_fold(inside, |rest, piece| Some(&rest[after(rest, piece)?..]))
                 .is_some()
-        })
     }
+}
+
+/// `a == b`, for texts that are often empty. An empty text points at no memory, and on some processors `memcmp`
+/// then takes as long as a third of a request.
+#[inline(always)]
+pub(super) fn same(a: &[u8], b: &[u8]) -> bool {
+    a.len() == b.len() && (a.is_empty() || a == b)
 }
