@@ -128,6 +128,9 @@ impl<'a> RequestFacts<'a> {
             }
             Ok::<_, Fault>(None)
         };
+        if cases.iter().all(|case| case.patterns.is_empty()) {
+            return Ok(first(&|_| true)?.unwrap_or(usual));
+        }
         let mut chosen = None;
         let mut add = |value| chosen = Some(chosen.map_or(value, |other| worse(other, value)));
         for form in self.request.path().iter() {

@@ -124,11 +124,12 @@ pub(crate) fn route_of(request: Head<'_>) -> u64 {
         hasher.write(route.as_str().as_bytes());
         return hasher.finish();
     }
-    let is_id = |segment: &&str| {
-        segment.bytes().filter(u8::is_ascii_digit).count() > 1 || segment.len() == 1
-    };
-    for segment in request.uri.path().split('/').take(6).filter(|segment| !is_id(segment)) {
-        hasher.write(segment.as_bytes());
+    for segment in request.uri.path().as_bytes().split(|&byte| byte == b'/').take(6) {
+        let is_id =
+            segment.len() == 1 || segment.iter().filter(|byte| byte.is_ascii_digit()).count() > 1;
+        if !is_id {
+            hasher.write(segment);
+        }
     }
     hasher.finish()
 }
