@@ -252,6 +252,23 @@ fn a_header_that_is_steadily_ignored_or_too_short_draws_one_warning() {
 }
 
 #[test]
+fn an_ignored_header_draws_its_warning_whatever_repeats_in_the_traffic() {
+    let (logs, odd) = (Logs::capture(), get("/").header(XFF, "203.0.113.7"));
+    for period in [2, 4, 16] {
+        for turn in 0..period {
+            let (misled, other) = (api(TRUSTED), api(TRUSTED));
+            let before = logs.with("not trusted").len();
+            for _ in 0..300 {
+                other.admitted(&get("/"), turn);
+                misled.admitted(&odd, 1);
+                other.admitted(&get("/"), period - 1 - turn);
+            }
+            assert_eq!(logs.with("not trusted").len(), before + 1, "turn {turn} of {period}");
+        }
+    }
+}
+
+#[test]
 fn a_limit_on_a_subnet_stands_beside_one_on_an_address() {
     let subnet = policy("subnet", "limit = '3/min'; ipv4_prefix = 24; ipv6_prefix = 48");
     for peers in [

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use futures_util::future::join_all;
 use tower_quota::{Algorithm, Clock, Limit};
 use tower_quota_core::conformance::{Decided, Subject};
 use tower_quota_core::{Adjust, Charge, GrantEnd, Micros, OnFailure, Rule, Standing, Verdict};
@@ -240,10 +241,8 @@ async fn a_burst_that_shares_a_call_is_answered_as_if_one_by_one() {
         let mut answers = Vec::new();
         for subject in &subjects {
             let charges = |key| [0, 1].map(|n| subject.charge(n, key, limits[n], costs[n]));
-            let decided = futures_util::future::join_all(
-                keys[..burst].iter().map(|key| subject.admit_all(&charges(key))),
-            )
-            .await;
+            let decided =
+                join_all(keys[..burst].iter().map(|key| subject.admit_all(&charges(key)))).await;
             answers.push(decided.concat().into_iter().map(public).collect::<Vec<_>>());
         }
         assert_eq!(answers[0], answers[1]);
@@ -290,10 +289,40 @@ async fn unlike_requests_in_one_call_are_not_taken_for_a_run() {
                 }
                 replies.push(subject.admit_all(&request));
             }
-            let decided = futures_util::future::join_all(replies).await.concat();
+            let decided = join_all(replies).await.concat();
             answers.push(decided.into_iter().map(public).collect::<Vec<_>>());
             subject.advance(random.u64(1..30));
         }
         assert_eq!(answers[0], answers[1], "seed {seed}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis; run scripts/test"]
+async fn keys_that_share_a_call_keep_their_spending_apart_under_every_algorithm() {
+    let server = Redis::start();
+    let mut answers = [Vec::new(), Vec::new()];
+    for (subject, answers) in both(&server).iter().zip(&mut answers) {
+        let mut random = Rng::with_seed(1);
+        for algorithm in Algorithm::ALL.into_iter().filter(|it| !it.counts_in_flight()) {
+            let policy = subject.open(&algorithm.to_string(), algorithm, |rule| {
+                rule.block_for = Micros::from_seconds(20);
+            });
+            for _ in 0..20 {
+                let admit = |key| {
+                    let mut charge = subject.charge(policy, key, "12/min", random.u64(1..3));
+                    charge.refundable = true;
+                    subject.admit_all(&[charge])
+                };
+                let decided = join_all(["a", "b", "c", "d", "e", "f"].map(admit)).await.concat();
+                let open = decided.iter().filter(|decided| decided.receipt.is_some());
+                let settled =
+                    join_all(open.map(|open| subject.settle(open, random.u64(0..6)))).await;
+                answers.extend(decided.into_iter().chain(settled).map(public));
+                subject.advance(random.u64(1..8));
+            }
+        }
+    }
+    assert!(answers[0].iter().any(|answer| answer.0.is_refusal()));
+    assert_eq!(answers[0], answers[1]);
 }

@@ -62,7 +62,7 @@ pub enum LimitError {
     Unit,
     /// The span's only unit is a capital `M`.
     #[error(
-        "\"M\" means minutes to some and months to others; write \"min\", or a span like \"30 days\", or in a limit \"month\""
+        "\"M\" means minutes to some and months to others; write \"min\" for minutes; for months, write a limit like \"100/month\" or a span like \"30 days\""
     )]
     MinutesOrMonths,
     /// The text is not a count and a period.

@@ -292,14 +292,14 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
     if c.terms ~= t then
       charges[index], c.terms, c.algorithm, c.settled = c, t, ALGORITHMS[t[Term.Kind]], nil
       c.shadow, c.queues, c.expects_refunds = t[Term.Shadow] == 1, t[Term.Queues] == 1, t[Term.ExpectsRefunds] == 1
-      c.count, c.cost, c.block_for = t[Term.Count], t[Term.Cost], t[Term.BlockFor]
+      c.count, c.block_for = t[Term.Count], t[Term.BlockFor]
       c.nominal_period, c.max_queue = t[Term.Period], t[Term.MaxQueue]
     end
     local key = input[cursor + Part.Value]
     c.key, c.aux, c.notes = key, input[cursor + Part.Sets] + values, notes.of(input[cursor + Part.Notes])
     -- An operation can change these.
     c.refundable, c.capacity, c.period, c.grant_end = t[Term.Refundable] == 1, t[Term.Capacity], t[Term.Period], nil
-    kept[key] = t[Term.Linger]
+    c.cost, kept[key] = t[Term.Cost], t[Term.Linger]
     -- The client had this server's time wrong, which the answer corrects.
     if t[Term.WindowEnd] > 0 and (now < t[Term.WindowStart] or now >= t[Term.WindowEnd]) then result = Code.Again end
     if not states[key] then load(c) end

@@ -190,7 +190,7 @@ fn conclude(
             if permit.state.selection.is_plain {
                 Answer::Ready(Ok(permit))
             } else {
-                admit(permit, arrival)
+                report_and_queue(permit, arrival)
             }
         }
         reply => conclude_without_room(state, reply, arrival, may_wait),
@@ -215,11 +215,12 @@ fn conclude_without_room(
         state.decided(reply.as_deref().unwrap_or_default(), false);
         return Answer::Ready(Err(state.refuse(refusal)));
     }
-    admit(Permit::new(state.shareable(), reply.unwrap_or_default()), arrival)
+    report_and_queue(Permit::new(state.shareable(), reply.unwrap_or_default()), arrival)
 }
 
+/// What is left to do for an admitted request that is not plain, or that has little room.
 #[inline(never)]
-fn admit(permit: Permit, arrival: Option<Micros>) -> Answer<Decided> {
+fn report_and_queue(permit: Permit, arrival: Option<Micros>) -> Answer<Decided> {
     permit.state.decided(&permit.outcomes, true);
     permit.pass_queues(arrival)
 }

@@ -148,7 +148,7 @@ impl Permit {
 
     fn settle_at_end(&mut self, awaited: &AwaitedStatus, status: u16) {
         let running = self.running().map(Running::totals).unwrap_or_default();
-        let totals = awaited.totals.clone().and(&running);
+        let totals = awaited.totals.clone().updated_by(&running);
         let concerns = |policy| awaited.policies.contains(&policy);
         let answer = Answered {
             totals: Some(&totals),

@@ -174,7 +174,7 @@ impl Caller {
 }
 
 impl Facts for Caller {
-    const IS_ONE_CALLER: bool = false;
+    const SERVES_EVERY_POLICY: bool = false;
 
     fn applies(&self, _: &Selector) -> Result<(), Skip> {
         if self.is_exempt { Err(Skip::Exempt) } else { Ok(()) }

@@ -239,7 +239,7 @@ impl<'a> RequestFacts<'a> {
 }
 
 impl Facts for RequestFacts<'_> {
-    const IS_ONE_CALLER: bool = true;
+    const SERVES_EVERY_POLICY: bool = true;
 
     fn applies(&self, selector: &Selector) -> Result<(), Skip> {
         if !selector.patterns.is_empty() && !selector.patterns.cover_some(self.request.path()) {

@@ -19,8 +19,8 @@ use crate::policies::ActivePolicy;
 
 /// What policies ask about a request. An HTTP request supplies them, and so does a [`Caller`].
 pub(super) trait Facts {
-    /// Every policy is asked about the same caller, so one hash serves all that have the same key.
-    const IS_ONE_CALLER: bool;
+    /// Whether all policies are asked about these same facts, so that those with the same key can share a hash.
+    const SERVES_EVERY_POLICY: bool;
 
     fn applies(&self, selector: &Selector) -> Result<(), Skip>;
 
@@ -101,8 +101,9 @@ impl Matcher {
                 && let Some(client) = view.client()
             {
                 let hash = || self.counters.hash(&[selector.address_key(client)]);
-                let key =
-                    self.known_hash(&facts, selector, &selection.charges).unwrap_or_else(hash);
+                let key = self
+                    .known_hash::<RequestFacts<'_>>(selector, &selection.charges)
+                    .unwrap_or_else(hash);
                 add_usual(selector, key, selection);
             } else {
                 self.consider(&facts, selector, scope, selection)?;
@@ -195,9 +196,9 @@ impl Matcher {
     }
 
     #[inline(always)]
-    fn add(
+    fn add<F: Facts>(
         &self,
-        facts: &impl Facts,
+        facts: &F,
         selector: &Selector,
         scope: &Scope<'_>,
         selection: &mut Selection,
@@ -208,7 +209,7 @@ impl Matcher {
         if selector.varies || facts.has_own_terms() || selector.notes_limit(facts.is_identified()) {
             return self.add_varying(facts, selector, scope, selection);
         }
-        let key = match self.known_hash(facts, selector, &selection.charges) {
+        let key = match self.known_hash::<F>(selector, &selection.charges) {
             Some(hash) => hash,
             None => {
                 let mut key = KeyParts::new();
@@ -221,9 +222,9 @@ impl Matcher {
     }
 
     #[inline(never)]
-    fn add_varying(
+    fn add_varying<F: Facts>(
         &self,
-        facts: &impl Facts,
+        facts: &F,
         selector: &Selector,
         scope: &Scope<'_>,
         selection: &mut Selection,
@@ -243,7 +244,7 @@ impl Matcher {
         if limit.is_none() && !has_account {
             return Ok(());
         }
-        let hash = self.known_hash(facts, selector, &selection.charges);
+        let hash = self.known_hash::<F>(selector, &selection.charges);
         let charge =
             priced(facts, selector, hash.unwrap_or_else(|| self.counters.hash(&key)), limit)?;
         if limit.is_some() {
@@ -266,13 +267,9 @@ impl Matcher {
 
     /// A key is hashed once: `earlier` has the request's charges so far.
     #[inline(always)]
-    fn known_hash<F: Facts>(
-        &self,
-        _: &F,
-        selector: &Selector,
-        earlier: &[Charge],
-    ) -> Option<KeyHash> {
-        if !F::IS_ONE_CALLER || selector.key_class == selector.usual.policy {
+    fn known_hash<F: Facts>(&self, selector: &Selector, earlier: &[Charge]) -> Option<KeyHash> {
+        let is_first_with_its_key = selector.key_class == selector.usual.policy;
+        if is_first_with_its_key || !F::SERVES_EVERY_POLICY {
             return None;
         }
         let has_same_key =

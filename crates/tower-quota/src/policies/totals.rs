@@ -14,7 +14,7 @@ pub(crate) struct Transfer {
 
 #[derive(Clone, Default)]
 pub(crate) struct Totals {
-    /// What the app says. It comes before the bytes.
+    /// What the app says. A price here takes the place of the bytes.
     pub(crate) cost: Cost,
     /// Present if a policy counts the response's bytes.
     pub(crate) transfer: Option<Transfer>,
@@ -36,8 +36,8 @@ impl Totals {
             || self.transfer.is_some() && policy.counts_response_bytes()
     }
 
-    /// These with what `later` adds or replaces.
-    pub(crate) fn and(mut self, later: &Self) -> Self {
+    /// Takes in `later`, whose figures replace those in the same units.
+    pub(crate) fn updated_by(mut self, later: &Self) -> Self {
         for (unit, total) in later.cost.iter() {
             self.cost = self.cost.with(unit.to_owned(), total);
         }

@@ -9,7 +9,9 @@ use http::HeaderName;
 /// forged headers or health checks raise no alarm.
 const STEADY: u32 = 20;
 /// While all is well, one request in this many is searched for a header that nobody should send.
-const SAMPLE: u8 = 16;
+const SAMPLE: u32 = 16;
+/// 2^32 over the golden ratio. Its multiples spread evenly, so no pattern that repeats in the traffic escapes the sample.
+const GOLDEN_STEP: u32 = 0x9e37_79b9;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Symptom {
@@ -32,8 +34,8 @@ impl ProxyCheck {
     /// Whether to look for a symptom that takes time to find. Once there is one, every request counts.
     #[inline(always)]
     pub(super) fn is_due(&self) -> bool {
-        thread_local!(static REQUESTS: Cell<u8> = const { Cell::new(0) });
-        REQUESTS.replace(REQUESTS.get().wrapping_add(1)).is_multiple_of(SAMPLE)
+        thread_local!(static POSITION: Cell<u32> = const { Cell::new(0) });
+        POSITION.replace(POSITION.get().wrapping_add(GOLDEN_STEP)) <= u32::MAX / SAMPLE
             || self.lead.load(Relaxed) > 0
     }
 
