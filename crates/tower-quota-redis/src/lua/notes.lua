@@ -106,23 +106,20 @@ end
 
 function notes.save()
   for key, n in pairs(changed_notes) do
-    local rest, owners = '', 0
-    for index = 1, #n.owners do
-      local owner = n.owners[index]
-      if owner[SUM] > 0 then rest, owners = rest .. pack('<ddddd', unpack(owner)), owners + 1 end
+    local pieces = { '' }
+    for _, owner in ipairs(n.owners) do
+      if owner[SUM] > 0 then pieces[#pieces + 1] = pack('<ddddd', unpack(owner)) end
     end
-    local expires = (n.reset > 0 or n.unblocked > 0 or owners > 0) and n.expires or 0
-    for index = 1, #n.slower do
-      local tally = n.slower[index]
-      rest, expires = rest .. pack('<dddd', unpack(tally)), max(expires, tally[State.Expires])
+    local expires = (n.reset > 0 or n.unblocked > 0 or #pieces > 1) and n.expires or 0
+    pieces[1] = pack('<ddd', n.reset, n.expires, #pieces - 1)
+    for _, tally in ipairs(n.slower) do
+      pieces[#pieces + 1], expires = pack('<dddd', unpack(tally)), max(expires, tally[State.Expires])
     end
     if n.offences_until > now then
-      rest, expires = rest .. pack('<dddd', n.offences, n.offences_until, 0, 0), max(expires, n.offences_until)
+      pieces[#pieces + 1], expires = pack('<dddd', n.offences, n.offences_until, 0, 0), max(expires, n.offences_until)
     end
-    if n.unblocked > 0 then rest = rest .. pack('<dddd', 0, 0, n.unblocked, 0) end
-    if n.excused > now then rest, expires = rest .. pack('<d', n.excused), max(expires, n.excused) end
-    if stored[key] or expires > now then
-      stored[key], expiries[key] = pack('<ddd', n.reset, n.expires, owners) .. rest, expires
-    end
+    if n.unblocked > 0 then pieces[#pieces + 1] = pack('<dddd', 0, 0, n.unblocked, 0) end
+    if n.excused > now then pieces[#pieces + 1], expires = pack('<d', n.excused), max(expires, n.excused) end
+    if stored[key] or expires > now then stored[key], expiries[key] = table.concat(pieces), expires end
   end
 end

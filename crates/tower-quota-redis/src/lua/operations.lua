@@ -290,7 +290,7 @@ local function run(operation, first, count, id, time, mark, generation, amount, 
     local c, cursor = charges[index] or {}, first + Part.LEN * (index - 1)
     local t = terms[input[cursor + Part.Terms]]
     if c.terms ~= t then
-      charges[index], c.terms, c.algorithm, c.settled = c, t, ALGORITHMS[t[Term.Kind]], nil
+      charges[index], c.terms, c.algorithm = c, t, ALGORITHMS[t[Term.Kind]]
       c.shadow, c.queues, c.expects_refunds = t[Term.Shadow] == 1, t[Term.Queues] == 1, t[Term.ExpectsRefunds] == 1
       c.count, c.block_for = t[Term.Count], t[Term.BlockFor]
       c.nominal_period, c.max_queue = t[Term.Period], t[Term.MaxQueue]

@@ -5,7 +5,7 @@
 -- Each key that holds a value is read once, and written once if it has changed. The journal keeps this call's
 -- number and answers for `recall.lua`.
 --
--- A call of `ipairs`, `min`, `max` or `floor` costs as much as ten comparisons, so what each operation runs avoids them.
+-- Calling `ipairs`, `min`, `max` or `floor` is slow, so the busiest lines count and compare by themselves.
 
 local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
 local SECOND = 1000000

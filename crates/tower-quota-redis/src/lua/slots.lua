@@ -18,7 +18,6 @@
 ---@field ahead number
 ---@field grant_end number? When the grant ended that its limit still includes
 ---@field is_new boolean Redis has no state for it
----@field settled Counter? The table that `with_settled` last used under these terms
 
 local slots = {}
 

@@ -82,8 +82,7 @@ end
 ---@param step fun(m: Counter): number?
 ---@return number?
 local function with_settled(c, step)
-  local m = c.settled or counter_like(c, 0, 0, 0, 0)
-  c.settled, m.key, m.aux, m.cost, m.capacity, m.period = m, c.key, c.aux, c.cost, c.capacity, c.nominal_period
+  local m = counter_like(c, 0, 0, 0, 0)
   open(m, SETTLED)
   local result = step(m)
   keep(m, SETTLED)

@@ -103,9 +103,7 @@ impl Limiter {
                 return Answer::Ready(Err(state.compiled.responder.banned_everywhere(banned)));
             }
         }
-        if checks.len() > 1 {
-            state.selection.charges.sort_by_key(|charge| charge.policy);
-        }
+        state.selection.charges.sort_by_key(|charge| charge.policy);
         ask(state, None)
     }
 }
